@@ -1,0 +1,128 @@
+"""Every exception that the package raises, or that a handler raises to steer it."""
+
+import math
+from typing import Any
+
+
+class QueuetyError(Exception):
+    """The base of every error in this package."""
+
+
+class DefinitionError(QueuetyError):
+    """A workflow is defined wrongly."""
+
+
+class SetupError(QueuetyError):
+    """The project's settings or database are not ready for workflows."""
+
+
+class UsageError(QueuetyError, ValueError):
+    """A function was given a wrong argument, or called where it cannot work."""
+
+
+class UnknownWorkflow(QueuetyError, LookupError):
+    """No workflow is registered under this name."""
+
+
+class RunNotFound(QueuetyError, LookupError):
+    """No run has this id."""
+
+    def __init__(self, run_id: object) -> None:
+        super().__init__(run_id)
+        self.run_id = run_id
+
+    def __str__(self) -> str:
+        return f"There is no workflow run with id {self.run_id!r}."
+
+
+class InvalidTransition(QueuetyError):
+    """The run's status does not allow this."""
+
+
+class WaitOver(InvalidTransition):
+    """The wait that a signal's token belongs to has ended."""
+
+
+class IdempotencyConflict(QueuetyError):
+    """An idempotency key was used again with another state or context."""
+
+
+class WorkflowFailed(QueuetyError):
+    """The run whose result was asked for has failed."""
+
+    def __init__(self, run_id: int, error: str) -> None:
+        super().__init__(run_id, error)
+        self.run_id = run_id
+        self.error = error
+
+    def __str__(self) -> str:
+        return f"Run {self.run_id} failed. {self.error}"
+
+
+class WorkflowCancelled(QueuetyError):
+    """The run whose result was asked for was cancelled."""
+
+    def __init__(self, run_id: int) -> None:
+        super().__init__(run_id)
+        self.run_id = run_id
+
+    def __str__(self) -> str:
+        return f"Run {self.run_id} was cancelled."
+
+
+class ResultTimeout(QueuetyError, TimeoutError):
+    """The run had not finished when `workflow_result` stopped waiting."""
+
+
+class DatabaseUnavailable(QueuetyError):
+    """The database could not do this now; the same call may work later."""
+
+
+class PermanentError(QueuetyError):
+    """Raise from a handler to fail its branch without using the remaining attempts."""
+
+    def __init__(self, message: str, details: Any = None) -> None:
+        super().__init__(message)
+        self.details = details
+
+
+class UnstorableValue(PermanentError, TypeError):
+    """A state or an output holds a value that cannot be stored."""
+
+
+class LimitExceeded(PermanentError):
+    """A value is past one of the `QUEUETY` limits, or the database's own."""
+
+
+class InvalidOutput(PermanentError):
+    """A step returned something that cannot be merged into the state."""
+
+
+class ReadOnlyState(PermanentError, TypeError):
+    """A handler tried to change its state in place."""
+
+
+class RetryAfter(QueuetyError):
+    """Raise from a handler to run its branch again later, at no cost in attempts."""
+
+    def __init__(self, seconds: float) -> None:
+        # float() also takes the text of a Retry-After header.
+        self.seconds = float(seconds)
+        if not 0 <= self.seconds < math.inf:
+            raise UsageError(f"RetryAfter needs a number of seconds, 0 or more, not {seconds!r}.")
+        super().__init__(self.seconds)
+
+    def __str__(self) -> str:
+        return f"asked to run again after {self.seconds:g} s"
+
+
+class Stopped(BaseException):
+    """Raised inside a running handler to stop it. `except Exception` does not swallow it."""
+
+
+class AttemptTimeout(Stopped):
+    """The attempt has passed its `timeout`."""
+
+
+class Interrupted(Stopped):
+    """The branch has lost its race, and its step has `interrupt=True`."""

@@ -1,0 +1,75 @@
+"""Operating-system threads and locks, also in a process that gevent has patched.
+
+A greenlet cannot renew a lease while a handler keeps the event loop busy; a real thread can.
+"""
+
+import _thread
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+logger = logging.getLogger("queuety")
+
+
+def is_green() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and bool(monkey.is_module_patched("threading"))
+
+
+def _original(name: str) -> Any:
+    return sys.modules["gevent.monkey"].get_original("_thread", name) if is_green() else getattr(_thread, name)
+
+
+def new_lock() -> _thread.LockType:
+    """A lock that blocks the whole thread: never hold it across I/O."""
+    lock: _thread.LockType = _original("allocate_lock")()
+    return lock
+
+
+class Bell:
+    """Wakes one waiter, or lets the next wait return at once."""
+
+    def __init__(self) -> None:
+        self._silent = new_lock()
+        self._silent.acquire()
+
+    def ring(self) -> None:
+        try:  # noqa: SIM105 (suppress() is slower, and this is rung for every message)
+            self._silent.release()
+        except RuntimeError:
+            pass
+
+    def wait(self, seconds: float | None) -> bool:
+        return self._silent.acquire(timeout=-1 if seconds is None else max(seconds, 0))
+
+
+class Loop:
+    """A daemon thread that calls `tick`, sleeps for as long as it returns (None: until woken), and repeats."""
+
+    def __init__(self, name: str, tick: Callable[[], float | None]) -> None:
+        self._name = name
+        self._tick = tick
+        self._bell = Bell()
+        self._started = new_lock()
+        self._stopped = False
+
+    def wake(self) -> None:
+        """Tick now, starting the thread on first use."""
+        if self._started.acquire(blocking=False):
+            _original("start_new_thread")(self._run, ())
+        else:
+            self._bell.ring()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._bell.ring()
+
+    def _run(self) -> None:
+        while not self._stopped:
+            try:
+                pause = self._tick()
+            except Exception:
+                logger.exception("The %s thread met an error and will carry on.", self._name)
+                pause = 1
+            self._bell.wait(pause)
