@@ -1,0 +1,308 @@
+"""Values to text and back.
+
+The text is ASCII JSON on one line, which every database stores unchanged. What JSON lacks is written with
+`$`: a value as `{"$:date": "2030-01-31"}`, an int key as `"$#7"`, and a key that itself starts with `$` as `"$$…"`.
+"""
+
+import base64
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import singledispatch
+from itertools import islice
+from json.encoder import encode_basestring_ascii as _quote
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from .errors import LimitExceeded, UnstorableValue
+
+MAX_DEPTH = 100
+_LONGEST_RUN = 1000
+# Python refuses to write or read very long ints in decimal.
+_BIG = 1 << 2000
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_MARKER = '"$'
+
+
+class _Refused(Exception):
+    """Unwinds the walk, collecting the path to the value at fault."""
+
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
+        self.path: list[object] = []
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _TooDeep(Exception):
+    pass
+
+
+@singledispatch
+def simplify(value: Any) -> Any:
+    """The storable value that stands for `value`. The Django app registers its own types here."""
+    kind = type(value).__name__
+    article = "an" if kind[0] in "AEIOaeio" else "a"
+    fix = "pass its primary key" if hasattr(value, "pk") else "convert it to a dict, list, str or number"
+    raise _Refused(f"is {article} {kind}: {fix}")
+
+
+def _in_stable_order(values: Iterable[Any]) -> list[Any]:
+    # A set's own order changes from process to process, which would defeat idempotency keys.
+    try:
+        return sorted(values)
+    except TypeError:
+        return sorted(values, key=repr)
+
+
+_SIMPLIFIERS: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    bytes: lambda value: bytes(memoryview(value)),
+    bytearray: bytes,
+    memoryview: bytes,
+    Mapping: lambda value: dict(value.items()),
+    list: iter,
+    tuple: iter,
+    range: iter,
+    MappingView: iter,
+    set: _in_stable_order,
+    frozenset: _in_stable_order,
+}
+for _kind, _convert in _SIMPLIFIERS.items():
+    simplify.register(_kind, _convert)
+
+
+def _b64(raw: bytes) -> str:
+    return base64.b64encode(raw).decode()
+
+
+def _pack_str(text: str) -> str:
+    # JSON would read two lone surrogates in a row back as one character.
+    return _b64(text.encode("utf-8", "surrogatepass"))
+
+
+def _unpack_str(packed: str) -> str:
+    return base64.b64decode(packed).decode("utf-8", "surrogatepass")
+
+
+def _pack_moment(moment: datetime | time) -> list[Any]:
+    zone = moment.tzinfo.key if isinstance(moment.tzinfo, ZoneInfo) else None
+    return [moment.isoformat(), zone, moment.fold]
+
+
+def _moment_reader(kind: type[datetime] | type[time]) -> Callable[[list[Any]], datetime | time]:
+    def read(packed: list[Any]) -> datetime | time:
+        text, zone, fold = packed
+        moment = kind.fromisoformat(text).replace(fold=fold)
+        return moment.replace(tzinfo=ZoneInfo(zone)) if zone else moment
+
+    return read
+
+
+# datetime comes before date, of which it is a subclass.
+_TAGGED: tuple[tuple[type, str, Callable[[Any], Any]], ...] = (
+    (datetime, "$:datetime", _pack_moment),
+    (date, "$:date", date.isoformat),
+    (time, "$:time", _pack_moment),
+    (timedelta, "$:timedelta", lambda span: [span.days, span.seconds, span.microseconds]),
+    (Decimal, "$:decimal", str),
+    (UUID, "$:uuid", str),
+)
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "$:datetime": _moment_reader(datetime),
+    "$:date": date.fromisoformat,
+    "$:time": _moment_reader(time),
+    "$:timedelta": lambda parts: timedelta(*parts),
+    "$:decimal": Decimal,
+    "$:uuid": UUID,
+    "$:bytes": base64.b64decode,
+    "$:int": lambda digits: int(digits, 16),
+    "$:str": _unpack_str,
+}
+_KEY_READERS: dict[str, Callable[[str], Any]] = {
+    "$$": lambda rest: "$" + rest,
+    "$#": lambda digits: int(digits, 0),
+    "$~": _unpack_str,
+}
+
+
+def _tagged(tag: str, payload: Any) -> str:
+    return json.dumps({tag: payload}, separators=(",", ":"))
+
+
+def _is_stream(value: object) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+
+
+def _text(value: Any, depth: int, room: int) -> str:
+    kind = type(value)
+    if kind is str:
+        if value.isascii() or not _SURROGATE.search(value):
+            return _quote(value)
+        return _tagged("$:str", _pack_str(value))
+    if kind is int:
+        return repr(value) if -_BIG < value < _BIG else _tagged("$:int", hex(value))
+    if value is None:
+        return "null"
+    if kind is dict:
+        return _object(value, depth, room)
+    if kind is bool:
+        return "true" if value else "false"
+    if kind is float:
+        return repr(value) if value - value == 0 else json.dumps(value)
+    if kind is bytes:
+        return _tagged("$:bytes", _b64(value))
+    if kind is list or _is_stream(value):
+        return "[" + ",".join(map(",".join, _runs(value, depth, room))) + "]"
+    for tagged_kind, tag, pack in _TAGGED:
+        if isinstance(value, tagged_kind):
+            return _tagged(tag, pack(value))
+    return _text(_simpler(value), depth, room)
+
+
+def _simpler(value: Any) -> Any:
+    return value.value if isinstance(value, Enum) else simplify(value)
+
+
+def _key(key: Any) -> str:
+    if type(key) is str:
+        if not key.isascii() and _SURROGATE.search(key):
+            return _quote("$~" + _pack_str(key))
+        return _quote("$" + key if key[:1] == "$" else key)
+    if type(key) is int:
+        return f'"$#{key}"' if -_BIG < key < _BIG else f'"$#{key:#x}"'
+    if isinstance(key, Enum | str | int) and not isinstance(key, bool):
+        return _key(_simpler(key))
+    raise _Refused(f"has a key of type {type(key).__name__}: keys must be str or int")
+
+
+def _object(mapping: dict[Any, Any], depth: int, room: int) -> str:
+    if depth >= MAX_DEPTH:
+        raise _TooDeep
+    members = []
+    for key, value in mapping.items():
+        name = _key(key)
+        try:
+            member = f"{name}:{_text(value, depth + 1, room)}"
+        except _Refused as refusal:
+            refusal.path.append(key)
+            raise
+        room -= len(member) + 1
+        if room < 0:
+            raise _TooLarge
+        members.append(member)
+    return "{" + ",".join(members) + "}"
+
+
+def _runs(values: Iterable[Any], depth: int, room: int) -> Iterator[list[str]]:
+    """The elements' texts, a run at a time, so that an endless iterator is stopped in bounded memory."""
+    if depth >= MAX_DEPTH:
+        raise _TooDeep
+    source = iter(values)
+    position = 0
+    # Reading ahead in a generator is safe only once its values have proved small.
+    length = _LONGEST_RUN if type(values) is list else 1
+    while run := list(islice(source, length)):
+        if set(map(type, run)) == {int} and min(run) > -_BIG and max(run) < _BIG:
+            texts = list(map(repr, run))
+            size = sum(map(len, texts)) + len(texts)
+        else:
+            texts, size = [], 0
+            for value in run:
+                try:
+                    texts.append(_text(value, depth + 1, room - size))
+                except _Refused as refusal:
+                    refusal.path.append(position + len(texts))
+                    raise
+                size += len(texts[-1]) + 1
+                if size > room:
+                    break
+        room -= size
+        if room < 0:
+            raise _TooLarge
+        yield texts
+        position += len(run)
+        length = min(length * 4, _LONGEST_RUN) if size < 100_000 else max(length // 4, 1)
+
+
+def _explained(problem: Exception, name: str, max_bytes: int) -> Exception:
+    if isinstance(problem, _Refused):
+        steps = (
+            f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{step!r}]"
+            for step in reversed(problem.path)
+        )
+        return UnstorableValue(f"{name}{''.join(steps)} {problem.problem}")
+    if isinstance(problem, _TooDeep):
+        return LimitExceeded(
+            f"{name} is nested more than {MAX_DEPTH} deep, or contains itself (see QUEUETY['MAX_VALUE_BYTES'])."
+        )
+    return LimitExceeded(f"{name} is larger than QUEUETY['MAX_VALUE_BYTES'], {max_bytes:,} bytes.")
+
+
+def encode(value: Any, name: str, max_bytes: int) -> str:
+    """The text of `value`. `name` starts the path in an error message."""
+    try:
+        text = _text(value, 0, max_bytes)
+        if len(text) > max_bytes:
+            raise _TooLarge
+    except (_Refused, _TooLarge, _TooDeep) as problem:
+        raise _explained(problem, name, max_bytes) from None
+    return text
+
+
+def as_elements(value: Any) -> Iterable[Any] | None:
+    """The elements of a value that is stored as a list; None for any other value."""
+    if type(value) is list or _is_stream(value):
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable | Enum):
+        return None
+    try:
+        return as_elements(_simpler(value))
+    except _Refused:
+        return None
+
+
+def encode_elements(values: Iterable[Any], name: str, max_bytes: int) -> Iterator[list[str]]:
+    """The texts of a list's elements, in runs."""
+    try:
+        yield from _runs(values, 0, max_bytes)
+    except (_Refused, _TooLarge, _TooDeep) as problem:
+        raise _explained(problem, name, max_bytes) from None
+
+
+def _restore(members: dict[str, Any]) -> Any:
+    for key in members:
+        if key[:1] == "$":
+            break
+    else:
+        return members
+    if key in _READERS:
+        return _READERS[key](members[key])
+    return {_KEY_READERS[key[:2]](key[2:]) if key[:1] == "$" else key: value for key, value in members.items()}
+
+
+_read_plain = json.JSONDecoder().raw_decode
+_read_marked = json.JSONDecoder(object_hook=_restore).raw_decode
+
+
+def decode(text: str) -> Any:
+    return (_read_marked if _MARKER in text else _read_plain)(text)[0]
+
+
+def decode_all(texts: Iterable[str]) -> list[Any]:
+    values: list[Any] = decode(f"[{','.join(texts)}]")
+    return values
+
+
+def canonical(text: str) -> str:
+    """A form of comma-separated texts in which equal dicts are equal whatever their order."""
+    return json.dumps(json.loads(f"[{text}]"), sort_keys=True) if "{" in text else text

@@ -1,0 +1,51 @@
+"""The state as handlers and `workflow_status` see it."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from .frozen import refuse_change
+from .records import Ref, Refs
+
+
+class State(Mapping[str, Any]):
+    """A read-only mapping that loads each value when it is first used."""
+
+    __slots__ = ("_load", "_loaded", "_refs")
+    __setitem__ = __delitem__ = __ior__ = refuse_change
+    clear = pop = popitem = setdefault = update = refuse_change
+
+    def __init__(self, refs: Refs, load: Callable[[Ref], Any]) -> None:
+        self._refs = refs
+        self._load = load
+        self._loaded: dict[str, Any] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._loaded:
+            self._loaded[key] = self._load(self._refs[key])
+        return self._loaded[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._refs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._refs)
+
+    def __len__(self) -> int:
+        return len(self._refs)
+
+    def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self, **other}
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(dict(self), memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def __repr__(self) -> str:
+        # Keys only: error trackers record the repr of every local variable.
+        return f"<State with keys {list(self._refs)}>"
