@@ -1,0 +1,65 @@
+"""When a fan-out has succeeded or failed: pure arithmetic on its counters."""
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+from fractions import Fraction
+
+
+class ForEachMode(StrEnum):
+    ALL = "all"
+    FIRST_SUCCESS = "first_success"
+    QUORUM = "quorum"
+    ALL_SETTLED = "all_settled"
+
+
+class Verdict(Enum):
+    UNDECIDED = auto()
+    SUCCEEDED = auto()
+    FAILED = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    mode: str = ForEachMode.ALL.value
+    quorum: int | None = None
+    max_failures: int | None = None
+    max_failure_percent: float | None = None
+
+    def enough(self, total: int) -> int:
+        """The number of successes at which counting stops."""
+        if self.mode == ForEachMode.FIRST_SUCCESS:
+            return 1
+        return self.quorum or total
+
+    def tolerated(self, total: int) -> int:
+        """The most failures with which the step can still succeed; negative if it never could."""
+        if self.mode != ForEachMode.ALL_SETTLED:
+            return total - self.enough(total)
+        limits = [total]
+        if self.max_failures is not None:
+            limits.append(self.max_failures)
+        if self.max_failure_percent is not None:
+            # Exact arithmetic: in floats, 0.29 % of 10,000 is just under 29.
+            limits.append(Fraction(str(self.max_failure_percent)) * total // 100)
+        return min(limits)
+
+    def decide(self, total: int, succeeded: int, failed: int) -> Verdict:
+        if failed > self.tolerated(total):
+            return Verdict.FAILED
+        if succeeded >= self.enough(total) or succeeded + failed == total:
+            return Verdict.SUCCEEDED
+        return Verdict.UNDECIDED
+
+    def explain_failure(self, total: int, failed: int) -> str:
+        if not total:
+            return f"it has no items, and mode {self.mode} needs a success"
+        if self.quorum and self.quorum > total:
+            return f"a quorum of {self.quorum} cannot be reached with {total} item{'s' * (total != 1)}"
+        counted = f"{failed:,} of {total:,} branches failed"
+        if self.quorum:
+            return f"{counted}, so a quorum of {self.quorum} cannot be reached"
+        if self.mode == ForEachMode.ALL_SETTLED:
+            by_count = self.max_failures is not None and failed > self.max_failures
+            limit = "max_failures" if by_count else "max_failure_percent"
+            return f"{counted}, more than {limit}={getattr(self, limit)}"
+        return counted

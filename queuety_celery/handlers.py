@@ -1,0 +1,142 @@
+"""Handlers: the shapes they may have, and how a worker finds one again by its import path."""
+
+import inspect
+import pkgutil
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from celery import Task
+from celery.canvas import Signature
+from celery.local import Proxy
+
+from . import options
+from .errors import DefinitionError
+
+Output: TypeAlias = Mapping[str, Any] | Awaitable[Mapping[str, Any] | None] | None
+
+
+class Step(Protocol):
+    def handle(self, state: Mapping[str, Any], /) -> Output: ...
+
+
+class ForEachHandler(Protocol):
+    def handle_item(self, state: Mapping[str, Any], item: Any, index: int, /) -> Any: ...
+
+
+class ForEachReducer(Protocol):
+    def reduce(self, state: Mapping[str, Any], for_each: Mapping[str, Any], /) -> Output: ...
+
+
+StepLike: TypeAlias = type[Step] | Callable[[Mapping[str, Any]], Output]
+ForEachHandlerLike: TypeAlias = type[ForEachHandler] | Callable[[Mapping[str, Any], Any, int], Any]
+ForEachReducerLike: TypeAlias = type[ForEachReducer] | Callable[[Mapping[str, Any], Mapping[str, Any]], Output]
+
+_PARAMETERS = {
+    "handle": ("state",),
+    "handle_item": ("state", "item", "index"),
+    "reduce": ("state", "for_each"),
+}
+_UNIMPLEMENTED = (Step.handle, ForEachHandler.handle_item, ForEachReducer.reduce)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Handler:
+    path: str  # "module:qualified.name"
+    method: str
+    is_class: bool
+    is_async: bool
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(":")[2].rpartition(".")[2]
+
+    @property
+    def dotted_path(self) -> str:
+        return self.path.replace(":", ".")
+
+    def load(self) -> Callable[..., Any]:
+        """Import it afresh, so that a deploy or `mock.patch` takes effect."""
+        target: Callable[..., Any] = pkgutil.resolve_name(self.path)
+        # A mock that stands for a class is neither a class nor a function.
+        if inspect.isclass(target) or (self.is_class and not inspect.isfunction(target)):
+            method = self.method
+            return lambda *arguments: getattr(target(), method)(*arguments)
+        return target
+
+
+def describe(target: Any, method: str) -> tuple[Handler, dict[str, Any]]:
+    """Check a user's class or function, and give its description and its `config()`."""
+    path = _import_path(target)
+    name = target.__qualname__
+    is_class = inspect.isclass(target)
+    function, config = target, {}
+    if is_class:
+        _require_signature(target, (), f"{name} is made anew for each call, so __init__ must need no arguments.")
+        if getattr(target, method, None) in (None, *_UNIMPLEMENTED):
+            raise DefinitionError(f"{name} needs a method {method}(self, {', '.join(_PARAMETERS[method])}).")
+        function = getattr(target, method)
+        config = _config(target)
+    takes_self = is_class and inspect.isfunction(inspect.getattr_static(target, method))
+    parameters = ("self",) * takes_self + _PARAMETERS[method]
+    shown = f"{name}.{method}" if is_class else name
+    _require_signature(function, parameters, f"{shown} must take ({', '.join(parameters)}).")
+    if inspect.isasyncgenfunction(function):
+        raise DefinitionError(f"{shown} is an async generator: collect its values and return them.")
+    is_async = inspect.iscoroutinefunction(function)
+    return Handler(path=path, method=method, is_class=is_class, is_async=is_async), config
+
+
+def _import_path(target: Any) -> str:
+    if isinstance(target, Proxy | Task | Signature):
+        raise DefinitionError(
+            f"{getattr(target, 'name', target)} is a Celery task. Write a handler that calls it, or pass the plain function."
+        )
+    if inspect.ismethod(target) or not (callable(target) and hasattr(target, "__qualname__")):
+        raise DefinitionError(
+            f"A handler is a module-level class or function, not a value of type {type(target).__name__}. "
+            "Pass the class or function itself, and put its arguments in the state."
+        )
+    name = target.__qualname__
+    if "<" in name:
+        what = "A lambda" if name.endswith("<lambda>") else f"{name} is nested in a function, and so"
+        raise DefinitionError(f"{what} cannot be imported by a worker. Define the handler at module level.")
+    if target.__module__ in ("__main__", "__mp_main__", "__console__", "builtins"):
+        raise DefinitionError(
+            f"{name} is defined in {target.__module__}, where a worker cannot import it from. "
+            "Move it to a module such as yourapp/workflows.py."
+        )
+    path = f"{target.__module__}:{name}"
+    try:
+        pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise DefinitionError(
+            f"A worker would look for {name} in {target.__module__}, and it is not there. "
+            "Define the handler at module level, under its own name."
+        ) from error
+    return path
+
+
+def _require_signature(function: Callable[..., Any], parameters: tuple[str, ...], complaint: str) -> None:
+    try:
+        # A decorator may supply arguments, so what counts is what the outermost function takes...
+        signature = inspect.signature(function, follow_wrapped=False)
+        # ...unless it only passes them on.
+        if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in signature.parameters.values()):
+            signature = inspect.signature(function)
+    except ValueError:
+        signature = inspect.signature(function)
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        raise DefinitionError(f"{complaint} It takes {signature}.") from None
+
+
+def _config(handler_class: Any) -> dict[str, Any]:
+    if not hasattr(handler_class, "config"):
+        return {}
+    where = f"{handler_class.__qualname__}.config()"
+    config = handler_class().config() if callable(handler_class.config) else None
+    if not isinstance(config, Mapping):
+        raise DefinitionError(f"{where} must be a method that returns a dict of options.")
+    return options.checked(config, where)

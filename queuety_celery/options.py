@@ -1,0 +1,139 @@
+"""A handler's options: what is valid, what wins, and how long to back off."""
+
+import difflib
+import math
+import random
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypedDict
+
+from .errors import DefinitionError
+
+MAX_DEFERRALS = 100
+MAX_NAME_LENGTH = 200
+_RATE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*/\s*([smh])\s*")
+_PERIODS = {"s": 1, "m": 60, "h": 3600}
+_BACKOFFS: dict[str, Callable[[int], float]] = {
+    "fixed": lambda failures: 60,
+    "linear": lambda failures: 60 * failures,
+    "exponential": lambda failures: min(30 * 2 ** min(failures, 10), 3600),
+}
+_RENAMED = {"handler_class": "handler", "reducer_class": "reducer"}
+
+
+class StepOptions(TypedDict, total=False):
+    """The options of a step, a `config()` method or a whole workflow."""
+
+    max_attempts: int
+    backoff: Literal["fixed", "linear", "exponential"] | Sequence[float]
+    queue: str | None
+    priority: int | None
+    max_batch: int | None
+    max_concurrency: int | None
+    rate_limit: str | None
+    rate_key: str | None
+    timeout: float | None
+    interrupt: bool
+    atomic: bool
+    per_slot: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    max_attempts: int = 3
+    backoff: str | tuple[float, ...] = "exponential"
+    queue: str | None = None
+    priority: int | None = None
+    max_batch: int | None = None
+    max_concurrency: int | None = None
+    rate_limit: str | None = None
+    rate_key: str | None = None
+    timeout: float | None = None
+    interrupt: bool = False
+    atomic: bool = False
+    per_slot: int = 1
+
+    @cached_property
+    def route(self) -> str:
+        """The priority and queue as one comparable text."""
+        return f"{'' if self.priority is None else self.priority}:{self.queue or ''}"
+
+    @cached_property
+    def start_interval(self) -> float | None:
+        """Seconds from one start to the next, or None if starts are not paced."""
+        if match := _RATE.fullmatch(self.rate_limit or ""):
+            return _PERIODS[match[2]] / float(match[1])
+        return 0 if self.rate_key else None
+
+    def delay_after(self, failures: int) -> float:
+        if isinstance(self.backoff, str):
+            return _BACKOFFS[self.backoff](failures) * random.uniform(1, 1.1)
+        return self.backoff[min(failures, len(self.backoff)) - 1]
+
+
+def celery_options(route: str) -> dict[str, Any]:
+    """`Options.route` as arguments for Celery."""
+    priority, queue = route.split(":", 1)
+    return ({"priority": int(priority)} if priority else {}) | ({"queue": queue} if queue else {})
+
+
+def is_count(value: object, least: int = 1) -> bool:
+    return type(value) is int and least <= value < 2**31
+
+
+def is_seconds(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def is_name(value: object) -> bool:
+    return isinstance(value, str) and 0 < len(value) <= MAX_NAME_LENGTH and value.isprintable()
+
+
+def _is_backoff(value: Any) -> bool:
+    if isinstance(value, str):
+        return value in _BACKOFFS
+    return isinstance(value, list | tuple) and bool(value) and all(map(is_seconds, value))
+
+
+def _is_rate(value: Any) -> bool:
+    match = _RATE.fullmatch(value) if isinstance(value, str) else None
+    return match is not None and float(match[1]) > 0
+
+
+_COUNT = (is_count, "a whole number, 1 or more")
+_NAME = (is_name, f"a name of 1 to {MAX_NAME_LENGTH} printable characters")
+_FLAG = (lambda value: isinstance(value, bool), "True or False")
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "max_attempts": _COUNT,
+    "backoff": (_is_backoff, '"fixed", "linear", "exponential" or a list of delays in seconds'),
+    "queue": _NAME,
+    "priority": (lambda value: is_count(value, 0) and value <= 255, "a whole number from 0 to 255"),
+    "max_batch": _COUNT,
+    "max_concurrency": _COUNT,
+    "rate_limit": (_is_rate, 'a rate such as "20/s", "100/m" or "5/h"'),
+    "rate_key": _NAME,
+    "timeout": (lambda value: is_seconds(value) and value > 0, "a number of seconds above 0"),
+    "interrupt": _FLAG,
+    "atomic": _FLAG,
+    "per_slot": _COUNT,
+}
+
+
+def checked(given: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """`given` as arguments for `Options`, or a `DefinitionError` that starts with `where`."""
+    for key, value in given.items():
+        if key not in _RULES:
+            raise DefinitionError(f"{where}: unknown option {key!r}. {_suggestion(key)}")
+        valid, expected = _RULES[key]
+        if not valid(value) and not (value is None and getattr(Options, key) is None):
+            raise DefinitionError(f"{where}: {key} must be {expected}, not {value!r}.")
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+
+
+def _suggestion(key: str) -> str:
+    if key in _RENAMED:
+        return f"Pass it to for_each() as {_RENAMED[key]}=."
+    close = difflib.get_close_matches(str(key), _RULES, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(_RULES)}."

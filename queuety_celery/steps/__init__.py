@@ -1,0 +1,22 @@
+"""The kinds of step. Each says what its branches are and what it writes; none touches storage."""
+
+from .base import END, NEXT_STEP, Call, Child, Node, Opening, Wait, Work
+from .for_each import ForEach, Reduce
+from .simple import Delay, Parallel, Then, WaitForSignal
+
+__all__ = [
+    "END",
+    "NEXT_STEP",
+    "Call",
+    "Child",
+    "Delay",
+    "ForEach",
+    "Node",
+    "Opening",
+    "Parallel",
+    "Reduce",
+    "Then",
+    "Wait",
+    "WaitForSignal",
+    "Work",
+]

@@ -1,0 +1,115 @@
+"""What every kind of step has in common."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Final, NamedTuple, TypeAlias
+
+from ..completion import Rule
+from ..errors import InvalidOutput
+from ..handlers import Handler
+from ..options import Options
+from ..records import Ref, Refs, Succeeded, Visit
+from ..refs import Packer, output_to_writes, writes_to_output
+from ..settings import Settings
+
+NEXT_STEP: Final = "_next_step"
+END: Final = "__end__"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """A branch that runs a handler in a worker's slot."""
+
+    handler: Handler
+    options: Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Child:
+    """A branch that is a run of the definition's child number `number`."""
+
+    number: int
+    options: Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wait:
+    """A branch that ends when its signal comes or its time is up, and holds no slot meanwhile."""
+
+    seconds: float | None
+    signal: str | None = None
+    result_key: str = ""
+    on_timeout: str | None = None
+
+
+Work: TypeAlias = Call | Child | Wait
+
+
+class Opening(NamedTuple):
+    """How a visit begins: with `total` branches, or with the `problem` that stops it."""
+
+    total: int = 0
+    items: Ref | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    """A step as it is defined. By default it has one branch for each work, and merges what they return."""
+
+    kind: ClassVar[str]
+    fans_out: ClassVar[bool] = False
+    # True for the second half of the step before it.
+    continues: ClassVar[bool] = False
+
+    name: str
+    works: tuple[Work, ...]
+    rule: Rule = Rule()  # noqa: RUF009 (it is frozen)
+    undo: Call | None = None
+
+    @property
+    def mixed(self) -> bool:
+        """Whether its branches differ in handler, and so perhaps in queue and options."""
+        return len(self.works) > 1
+
+    def work(self, index: int) -> Work:
+        return self.works[index if self.mixed else 0]
+
+    def open(self, state: Refs, settings: Settings) -> Opening:
+        return Opening(total=len(self.works))
+
+    def arguments(self, state: Mapping[str, Any], item: Any, index: int) -> tuple[Any, ...]:
+        return (state,)
+
+    def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded:
+        """Check and encode what a handler returned. This happens before any lock is taken."""
+        if returned is None:
+            returned = {}
+        if not isinstance(returned, Mapping):
+            raise InvalidOutput(
+                f"The handler returned a value of type {type(returned).__name__}. "
+                'Return a dict to merge into the state, such as {"result": value}, or None.'
+            )
+        jump = returned.get(NEXT_STEP)
+        if jump is not None and not (isinstance(jump, str) and (jump == END or jump in step_names)):
+            raise InvalidOutput(
+                f"{NEXT_STEP} is {jump!r:.200}, which is not a step of this workflow. "
+                f"Use END or one of: {', '.join(step_names)}."
+            )
+        writes, pages = packer.mapping(returned)
+        return Succeeded(index, packer.fitting(writes_to_output(writes), "The output"), tuple(pages))
+
+    def close(self, visit: Visit, outputs: Callable[[], Iterable[str]], *, settled: bool = True) -> Refs:
+        """What the visit writes to the state. `outputs` gives its successes so far, by index."""
+        writes: Refs = {}
+        for output in outputs():
+            writes |= output_to_writes(output)
+        return writes
+
+    def interim(self, visit: Visit) -> Refs:
+        """What the state shows of a visit that was stopped."""
+        return {}
+
+    def left_a_mark(self, visit: Visit) -> bool:
+        """Whether a stopped visit did anything that its compensation should take back."""
+        return visit.succeeded > 0

@@ -1,0 +1,72 @@
+"""One branch for each item of a list in the state, and the reducer that may follow."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InvalidOutput
+from ..records import Refs, Succeeded, Visit
+from ..refs import Packer, aggregate_ref, list_length
+from ..settings import Settings
+from .base import Node, Opening
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForEach(Node):
+    kind = "for_each"
+    fans_out = True
+
+    items_key: str
+    result_key: str
+
+    def open(self, state: Refs, settings: Settings) -> Opening:
+        items = state.get(self.items_key)
+        if items is None:
+            return Opening(
+                problem=f"its items_key {self.items_key!r} is missing from the state; "
+                "pass it to dispatch() or return it from an earlier step"
+            )
+        total = list_length(items)
+        if total is None:
+            return Opening(problem=f"state[{self.items_key!r}] is not a list")
+        if total > settings.max_items:
+            return Opening(
+                problem=f"state[{self.items_key!r}] has {total:,} items, "
+                f"more than QUEUETY['MAX_ITEMS'], {settings.max_items:,}"
+            )
+        return Opening(total, items)
+
+    def arguments(self, state: Mapping[str, Any], item: Any, index: int) -> tuple[Any, ...]:
+        return state, item, index
+
+    def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded:
+        return Succeeded(index, packer.text(returned, "output"))
+
+    def close(self, visit: Visit, outputs: Callable[[], Iterable[str]], *, settled: bool = True) -> Refs:
+        return {self.result_key: aggregate_ref(visit, settled=settled)}
+
+    def interim(self, visit: Visit) -> Refs:
+        return self.close(visit, list, settled=False) if visit.opened else {}
+
+    def left_a_mark(self, visit: Visit) -> bool:
+        # A branch that failed or was stopped may have done half its work.
+        return visit.total > visit.untaken
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduce(Node):
+    kind = "reduce"
+    continues = True
+
+    result_key: str
+
+    def arguments(self, state: Mapping[str, Any], item: Any, index: int) -> tuple[Any, ...]:
+        return state, state[self.result_key]
+
+    def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded:
+        if isinstance(returned, Mapping) and self.result_key in returned:
+            raise InvalidOutput(
+                f"The reducer returned {self.result_key!r}, the result_key that holds the aggregate. "
+                "Return its summary under another key."
+            )
+        return super().pack(index, returned, packer, step_names)
