@@ -1,0 +1,143 @@
+"""The engine: takes a turn on a run, and carries out its effects once the turn has committed."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from ..errors import DatabaseUnavailable, RunNotFound
+from ..host import get_host
+from ..publish import publisher
+from ..records import MissingHandler, Report
+from ..steps import Call
+from ..store import Store, Transaction
+from ..values import definition_of
+from . import stopping
+from .advance import advance
+from .announce import announce, message_started
+from .children import read_letters
+from .claim import Ask, Grant, claim
+from .count import count_reports
+from .turn import MAX_ADDRESSEES, Effects, Turn
+
+logger = logging.getLogger("queuety")
+T = TypeVar("T")
+
+
+def publish(effects: Effects) -> None:
+    if effects.groups or effects.revoked:
+        publisher.publish(effects.groups, effects.revoked)
+
+
+class Exchange(NamedTuple):
+    counted: int  # successes
+    grant: Grant | None
+
+
+@dataclass(frozen=True)
+class Engine:
+    store: Store
+    deliver: Callable[[Effects], None] = publish
+    # Work is done in the caller's own thread and transaction: no broker, no pacing, no commit to wait for.
+    inline: bool = False
+
+    def transact(self, work: Callable[[Transaction, Effects], T], pending: deque[int] | None = None) -> T:
+        def with_effects(tx: Transaction) -> tuple[T, Effects]:
+            effects = Effects()
+            return work(tx, effects), effects
+
+        def after_commit(done: tuple[T, Effects]) -> None:
+            self._carry_out(done[1], pending)
+
+        done = self.store.write(with_effects, None if self.inline else after_commit)
+        if self.inline:
+            after_commit(done)
+        return done[0]
+
+    def turn(self, run_id: int, action: Callable[[Turn], T], *, wait: bool = True) -> T:
+        """Bring the run up to date, apply `action`, and see to what follows from it.
+
+        Without `wait`, a run that is locked raises `RunNotFound` like one that does not exist.
+        """
+
+        def up_to_date(turn: Turn) -> T:
+            advance(turn)
+            return action(turn)
+
+        return self.transact(self._on_run(run_id, up_to_date, wait=wait))
+
+    def tend(self, run_id: int, pending: deque[int] | None = None, *, wait: bool = True) -> None:
+        """Act on the run's letters and timers."""
+        self.transact(self._on_run(run_id, lambda turn: None, wait=wait), pending)
+
+    def exchange(
+        self,
+        run_id: int,
+        reports: Sequence[Report],
+        ask: Ask | None,
+        batch_size: Callable[[Call], int],
+        *,
+        message_id: str | None = None,
+        missing: MissingHandler | None = None,
+    ) -> Exchange:
+        """A slot's one transaction: report what it has done, and take what is next. Safe to repeat."""
+
+        def action(turn: Turn) -> Exchange:
+            turn.batch_size = batch_size
+            if message_id:
+                message_started(turn, message_id)
+            # If an earlier try committed unknown to the slot, it left a claim under this token.
+            counted = count_reports(turn, [*reports, Report(ask.token)] if ask else reports)
+            if missing:
+                stopping.handler_missing(turn, *missing)
+            advance(turn)
+            return Exchange(counted, claim(turn, ask) if ask else None)
+
+        return self.transact(self._on_run(run_id, action, wait=True))
+
+    def _on_run(self, run_id: int, action: Callable[[Turn], T], *, wait: bool) -> Callable[[Transaction, Effects], T]:
+        def work(tx: Transaction, effects: Effects) -> T:
+            locked = tx.lock(run_id, wait=wait)
+            if locked is None:
+                raise RunNotFound(run_id)
+            run, visit, now = locked
+            turn = Turn(
+                tx=tx,
+                run=run,
+                definition=definition_of(run, tx),
+                effects=effects,
+                now=now,
+                paced=not self.inline,
+            )
+            turn.visit = visit
+            if self.inline:
+                visit.messages = ()
+            read_letters(turn)
+            result = action(turn)
+            advance(turn)
+            announce(turn)
+            return result
+
+        return work
+
+    def _carry_out(self, effects: Effects, pending: deque[int] | None) -> None:
+        self.deliver(effects)
+        for level, message in effects.log:
+            logger.log(level, "%s", message)
+        for event in effects.events:
+            get_host().notify(event)
+        if pending is not None:
+            pending += effects.addressees
+        elif effects.addressees:
+            self._deliver_letters(deque(effects.addressees))
+
+    def _deliver_letters(self, pending: deque[int]) -> None:
+        """Spare the addressees the wait for a sweeper, within reason."""
+        for _ in range(MAX_ADDRESSEES):
+            if not pending:
+                return
+            try:
+                self.tend(pending.popleft(), pending)
+            except (RunNotFound, DatabaseUnavailable):
+                return

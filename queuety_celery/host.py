@@ -1,0 +1,67 @@
+"""What the plugin needs of the framework around it. The Django app installs its `Host` when it loads."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from .errors import SetupError
+from .records import Event
+from .refs import Packer
+from .settings import Settings
+from .store import Store
+
+
+class Host(Protocol):
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def shared_store(self) -> Store:
+        """Uses the calling thread's own connection, and so joins its transaction."""
+
+    @property
+    def atomic_store(self) -> Store:
+        """Like `shared_store`, for the last statements of an `atomic=True` handler's transaction."""
+
+    @property
+    def slot_store(self) -> Store:
+        """Uses a few connections of its own, which no handler can harm and Celery does not close."""
+
+    @property
+    def background_store(self) -> Store:
+        """Like `slot_store`, but never queues behind the slots."""
+
+    def close_idle(self, seconds: float) -> None:
+        """Close the stores' own connections that have been unused for this long."""
+
+    def close_thread(self) -> None:
+        """Close the connections that users' code has opened in this thread."""
+
+    def connection_tidier(self) -> Callable[[float, bool], None]:
+        """A function to call after each attempt in this thread, with its duration and whether it was stopped."""
+
+    def atomic(self) -> AbstractContextManager[object]:
+        """A transaction on the shared store's connection."""
+
+    def contain_errors(self) -> AbstractContextManager[object]:
+        """Keeps a handler's database error from breaking a transaction around it, such as a test's."""
+
+    def notify(self, event: Event) -> None: ...
+
+
+_host: Host | None = None
+
+
+def install(host: Host) -> None:
+    global _host
+    _host = host
+
+
+def get_host() -> Host:
+    if _host is None:
+        raise SetupError('Add "django_queuety" to INSTALLED_APPS, and let Django start before using workflows.')
+    return _host
+
+
+def packer_for(store: Store) -> Packer:
+    return Packer(get_host().settings.max_value_bytes, *store.text_limit())

@@ -1,0 +1,41 @@
+"""Copying each run's outcome to the project's Celery result backend, if it has one."""
+
+from operator import methodcaller
+
+from celery import Celery, states
+from celery.app.task import Context
+from celery.backends.base import DisabledBackend
+
+from .errors import WorkflowCancelled, WorkflowFailed
+from .records import Run, RunStatus
+from .store import Store
+
+_CHUNK = 200
+
+
+def report_outcomes(app: Celery, store: Store) -> bool:
+    """Bring some entries up to date, and say whether more are waiting.
+
+    The run's row stays marked until its entry is written, so a crash or a dead backend only delays it.
+    """
+    runs = store.read(lambda reader: reader.unreported_runs(_CHUNK))
+    for run in runs:
+        if not isinstance(app.backend, DisabledBackend):
+            _store_result(app, run)
+        store.read(methodcaller("mark_reported", run))
+    return len(runs) == _CHUNK
+
+
+def backend_is_the_database(app: Celery) -> bool:
+    return type(app.backend).__module__ == "django_celery_results.backends.database"
+
+
+def _store_result(app: Celery, run: Run) -> None:
+    result: object = {"run_id": run.id, "workflow": run.name, "status": run.status.value}
+    state: str = states.SUCCESS if run.status is RunStatus.COMPLETED else states.STARTED
+    if run.status is RunStatus.FAILED:
+        result, state = WorkflowFailed(run.id, run.error or ""), states.FAILURE
+    elif run.status is RunStatus.CANCELLED:
+        result, state = WorkflowCancelled(run.id), states.REVOKED
+    request = Context(id=run.task_id, task=run.name, args=[run.id], kwargs={})
+    app.backend.store_result(run.task_id, result, state, request=request)
