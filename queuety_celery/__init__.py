@@ -1,0 +1,91 @@
+"""Durable fan-out workflows for Celery. Add "django_queuety" to INSTALLED_APPS to store them."""
+
+from .api import (
+    cancel_workflow,
+    pause_workflow,
+    resume_workflow,
+    retry_failed,
+    retry_workflow,
+    signal_workflow,
+    start_workflow,
+)
+from .builder import Workflow, workflow
+from .completion import ForEachMode
+from .errors import (
+    AttemptTimeout,
+    DatabaseUnavailable,
+    DefinitionError,
+    IdempotencyConflict,
+    Interrupted,
+    InvalidOutput,
+    InvalidTransition,
+    LimitExceeded,
+    PermanentError,
+    QueuetyError,
+    ReadOnlyState,
+    ResultTimeout,
+    RetryAfter,
+    RunNotFound,
+    SetupError,
+    UnknownWorkflow,
+    UnstorableValue,
+    UsageError,
+    WaitOver,
+    WorkflowCancelled,
+    WorkflowFailed,
+)
+from .handlers import ForEachHandler, ForEachReducer, Step
+from .inspection import BranchInfo, Progress, WorkflowStatus, workflow_branches, workflow_result, workflow_status
+from .options import StepOptions
+from .records import BranchStatus, RunStatus
+from .steps import END
+from .worker.context import Current, current
+
+__all__ = [
+    "END",
+    "AttemptTimeout",
+    "BranchInfo",
+    "BranchStatus",
+    "Current",
+    "DatabaseUnavailable",
+    "DefinitionError",
+    "ForEachHandler",
+    "ForEachMode",
+    "ForEachReducer",
+    "IdempotencyConflict",
+    "Interrupted",
+    "InvalidOutput",
+    "InvalidTransition",
+    "LimitExceeded",
+    "PermanentError",
+    "Progress",
+    "QueuetyError",
+    "ReadOnlyState",
+    "ResultTimeout",
+    "RetryAfter",
+    "RunNotFound",
+    "RunStatus",
+    "SetupError",
+    "Step",
+    "StepOptions",
+    "UnknownWorkflow",
+    "UnstorableValue",
+    "UsageError",
+    "WaitOver",
+    "Workflow",
+    "WorkflowCancelled",
+    "WorkflowFailed",
+    "WorkflowStatus",
+    "cancel_workflow",
+    "current",
+    "pause_workflow",
+    "resume_workflow",
+    "retry_failed",
+    "retry_workflow",
+    "signal_workflow",
+    "start_workflow",
+    "workflow",
+    "workflow_branches",
+    "workflow_result",
+    "workflow_status",
+]

@@ -1,0 +1,109 @@
+"""Starting and steering runs. Each call joins the caller's transaction."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, Literal
+from uuid import UUID
+
+from . import registry
+from .definition import Definition
+from .engine import control, waits
+from .engine.core import Engine
+from .engine.dispatch import Overlap, Request, dispatch, rerun_failures
+from .engine.sweep import Sweeper, Swept
+from .errors import UsageError
+from .host import get_host, packer_for
+from .inspection import checked_id
+from .publish import Broker, celery_app
+from .results import report_outcomes
+from .worker import inline
+
+logger = logging.getLogger("queuety")
+
+
+def _engine() -> Engine:
+    return Engine(get_host().shared_store, inline.deliver)
+
+
+def _mapping(value: object, name: str) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise UsageError(f"The {name} must be a dict, not a value of type {type(value).__name__}.")
+    return value or {}
+
+
+def dispatch_definition(
+    definition: Definition,
+    state: Mapping[str, Any] | None,
+    idempotency_key: str | int | UUID | None,
+    context: Mapping[str, Any] | None,
+    *,
+    skip_overlap: bool = False,
+) -> int:
+    if idempotency_key == "" or not isinstance(idempotency_key, str | int | UUID | None):
+        raise UsageError("An idempotency key is a str that is not empty, an int or a UUID.")
+    request = Request(
+        definition=definition,
+        state=_mapping(state, "state"),
+        context=_mapping(context, "context"),
+        idempotency_key=None if idempotency_key is None else str(idempotency_key),
+        skip_overlap=skip_overlap,
+    )
+    return dispatch(_engine(), request)
+
+
+def start_workflow(
+    name: str,
+    state: Mapping[str, Any] | None = None,
+    *,
+    idempotency_key: str | int | UUID | None = None,
+    context: Mapping[str, Any] | None = None,
+    overlap: Literal["allow", "skip"] = "allow",
+) -> int | None:
+    """Dispatch a registered workflow. Returns None if `overlap="skip"` skipped it."""
+    if overlap not in ("allow", "skip"):
+        raise UsageError(f'overlap is "allow" or "skip", not {overlap!r}.')
+    try:
+        definition = registry.lookup(name)
+        return dispatch_definition(definition, state, idempotency_key, context, skip_overlap=overlap == "skip")
+    except Overlap as overlapping:
+        logger.warning("Skipped a start of %s: run %s has not finished.", name, overlapping.run_id)
+        return None
+
+
+def retry_workflow(run_id: int) -> None:
+    """Resume a failed run at its failed step, with fresh attempts for the branches that have not succeeded."""
+    _engine().turn(checked_id(run_id), control.retry)
+
+
+def retry_failed(run_id: int, step: str | None = None) -> int:
+    """Start a linked run over the items that failed in a completed run, and return its id."""
+    return _engine().turn(checked_id(run_id), lambda turn: rerun_failures(turn, step))
+
+
+def cancel_workflow(run_id: int) -> bool:
+    return _engine().turn(checked_id(run_id), control.cancel)
+
+
+def pause_workflow(run_id: int) -> bool:
+    return _engine().turn(checked_id(run_id), control.pause)
+
+
+def resume_workflow(run_id: int) -> bool:
+    return _engine().turn(checked_id(run_id), control.resume)
+
+
+def signal_workflow(run_id: int, signal: str, payload: Any = None, *, token: str | None = None) -> bool:
+    """Whether the signal ended a wait or was kept for the first one. False means that it came too late."""
+    engine = _engine()
+    ref, pages = packer_for(engine.store).value(payload, "payload")
+    return engine.turn(checked_id(run_id), lambda turn: waits.deliver_signal(turn, signal, ref, pages, token))
+
+
+def sweep() -> Swept:
+    """Do once what every worker does each `SWEEP_SECONDS`."""
+    engine, app = _engine(), celery_app()
+    with Broker(app) as broker:
+        swept = Sweeper(engine, broker).sweep()
+    while report_outcomes(app, engine.store):
+        pass
+    return swept

@@ -1,0 +1,259 @@
+"""`workflow(name).then(...).for_each(...)`: checks each part as it is added."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any, Unpack
+from uuid import UUID
+
+from . import api, registry
+from .completion import ForEachMode, Rule
+from .definition import Definition
+from .errors import DefinitionError
+from .handlers import ForEachHandlerLike, ForEachReducerLike, StepLike, describe
+from .options import MAX_NAME_LENGTH, Options, StepOptions, checked, is_count, is_name, is_seconds
+from .steps import END, NEXT_STEP, Call, Child, Delay, ForEach, Node, Parallel, Reduce, Then, Wait, WaitForSignal
+
+MAX_NESTING = 8
+_MAX_SECONDS = 100 * 365 * 24 * 3600
+_CHILD_OPTIONS = ("queue", "priority", "max_concurrency")
+# The others are about the branches.
+_REDUCER_OPTIONS = ("max_attempts", "backoff", "queue", "priority", "atomic")
+
+
+def workflow(name: str, **options: Unpack[StepOptions]) -> "Workflow":
+    """An empty workflow. `options` are the defaults for its steps."""
+    return Workflow(Definition(name=_name(name, "A workflow's name")), checked(options, f"workflow({name!r})"))
+
+
+@dataclass(frozen=True)
+class Workflow:
+    """An immutable value: each method returns a new workflow."""
+
+    _definition: Definition
+    _defaults: Mapping[str, Any] = field(hash=False)
+
+    @property
+    def name(self) -> str:
+        return self._definition.name
+
+    def __repr__(self) -> str:
+        return f"<Workflow {self.name}: {', '.join(self._definition.positions)}>"
+
+    def then(
+        self, handler: "StepLike | Workflow", name: str | None = None, **options: Unpack[StepOptions]
+    ) -> "Workflow":
+        extended, work, default_name = self._work(handler, "handle", checked(options, "then()"))
+        return extended._add(name, default_name, Then(name="", works=(work,)))
+
+    def parallel(
+        self, handlers: Iterable[StepLike], name: str | None = None, **options: Unpack[StepOptions]
+    ) -> "Workflow":
+        given = checked(options, "parallel()")
+        if not isinstance(handlers, Iterable) or isinstance(handlers, str | set | Mapping):
+            raise DefinitionError("parallel() takes a list of handlers: parallel([First, Second]).")
+        calls = tuple(self._call(handler, "handle", given) for handler in handlers)
+        if not calls:
+            raise DefinitionError("parallel() needs at least one handler.")
+        default_name = "+".join(call.handler.name for call in calls)
+        return self._add(name, default_name, Parallel(name="", works=calls))
+
+    def for_each(
+        self,
+        items_key: str,
+        handler: "ForEachHandlerLike | Workflow" = None,  # type: ignore[assignment]
+        result_key: str | None = None,
+        *,
+        mode: ForEachMode | str = ForEachMode.ALL,
+        quorum: int | None = None,
+        max_failures: int | None = None,
+        max_failure_percent: float | None = None,
+        reducer: ForEachReducerLike | None = None,
+        name: str | None = None,
+        **options: Unpack[StepOptions],
+    ) -> "Workflow":
+        # `handler` has a default only so that handler_class= gets this check's advice, not a TypeError.
+        given = checked(options, "for_each()")
+        items_key = _state_key(items_key, "items_key, the state key that holds the list,")
+        result_key = _state_key(f"{items_key}_results" if result_key is None else result_key, "result_key")
+        rule = _rule(mode, quorum, max_failures, max_failure_percent)
+        extended, work, default_name = self._work(handler, "handle_item", given)
+        nodes: list[Node] = [ForEach(name="", works=(work,), rule=rule, items_key=items_key, result_key=result_key)]
+        if reducer is not None:
+            shared = {key: value for key, value in given.items() if key in _REDUCER_OPTIONS}
+            nodes.append(Reduce(name="", works=(self._call(reducer, "reduce", shared),), result_key=result_key))
+        return extended._add(name, default_name, *nodes)
+
+    def delay(
+        self, seconds: float = 0, minutes: float = 0, hours: float = 0, days: float = 0, name: str | None = None
+    ) -> "Workflow":
+        wait = Wait(seconds=_duration("delay()", seconds, minutes, hours, days))
+        return self._add(name, "delay", Delay(name="", works=(wait,)))
+
+    def wait_for_signal(
+        self,
+        signal: str,
+        result_key: str | None = None,
+        *,
+        timeout: float | timedelta | None = None,
+        on_timeout: str | None = None,
+        name: str | None = None,
+    ) -> "Workflow":
+        if on_timeout is not None and timeout is None:
+            raise DefinitionError("on_timeout needs a timeout, in seconds.")
+        wait = Wait(
+            signal=_name(signal, "A signal's name"),
+            result_key=_state_key(signal if result_key is None else result_key, "result_key"),
+            seconds=None if timeout is None else _duration("timeout", timeout),
+            on_timeout=None if on_timeout is None else _name(on_timeout, "on_timeout, the name of a step,"),
+        )
+        return self._add(name, signal, WaitForSignal(name="", works=(wait,)))
+
+    def compensate_with(self, handler: StepLike, **options: Unpack[StepOptions]) -> "Workflow":
+        steps = self._definition.steps
+        if not steps:
+            raise DefinitionError("compensate_with() undoes the step before it, so add that step first.")
+        if steps[-1].undo:
+            raise DefinitionError(f"Step {steps[-1].name!r} already has a compensation. Combine them in one handler.")
+        undo = self._call(handler, "handle", checked(options, "compensate_with()"))
+        last = steps[-1].name
+        return self._with(steps=tuple(replace(step, undo=undo) if step.name == last else step for step in steps))
+
+    def compensate_on_failure(self) -> "Workflow":
+        return self._with(compensate_on_failure=True)
+
+    def must_complete_within(
+        self, seconds: float = 0, minutes: float = 0, hours: float = 0, days: float = 0
+    ) -> "Workflow":
+        limit = _duration("must_complete_within()", seconds, minutes, hours, days)
+        if not limit:
+            raise DefinitionError("must_complete_within() needs a time above 0, such as hours=2.")
+        return self._with(deadline_seconds=limit)
+
+    def on_failure(self, handler: StepLike, **options: Unpack[StepOptions]) -> "Workflow":
+        return self._with(on_failure=(*self._definition.on_failure, self._hook(handler, options, "on_failure()")))
+
+    def on_cancel(self, handler: StepLike, **options: Unpack[StepOptions]) -> "Workflow":
+        return self._with(on_cancel=(*self._definition.on_cancel, self._hook(handler, options, "on_cancel()")))
+
+    def register(self) -> "Workflow":
+        """Let beat and the command line start it by name."""
+        registry.register(self._complete())
+        return self
+
+    def dispatch(
+        self,
+        state: Mapping[str, Any] | None = None,
+        *,
+        idempotency_key: str | int | UUID | None = None,
+        context: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Start a run, as part of the caller's transaction, and return its id."""
+        return api.dispatch_definition(self._complete(), state, idempotency_key, context)
+
+    def _complete(self) -> Definition:
+        """The definition, after the checks that need all of its steps."""
+        definition = self._definition
+        if not definition.steps:
+            raise DefinitionError(
+                f"Workflow {self.name!r} has no steps. Each method returns a new workflow: keep what then() returns."
+            )
+        for wait in definition.waits:
+            if wait.on_timeout not in (None, END) and wait.on_timeout not in definition.positions:
+                raise DefinitionError(
+                    f"on_timeout={wait.on_timeout!r} is not a step of {self.name!r}. "
+                    f"Use END or one of: {', '.join(definition.positions)}."
+                )
+        return definition
+
+    def _with(self, **changes: Any) -> "Workflow":
+        return replace(self, _definition=replace(self._definition, **changes))
+
+    def _add(self, name: str | None, default: str, *nodes: Node) -> "Workflow":
+        taken = self._definition.positions
+        if name is None:
+            stem = name = default[: MAX_NAME_LENGTH - 10]
+            number = 1
+            while name in taken:
+                number += 1
+                name = f"{stem}_{number}"
+        elif _name(name, "A step's name") in taken or name == END:
+            raise DefinitionError(f"The step name {name!r} is taken in workflow {self.name!r}. Pass another name=.")
+        return self._with(steps=(*self._definition.steps, *(replace(node, name=name) for node in nodes)))
+
+    def _hook(self, handler: StepLike, given: Mapping[str, Any], where: str) -> Node:
+        call = self._call(handler, "handle", checked(given, where))
+        return Then(name=call.handler.name, works=(call,))
+
+    def _work(self, target: Any, method: str, given: dict[str, Any]) -> tuple["Workflow", Call | Child, str]:
+        if not isinstance(target, Workflow):
+            call = self._call(target, method, given)
+            return self, call, call.handler.name
+        if refused := [key for key in given if key not in _CHILD_OPTIONS]:
+            raise DefinitionError(
+                f"{refused[0]} does not apply to the child workflow {target.name!r}. Set it on the child's own steps."
+            )
+        child = target._complete()
+        if child.depth >= MAX_NESTING:
+            raise DefinitionError(f"Workflows nest at most {MAX_NESTING} deep. Flatten {child.name!r}.")
+        merged = {key: value for key, value in {**self._defaults, **given}.items() if key in _CHILD_OPTIONS}
+        children = self._definition.children
+        return (
+            self._with(children=(*children, child)),
+            Child(number=len(children), options=Options(**merged)),
+            child.name,
+        )
+
+    def _call(self, target: Any, method: str, given: dict[str, Any]) -> Call:
+        if isinstance(target, Workflow):
+            raise DefinitionError(f"Workflow {target.name!r} can be a child only in then() or for_each().")
+        handler, config = describe(target, method)
+        own = config | given
+        merged = Options(**{**self._defaults, **own})
+        if handler.is_async and merged.atomic:
+            raise DefinitionError(
+                f"{handler.name} is async, so it cannot be atomic: Django has no async transactions. "
+                "Make it a plain def, or set atomic=False."
+            )
+        if not handler.is_async and own.get("per_slot", 1) > 1:
+            raise DefinitionError(f"per_slot needs an `async def` handler, and {handler.name} is not one.")
+        return Call(handler=handler, options=merged)
+
+
+def _name(value: object, what: str) -> str:
+    if not is_name(value):
+        raise DefinitionError(
+            f"{what} must be a str of 1 to {MAX_NAME_LENGTH} printable characters, not {value!r:.80}."
+        )
+    return str(value)
+
+
+def _state_key(value: object, what: str) -> str:
+    if value == NEXT_STEP:
+        raise DefinitionError(f"{what} cannot be {NEXT_STEP}, which is kept for jumps.")
+    return _name(value, what)
+
+
+def _duration(what: str, seconds: float | timedelta, minutes: float = 0, hours: float = 0, days: float = 0) -> float:
+    parts = (seconds.total_seconds() if isinstance(seconds, timedelta) else seconds, minutes, hours, days)
+    if all(map(is_seconds, parts)):
+        total = sum(part * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=True))
+        if total <= _MAX_SECONDS:
+            return total
+    raise DefinitionError(f"{what} takes numbers, 0 or more, that add up to no more than 100 years.")
+
+
+def _rule(mode: object, quorum: int | None, max_failures: int | None, percent: float | None) -> Rule:
+    if mode not in list(ForEachMode):
+        raise DefinitionError(f"mode must be a ForEachMode ({', '.join(ForEachMode)}), not {mode!r}.")
+    if mode == ForEachMode.QUORUM and not is_count(quorum):
+        raise DefinitionError(f"mode=QUORUM needs quorum=, a whole number of 1 or more, not {quorum!r}.")
+    if mode != ForEachMode.QUORUM and quorum is not None:
+        raise DefinitionError("quorum applies only with mode=ForEachMode.QUORUM. Add that, or remove quorum.")
+    if mode != ForEachMode.ALL_SETTLED and (max_failures, percent) != (None, None):
+        raise DefinitionError("max_failures and max_failure_percent apply only with mode=ForEachMode.ALL_SETTLED.")
+    if max_failures is not None and not is_count(max_failures, 0):
+        raise DefinitionError(f"max_failures must be a whole number, 0 or more, not {max_failures!r}.")
+    if percent is not None and not (is_seconds(percent) and percent <= 100):
+        raise DefinitionError(f"max_failure_percent must be a number from 0 to 100, not {percent!r}.")
+    return Rule(mode=str(mode), quorum=quorum, max_failures=max_failures, max_failure_percent=percent)

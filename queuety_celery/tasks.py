@@ -1,0 +1,56 @@
+"""The Celery tasks. Messages carry ids only."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from celery import shared_task
+
+from . import api
+from .engine.sweep import Sweeper, Swept
+from .publish import BRANCH_TASK, PROBE_TASK, Broker
+from .worker import slot
+from .worker.lifecycle import BranchRequest
+from .worker.process import this_process
+
+# Whatever the project's defaults, these leave nothing in the result backend: a run has one entry of its own.
+QUIET: dict[str, Any] = {
+    "ignore_result": True,
+    "store_errors_even_if_ignored": False,
+    "track_started": False,
+    "trail": False,
+}
+
+
+# Leases recover lost work, so a late acknowledgement would only bring redeliveries.
+@shared_task(name=BRANCH_TASK, bind=True, acks_late=False, Request=BranchRequest, **QUIET)
+def branch(task: Any, run_id: int, route: str) -> None:
+    time_limit = min(task.soft_time_limit or math.inf, task.time_limit or math.inf)
+    conf = task.app.conf
+    time_limit = min(time_limit, conf.task_soft_time_limit or math.inf, conf.task_time_limit or math.inf)
+    slot.work(this_process(task.app).station, run_id, route, task.request.id, time_limit)
+
+
+@shared_task(name=PROBE_TASK, bind=True, **QUIET)
+def probe(task: Any, route: str, cutoff: float) -> None:
+    with Broker(task.app) as broker:
+        Sweeper(this_process(task.app).background_engine, broker).resend(route, cutoff, Swept())
+
+
+@shared_task(name="queuety.start", bind=True, acks_late=True, **QUIET)
+def start(
+    task: Any,
+    name: str,
+    state: Mapping[str, Any] | None = None,
+    *,
+    overlap: Literal["allow", "skip"] = "allow",
+    context: Mapping[str, Any] | None = None,
+) -> int | None:
+    # The message's id is the key, so a redelivery finds the run that the first delivery made.
+    key = f"task:{task.request.id}" if task.request.id else None
+    return api.start_workflow(name, state, idempotency_key=key, context=context, overlap=overlap)
+
+
+@shared_task(name="queuety.sweep", **QUIET)
+def sweep() -> None:
+    api.sweep()

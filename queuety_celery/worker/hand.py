@@ -1,0 +1,39 @@
+"""A claim in a slot's hand. The slot and the watchdog both take branches from it, under one mutex."""
+
+import time
+
+from .. import native
+from ..engine.claim import Grant
+from ..records import Held, Outcome, Report
+from .interrupts import Guard
+
+# After this long a batch starts nothing more, which is how a pause, a cancel or a decided race reaches it.
+START_WINDOW = 0.09
+
+
+class Hand:
+    def __init__(self, grant: Grant) -> None:
+        self.grant = grant
+        self.taken_at = time.monotonic()
+        self.renewed_at = self.taken_at
+        self.start_by = self.taken_at + START_WINDOW
+        self.mutex = native.new_lock()
+        self.outcomes: list[Outcome] = []
+        self.running: Held | None = None
+        self.guard: Guard | None = None
+        self.stalled = False  # the watchdog has taken what had not started
+        self.cancelled = False
+        self.lost = False  # its outcomes can no longer count
+
+    def is_cancelled(self) -> bool:
+        return self.cancelled
+
+    def interim_report(self) -> Report:
+        """Everything but the attempt under way. The slot's own report will repeat it, harmlessly."""
+        with self.mutex:
+            keep = frozenset([self.running.branch] if self.running else [])
+            return Report(self.grant.token, tuple(self.outcomes), keep, places=1, stalled=True)
+
+    def final_report(self) -> Report:
+        with self.mutex:
+            return Report(self.grant.token, tuple(self.outcomes), stalled=self.stalled)

@@ -1,0 +1,177 @@
+"""One step's handler, ready to be called: its state, items, middleware and the encoding of its output."""
+
+import asyncio
+import inspect
+import pkgutil
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from functools import cache
+from types import CoroutineType
+from typing import Any
+
+from asgiref.sync import async_to_sync, sync_to_async
+
+from .. import codec
+from ..engine.claim import Grant
+from ..errors import Interrupted, Stopped
+from ..host import get_host, packer_for
+from ..records import Held, Outcome, Ref, Succeeded
+from ..state import State
+from ..values import Values
+from . import failures, interrupts
+from .context import Current, StepInfo, running
+from .hand import Hand
+from .station import Station
+
+_SCALARS = frozenset({type(None), bool, int, float, str})
+
+
+class HandlerMissing(Exception):
+    pass
+
+
+def _in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+async def _result_of(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
+
+
+class Job:
+    def __init__(self, station: Station, grant: Grant) -> None:
+        run, visit = grant.run, grant.visit
+        self._station = station
+        self._grant = grant
+        self._node = grant.node
+        self._handler = self._import(grant.call.handler.dotted_path, grant.call.handler.load)
+        self._middleware = [
+            self._import(path, lambda: pkgutil.resolve_name(path))  # noqa: B023
+            for path in get_host().settings.middleware
+        ]
+        self._packer = station.patiently(lambda: packer_for(station.engine.store))
+        self._values = Values(station.read, run.family, frozen=True, cache=station.cache)
+        self._state = State(visit.state, self._load)
+        self.item_text = self._values.item_texts(visit.items)
+        self._info = StepInfo(
+            run_id=run.id,
+            workflow=run.name,
+            run_created_at=datetime.fromtimestamp(run.created_at, UTC),
+            step=visit.name,
+            error=run.journey.cause,
+            context=cache(lambda: self._load(run.context)),
+            key=visit.branch_key,
+        )
+        # What must reach the pool, such as KeyboardInterrupt, once the attempt is on record.
+        self.fatal: BaseException | None = None
+        if station.inline and grant.call.handler.is_async:
+            # Only this thread can see the caller's transaction.
+            self._state.copy()
+            self._info.context()
+
+    def serves(self, grant: Grant) -> bool:
+        return grant.visit.number == self._grant.visit.number and grant.call is self._grant.call
+
+    @staticmethod
+    def _import(path: str, load: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+        try:
+            return load()
+        except Exception as error:
+            problem = f"workers cannot import {path} ({type(error).__name__}: {error})"
+            raise HandlerMissing(failures.storable(problem, 1000)) from error
+
+    def _load(self, ref: Ref) -> Any:
+        if isinstance(ref, str) or not _in_event_loop():
+            return interrupts.shielded(self._values.load, ref)
+        with ThreadPoolExecutor(1) as thread:  # Django refuses to connect inside an event loop
+            return thread.submit(self._values.load, ref).result()
+
+    def attempt(self, hand: Hand, held: Held, item_text: str) -> Outcome:
+        """Call the handler once. Run this in a context of its own."""
+        current = self._enter(hand, held)
+        guard = hand.guard
+        try:
+            if guard is None and not self._middleware and not self._station.inline:
+                return self._call(held.branch, item_text)
+            with self._wrapped(current, contain=self._station.inline):
+                if guard is None:
+                    return self._call(held.branch, item_text)
+                success = interrupts.armed(guard, self._call, held.branch, item_text)
+                if time.monotonic() > guard.deadline:
+                    raise failures.timeout_of(hand.grant)
+                return success
+        except BaseException as error:
+            return self.failed(error, held)
+
+    def _call(self, index: int, item_text: str) -> Succeeded:
+        returned = self._handler(*self._node.arguments(self._state, codec.decode(item_text), index))
+        if type(returned) is CoroutineType:  # from behind a synchronous decorator
+            returned = async_to_sync(_result_of)(returned)
+        return self._pack(index, returned)
+
+    async def attempt_async(self, hand: Hand, held: Held, item_text: str) -> Outcome:
+        """Call an async handler once. Run this as a task of its own."""
+        current = self._enter(hand, held)
+        limit = self._grant.call.options.timeout
+        started = time.monotonic()
+        try:
+            with self._wrapped(current, contain=False):
+                try:
+                    async with asyncio.timeout(limit) as timer:
+                        success = await self._call_async(held.branch, item_text)
+                except TimeoutError as error:
+                    if timer.expired():
+                        raise failures.timeout_of(hand.grant) from error.__cause__
+                    raise
+                if limit and time.monotonic() > started + limit:
+                    raise failures.timeout_of(hand.grant)
+                return success
+        except BaseException as error:
+            was_stopped = hand.lost and isinstance(error, asyncio.CancelledError)
+            return self.failed(Interrupted() if was_stopped else error, held)
+
+    async def _call_async(self, index: int, item_text: str) -> Succeeded:
+        returned = self._handler(*self._node.arguments(self._state, codec.decode(item_text), index))
+        if inspect.isawaitable(returned):
+            returned = await returned
+        if type(returned) in _SCALARS:
+            return self._pack(index, returned)
+        return await sync_to_async(self._pack)(index, returned)  # it may hold a lazy queryset
+
+    def _enter(self, hand: Hand, held: Held) -> Current:
+        current = Current(self._info, hand.is_cancelled, held.branch if self._node.fans_out else None, held.attempt)
+        running.set(current)
+        return current
+
+    def _pack(self, index: int, returned: Any) -> Succeeded:
+        return self._node.pack(index, returned, self._packer, self._grant.definition.positions)
+
+    @contextmanager
+    def _wrapped(self, current: Current, *, contain: bool) -> Iterator[None]:
+        raised = None
+        with ExitStack() as stack:
+            if contain:
+                stack.enter_context(get_host().contain_errors())
+            for factory in self._middleware:
+                stack.enter_context(factory(current))
+            try:
+                yield
+            except BaseException as error:
+                raised = error
+                raise
+        if raised:  # a middleware that swallows an error has not made the attempt succeed
+            raise raised
+
+    def failed(self, error: BaseException, held: Held) -> Outcome:
+        self._station.on_error(error)
+        is_handlers_own = isinstance(error, Exception | asyncio.CancelledError | Stopped) or type(error) is SystemExit
+        if not is_handlers_own:
+            self.fatal = error
+        return failures.outcome_of(error, self._grant, held, self._packer)

@@ -1,0 +1,122 @@
+"""The threads that look after a process's claims while its slots are busy in handlers."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from .. import native
+from ..errors import AttemptTimeout, DatabaseUnavailable, Interrupted
+from ..host import get_host
+from ..records import StepStatus
+from ..store import Store
+from . import failures, interrupts
+from .hand import Hand
+
+logger = logging.getLogger("queuety")
+
+_WATCH_SECONDS = 0.01
+_CHECK_SECONDS = 0.25
+# How long a handler gets to unwind from its timeout before the failure is recorded without it.
+_UNWIND_SECONDS = 0.1
+
+
+class Watchdog:
+    """Notices stalled batches and attempts to stop. It does no I/O, so nothing can make it late."""
+
+    def __init__(self, flush: Callable[[Hand], None]) -> None:
+        self._flush = flush
+        self._hands: set[Hand] = set()
+        self._last_used = 0.0
+        self._asleep = True
+        self._loop = native.Loop("watchdog", self._tick)
+
+    def watch(self, hand: Hand) -> None:
+        self._hands.add(hand)
+        self._last_used = time.monotonic()
+        if self._asleep:
+            self._loop.wake()
+
+    def release(self, hand: Hand) -> None:
+        self._hands.discard(hand)
+
+    def stop(self) -> None:
+        self._loop.stop()
+
+    def _tick(self) -> float | None:
+        # Set before looking, so that a hand added meanwhile rings the bell.
+        self._asleep = True
+        now = time.monotonic()
+        if not self._hands and now > self._last_used + 1:
+            return None
+        self._asleep = False
+        for hand in self._hands.copy():
+            if hand.running:
+                self._inspect(hand, now)
+        return _WATCH_SECONDS
+
+    def _inspect(self, hand: Hand, now: float) -> None:
+        grant = hand.grant
+        given_up = None
+        with hand.mutex:
+            held, guard = hand.running, hand.guard
+            if held is None:
+                return
+            flush = len(grant.held) > 1 and not hand.stalled and now > hand.start_by
+            if guard and guard.stop is None:
+                if now > guard.deadline:
+                    guard.stop = failures.timeout_of(grant)
+                elif hand.lost and grant.call.options.interrupt:
+                    guard.stop = Interrupted("another branch has decided the step")
+            if guard and isinstance(guard.stop, AttemptTimeout) and now > guard.deadline + _UNWIND_SECONDS:
+                given_up, hand.running = failures.timeout_of(grant), None
+                hand.outcomes.append(failures.outcome_of(given_up, grant, held))
+            if flush or given_up:
+                hand.stalled = True
+        if guard and guard.stop:
+            interrupts.send(guard)
+        if flush or given_up:
+            self._flush(hand)
+
+
+class Keeper:
+    """Renews leases and notices cancellation. It takes no run's lock, so a stuck run cannot cost a lease."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._hands: set[Hand] = set()
+        self._asleep = True
+        self._loop = native.Loop("keeper", self._tick)
+
+    def keep(self, hand: Hand) -> None:
+        self._hands.add(hand)
+        if self._asleep:
+            self._loop.wake()
+
+    def release(self, hand: Hand) -> None:
+        self._hands.discard(hand)
+
+    def _tick(self) -> float | None:
+        self._asleep = True
+        if not self._hands:
+            return None
+        self._asleep = False
+        now = time.monotonic()
+        renewal = get_host().settings.renewal_seconds
+        pause = min(_CHECK_SECONDS, renewal / 2)
+        hands = {hand.grant.token: hand for hand in self._hands.copy() if now > hand.taken_at + pause}
+        with contextlib.suppress(DatabaseUnavailable):
+            if any(now > hand.renewed_at + renewal for hand in hands.values()):
+                self._store.read(lambda reader: reader.renew(hands, get_host().settings.lease_seconds))
+                for hand in hands.values():
+                    hand.renewed_at = now
+            if hands:
+                self._notice_cancellation(hands)
+        return pause
+
+    def _notice_cancellation(self, hands: dict[str, Hand]) -> None:
+        standings = self._store.read(lambda reader: reader.standings(hands))
+        for token, hand in hands.items():
+            standing = standings.get(token)
+            hand.lost = standing is None or standing.step is StepStatus.SUCCEEDED
+            hand.cancelled = hand.lost or standings[token].step is StepStatus.CANCELLED

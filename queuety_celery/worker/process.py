@@ -1,0 +1,144 @@
+"""One pool process's share of the work: its station, its timers, and the sweeper if it is the one chosen."""
+
+import contextlib
+import logging
+import os
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+
+from celery import Celery
+
+from .. import native
+from ..engine.core import Engine, publish
+from ..engine.sweep import Sweeper, Swept
+from ..engine.turn import Effects
+from ..errors import DatabaseUnavailable, RunNotFound, SetupError
+from ..host import get_host
+from ..publish import Broker
+from ..results import report_outcomes
+from .hand import Hand
+from .keeper import Keeper, Watchdog
+from .pace import Pace
+from .station import Station
+
+logger = logging.getLogger("queuety")
+
+_IDLE_CONNECTION_SECONDS = 30
+
+
+def holder_name(pid: int) -> str:
+    return f"{socket.gethostname()[:200]}:{pid}"
+
+
+class _Duty:
+    """A recurring job in a thread of its own, so that a dead broker or result backend delays only its own."""
+
+    def __init__(self, app: Celery, name: str, work: Callable[[], bool], is_chosen: Callable[[], bool]) -> None:
+        self._app = app
+        self._name = name
+        self._work = work
+        self._is_chosen = is_chosen
+        self._complaint: type[Exception] | None = None
+        self.loop = native.Loop(name, self._tick)
+
+    def _tick(self) -> float:
+        self._app.set_current()
+        more = False
+        try:
+            more = self._is_chosen() and self._work()
+            self._complaint = None
+        except Exception as error:
+            if type(error) is not self._complaint:  # once for each outage, not once a second
+                is_expected = isinstance(error, DatabaseUnavailable | SetupError)
+                logger.warning("The %s will keep trying: %s", self._name, error, exc_info=not is_expected)
+            self._complaint = type(error)
+            get_host().close_thread()
+        if not more:
+            get_host().close_thread()
+        return 0 if more else get_host().settings.sweep_seconds
+
+
+class Process:
+    def __init__(self, app: Celery) -> None:
+        host = get_host()
+        self.app = app
+        self.pid = os.getpid()
+        self.background_engine = Engine(host.background_store, self._deliver)
+        self.station = Station(
+            engine=Engine(host.slot_store, self._deliver),
+            atomic_engine=Engine(host.atomic_store, self._deliver),
+            watchdog=Watchdog(self._flush_soon),
+            keeper=Keeper(host.background_store),
+            pace=Pace(),
+            holder=holder_name(self.pid),
+        )
+        self._stalled: deque[Hand] = deque()
+        self._alarms: dict[int, float] = {}
+        self._chores = native.Loop("timer", self._do_chores)
+        self._duties: list[_Duty] = []
+
+    def start_sweeping(self, is_chosen: Callable[[], bool]) -> None:
+        sweeper = Sweeper(self.background_engine, Broker(self.app))
+        store = self.background_engine.store
+
+        def sweep(part: Callable[[Swept], None]) -> bool:
+            swept = Swept()
+            part(swept)
+            return swept.more
+
+        self._duties = [
+            _Duty(self.app, "sweeper", lambda: sweep(sweeper.sweep_database), is_chosen),
+            _Duty(self.app, "queue check", lambda: sweep(sweeper.sweep_queues), is_chosen),
+            _Duty(self.app, "result reporter", lambda: report_outcomes(self.app, store), is_chosen),
+        ]
+        for duty in self._duties:
+            duty.loop.wake()
+        self._chores.wake()
+
+    def stop_sweeping(self) -> None:
+        for duty in self._duties:
+            duty.loop.stop()
+
+    def _deliver(self, effects: Effects) -> None:
+        publish(effects)
+        # The sweeper would find these too, but up to a sweep late.
+        horizon = 2 * get_host().settings.sweep_seconds
+        for run_id, seconds in effects.alarms.items():
+            if seconds < horizon:
+                self._alarms[run_id] = time.monotonic() + seconds
+                self._chores.wake()
+
+    def _flush_soon(self, hand: Hand) -> None:
+        self.station.pace.forget(hand.grant.call)
+        self._stalled.append(hand)
+        self._chores.wake()
+
+    def _do_chores(self) -> float:
+        self.app.set_current()
+        engine = self.background_engine
+        while self._stalled:
+            hand = self._stalled.popleft()
+            with contextlib.suppress(RunNotFound):
+                self.station.patiently(
+                    lambda: engine.exchange(hand.grant.run.id, [hand.interim_report()], None, lambda call: 1)  # noqa: B023
+                )
+        for run_id, due in self._alarms.copy().items():
+            if due <= time.monotonic():
+                del self._alarms[run_id]
+                with contextlib.suppress(RunNotFound, DatabaseUnavailable):
+                    engine.tend(run_id)
+        self.station.cache.expire()
+        get_host().close_thread()
+        get_host().close_idle(_IDLE_CONNECTION_SECONDS)
+        now = time.monotonic()
+        return min(self._alarms.copy().values(), default=now + _IDLE_CONNECTION_SECONDS / 2) - now
+
+
+_processes: dict[tuple[int, Celery], Process] = {}
+
+
+def this_process(app: Celery) -> Process:
+    key = (os.getpid(), app)
+    return _processes.get(key) or _processes.setdefault(key, Process(app))
