@@ -1,0 +1,1 @@
+"""The Django app that stores workflow runs, with their admin, commands and test helpers."""

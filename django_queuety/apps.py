@@ -1,0 +1,28 @@
+from importlib import import_module
+
+from django.apps import AppConfig
+from django.core.signals import setting_changed
+from django.db.models import QuerySet
+from django.utils.functional import Promise
+from django.utils.module_loading import autodiscover_modules
+
+from queuety_celery import codec
+from queuety_celery.host import install
+
+
+class QueuetyConfig(AppConfig):
+    name = "django_queuety"
+    verbose_name = "Workflows"
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        from .host import DjangoHost  # it imports the models
+
+        host = DjangoHost()
+        install(host)
+        setting_changed.connect(host.setting_changed)
+        codec.simplify.register(QuerySet, iter)
+        # Not every lazy value is a text, and one that is not must not be stored as its repr.
+        codec.simplify.register(Promise, lambda lazy: lazy._proxy____cast())
+        import_module("queuety_celery.tasks")
+        autodiscover_modules("workflows")

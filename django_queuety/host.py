@@ -1,0 +1,58 @@
+"""Django's side of `queuety_celery.host.Host`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cached_property
+
+from django.conf import settings
+from django.db import connections
+
+from queuety_celery.records import Event, EventKind
+from queuety_celery.settings import Settings
+
+from . import hygiene, signals
+from .models import WorkflowRun
+from .store.stores import Pool, PrivateStore, SharedStore, database_alias, write_transaction
+
+_SIGNALS = {
+    EventKind.COMPLETED: signals.workflow_completed,
+    EventKind.FAILED: signals.workflow_failed,
+    EventKind.CANCELLED: signals.workflow_cancelled,
+    EventKind.BRANCH_FAILED: signals.branch_failed,
+}
+
+
+class DjangoHost:
+    def __init__(self) -> None:
+        self._pool = Pool()
+        self.shared_store = SharedStore()
+        self.atomic_store = SharedStore(commits_at_once=True)
+        self.slot_store = PrivateStore(self._pool, bounded=True)
+        self.background_store = PrivateStore(self._pool, bounded=False)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings.parse(getattr(settings, "QUEUETY", {}))
+
+    def setting_changed(self, setting: str, **_: object) -> None:
+        if setting == "QUEUETY":
+            vars(self).pop("settings", None)
+
+    def close_idle(self, seconds: float) -> None:
+        self._pool.close_idle(seconds)
+
+    def close_thread(self) -> None:
+        hygiene.close_thread()
+
+    def connection_tidier(self) -> Callable[[float, bool], None]:
+        return hygiene.connection_tidier()
+
+    def atomic(self) -> AbstractContextManager[object]:
+        return write_transaction(connections[database_alias()])
+
+    def contain_errors(self) -> AbstractContextManager[object]:
+        return hygiene.contain_errors(database_alias())
+
+    def notify(self, event: Event) -> None:
+        where = {"step": event.step, "index": event.index} if event.kind is EventKind.BRANCH_FAILED else {}
+        _SIGNALS[event.kind].send_robust(WorkflowRun, run_id=event.run_id, name=event.name, error=event.error, **where)

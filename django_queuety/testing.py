@@ -1,0 +1,75 @@
+"""Helpers for a project's own tests."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from django.db import connections
+
+from queuety_celery.errors import UsageError
+from queuety_celery.worker.context import Current, StepInfo, running
+from queuety_celery.worker.inline import Inline
+
+from .store.stores import AfterCommit, database_alias
+
+
+def drain(advance: timedelta | None = None) -> None:
+    """Run all outstanding work in this thread and transaction, on the real engine, with no broker.
+
+    Backoff, rate limits and delays are skipped. With `advance`, what is due now runs first; then that much time
+    passes for deadlines and signal timeouts; then the rest runs.
+    """
+    if advance is not None and not (isinstance(advance, timedelta) and advance >= timedelta()):
+        raise UsageError(f"advance must be a timedelta that is not negative, not {advance!r}.")
+    inline = Inline(raises_assertions=True)
+    with inline.activated():
+        _act_as_if_committed()
+        if advance:
+            inline.work_on_everything(skip_waits=False)
+            inline.pass_time(advance.total_seconds())
+        inline.work_on_everything(skip_waits=True)
+        while _act_as_if_committed():
+            inline.work_on_everything(skip_waits=True)
+
+
+def _act_as_if_committed() -> bool:
+    """Carry out the effects, such as signals, of calls that were made inside the test's transaction."""
+    # They stay in the list, spent, because captureOnCommitCallbacks remembers positions in it.
+    waiting = [entry[1] for entry in connections[database_alias()].run_on_commit]
+    ours = [callback for callback in waiting if isinstance(callback, AfterCommit) and not callback.spent]
+    for callback in ours:
+        callback()
+    return bool(ours)
+
+
+@contextmanager
+def fake_current(
+    *,
+    run_id: int = 1,
+    workflow: str = "test",
+    run_created_at: datetime | None = None,
+    context: Mapping[str, Any] | None = None,
+    step: str = "test",
+    index: int | None = 0,
+    attempt: int = 1,
+    key: str = "test-key",
+    cancelled: bool = False,
+    error: str | None = None,
+) -> Iterator[Current]:
+    """Make `current()` give these values, for calling a handler directly."""
+    info = StepInfo(
+        run_id=run_id,
+        workflow=workflow,
+        run_created_at=run_created_at or datetime.now(UTC),
+        step=step,
+        error=error,
+        context=lambda: context or {},
+        key=lambda _: key,
+    )
+    fake = Current(info, lambda: cancelled, index, attempt)
+    token = running.set(fake)
+    try:
+        yield fake
+    finally:
+        running.reset(token)
