@@ -1,0 +1,41 @@
+# Each target sets up what it needs in .venv. Only Python 3.11 or later and make are required.
+PYTHON ?= python3
+VENV ?= .venv
+RUN = $(VENV)/bin/python
+
+.PHONY: demo demo-admin test lint chaos bench
+
+demo: $(VENV)/.demo
+	@$(RUN) -m testproject.demo $(if $(FOLDER),"$(FOLDER)")
+
+demo-admin: $(VENV)/.demo
+	@$(RUN) -m testproject.demo_admin $(ARGS)
+
+test: $(VENV)/.test
+	TEST_DATABASE=sqlite $(RUN) -m pytest -q $(ARGS)
+	TEST_DATABASE=postgres $(RUN) -m pytest -q $(ARGS)
+	TEST_DATABASE=mariadb $(RUN) -m pytest -q $(ARGS)
+
+lint: $(VENV)/.test
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+chaos: $(VENV)/.test
+	$(RUN) -m tests.chaos $(ARGS)
+
+bench: $(VENV)/.bench
+	$(RUN) -m testproject.bench $(ARGS)
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install --quiet --editable ".[$*]"
+	@touch $@
+
+$(VENV)/.test: pyproject.toml | $(RUN)
+	$(RUN) -m pip install --quiet --editable ".[test,beat,browser,lint]"
+	$(RUN) -m pip install --quiet --editable ".[mariadb]" || echo "mysqlclient did not build: the MariaDB tests will skip."
+	@touch $@

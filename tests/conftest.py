@@ -1,0 +1,89 @@
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+from django.conf import settings
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from queuety_celery.host import get_host  # noqa: E402
+from testproject.environment import service_url, why_unavailable  # noqa: E402
+from testproject.rig import Rig  # noqa: E402
+
+from .support.ledger import DIRECTORY_VARIABLE, Ledger  # noqa: E402
+
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+hypothesis_settings.load_profile("seeded")
+
+
+def _belongs_in_this_pass(item):
+    """`make test` makes a pass for each database."""
+    folder = item.path.relative_to(Path(__file__).parent).parts[0]
+    if folder == "behaviour" or item.get_closest_marker("every_database"):
+        return True
+    return ("postgres" if folder == "workers" else "sqlite") == settings.TEST_DATABASE
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not _belongs_in_this_pass(item)])
+    items[:] = filter(_belongs_in_this_pass, items)
+    if settings.DATABASE_PROBLEM:
+        for item in items:
+            item.add_marker(pytest.mark.skip(reason=settings.DATABASE_PROBLEM))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("SKIPS_FAIL"):
+        report.outcome = "failed"
+    if report.failed:
+        for process in getattr(item, "worker_processes", []):
+            report.sections.append((f"log of process {process.pid}", process.log[-6000:]))
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _close_private_connections():
+    yield
+    get_host().close_idle(0)
+
+
+@pytest.fixture
+def ledger(tmp_path, monkeypatch):
+    """The handlers' own record of what they did, in this process and in workers started later."""
+    monkeypatch.setenv(DIRECTORY_VARIABLE, str(tmp_path))
+    return Ledger(tmp_path)
+
+
+@pytest.fixture
+def make_rig(request, transactional_db, ledger, tmp_path):
+    """make_rig("redis" | "rabbitmq" | a broker URL, **settings) gives a `Rig` that ends with the test."""
+    request.node.worker_processes = processes = []
+    with contextlib.ExitStack() as stack:
+
+        def make(broker="redis", **extra):
+            if "://" not in broker:
+                if problem := why_unavailable(broker):
+                    pytest.skip(problem)
+                broker = service_url(broker)
+            rig = stack.enter_context(Rig(broker, tmp_path, **extra))
+            rig.processes = processes
+            return rig
+
+        yield make
+
+
+@pytest.fixture
+def rig(make_rig):
+    return make_rig("redis")
+
+
+@pytest.fixture(params=["redis", "rabbitmq"])
+def rig_on_each_broker(request, make_rig):
+    return make_rig(request.param)
