@@ -24,5 +24,5 @@ class QueuetyConfig(AppConfig):
         codec.simplify.register(QuerySet, iter)
         # Not every lazy value is a text, and one that is not must not be stored as its repr.
         codec.simplify.register(Promise, lambda lazy: lazy._proxy____cast())
-        import_module("queuety_celery.tasks")
+        import_module("django_queuety.tasks")  # for projects that do not autodiscover tasks; it imports the others
         autodiscover_modules("workflows")

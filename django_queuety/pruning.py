@@ -1,0 +1,199 @@
+"""Deleting finished runs.
+
+Runs go by family: a root, its children and the runs that retry its failures all share the root's stored values.
+One transaction marks a family as pruned, which hides it from the engine. Its rows then go in chunks, the root last,
+so the next prune finishes whatever a crash has left.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from django.db import connections, models, transaction
+from django.db.models import Q, QuerySet
+from django.db.models.functions import Coalesce
+
+from queuety_celery.errors import RunNotFound, UsageError
+from queuety_celery.host import get_host
+from queuety_celery.inspection import checked_id
+from queuety_celery.records import FINISHED, Notice, RunStatus
+
+from .models import Branch, Budget, Claim, FailedAttempt, Letter, StepRun, Value, WorkflowRun
+from .store.session import translated_errors
+from .store.stores import database_alias, write_transaction
+
+_RUNS_PER_CHUNK = 400
+# A value's row is a page of a quarter of a megabyte.
+_ROWS_PER_CHUNK: dict[type[models.Model], int] = {
+    Letter: 5000,
+    Branch: 5000,
+    FailedAttempt: 2000,
+    StepRun: 2000,
+    Value: 500,
+}
+# Far more than clocks differ. A budget whose times have passed is the same as none.
+_BUDGET_IDLE_SECONDS = 24 * 3600
+_MAX_DAYS = 1_000_000
+
+_UNFINISHED = ~Q(status__in=sorted(FINISHED))
+# Each is a condition on one run that keeps its whole family, and the words for it.
+_Spare = list[tuple[Q, str]]
+
+
+@dataclass(frozen=True)
+class Deleted:
+    deleted: list[int] = field(default_factory=list)
+    skipped: dict[int, str] = field(default_factory=dict)  # why, as a sentence
+
+
+@dataclass
+class Pruned:
+    runs: int = 0  # children and linked runs included
+    spared: int = 0  # old enough, but failed or related to a run that must stay
+
+
+def delete_runs(run_ids: Iterable[int]) -> Deleted:
+    """Delete these finished runs, failed ones too, each with its family. A child goes only with its root."""
+    result = Deleted()
+    wanted = list(dict.fromkeys(map(checked_id, run_ids)))
+    with translated_errors(connections[database_alias()]):
+        family_of: dict[int, int] = {}
+        for chunk in _chunks(wanted):
+            found = _rows(WorkflowRun).filter(pk__in=chunk)
+            family_of.update(found.values_list("pk", _family()))
+        obstacles: dict[int, str] = {}
+        for roots in _chunks([run_id for run_id in wanted if family_of.get(run_id) == run_id]):
+            obstacles |= _retire(roots, [])
+            _erase([root for root in roots if root not in obstacles])
+    chosen = set(wanted)
+    for run_id in wanted:
+        root = family_of.get(run_id)
+        if root is None:
+            result.skipped[run_id] = str(RunNotFound(run_id))
+        elif root not in chosen:
+            result.skipped[run_id] = f"It belongs to run {root}, and is deleted only with that run."
+        elif root in obstacles:
+            result.skipped[run_id] = obstacles[root]
+        else:
+            result.deleted.append(run_id)
+    return result
+
+
+def prune(older_than_days: float, *, include_failed: bool = False, dry_run: bool = False) -> Pruned:
+    """Delete every family whose runs all finished more than that many days ago."""
+    if type(older_than_days) not in (int, float) or not 0 <= older_than_days <= _MAX_DAYS:
+        raise UsageError(f"The age to prune at is a number of days, 0 to {_MAX_DAYS:,}, not {older_than_days!r}.")
+    if type(include_failed) is not bool:  # "false", typed into a schedule, would be true
+        raise UsageError(f"include_failed is true or false, not {include_failed!r}.")
+    now = get_host().shared_store.read(lambda reader: reader.now())
+    cutoff = now - timedelta(days=older_than_days).total_seconds()
+    spare: _Spare = [(Q(finished_at__gt=cutoff), "finished too recently")]
+    if not include_failed:
+        spare.append((Q(status=RunStatus.FAILED, parent=None), "failed"))
+    result = Pruned()
+    with translated_errors(connections[database_alias()]):
+        for roots in _id_chunks(_rows(WorkflowRun).filter(Q(finished_at__lte=cutoff) | Q(pruned=True), root=None)):
+            obstacles = _obstacles(_unmarked(roots), spare) if dry_run else _retire(roots, spare)
+            doomed = [root for root in roots if root not in obstacles]
+            result.spared += len(obstacles)
+            result.runs += sum(runs.count() for runs in _members(doomed)) if dry_run else _erase(doomed)
+        if not dry_run:
+            idle = now - _BUDGET_IDLE_SECONDS
+            _delete_in_chunks(_rows(Budget).filter(next_start__lt=idle, next_turn__lt=idle), _RUNS_PER_CHUNK)
+    return result
+
+
+def _retire(roots: Collection[int], spare: _Spare) -> dict[int, str]:
+    """Mark these families as pruned, except those that must stay. Returns why each of those must."""
+    alias = database_alias()
+    roots = _unmarked(roots)
+    obstacles = _obstacles(roots, spare)  # first without locks, so that no live run waits for us
+    while doomed := [root for root in roots if root not in obstacles]:
+        with write_transaction(connections[alias]):
+            for runs in _members(doomed):
+                runs.update(pruned=True, idempotency=None, due_at=None, route=None, report_due=None)
+            # That waited for any turn in progress and holds every lock, so this look is final.
+            late = _obstacles(doomed, [*spare, (Q(pruned=False), "has just begun")])
+            if not late:
+                break
+            obstacles |= late
+            transaction.set_rollback(True, using=alias)
+    return obstacles
+
+
+def _unmarked(roots: Collection[int]) -> list[int]:
+    return list(_rows(WorkflowRun).filter(pk__in=roots, pruned=False).values_list("pk", flat=True))
+
+
+def _obstacles(roots: Collection[int], spare: _Spare) -> dict[int, str]:
+    under_way = Q(pk__in=_rows(Claim).values("run_id"))
+    ordered = Q(pk__in=_rows(Letter).exclude(notice=Notice.FINISHED).values("run_id"))
+    conditions = [
+        (_UNFINISHED, "has not finished"),
+        (under_way, "still has branches running"),
+        (ordered, "has yet to act on an order from its parent"),
+        *_protections(),
+        *spare,
+    ]
+    found: dict[int, str] = {}
+    for condition, problem in conditions:
+        for runs in _members(roots):
+            hits = runs.filter(condition).values_list(_family()).annotate(first=models.Min("pk"))
+            for root, run_id in hits:
+                found.setdefault(root, f"Run {run_id} {problem}.")
+    return found
+
+
+def _protections() -> Iterator[tuple[Q, str]]:
+    """The project's own foreign keys that would refuse the last step, when the run's history is already gone."""
+    for relation in WorkflowRun._meta.get_fields(include_hidden=True):
+        if isinstance(relation, models.ManyToOneRel) and relation.on_delete in (models.PROTECT, models.RESTRICT):
+            model: Any = relation.related_model
+            yield Q(pk__in=_rows(model).values(relation.field.attname)), f"is protected by a {model._meta.verbose_name}"
+
+
+def _erase(roots: Collection[int]) -> int:
+    """Delete families that are marked as pruned, and count their runs."""
+    count = 0
+    for runs in reversed(_members(roots)):
+        for run_ids in _id_chunks(runs):
+            for model, size in _ROWS_PER_CHUNK.items():
+                _delete_in_chunks(_rows(model).filter(run_id__in=run_ids), size)
+            count += _delete_in_chunks(_rows(WorkflowRun).filter(pk__in=run_ids), _RUNS_PER_CHUNK)
+    return count
+
+
+def _members(roots: Collection[int]) -> tuple[QuerySet[Any], QuerySet[Any]]:
+    """The roots, and the rest of their families. Joined by OR, they could not use their indexes everywhere."""
+    return _rows(WorkflowRun).filter(pk__in=roots), _rows(WorkflowRun).filter(root_id__in=roots)
+
+
+def _family() -> Coalesce:
+    return Coalesce("root_id", "pk", output_field=models.BigIntegerField())
+
+
+def _rows(model: type[models.Model]) -> QuerySet[Any]:
+    return model._base_manager.using(database_alias())
+
+
+def _delete_in_chunks(rows: QuerySet[Any], size: int) -> int:
+    count = 0
+    while ids := list(rows.values_list("pk", flat=True)[:size]):
+        with write_transaction(connections[database_alias()]):
+            # A project's own delete signals make Django load the rows.
+            count += rows.filter(pk__in=ids).only("pk").delete()[1].get(rows.model._meta.label, 0)
+        if len(ids) < size:
+            break
+    return count
+
+
+def _id_chunks(runs: QuerySet[Any]) -> Iterator[list[int]]:
+    last = 0
+    while ids := list(runs.filter(pk__gt=last).order_by("pk").values_list("pk", flat=True)[:_RUNS_PER_CHUNK]):
+        yield ids
+        last = ids[-1]
+
+
+def _chunks(ids: list[int]) -> Iterator[list[int]]:
+    return (ids[start : start + _RUNS_PER_CHUNK] for start in range(0, len(ids), _RUNS_PER_CHUNK))
