@@ -2,6 +2,7 @@
 
 import contextvars
 import math
+import threading
 import time
 
 from ..host import get_host
@@ -36,9 +37,11 @@ class Batch:
             return self._run_atomically()
         hand, grant = self._hand, self._hand.grant
         began = time.monotonic()
-        spare_failures, size = grant.spare_failures, 0
+        spare_failures, size, booking = grant.spare_failures, 0, grant.booking
         for position, held in enumerate(grant.held):
             item_text = self._job.item_text(held.branch)
+            if booking:
+                self._wait_for_start(position)
             started = self._start(position, held)
             if started is None:
                 break
@@ -47,7 +50,7 @@ class Batch:
             if isinstance(outcome, Succeeded):
                 size += len(outcome.output)
             elif isinstance(outcome, Deferred):
-                if grant.booking:  # its budget must be held back before anything else starts
+                if booking:  # its budget must be held back before anything else starts
                     break
             elif outcome.failure.permanent:
                 spare_failures -= 1
@@ -62,31 +65,29 @@ class Batch:
         self._line.closed |= self._job.fatal is not None
         return self._line.report([self._hand.final_report(), *others])
 
+    def _wait_for_start(self, position: int) -> None:
+        if seconds := self._hand.seconds_to_start(position):
+            time.sleep(seconds)
+            self._slept += seconds
+
     def _start(self, position: int, held: Held) -> float | None:
         """The time at which the branch starts, or None if it must be handed back."""
         hand, booking = self._hand, self._hand.grant.booking
+        if booking and booking.is_missed(position):
+            return None
         now = time.monotonic()
-        if booking:
-            due = booking.first + position * booking.interval
-            if due > now:
-                time.sleep(due - now)
-                self._slept += due - now
-                now = time.monotonic()
-            if booking.interval and now > due + self._line.lateness:
-                self._line.lateness *= 2 if position == 0 else 1
-                return None
         with hand.mutex:
             if hand.stalled or (position and now > hand.start_by):
                 return None
             hand.running = held
             if self._guarded:
-                hand.guard = Guard(now + (self._options.timeout or math.inf), self._can_raise)
+                hand.guard = Guard(now + (self._options.timeout or math.inf), self._can_raise, threading.get_ident())
         return now
 
     def _end(self, outcome: Outcome, started: float) -> None:
         hand = self._hand
         with hand.mutex:
-            if hand.running:  # else the watchdog has given up on it
+            if not hand.timed_out:
                 hand.outcomes.append(outcome)
             guard, hand.running, hand.guard = hand.guard, None, None
         if self._tidy:
@@ -97,16 +98,20 @@ class Batch:
         line, job, hand = self._line, self._job, self._hand
         (held,) = hand.grant.held
         item_text = job.item_text(held.branch)
-        started = self._start(0, held)
-        if started is None:
-            return self._report()
+        self._wait_for_start(0)
+        outcome: Outcome | None = None
+        started: float | None = time.monotonic()
         try:
+            # Waiting for the transaction, as on SQLite, is no part of the attempt's time.
             with get_host().atomic():
+                started = self._start(0, held)
+                if started is None:
+                    raise _NotCounted
                 outcome = contextvars.copy_context().run(job.attempt, hand, held, item_text)
                 if not isinstance(outcome, Succeeded):
                     raise _NotCounted
                 with hand.mutex:
-                    if not hand.running:
+                    if hand.timed_out:
                         raise _NotCounted
                     hand.guard = None
                 report = Report(hand.grant.token, (outcome,))
@@ -117,9 +122,10 @@ class Batch:
             pass
         except Exception as error:
             # If the commit did go through, the claim is gone and this failure is ignored.
-            outcome = job.failed(error, held)
+            outcome = job.failed(error, hand, held)
         else:
             self._end(outcome, started)
             return line.settle([report], exchange.grant)
-        self._end(outcome, started)
+        if outcome and started:
+            self._end(outcome, started)
         return self._report(line.unknown_claim())

@@ -4,7 +4,7 @@ import logging
 import traceback
 
 from ..engine.claim import Grant
-from ..errors import AttemptTimeout, Interrupted, PermanentError, RetryAfter
+from ..errors import AttemptTimeout, PermanentError, RetryAfter
 from ..options import MAX_DEFERRALS
 from ..records import Deferred, Failed, Failure, Held
 from ..refs import Packer
@@ -19,7 +19,12 @@ def timeout_of(grant: Grant) -> AttemptTimeout:
     return AttemptTimeout(f"timed out: the attempt passed its timeout of {grant.call.options.timeout:g} s")
 
 
-def outcome_of(error: BaseException, grant: Grant, held: Held, packer: Packer | None = None) -> Failed | Deferred:
+def async_on_gevent() -> PermanentError:
+    # asyncio allows one running loop to a thread, and greenlets share theirs: Django would refuse them all the ORM.
+    return PermanentError("A gevent worker cannot run async handlers. Use queue= to send them to another pool.")
+
+
+def outcome_of(error: BaseException, held: Held, packer: Packer | None = None) -> Failed | Deferred:
     if isinstance(error, RetryAfter) and held.deferrals < MAX_DEFERRALS:
         return Deferred(held.branch, error.seconds)
     permanent = isinstance(error, PermanentError)
@@ -30,15 +35,16 @@ def outcome_of(error: BaseException, grant: Grant, held: Held, packer: Packer | 
         except Exception as problem:
             details = packer.text(f"The details could not be stored: {problem}", "details")
     described = traceback.TracebackException.from_exception(error)
+    message = str(described)
+    if isinstance(error, RetryAfter):
+        message += f", but the branch has already been put off {MAX_DEFERRALS} times"
     failure = Failure(
         storable(type(error).__name__, 150),
-        storable(str(described), _MAX_MESSAGE),
+        storable(message, _MAX_MESSAGE),
         storable("".join(described.format()), _MAX_TRACEBACK),
         details,
         permanent,
     )
-    if not isinstance(error, Interrupted):
-        _log(error, grant, held, is_last=permanent or held.attempt >= grant.call.options.max_attempts)
     return Failed(held.branch, failure)
 
 
@@ -49,7 +55,8 @@ def storable(text: str, limit: int) -> str:
     return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
 
 
-def _log(error: BaseException, grant: Grant, held: Held, *, is_last: bool) -> None:
+def log(error: BaseException, grant: Grant, held: Held) -> None:
+    is_last = isinstance(error, PermanentError) or held.attempt >= grant.call.options.max_attempts
     logger.log(
         logging.ERROR if is_last else logging.WARNING,
         "Run %s (%s), step %s, branch %s: attempt %s of %s failed with %s.",

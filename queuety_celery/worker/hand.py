@@ -24,14 +24,25 @@ class Hand:
         self.stalled = False  # the watchdog has taken what had not started
         self.cancelled = False
         self.lost = False  # its outcomes can no longer count
+        self.timed_out = False  # the watchdog has recorded a timeout without waiting for the handler
+        self.cancelled_by: type[BaseException] | None = None  # why its async attempts were cancelled
 
     def is_cancelled(self) -> bool:
-        return self.cancelled
+        return self.cancelled or self.timed_out
+
+    def seconds_to_start(self, position: int) -> float:
+        """How long the branch at this position must wait for its rate limit."""
+        booking = self.grant.booking
+        if booking is None:
+            return 0
+        if position == 0:
+            booking.note_ready()
+        return max(booking.seconds_until(position), 0)
 
     def interim_report(self) -> Report:
         """Everything but the attempt under way. The slot's own report will repeat it, harmlessly."""
         with self.mutex:
-            keep = frozenset([self.running.branch] if self.running else [])
+            keep = frozenset([self.running.branch] if self.running and not self.timed_out else [])
             return Report(self.grant.token, tuple(self.outcomes), keep, places=1, stalled=True)
 
     def final_report(self) -> Report:

@@ -4,11 +4,18 @@ The signal carries no target. Its handler raises only while an attempt is armed,
 exception, once; so a late signal is harmless, and the sender simply repeats it until it lands.
 """
 
+import asyncio
 import signal
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType, TracebackType
 from typing import Any, TypeVar
+
+from asgiref.sync import async_to_sync
+from billiard.pool import SIG_SOFT_TIMEOUT, soft_timeout_sighandler
 
 from .. import native
 from ..errors import Stopped
@@ -16,6 +23,15 @@ from ..errors import Stopped
 T = TypeVar("T")
 # Ignored by default, and used by neither Celery nor, unlike SIGALRM, applications.
 _SIGNAL = getattr(signal, "SIGURG", None)
+# A handler may call into these, and they hold locks and caches that outlive it.
+_SHIELDED = (
+    "queuety_celery.api.",
+    "queuety_celery.values.",
+    "queuety_celery.worker.interrupts.",
+    "django_queuety.store.",
+    "logging.",
+)
+_LOOK_SECONDS = 0.01
 
 
 @dataclass(slots=True)
@@ -24,6 +40,7 @@ class Guard:
 
     deadline: float
     can_raise: bool
+    thread: int
     stop: Stopped | None = None
     raised: bool = False
 
@@ -35,10 +52,18 @@ def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread() and not native.is_green()
 
 
-def _raise_if_armed(signal_number: int, frame: object) -> None:
+def _is_handlers_own(frame: FrameType | None) -> bool:
+    while frame and frame.f_code is not armed.__code__:
+        if f"{frame.f_globals.get('__name__')}.".startswith(_SHIELDED):
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+def _raise_if_armed(signal_number: int, frame: FrameType | None) -> None:
     global _armed
     guard = _armed
-    if guard is not None and guard.stop is not None and not guard.raised:
+    if guard is not None and guard.stop is not None and not guard.raised and _is_handlers_own(frame):
         _armed, guard.raised = None, True
         raise guard.stop
 
@@ -52,9 +77,8 @@ def prepare() -> bool:
 
 
 def send(guard: Guard) -> None:
-    main = threading.main_thread().ident
-    if guard is _armed and not guard.raised and _SIGNAL and main:
-        signal.pthread_kill(main, _SIGNAL)
+    if guard is _armed and not guard.raised and _SIGNAL:
+        signal.pthread_kill(guard.thread, _SIGNAL)
 
 
 def armed(guard: Guard, function: Callable[..., T], *arguments: Any) -> T:
@@ -68,13 +92,39 @@ def armed(guard: Guard, function: Callable[..., T], *arguments: Any) -> T:
         _armed = None
 
 
-def shielded(function: Callable[..., T], *arguments: Any) -> T:
-    """Run our own code on a handler's behalf, out of reach of its interrupt."""
-    global _armed
-    if _armed is None or not _in_main_thread():
-        return function(*arguments)
-    guard, _armed = _armed, None
+def whereabouts(guard: Guard) -> TracebackType | None:
+    """Where a handler that has not stopped is now. A greenlet's place is not known."""
+    frame, traceback = sys._current_frames().get(guard.thread), None
+    while frame and frame.f_code is not armed.__code__:
+        traceback = TracebackType(traceback, frame, frame.f_lasti, frame.f_lineno or 0)
+        frame = frame.f_back
+    return traceback if frame else None
+
+
+def run_coroutine(coroutine: Coroutine[Any, Any, T], guard: Guard | None) -> T:
+    """It runs in another thread, which a signal would leave running, so it is stopped by cancelling it."""
+
+    async def watched() -> T:
+        task = asyncio.create_task(coroutine)
+        while guard and not task.done():
+            await asyncio.wait([task], timeout=_LOOK_SECONDS)
+            if guard.stop:
+                task.cancel()
+                await asyncio.gather(task, return_exceptions=True)
+                raise guard.stop
+        return await task
+
+    return async_to_sync(watched)()
+
+
+@contextmanager
+def soft_time_limit_calls(callback: Callable[[], None]) -> Iterator[None]:
+    """Have Celery's soft time limit call `callback`, for a slot whose handlers are in another thread."""
+    if not (SIG_SOFT_TIMEOUT and _in_main_thread() and signal.getsignal(SIG_SOFT_TIMEOUT) is soft_timeout_sighandler):
+        yield
+        return
+    signal.signal(SIG_SOFT_TIMEOUT, lambda *_: callback())
     try:
-        return function(*arguments)
+        yield
     finally:
-        _armed = guard
+        signal.signal(SIG_SOFT_TIMEOUT, soft_timeout_sighandler)

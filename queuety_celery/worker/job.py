@@ -3,27 +3,29 @@
 import asyncio
 import inspect
 import pkgutil
+import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from datetime import UTC, datetime
 from functools import cache
 from types import CoroutineType
 from typing import Any
 
-from asgiref.sync import async_to_sync, sync_to_async
+from asgiref.sync import sync_to_async
 
-from .. import codec
+from .. import codec, native
 from ..engine.claim import Grant
 from ..errors import Interrupted, Stopped
 from ..host import get_host, packer_for
-from ..records import Held, Outcome, Ref, Succeeded
+from ..records import Failed, Held, Outcome, Ref, Succeeded
 from ..state import State
 from ..values import Values
 from . import failures, interrupts
 from .context import Current, StepInfo, running
 from .hand import Hand
+from .interrupts import Guard
 from .station import Station
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
@@ -41,8 +43,13 @@ def _in_event_loop() -> bool:
     return True
 
 
-async def _result_of(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable
+def _is_plain(value: Any, depth: int = 4) -> bool:
+    """Whether encoding it is sure to run no code of the user's, such as a lazy queryset."""
+    if type(value) in _SCALARS:
+        return True
+    if not depth or type(value) not in (dict, list, tuple) or len(value) > 100:
+        return False
+    return all(_is_plain(part, depth - 1) for part in (value.values() if type(value) is dict else value))
 
 
 class Job:
@@ -77,7 +84,7 @@ class Job:
             self._info.context()
 
     def serves(self, grant: Grant) -> bool:
-        return grant.visit.number == self._grant.visit.number and grant.call is self._grant.call
+        return grant.visit.number == self._grant.visit.number and grant.call == self._grant.call
 
     @staticmethod
     def _import(path: str, load: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
@@ -89,7 +96,7 @@ class Job:
 
     def _load(self, ref: Ref) -> Any:
         if isinstance(ref, str) or not _in_event_loop():
-            return interrupts.shielded(self._values.load, ref)
+            return self._values.load(ref)
         with ThreadPoolExecutor(1) as thread:  # Django refuses to connect inside an event loop
             return thread.submit(self._values.load, ref).result()
 
@@ -103,47 +110,63 @@ class Job:
             with self._wrapped(current, contain=self._station.inline):
                 if guard is None:
                     return self._call(held.branch, item_text)
-                success = interrupts.armed(guard, self._call, held.branch, item_text)
+                success = interrupts.armed(guard, self._call, held.branch, item_text, guard)
                 if time.monotonic() > guard.deadline:
                     raise failures.timeout_of(hand.grant)
                 return success
         except BaseException as error:
-            return self.failed(error, held)
+            return self.failed(error, hand, held)
 
-    def _call(self, index: int, item_text: str) -> Succeeded:
+    def _call(self, index: int, item_text: str, guard: Guard | None = None) -> Succeeded:
         returned = self._handler(*self._node.arguments(self._state, codec.decode(item_text), index))
         if type(returned) is CoroutineType:  # from behind a synchronous decorator
-            returned = async_to_sync(_result_of)(returned)
+            if native.is_green():
+                returned.close()
+                raise failures.async_on_gevent()
+            returned = interrupts.run_coroutine(returned, guard)
         return self._pack(index, returned)
 
     async def attempt_async(self, hand: Hand, held: Held, item_text: str) -> Outcome:
         """Call an async handler once. Run this as a task of its own."""
         current = self._enter(hand, held)
+        try:
+            async with self._contained():
+                with self._wrapped(current, contain=False):
+                    return await self._call_in_time(held.branch, item_text)
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError) and hand.cancelled_by:
+                error = hand.cancelled_by().with_traceback(error.__traceback__)
+            return self.failed(error, hand, held)
+
+    async def _call_in_time(self, index: int, item_text: str) -> Succeeded:
         limit = self._grant.call.options.timeout
         started = time.monotonic()
         try:
-            with self._wrapped(current, contain=False):
-                try:
-                    async with asyncio.timeout(limit) as timer:
-                        success = await self._call_async(held.branch, item_text)
-                except TimeoutError as error:
-                    if timer.expired():
-                        raise failures.timeout_of(hand.grant) from error.__cause__
-                    raise
-                if limit and time.monotonic() > started + limit:
-                    raise failures.timeout_of(hand.grant)
-                return success
-        except BaseException as error:
-            was_stopped = hand.lost and isinstance(error, asyncio.CancelledError)
-            return self.failed(Interrupted() if was_stopped else error, held)
+            async with asyncio.timeout(limit) as timer:
+                returned = self._handler(*self._node.arguments(self._state, codec.decode(item_text), index))
+                if inspect.isawaitable(returned):
+                    returned = await returned
+        except TimeoutError as error:
+            if timer.expired():
+                raise failures.timeout_of(self._grant) from error.__cause__
+            raise
+        if limit and time.monotonic() > started + limit:  # it blocked the loop, or swallowed the cancellation
+            raise failures.timeout_of(self._grant)
+        # Outside the time limit, because the slot's thread may be busy with a neighbour.
+        return self._pack(index, returned) if _is_plain(returned) else await sync_to_async(self._pack)(index, returned)
 
-    async def _call_async(self, index: int, item_text: str) -> Succeeded:
-        returned = self._handler(*self._node.arguments(self._state, codec.decode(item_text), index))
-        if inspect.isawaitable(returned):
-            returned = await returned
-        if type(returned) in _SCALARS:
-            return self._pack(index, returned)
-        return await sync_to_async(self._pack)(index, returned)  # it may hold a lazy queryset
+    @asynccontextmanager
+    async def _contained(self) -> AsyncIterator[None]:
+        """Keeps a database error from breaking a test's transaction. Savepoints nest, so only for one at a time."""
+        if not self._station.inline or self._grant.call.options.per_slot > 1:
+            yield
+            return
+        stack = ExitStack()
+        await sync_to_async(stack.enter_context)(get_host().contain_errors())
+        try:
+            yield
+        finally:
+            await sync_to_async(stack.__exit__)(*sys.exc_info())
 
     def _enter(self, hand: Hand, held: Held) -> Current:
         current = Current(self._info, hand.is_cancelled, held.branch if self._node.fans_out else None, held.attempt)
@@ -169,9 +192,12 @@ class Job:
         if raised:  # a middleware that swallows an error has not made the attempt succeed
             raise raised
 
-    def failed(self, error: BaseException, held: Held) -> Outcome:
+    def failed(self, error: BaseException, hand: Hand, held: Held) -> Outcome:
         self._station.on_error(error)
         is_handlers_own = isinstance(error, Exception | asyncio.CancelledError | Stopped) or type(error) is SystemExit
         if not is_handlers_own:
             self.fatal = error
-        return failures.outcome_of(error, self._grant, held, self._packer)
+        outcome = failures.outcome_of(error, held, self._packer)
+        if isinstance(outcome, Failed) and not isinstance(error, Interrupted) and not hand.timed_out:
+            failures.log(error, self._grant, held)
+        return outcome

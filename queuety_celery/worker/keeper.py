@@ -8,10 +8,11 @@ from collections.abc import Callable
 from .. import native
 from ..errors import AttemptTimeout, DatabaseUnavailable, Interrupted
 from ..host import get_host
-from ..records import StepStatus
+from ..records import Held, StepStatus
 from ..store import Store
 from . import failures, interrupts
 from .hand import Hand
+from .interrupts import Guard
 
 logger = logging.getLogger("queuety")
 
@@ -22,7 +23,7 @@ _UNWIND_SECONDS = 0.1
 
 
 class Watchdog:
-    """Notices stalled batches and attempts to stop. It does no I/O, so nothing can make it late."""
+    """Notices stalled batches and attempts to stop. It never waits for the database."""
 
     def __init__(self, flush: Callable[[Hand], None]) -> None:
         self._flush = flush
@@ -57,7 +58,6 @@ class Watchdog:
 
     def _inspect(self, hand: Hand, now: float) -> None:
         grant = hand.grant
-        given_up = None
         with hand.mutex:
             held, guard = hand.running, hand.guard
             if held is None:
@@ -68,15 +68,25 @@ class Watchdog:
                     guard.stop = failures.timeout_of(grant)
                 elif hand.lost and grant.call.options.interrupt:
                     guard.stop = Interrupted("another branch has decided the step")
-            if guard and isinstance(guard.stop, AttemptTimeout) and now > guard.deadline + _UNWIND_SECONDS:
-                given_up, hand.running = failures.timeout_of(grant), None
-                hand.outcomes.append(failures.outcome_of(given_up, grant, held))
-            if flush or given_up:
-                hand.stalled = True
+            hand.stalled |= flush
+        if flush:
+            self._flush(hand)
         if guard and guard.stop:
             interrupts.send(guard)
-        if flush or given_up:
-            self._flush(hand)
+            if isinstance(guard.stop, AttemptTimeout) and now > guard.deadline + _UNWIND_SECONDS and not hand.timed_out:
+                self._give_up(hand, held, guard)
+
+    def _give_up(self, hand: Hand, held: Held, guard: Guard) -> None:
+        """Record the timeout of a handler that is still running. It keeps its place until it returns."""
+        error = failures.timeout_of(hand.grant).with_traceback(interrupts.whereabouts(guard))
+        outcome = failures.outcome_of(error, held)
+        with hand.mutex:
+            if hand.guard is not guard or hand.timed_out:
+                return
+            hand.timed_out = hand.stalled = True
+            hand.outcomes.append(outcome)
+        self._flush(hand)
+        failures.log(error, hand.grant, held)
 
 
 class Keeper:
