@@ -1,0 +1,105 @@
+"""What `manage.py queuety` accepts. Ids and JSON are checked later, so that their errors come without a usage text."""
+
+import json
+import sys
+from argparse import SUPPRESS, ArgumentParser
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from queuety_celery import RunStatus, UsageError
+
+
+def add_actions(parser: ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, summary: str, *, waits: bool = False) -> ArgumentParser:
+        added = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.add_argument("--json", action="store_true", help="print JSON")
+        if waits:
+            added.add_argument("--wait", action="store_true", help="show progress until the end; fail if the run does")
+            added.add_argument("--timeout", type=float, metavar="SECONDS", help="stop waiting after this long")
+        # Django's own options, which people put last.
+        for option in ("--settings", "--pythonpath"):
+            added.add_argument(option, default=SUPPRESS, help=SUPPRESS)
+        for option in ("--traceback", "--no-color"):
+            added.add_argument(option, action="store_true", default=SUPPRESS, help=SUPPRESS)
+        return added
+
+    start = action("start", "Start a registered workflow.", waits=True)
+    start.add_argument("name", metavar="NAME")
+    _add_json(start, "state", "the start state, a JSON object")
+    _add_json(start, "context", "the run's context, a JSON object")
+    start.add_argument("--idempotency-key", metavar="KEY", help="the same key gives the same run")
+    start.add_argument("--overlap", choices=["allow", "skip"], default="allow", help="while a twin is unfinished")
+
+    status = action("status", "Show a run.", waits=True)
+    status.add_argument("id", metavar="ID")
+    status.add_argument("--show-state", action="store_true", help="print its whole state too")
+
+    listing = action("list", "List runs, newest first.")
+    listing.add_argument("--status", action="append", choices=[status.value for status in RunStatus])
+    listing.add_argument("--name", help="only runs of this workflow")
+    listing.add_argument("--children", action="store_true", help="include child runs")
+    listing.add_argument("--limit", type=int, default=20, metavar="N", help="default: %(default)s")
+
+    for steering in (
+        action("retry", "Resume failed runs at their failed step.", waits=True),
+        action("cancel", "Cancel runs."),
+        action("pause", "Pause runs."),
+        action("resume", "Resume paused runs.", waits=True),
+    ):
+        steering.add_argument("ids", nargs="+", metavar="ID")
+
+    rerun = action("retry-failed", "Start a linked run over the items that failed in a completed run.", waits=True)
+    rerun.add_argument("id", metavar="ID")
+    rerun.add_argument("--step", metavar="NAME", help="default: the latest for_each that had failures")
+
+    signal = action("signal", "Send a run a signal.", waits=True)
+    signal.add_argument("id", metavar="ID")
+    signal.add_argument("signal", metavar="SIGNAL")
+    _add_json(signal, "payload", "any JSON value")
+    signal.add_argument("--token", help="the wait's token, from status: fail if that wait is over")
+
+    action("sweep", "Look once for due, lost and unannounced work, as workers do.")
+
+    prune = action("prune", "Delete old finished runs.")
+    prune.add_argument("--older-than", type=float, required=True, metavar="DAYS")
+    prune.add_argument("--include-failed", action="store_true", help="delete failed runs too")
+    prune.add_argument("--dry-run", action="store_true", help="only count")
+
+
+def _add_json(parser: ArgumentParser, name: str, summary: str) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(f"--{name}", metavar="JSON", help=summary)
+    either.add_argument(f"--{name}-file", metavar="FILE", help="the same from a file, or - for standard input")
+
+
+def json_value(options: Mapping[str, Any], name: str, *, object_only: bool = False) -> Any:
+    """The value of `--name` or `--name-file`; None without either."""
+    text, path = options[name], options[f"{name}_file"]
+    if text is None and path is None:
+        return None
+    source = f"--{name}" if path is None else f"--{name}-file {path}"
+    try:
+        if path is not None:
+            text = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        value = json.loads(text, object_pairs_hook=_unique_keys)
+    except OSError as error:
+        raise UsageError(f"{source} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{source} is not valid {error.encoding.upper()} at line {line}. Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{source} is not valid JSON: {error}.") from error
+    if object_only and not isinstance(value, dict):
+        raise UsageError(f'{source} must be a JSON object, such as {{"site_id": 42}}.')
+    return value
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):  # json would silently keep the last
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
+    return members

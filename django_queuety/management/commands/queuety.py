@@ -1,0 +1,188 @@
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db import connections
+
+from queuety_celery import QueuetyError, RunNotFound, RunStatus, UsageError, WorkflowStatus, api, workflow_status
+from queuety_celery.inspection import checked_id
+
+from ... import pruning
+from ...models import WorkflowRun
+from ...store.session import translated_errors
+from ...store.stores import database_alias
+from .. import display
+from ..arguments import add_actions, json_value
+from ..waiting import wait_for
+
+_MAX_LISTED = 100_000
+
+
+class Command(BaseCommand):
+    help = "Start, watch, steer and prune workflow runs."
+    # A problem elsewhere in the project must not keep an operator from cancelling a run.
+    requires_system_checks = []
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add_actions(parser)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        self._options = options
+        try:
+            self._deadline = self._end_of_waiting()
+            with translated_errors(connections[database_alias()]):
+                getattr(self, f"_{options['action'].replace('-', '_')}")()
+        except QueuetyError as error:
+            raise CommandError(display.printable(str(error))) from error
+
+    def _start(self) -> None:
+        options, name = self._options, self._options["name"]
+        run_id = api.start_workflow(
+            name,
+            json_value(options, "state", object_only=True),
+            context=json_value(options, "context", object_only=True),
+            idempotency_key=options["idempotency_key"],
+            overlap=options["overlap"],
+        )
+        if run_id is None:
+            self._print({"id": None, "skipped": True}, [f"Skipped: a run of {name} with this state has not finished."])
+        else:
+            self._conclude(run_id, f"Started run {run_id} ({name}).")
+
+    def _status(self) -> None:
+        run = self._latest(checked_id(self._options["id"]))
+        failures = display.first_failures(run)
+        facts, lines = display.facts(run) | {"failures": failures}, list(display.description(run, failures))
+        if self._options["show_state"]:
+            facts["state"] = run.state.copy()
+            if not self._options["json"]:
+                lines += display.to_json(facts["state"]).split("\n")
+        self._print(facts, lines)
+        self._fail_for(self._bad_endings([run]))
+
+    def _list(self) -> None:
+        options = self._options
+        if not 0 < options["limit"] <= _MAX_LISTED:
+            raise UsageError(f"--limit is a number from 1 to {_MAX_LISTED:,}.")
+        rows = WorkflowRun.objects.using(database_alias()).filter(pruned=False).order_by("-pk")
+        if not options["children"]:
+            rows = rows.filter(parent=None)
+        if options["status"]:
+            rows = rows.filter(status__in=options["status"])
+        if options["name"] is not None:
+            rows = rows.filter(name=display.printable(options["name"]))  # as every name is, and a database needs
+        runs = []
+        for run_id in rows.values_list("pk", flat=True)[: options["limit"]]:
+            with suppress(RunNotFound):  # pruned meanwhile
+                runs.append(workflow_status(run_id))
+        self._print(list(map(display.facts, runs)), display.table(runs) if runs else ["No runs."])
+
+    def _retry(self) -> None:
+        self._steer(api.retry_workflow, "Retrying")
+
+    def _cancel(self) -> None:
+        self._steer(api.cancel_workflow, "Cancelled")
+
+    def _pause(self) -> None:
+        self._steer(api.pause_workflow, "Paused")
+
+    def _resume(self) -> None:
+        self._steer(api.resume_workflow, "Resumed")
+
+    def _retry_failed(self) -> None:
+        source = checked_id(self._options["id"])
+        run_id = api.retry_failed(source, self._options["step"])
+        self._conclude(run_id, f"Run {run_id} retries the failures of run {source}.")
+
+    def _signal(self) -> None:
+        options = self._options
+        run_id, signal = checked_id(options["id"]), options["signal"]
+        if not api.signal_workflow(run_id, signal, json_value(options, "payload"), token=options["token"]):
+            raise UsageError(f"Run {run_id} is not waiting for {signal!r} now, so the signal was dropped.")
+        self._conclude(run_id, f"Sent {signal!r} to run {run_id}.")
+
+    def _sweep(self) -> None:
+        swept = api.sweep()
+        line = f"Recovered {swept.reaped} lost claim(s), tended {swept.due} due run(s), announced {swept.resent} again."
+        self._print(asdict(swept), [line, *["More is waiting: sweep again."] * swept.more])
+
+    def _prune(self) -> None:
+        options = self._options
+        dry_run = options["dry_run"]
+        pruned = pruning.prune(options["older_than"], include_failed=options["include_failed"], dry_run=dry_run)
+        lines = [f"{'Would delete' if dry_run else 'Deleted'} {pruned.runs:,} run(s)."]
+        if pruned.spared:
+            failed = "" if options["include_failed"] else "failed (see --include-failed), or "
+            lines.append(f"Spared {pruned.spared:,} old run(s): {failed}tied to something that is recent or in use.")
+        self._print(asdict(pruned) | {"dry_run": dry_run}, lines)
+
+    def _steer(self, act: Callable[[int], bool | None], done: str) -> None:
+        """One run that refuses must not keep the others from being steered."""
+        changed: dict[int, bool] = {}
+        refused: list[dict[str, Any]] = []
+        for given in dict.fromkeys(self._options["ids"]):
+            run_id = given
+            try:
+                run_id = checked_id(given)
+                changed[run_id] = act(run_id) is not False
+            except QueuetyError as error:
+                refused.append({"id": run_id, "changed": False, "refused": str(error)})
+                continue
+            if changed[run_id]:
+                self._say([f"{done} run {run_id}."])
+            else:
+                run = workflow_status(run_id)
+                standing = f"ending as {run.ending}" if run.ending else run.status
+                self._say([f"Run {run_id} is {standing}: nothing to {self._options['action']}."])
+        runs = [self._latest(run_id) for run_id in changed]
+        results = [display.facts(run) | {"changed": changed[run.id], "refused": None} for run in runs]
+        self._print(results + refused, self._good_endings(runs))
+        self._fail_for([entry["refused"] for entry in refused] + self._bad_endings(runs))
+
+    def _conclude(self, run_id: int, done: str) -> None:
+        self._say([done])
+        run = self._latest(run_id)
+        self._print(display.facts(run), self._good_endings([run]))
+        self._fail_for(self._bad_endings([run]))
+
+    def _end_of_waiting(self) -> float | None:
+        timeout = self._options.get("timeout")
+        if timeout is None:
+            return math.inf if self._options.get("wait") else None
+        if not (self._options["wait"] and timeout >= 0):
+            raise UsageError("--timeout goes with --wait, and is a number of seconds, 0 or more.")
+        return float(time.monotonic() + timeout)
+
+    def _latest(self, run_id: int) -> WorkflowStatus:
+        return workflow_status(run_id) if self._deadline is None else wait_for(run_id, self.stderr, self._deadline)
+
+    def _good_endings(self, runs: Sequence[WorkflowStatus]) -> list[str]:
+        waited = self._deadline is not None
+        return [f"Run {run.id} completed." for run in runs if waited and run.status is RunStatus.COMPLETED]
+
+    def _bad_endings(self, runs: Sequence[WorkflowStatus]) -> list[str]:
+        return [
+            f"Run {run.id} failed. {run.error}" if run.status is RunStatus.FAILED else f"Run {run.id} was cancelled."
+            for run in runs
+            if self._deadline is not None and run.status is not RunStatus.COMPLETED
+        ]
+
+    @staticmethod
+    def _fail_for(problems: Sequence[str]) -> None:
+        if problems:
+            raise CommandError(display.printable(" ".join(problems)))
+
+    def _print(self, data: object, lines: Iterable[str]) -> None:
+        if self._options["json"]:
+            self.stdout.write(display.to_json(data))
+        self._say(lines)
+
+    def _say(self, lines: Iterable[str]) -> None:
+        if not self._options["json"]:
+            for line in lines:
+                self.stdout.write(display.printable(line))
+            self.stdout.flush()

@@ -1,0 +1,105 @@
+"""Runs as lines of text and as JSON."""
+
+import base64
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, fields
+from datetime import date, datetime, time
+from itertools import islice
+from typing import Any
+
+from django.utils import timezone
+
+from queuety_celery import BranchStatus, Progress, RunStatus, WorkflowStatus, workflow_branches
+
+_BAR_WIDTH = 24
+_FAILURES_SHOWN = 5
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with nothing in it that a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def to_json(value: object) -> str:
+    # The second pass turns NaN and the infinities, which JSON lacks, into text.
+    return json.dumps(json.loads(json.dumps(value, default=_as_text), parse_constant=str), indent=2)
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, date | time) else str(value)
+
+
+def facts(run: WorkflowStatus) -> dict[str, Any]:
+    public = {field.name: getattr(run, field.name) for field in fields(run) if not field.name.startswith("_")}
+    progress = run.progress and asdict(run.progress) | {"done": run.progress.done}
+    return public | {"progress": progress, "notice": run.notice}
+
+
+def first_failures(run: WorkflowStatus) -> list[dict[str, Any]]:
+    if not (run.progress and run.progress.failed):
+        return []
+    failed = islice(workflow_branches(run.id, status=BranchStatus.FAILED), _FAILURES_SHOWN)
+    return [{name: getattr(branch, name) for name in ("index", "error_type", "error_message")} for branch in failed]
+
+
+def _counts(progress: Progress) -> str:
+    failed = f", {progress.failed:,} failed" if progress.failed else ""
+    superseded = f", {progress.superseded:,} superseded" if progress.superseded else ""
+    return f"{progress.done:,}/{progress.total:,}{failed}{superseded}"
+
+
+def _bar(progress: Progress) -> str:
+    filled = _BAR_WIDTH * progress.done // progress.total if progress.total else _BAR_WIDTH
+    return f"[{'#' * filled:.<{_BAR_WIDTH}}] {_counts(progress)}"
+
+
+def _time(moment: datetime) -> str:
+    return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S %Z}"
+
+
+def _standing(run: WorkflowStatus) -> str:
+    if run.ending:
+        return f"{run.status} (will end as {run.ending})"
+    if run.status is RunStatus.WAITING:
+        signal = f" for the signal {run.waiting_for!r}" if run.waiting_for else ""
+        return f"waiting{signal}{f' until {_time(run.wakes_at)}' if run.wakes_at else ''}"
+    return run.status
+
+
+def progress_line(run: WorkflowStatus) -> str:
+    where = _standing(run) if run.status is RunStatus.COMPLETED else f"{run.current_step}: {_standing(run)}"
+    return f"{_bar(run.progress)}  {where}" if run.progress else where
+
+
+def description(run: WorkflowStatus, failures: Sequence[dict[str, Any]]) -> Iterator[str]:
+    yield f"Run {run.id} ({run.name}): {_standing(run)}"
+    rows = [
+        ("step", run.current_step),
+        ("progress", run.progress and f"{run.progress.step} {_bar(run.progress)}"),
+        ("started", _time(run.created_at)),
+        ("finished", run.finished_at and _time(run.finished_at)),
+        ("parent", run.parent_id and f"run {run.parent_id}"),
+        ("retries", run.source_id and f"the failures of run {run.source_id}"),
+        ("token", run.wait_token),
+        ("error", run.error),
+        *(("failure", "branch {index}: {error_type}: {error_message}".format(**failure)) for failure in failures),
+        ("notice", run.notice),
+    ]
+    for label, value in rows:
+        for number, line in enumerate(str(value).split("\n") if value else ()):
+            yield f"  {'' if number else label:<10}{line}"
+
+
+def table(runs: Sequence[WorkflowStatus]) -> Iterator[str]:
+    rows = [["ID", "WORKFLOW", "STATUS", "STEP", "PROGRESS", "STARTED"]]
+    for run in runs:
+        progress = _counts(run.progress) if run.progress else "-"
+        rows.append([str(run.id), run.name, run.status, run.current_step, progress, _time(run.created_at)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()

@@ -1,0 +1,92 @@
+"""`--wait`: following a run to its end, with a progress bar."""
+
+import math
+import shutil
+import time
+
+from django.core.management.base import CommandError, OutputWrapper
+
+from queuety_celery import DatabaseUnavailable, UsageError, WorkflowStatus, workflow_status
+from queuety_celery.host import get_host
+
+from .display import printable, progress_line
+
+TIMED_OUT = 3
+_INTERRUPTED = 130
+_POLL_SECONDS = 0.1
+# Work is unclaimed for a moment between any two steps.
+_NOTICE_AFTER_SECONDS = 3
+_LOG_EVERY_SECONDS = 2
+
+
+class _Display:
+    """One line that is redrawn on a terminal; elsewhere, a new line now and then."""
+
+    def __init__(self, stream: OutputWrapper) -> None:
+        self._stream = stream
+        self._drawn = ""
+        self._shown = self._said = ""
+        self._shown_at = -math.inf
+
+    def show(self, line: str, *, last: bool) -> None:
+        if self._stream.isatty():
+            self._draw(printable(line)[: shutil.get_terminal_size().columns - 1])
+        elif line != self._shown and (last or time.monotonic() >= self._shown_at + _LOG_EVERY_SECONDS):
+            self._shown, self._shown_at = line, time.monotonic()
+            self._write(f"{printable(line)}\n")
+
+    def say_once(self, message: str) -> None:
+        if message != self._said:
+            self._said = message
+            self.end_line()
+            self._write(f"{printable(message)}\n")
+
+    def end_line(self) -> None:
+        if self._drawn:
+            self._write("\n")
+        self._drawn = ""
+
+    def _draw(self, line: str) -> None:
+        if line != self._drawn:
+            self._write(f"\r{line.ljust(len(self._drawn))}")
+            self._drawn = line
+
+    def _write(self, text: str) -> None:
+        self._stream.write(text, style_func=str, ending="")  # not in the colour of errors
+        self._stream.flush()
+
+
+def wait_for(run_id: int, stream: OutputWrapper, deadline: float) -> WorkflowStatus:
+    display = _Display(stream)
+    try:
+        return _follow(run_id, display, deadline)
+    except KeyboardInterrupt:
+        raise CommandError(f"Stopped waiting. Run {run_id} goes on.", returncode=_INTERRUPTED) from None
+    finally:
+        display.end_line()
+
+
+def _follow(run_id: int, display: _Display, deadline: float) -> WorkflowStatus:
+    host = get_host()
+    previous, changed_at = None, 0.0
+    while True:
+        try:
+            run = workflow_status(run_id)
+        except DatabaseUnavailable as error:
+            if host.shared_store.in_transaction():
+                raise
+            display.say_once(f"Waiting for the database: {error}")
+            host.close_thread()
+        else:
+            display.show(progress_line(run), last=run.status.finished)
+            if run.status.finished:
+                return run
+            if host.shared_store.in_transaction():
+                raise UsageError(f"Run {run_id} has not finished, and --wait inside a transaction could last for ever.")
+            if run != previous:
+                previous, changed_at = run, time.monotonic()
+            elif run.notice and time.monotonic() >= min(changed_at + _NOTICE_AFTER_SECONDS, deadline):
+                display.say_once(run.notice)
+        if time.monotonic() >= deadline:
+            raise CommandError(f"Run {run_id} did not finish within the timeout. It goes on.", returncode=TIMED_OUT)
+        time.sleep(_POLL_SECONDS)
