@@ -25,4 +25,5 @@ class QueuetyConfig(AppConfig):
         # Not every lazy value is a text, and one that is not must not be stored as its repr.
         codec.simplify.register(Promise, lambda lazy: lazy._proxy____cast())
         import_module("django_queuety.tasks")  # for projects that do not autodiscover tasks; it imports the others
+        import_module("django_queuety.checks")
         autodiscover_modules("workflows")

@@ -8,11 +8,14 @@ from celery import shared_task
 
 from . import api
 from .engine.sweep import Sweeper, Swept
+from .errors import DatabaseUnavailable
+from .host import get_host
 from .publish import BRANCH_TASK, PROBE_TASK, Broker
 from .worker import slot
 from .worker.lifecycle import BranchRequest
 from .worker.process import this_process
 
+START_TASK = "queuety.start"
 # Whatever the project's defaults, these leave nothing in the result backend: a run has one entry of its own.
 QUIET: dict[str, Any] = {
     "ignore_result": True,
@@ -37,7 +40,8 @@ def probe(task: Any, route: str, cutoff: float) -> None:
         Sweeper(this_process(task.app).background_engine, broker).resend(route, cutoff, Swept())
 
 
-@shared_task(name="queuety.start", bind=True, acks_late=True, **QUIET)
+# Nothing but its message records a start, so that must outlive a dead worker and half an hour without the database.
+@shared_task(name=START_TASK, bind=True, acks_late=True, reject_on_worker_lost=True, max_retries=64, **QUIET)
 def start(
     task: Any,
     name: str,
@@ -48,7 +52,13 @@ def start(
 ) -> int | None:
     # The message's id is the key, so a redelivery finds the run that the first delivery made.
     key = f"task:{task.request.id}" if task.request.id else None
-    return api.start_workflow(name, state, idempotency_key=key, context=context, overlap=overlap)
+    try:
+        return api.start_workflow(name, state, idempotency_key=key, context=context, overlap=overlap)
+    except DatabaseUnavailable as error:
+        if task.request.is_eager or task.request.called_directly:
+            raise
+        get_host().close_thread()  # under CELERY_DB_REUSE_MAX, Celery would keep the broken connection
+        raise task.retry(exc=error, countdown=min(2**task.request.retries, 30)) from error
 
 
 @shared_task(name="queuety.sweep", **QUIET)

@@ -1,0 +1,126 @@
+"""System checks. docs/reference/django.md lists them."""
+
+import inspect
+import pkgutil
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Warning, register
+from django.db import connections
+
+from queuety_celery import registry
+from queuety_celery.errors import SetupError, UnknownWorkflow
+from queuety_celery.publish import celery_app
+from queuety_celery.settings import Settings
+from queuety_celery.tasks import START_TASK
+
+from .store.stores import database_alias
+
+_SQLITE_DEFAULT_TIMEOUT = 5
+
+
+@register("queuety")
+def check_setup(**_: Any) -> list[CheckMessage]:
+    return [*_settings(), *_middleware(), *_workflows(), *_celery(), *_schedule(), *_sqlite()]
+
+
+def _settings() -> Iterator[CheckMessage]:
+    given = getattr(settings, "QUEUETY", {})
+    # One key at a time, so that all the mistakes show at once.
+    for part in [{key: value} for key, value in given.items()] if isinstance(given, Mapping) else [given]:
+        try:
+            Settings.parse(part)
+        except SetupError as error:
+            yield Error(str(error), hint="Correct it, or leave it out to use the default.", id="queuety.E001")
+
+
+def _middleware() -> Iterator[CheckMessage]:
+    paths: tuple[str, ...] = ()
+    with suppress(SetupError):  # reported by _settings
+        paths = Settings.parse(getattr(settings, "QUEUETY", {})).middleware
+    for path in paths:
+        if problem := _why_unusable(path):
+            yield Error(
+                f"QUEUETY['MIDDLEWARE'] names {path!r}, which {problem}.",
+                hint="Give the dotted path of a function or class that takes current() and returns a context manager.",
+                id="queuety.E002",
+            )
+
+
+def _workflows() -> Iterator[CheckMessage]:
+    for name, definitions in registry.registered().items():
+        if len(definitions) > 1:
+            steps = "; ".join(", ".join(definition.positions) for definition in definitions)
+            yield Error(
+                f"{len(definitions)} different workflows are registered as {name!r}. Their steps are: {steps}.",
+                hint="Rename all but one. Until then, none of them can be started by name.",
+                id="queuety.E003",
+            )
+        for handler in dict.fromkeys(handler for definition in definitions for handler in definition.handlers()):
+            if problem := _why_unusable(handler.path, handler.method):
+                yield Error(
+                    f"Workflow {name!r} uses the handler {handler.dotted_path}, which {problem}.",
+                    hint="Workers find a handler by that path. Keep it at module level, and give its name to nothing "
+                    "else there, such as the workflow itself.",
+                    id="queuety.E004",
+                )
+
+
+def _why_unusable(path: str, method: str | None = None) -> str | None:
+    try:
+        target = pkgutil.resolve_name(path)
+    except Exception as error:
+        return f"cannot be imported ({type(error).__name__}: {error})"
+    if not callable(target):
+        return f"is a {type(target).__name__}, not a function or class"
+    if method and inspect.isclass(target) and not hasattr(target, method):
+        return f"has no method {method}"
+    return None
+
+
+def _celery() -> Iterator[CheckMessage]:
+    app: Any = celery_app()
+    if app.main == "default" and not app.fixups:  # the stand-in that Celery makes when there is no app
+        yield Warning(
+            "No Celery app is loaded, so workflows would be sent to Celery's default broker and queue.",
+            hint="Create the app in yourproject/celery.py, and import it in yourproject/__init__.py: "
+            "from .celery import app as celery_app",
+            id="queuety.W001",
+        )
+    elif not (app.conf.broker_write_url or app.conf.task_always_eager):
+        yield Warning(
+            f"The Celery app {app.main!r} has no broker URL, so workflows would be sent to RabbitMQ on localhost.",
+            hint='Set CELERY_BROKER_URL, and call app.config_from_object("django.conf:settings", namespace="CELERY").',
+            id="queuety.W001",
+        )
+
+
+def _schedule() -> Iterator[CheckMessage]:
+    for label, entry in (celery_app().conf.beat_schedule or {}).items():
+        if isinstance(entry, Mapping) and entry.get("task") == START_TASK:
+            try:
+                registry.lookup(next(iter(entry.get("args") or ()), (entry.get("kwargs") or {}).get("name", "")))
+            except UnknownWorkflow as error:
+                yield Warning(f"The beat entry {label!r} cannot start its workflow.", str(error), id="queuety.W002")
+
+
+def _sqlite() -> Iterator[CheckMessage]:
+    connection: Any = connections[database_alias()]
+    # Neither has a second process to wait for.
+    if connection.vendor != "sqlite" or connection.is_in_memory_db() or celery_app().conf.task_always_eager:
+        return
+    options = connection.settings_dict["OPTIONS"]
+    lacks = {
+        '"transaction_mode": "IMMEDIATE"': str(options.get("transaction_mode")).upper()
+        not in ("IMMEDIATE", "EXCLUSIVE"),
+        '"init_command": "PRAGMA journal_mode=WAL"': "wal" not in options.get("init_command", "").lower(),
+        '"timeout": 20': options.get("timeout", _SQLITE_DEFAULT_TIMEOUT) < _SQLITE_DEFAULT_TIMEOUT,
+    }
+    if fixes := [fix for fix, is_lacking in lacks.items() if is_lacking]:
+        yield Warning(
+            'With these SQLite settings, the site and its workers will fail with "database is locked".',
+            hint=f'Put this in DATABASES["{connection.alias}"]["OPTIONS"]: {{{", ".join(fixes)}}}',
+            id="queuety.W003",
+        )
