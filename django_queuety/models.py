@@ -206,7 +206,7 @@ class Claim(models.Model):
 
 class Letter(models.Model):
     run = _run_key("letters", db_index=True)
-    sender = _run_key("+")
+    sender = _run_key("+", db_index=True)
     notice = models.CharField(max_length=10)
 
     class Meta:

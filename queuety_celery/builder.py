@@ -55,6 +55,9 @@ class Workflow:
         calls = tuple(self._call(handler, "handle", given) for handler in handlers)
         if not calls:
             raise DefinitionError("parallel() needs at least one handler.")
+        # The cap is on the fan-out, so one handler's binds them all.
+        cap = min((call.options.max_concurrency for call in calls if call.options.max_concurrency), default=None)
+        calls = tuple(replace(call, options=replace(call.options, max_concurrency=cap)) for call in calls)
         default_name = "+".join(call.handler.name for call in calls)
         return self._add(name, default_name, Parallel(name="", works=calls))
 

@@ -89,9 +89,8 @@ def describe(target: Any, method: str) -> tuple[Handler, dict[str, Any]]:
 
 def _import_path(target: Any) -> str:
     if isinstance(target, Proxy | Task | Signature):
-        raise DefinitionError(
-            f"{getattr(target, 'name', target)} is a Celery task. Write a handler that calls it, or pass the plain function."
-        )
+        task = getattr(target, "name", target)
+        raise DefinitionError(f"{task} is a Celery task. Write a plain handler, and call the task from it.")
     if inspect.ismethod(target) or not (callable(target) and hasattr(target, "__qualname__")):
         raise DefinitionError(
             f"A handler is a module-level class or function, not a value of type {type(target).__name__}. "

@@ -2,7 +2,7 @@
 
 import heapq
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -100,6 +100,10 @@ class WorkflowStatus:
         )
 
 
+def unclaimed_queue(route: str | None, places: int) -> str | None:
+    return queue_name(celery_app(), route) if route and not places else None
+
+
 def workflow_status(run_id: int) -> WorkflowStatus:
     run = load_run(run_id)
 
@@ -133,7 +137,7 @@ def workflow_status(run_id: int) -> WorkflowStatus:
         waiting_for=wait.signal if wait else None,
         wait_token=visit.key if wait and wait.signal else None,
         wakes_at=moment(visit.wake_at) if wait else None,
-        unclaimed_queue=queue_name(celery_app(), run.route) if run.route and not visit.places else None,
+        unclaimed_queue=unclaimed_queue(run.route, visit.places),
         _run=run,
     )
 
@@ -212,7 +216,22 @@ def workflow_branches(
     )
 
 
-def branch_rows(visit: Visit, status: BranchStatus | None = None, start: int = 0) -> Iterator[BranchRow]:
+def _stored_rows(visit: Visit, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
+    limit = 100
+    while rows := get_host().shared_store.read(methodcaller("branches", visit, status, start, limit)):
+        yield from rows
+        if len(rows) < limit:
+            return
+        size = sum(len(row.output or "") for row in rows)
+        start, limit = rows[-1].index + 1, max(1, min(limit * 4, 2000, limit * _BYTES_PER_READ // (size + 1)))
+
+
+def branch_rows(
+    visit: Visit,
+    status: BranchStatus | None = None,
+    start: int = 0,
+    stored_rows: Callable[[Visit, BranchStatus | None, int], Iterator[BranchRow]] = _stored_rows,
+) -> Iterator[BranchRow]:
     """Every branch of the visit from index `start`: stored, in a slot's hands, or not yet taken."""
     store = get_host().shared_store
     decided = visit.status is StepStatus.SUCCEEDED
@@ -235,18 +254,8 @@ def branch_rows(visit: Visit, status: BranchStatus | None = None, start: int = 0
         untaken = range(max(visit.cursor, start), visit.end)
         sources.append(BranchRow(index=index, status=BranchStatus.PENDING) for index in untaken)
     stored = [None] if status is None else [kind for kind in BranchStatus if shown(kind) is status]
-    sources = [_stored_rows(visit, kind, start) for kind in stored] + sources
+    sources = [stored_rows(visit, kind, start) for kind in stored] + sources
     for _, versions in groupby(heapq.merge(*sources, key=attrgetter("index")), attrgetter("index")):
         row = next(versions)
         row.status = shown(row.status)
         yield row
-
-
-def _stored_rows(visit: Visit, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
-    limit = 100
-    while rows := get_host().shared_store.read(methodcaller("branches", visit, status, start, limit)):
-        yield from rows
-        if len(rows) < limit:
-            return
-        size = sum(len(row.output or "") for row in rows)
-        start, limit = rows[-1].index + 1, max(1, min(limit * 4, 2000, limit * _BYTES_PER_READ // (size + 1)))

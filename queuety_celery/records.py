@@ -70,6 +70,7 @@ class Journey:
     stopped_at: int | None = None  # the visit that was under way then
     cleanup: tuple[Stop, ...] | None = None  # None until running branches have been waited for
     undone: bool = False
+    undone_below: bool = False  # a descendant has been compensated
     cleanup_writes: Refs = field(default_factory=dict)
     cancel_next: bool = False
 

@@ -118,6 +118,9 @@ class Transaction(Reader, Protocol):
     def settled_children(self, run_ids: Collection[int]) -> list[Run]:
         """Those that have finished and have no letter waiting."""
 
+    def failed_children(self, run_id: int, after: int, limit: int) -> list[Run]:
+        """By id, from the first above `after`."""
+
     def branches_at(self, visit: Visit, indexes: Collection[int]) -> list[BranchRow]: ...
     def has_work_under_way(self, run_id: int) -> bool:
         """Whether the run has a claim, an unfinished child, or a child that has yet to read its letters."""

@@ -252,6 +252,10 @@ class SqlTransaction(SqlReader):
             "AND l.notice <> 'finished') ORDER BY finished_at",
         )
 
+    def failed_children(self, run_id: int, after: int, limit: int) -> list[Run]:
+        where = "parent_id = %s AND status = 'failed' AND id > %s ORDER BY id LIMIT %s"
+        return self._select(RUNS, where, run_id, after, limit)
+
     def has_work_under_way(self, run_id: int) -> bool:
         (busy,) = self._db.column(
             "SELECT EXISTS (SELECT 1 FROM queuety_claim WHERE run_id = %s) "

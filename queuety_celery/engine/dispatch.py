@@ -85,6 +85,11 @@ def tolerated_failures(reader: Reader, run: Run, step: str | None = None) -> Vis
     return next((visit for visit in fan_outs if visit.failed and visit.status is StepStatus.SUCCEEDED), None)
 
 
+def rerun_key(run: Run, visit_number: int) -> str:
+    """The idempotency key of the run that retries this visit's failures."""
+    return refs.digest("failures of", run.task_id, str(visit_number))
+
+
 def rerun_failures(turn: Turn, step: str | None) -> int:
     """A linked run over the branches of this one that failed. The lock on this run makes it the only one."""
     run = turn.run
@@ -98,7 +103,7 @@ def rerun_failures(turn: Turn, step: str | None) -> int:
         raise InvalidTransition(
             f"The {source.failed} failed branch(es) of run {run.id} could not reach the quorum of {source.quorum}."
         )
-    key = refs.digest("failures of", run.task_id, str(source.number))
+    key = rerun_key(run, source.number)
     if existing := turn.tx.run_with_key(key):
         return existing.id
     linked = Run(
