@@ -1,0 +1,83 @@
+"""Us and the peers on the same jobs."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from .contenders import Chord, Chunks, Queuety
+from .stage import DJANGO_BACKEND, REDIS_BACKEND, check, print_heading, print_row, seconds, shown, stage
+
+US, REDIS, CHUNKS, DBOS = "queuety-celery", "chord, Redis", "chunks, Redis", "DBOS"
+DJANGO, REUSED = "chord, django-db", "django-db, connection reused"
+CONTENDERS = (US, REDIS, DJANGO, REUSED, DBOS, CHUNKS)
+Medians = dict[str, dict[str, float]]
+
+
+def fan_outs(contender, runs: int, items: int) -> None:
+    results = [contender.start_fan_out(range(items)) for _ in range(runs)]
+    check([result() for result in results], [sum(range(items))] * runs)
+
+
+def steps(contender, count: int) -> None:
+    check(contender.start_steps(count)(), count)
+
+
+def naps(contender, lengths: list[float]) -> None:
+    check(contender.start_naps(lengths)(), sum(range(len(lengths))))
+
+
+class Job(NamedTuple):
+    title: str
+    run: Callable
+    repeats: int
+    needs: str = "start_fan_out"
+    left_out: tuple[str, ...] = ()
+
+
+LARGE = Job("10,000 no-op items", partial(fan_outs, runs=1, items=10_000), 3, left_out=(DJANGO, REUSED, DBOS))
+JOBS = (
+    LARGE,
+    Job("1,000 no-op items", partial(fan_outs, runs=1, items=1000), 3),
+    Job("100 runs of 10 items", partial(fan_outs, runs=100, items=10), 3),
+    Job("one run of 10 items", partial(fan_outs, runs=1, items=10), 31),
+    Job("100 steps in a row", partial(steps, count=100), 7, "start_steps"),
+    Job("200 items of 20 ms (ideal 2 s)", partial(naps, lengths=[0.02] * 200), 3, "start_naps"),
+)
+
+
+def _measure(medians: Medians, jobs: tuple[Job, ...], contenders: dict[str, object]) -> None:
+    for contender in contenders.values():
+        fan_outs(contender, runs=4, items=3)  # imports and connections, not counted
+    for job in jobs:
+        times = defaultdict(list)
+        # In turns, so that a slow spell of the machine falls on all alike.
+        for _ in range(job.repeats):
+            for name, contender in contenders.items():
+                if name not in job.left_out and hasattr(contender, job.needs):
+                    times[name].append(seconds(partial(job.run, contender)))
+        medians[job.title] |= {name: statistics.median(own) for name, own in times.items()}
+
+
+def compare(jobs: tuple[Job, ...] = JOBS, *, slow_peers: bool = True) -> Medians:
+    medians: Medians = defaultdict(dict)
+    with stage(REDIS_BACKEND):
+        _measure(medians, jobs, {US: Queuety(), REDIS: Chord(), CHUNKS: Chunks()})
+    if slow_peers:
+        from . import dbos_peer  # installed only with the bench extra
+
+        with stage(DJANGO_BACKEND):
+            _measure(medians, jobs, {DJANGO: Chord()})
+        with stage(DJANGO_BACKEND | {"CELERY_DB_REUSE_MAX": 10_000}):
+            _measure(medians, jobs, {REUSED: Chord()})
+        with dbos_peer.running() as dbos:
+            _measure(medians, jobs, {DBOS: dbos})
+
+    print_heading("Beside the peers (median time, and how many times ours)", "job", *CONTENDERS)
+    for title, times in medians.items():
+        peers = (
+            f"{shown(times[name])} ({times[name] / times[US]:.2f}x)" if name in times else "" for name in CONTENDERS[1:]
+        )
+        print_row(title, shown(times[US]), *peers)
+    return medians

@@ -1,0 +1,54 @@
+"""Workers to measure on, and the timing of one job."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..environment import service_url, why_unavailable
+from ..rig import Rig
+
+REDIS_BACKEND = {"CELERY_RESULT_BACKEND": service_url("redis"), "CELERY_RESULT_EXTENDED": False}
+DJANGO_BACKEND = {"CELERY_RESULT_BACKEND": "django-db", "CELERY_RESULT_EXTENDED": False}
+
+
+@contextmanager
+def stage(settings: dict = REDIS_BACKEND, *, broker="redis", workers=1, slots=2, pool="prefork") -> Iterator[Rig]:
+    if problem := why_unavailable(broker) or why_unavailable("redis"):
+        raise SystemExit(problem)
+    with tempfile.TemporaryDirectory() as directory, Rig(service_url(broker), Path(directory), **settings) as rig:
+        for _ in range(workers):
+            rig.worker("--include", "testproject.bench.work", pool=pool, slots=slots, log="WARNING")
+        yield rig
+
+
+def check(got: object, expected: object) -> None:
+    if got != expected:
+        raise SystemExit(f"Wrong result: {got!r}, not {expected!r}.")
+
+
+def seconds(job: Callable[[], None]) -> float:
+    time.sleep(0.05)  # let the last job's leftovers finish
+    started = time.perf_counter()
+    job()
+    return time.perf_counter() - started
+
+
+def median_of(repeats: int, measure: Callable[[], float]) -> float:
+    return statistics.median(measure() for _ in range(repeats))
+
+
+def shown(duration: float) -> str:
+    return f"{duration * 1000:.3g} ms" if duration < 0.9995 else f"{duration:.3g} s"
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_heading(title: str, *columns: str) -> None:
+    print(f"\n### {title}\n")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
