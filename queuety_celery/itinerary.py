@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from . import codec
 from .definition import Definition
-from .records import Journey, Ref, RunStatus, Stop, Track, Visit
+from .records import Journey, Ref, Run, RunStatus, Stop, Track, Visit
 from .steps import END
 
 
@@ -27,6 +27,19 @@ def after_visit(journey: Journey, definition: Definition, visit: Visit) -> Journ
     # A fan-out and its reducer are undone once, with the reducer's output in view if there is one.
     earlier = journey.undo[:-1] if node.continues else journey.undo
     return replace(journey, undo=(*earlier, Stop(Track.UNDO, visit.position, visit.number)))
+
+
+def may_go_on(run: Run) -> bool:
+    """Whether the run can still take a main step, if need be after a retry."""
+    journey = run.journey
+    is_over = run.status is RunStatus.COMPLETED or journey.ending is RunStatus.CANCELLED
+    return not (is_over or journey.undone or journey.cancel_next)
+
+
+def cleanup_failed(run: Run) -> bool:
+    """Whether the run failed on its way out: in a compensation, an on_cancel hook, or a child's."""
+    journey = run.journey
+    return run.status is RunStatus.FAILED and (journey.cleanup is None or run.visit != journey.stopped_at)
 
 
 def undoes_work(definition: Definition, ending: RunStatus | None) -> bool:

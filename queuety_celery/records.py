@@ -71,7 +71,6 @@ class Journey:
     cleanup: tuple[Stop, ...] | None = None  # None until running branches have been waited for
     undone: bool = False
     undone_below: bool = False  # a descendant has been compensated
-    cleanup_writes: Refs = field(default_factory=dict)
     cancel_next: bool = False
 
 

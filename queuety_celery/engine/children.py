@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from uuid import uuid4
 
-from .. import codec
+from .. import codec, itinerary
 from ..records import BranchRow, BranchStatus, Failure, Held, Notice, Refs, Run, RunStatus, Succeeded
 from ..refs import Packer, writes_to_output
 from ..steps import Child
 from ..values import Values
-from . import control
+from . import control, stopping
 from .advance import advance
 from .count import Tally
 from .turn import Turn
@@ -26,10 +26,11 @@ def start_children(turn: Turn, work: Child, branches: Sequence[Held]) -> None:
     item_text = Values(lambda query: query(tx), run.family, frozen=False).item_texts(visit.items)
     rows = []
     for held in branches:
-        child = earlier.get(held.branch)
+        child, attempts = earlier.get(held.branch), 1
         if child and _can_resume(turn, child):
-            tx.send(Notice.RETRY, run.id, child.id)
-            turn.effects.addressees.append(child.id)
+            # One that is on its way out only finishes that. The branch's attempt will be the child after it.
+            attempts = int(_may_succeed(child))
+            turn.tell_child(child, Notice.RETRY)
         else:
             state = visit.state
             if visit.items is not None:
@@ -37,21 +38,30 @@ def start_children(turn: Turn, work: Child, branches: Sequence[Held]) -> None:
                 tx.add_pages(run.family, pages)
                 state = state | {"item": item, "index": str(held.branch)}
             child = _start_child(turn, work, held.branch, state, _key_for(turn, held.branch, child))
-        rows.append(BranchRow(index=held.branch, status=BranchStatus.RUNNING, attempts=1, child_id=child.id))
+        rows.append(BranchRow(index=held.branch, status=BranchStatus.RUNNING, attempts=attempts, child_id=child.id))
     tx.put_branches(visit, rows)
     visit.places += len(rows)
 
 
 def _can_resume(turn: Turn, child: Run) -> bool:
-    fully_undone = child.journey.undone and child.visit == child.journey.stopped_at
-    return child.parent_id == turn.run.id and child.status is not RunStatus.CANCELLED and not fully_undone
+    """If it cannot, a retry starts another child in its place."""
+    is_called_off = child.status.finished and not (_may_succeed(child) or itinerary.cleanup_failed(child))
+    return child.parent_id == turn.run.id and not is_called_off
+
+
+def _may_succeed(child: Run) -> bool:
+    return child.status is RunStatus.COMPLETED or (itinerary.may_go_on(child) and not itinerary.cleanup_failed(child))
+
+
+def _was_undone(child: Run) -> bool:
+    return child.journey.undone or child.journey.undone_below
 
 
 def _key_for(turn: Turn, index: int, earlier: Run | None) -> str:
     if earlier is None:
         return turn.visit.branch_key(index)
     # With the old keys, a provider would take work that has been undone for work that is already done.
-    return uuid4().hex if earlier.journey.undone else earlier.key
+    return uuid4().hex if _was_undone(earlier) else earlier.key
 
 
 def _start_child(turn: Turn, work: Child, index: int, state: Refs, key: str) -> Run:
@@ -91,31 +101,59 @@ def _obey(turn: Turn, notice: Notice) -> None:
         if not control.retry_obstacle(turn.run, turn.visit):
             control.retry(turn)
     else:
-        {Notice.CANCEL: control.cancel, Notice.PAUSE: control.pause, Notice.RESUME: control.resume}[notice](turn)
+        {Notice.CANCEL: _give_up, Notice.PAUSE: control.pause, Notice.RESUME: control.resume}[notice](turn)
     # The parent ignores a child that has unread letters, so it must hear the outcome again.
     if turn.run.status.finished:
         turn.tell_parent()
     advance(turn)
 
 
+def _give_up(turn: Turn) -> None:
+    run = turn.run
+    if run.status is RunStatus.COMPLETED:
+        # It will be in no aggregate, so nothing else could undo it.
+        if run.journey.undo and not _is_awaited(turn):
+            stopping.stop(turn, RunStatus.CANCELLED, stopping.CANCELLED_CAUSE)
+    elif not control.cancel(turn):
+        # It is already on its way out, and the parent may be waiting for it to get there.
+        control.resume(turn)
+
+
+def _is_awaited(turn: Turn) -> bool:
+    """Whether the parent has yet to count this run. It counts none that has unread letters, so this needs no lock."""
+    run = turn.run
+    visit = turn.tx.visit(run.parent_id or 0, run.parent_visit or 0)
+    rows = turn.tx.branches(visit, None, run.parent_index or 0, 1) if visit else []
+    return any(row.child_id == run.id and row.status is BranchStatus.RUNNING for row in rows)
+
+
 def _count_children(turn: Turn, children: Sequence[Run]) -> None:
+    if any(map(_was_undone, children)):
+        turn.remember(undone_below=True)
     for number in {child.parent_visit for child in children if child.parent_visit}:
         visit = turn.visit_number(number)
         own = [child for child in children if child.parent_visit == number]
         rows = turn.tx.branches_at(visit, [child.parent_index or 0 for child in own])
-        awaited = {row.child_id for row in rows if row.status is BranchStatus.RUNNING}
+        awaited = {row.child_id: row for row in rows if row.status is BranchStatus.RUNNING}
         tally = Tally(turn, visit)
         for child in own:
-            if child.id in awaited:
+            if row := awaited.get(child.id):
                 visit.places -= 1
-                _count_child(tally, Held(child.parent_index or 0, has_row=True), child)
+                unfinished = visit.unfinished
+                _count_child(tally, row, child)
+                is_left_out = visit.unfinished == unfinished
+                if is_left_out and (child.journey.undo or control.can_cancel(child)):
+                    turn.tell_child(child, Notice.CANCEL)
         tally.save()
 
 
-def _count_child(tally: Tally, held: Held, child: Run) -> None:
+def _count_child(tally: Tally, row: BranchRow, child: Run) -> None:
+    held = Held(row.index, has_row=True)
     if child.status is RunStatus.COMPLETED:
         writes = {key: child.state[key] for key in child.journey.written}
         tally.succeed(held, Succeeded(held.branch, writes_to_output(writes)))
+    elif not row.attempts and not itinerary.cleanup_failed(child):
+        tally.hand_back(held)
     elif child.status is RunStatus.FAILED:
         tally.fail(held, Failure("WorkflowFailed", f"Run {child.id} failed. {child.error}"))
     else:

@@ -1,5 +1,6 @@
 """What an operator, or a parent run, can do to a run."""
 
+from .. import itinerary
 from ..errors import InvalidTransition
 from ..records import Notice, Run, RunStatus, StepStatus, Track, Visit
 from ..steps import Wait
@@ -19,23 +20,39 @@ def retry_obstacle(run: Run, visit: Visit) -> str | None:
 
 
 def retry(turn: Turn) -> None:
-    run, visit = turn.run, turn.visit
-    if obstacle := retry_obstacle(run, visit):
+    run = turn.run
+    if obstacle := retry_obstacle(run, turn.visit):
         raise InvalidTransition(obstacle)
+    resume_failed = _retry_cleanup if itinerary.cleanup_failed(run) else _retry_step
     run.status, run.finished_at = RunStatus.RUNNING, None
     turn.mark_unreported()
-    if visit.track is Track.MAIN:
-        run.error, run.state = None, visit.state
-        turn.remember(ending=None, cause=None, stopped_at=None, cleanup=None, cleanup_writes={})
-        _start_clock(turn)
-    else:
-        run.error = run.journey.cause if run.journey.ending is RunStatus.FAILED else None
+    resume_failed(turn)
+
+
+def _retry_step(turn: Turn) -> None:
+    run, visit = turn.run, turn.visit
+    run.error, run.state = None, visit.state
+    turn.remember(ending=None, cause=None, stopped_at=None, cleanup=None)
+    _start_clock(turn)
     if not visit.opened or (visit.failed and isinstance(turn.node.work(0), Wait)):
         enter_step(turn, visit.position)
-        return
+    else:
+        _reopen(visit)
+
+
+def _retry_cleanup(turn: Turn) -> None:
+    run = turn.run
+    run.error = run.journey.cause if run.journey.ending is RunStatus.FAILED else None
+    if turn.visit.track is Track.MAIN:
+        for child in stopping.children_whose_cleanup_failed(turn):
+            turn.tell_child(child, Notice.RETRY)
+    else:
+        _reopen(turn.visit)
+
+
+def _reopen(visit: Visit) -> None:
     visit.status, visit.finished_at, visit.reviving = StepStatus.OPEN, None, True
     visit.missing_since = visit.quiet_until = None
-    turn.tell_children(Notice.RESUME)
 
 
 def begin(turn: Turn, failures_of: Visit | None = None) -> None:
@@ -52,9 +69,7 @@ def _start_clock(turn: Turn) -> None:
 
 
 def can_cancel(run: Run) -> bool:
-    journey = run.journey
-    settled = run.status is RunStatus.COMPLETED or journey.ending is RunStatus.CANCELLED
-    return not (settled or journey.undone or journey.cancel_next)
+    return itinerary.may_go_on(run)
 
 
 def cancel(turn: Turn) -> bool:

@@ -1,27 +1,44 @@
 """How a run fails or is cancelled: stop the step, wait for what runs, undo, call the hooks, finish."""
 
+from collections.abc import Iterator
+
 from .. import itinerary
 from ..completion import Verdict
-from ..records import BranchStatus, Notice, RunStatus, StepStatus, Track
+from ..records import BranchStatus, Notice, Run, RunStatus, StepStatus, Track
+from ..steps import Child
 from .turn import Turn
 from .visits import finish, merge_writes, open_visit
 
 CANCELLED_CAUSE = "The run was cancelled."
 MISSING_HANDLER_SECONDS: float = 300
+_CHILDREN_PER_READ = 1000
 
 
 def stop(turn: Turn, ending: RunStatus, cause: str) -> None:
     """Start no more branches of the current main step. Running ones are still counted when they report."""
     run, visit = turn.run, turn.visit
     cancelling = ending is RunStatus.CANCELLED
-    _halt_visit(turn, StepStatus.CANCELLED if cancelling else StepStatus.FAILED)
+    if visit.status is not StepStatus.SUCCEEDED:  # as it is in a child that completed too late to count
+        _halt_visit(turn, StepStatus.CANCELLED if cancelling else StepStatus.FAILED)
+        run.state = run.state | turn.node.interim(visit)
+    if cancelling or itinerary.undoes_work(turn.definition, ending):
+        _cancel_children(turn)
+    elif run.status is RunStatus.PAUSED:
+        # A failed run cannot be resumed, so its children would stay paused for ever.
+        turn.tell_children(Notice.RESUME)
     run.status, run.finished_at = RunStatus.RUNNING, None
     run.error = None if cancelling else cause
-    run.state = run.state | turn.node.interim(visit)
     turn.remember(ending=ending, cause=cause, stopped_at=visit.number, cleanup=None, cancel_next=False)
-    if cancelling or itinerary.undoes_work(turn.definition, ending):
-        # A failed child may have done steps that it can undo.
-        turn.tell_children(Notice.CANCEL, (BranchStatus.RUNNING, BranchStatus.FAILED, BranchStatus.PENDING))
+
+
+def _cancel_children(turn: Turn) -> None:
+    """Failed ones too, also where an earlier step tolerated them: they may have done steps that they can undo."""
+    if not turn.definition.children:
+        return
+    for visit in turn.tx.visits(turn.run.id):
+        if visit.number != turn.visit.number and visit.failed and isinstance(turn.node_of(visit).work(0), Child):
+            turn.tx.send_to_children(Notice.CANCEL, visit, [BranchStatus.FAILED])
+    turn.tell_children(Notice.CANCEL, (BranchStatus.RUNNING, BranchStatus.FAILED, BranchStatus.PENDING))
 
 
 def _halt_visit(turn: Turn, status: StepStatus) -> None:
@@ -63,12 +80,24 @@ def begin_cleanup(turn: Turn) -> bool:
     if itinerary.undoes_work(turn.definition, run.journey.ending):
         if visit.places or turn.tx.has_work_under_way(run.id):
             return False
-        if node.undo and node.left_a_mark(visit):
+        if child := next(children_whose_cleanup_failed(turn), None):
+            # As with a compensation of its own, the rest waits for a retry.
+            run.error = f"{run.journey.cause}\nChild run {child.id} could not be undone. {child.error}"
+            finish(turn, RunStatus.FAILED)
+            return True
+        if node.undo and visit.status is not StepStatus.SUCCEEDED and node.left_a_mark(visit):
             verdict = node.rule.decide(visit.total, visit.succeeded, visit.failed)
             merge_writes(turn, settled=verdict is Verdict.SUCCEEDED)
     run.journey = itinerary.plan_cleanup(run.journey, turn.definition)
     continue_cleanup(turn)
     return True
+
+
+def children_whose_cleanup_failed(turn: Turn) -> Iterator[Run]:
+    after = 0
+    while turn.definition.children and (failed := turn.tx.failed_children(turn.run.id, after, _CHILDREN_PER_READ)):
+        yield from filter(itinerary.cleanup_failed, failed)
+        after = failed[-1].id
 
 
 def continue_cleanup(turn: Turn) -> None:
@@ -78,9 +107,9 @@ def continue_cleanup(turn: Turn) -> None:
         turn.remember(cleanup=journey.cleanup[1:])
         state = run.state
         if following.undoes is not None:
-            # A later step or pass may have overwritten the very keys that say what to undo.
+            # A later step, pass or compensation may have overwritten the very keys that say what to undo.
             done = turn.visit_number(following.undoes)
-            state = state | done.state | (done.writes or {}) | journey.cleanup_writes
+            state = state | done.state | (done.writes or {})
         open_visit(turn, following.track, following.position, state)
         return
     assert journey.stopped_at is not None and journey.ending is not None

@@ -80,6 +80,10 @@ class Turn:
             self.tx.send(Notice.FINISHED, self.run.id, self.run.parent_id)
             self.effects.addressees.append(self.run.parent_id)
 
+    def tell_child(self, child: Run, notice: Notice) -> None:
+        self.tx.send(notice, self.run.id, child.id)
+        self.effects.addressees.append(child.id)
+
     def tell_children(self, notice: Notice, statuses: Collection[BranchStatus] = (BranchStatus.RUNNING,)) -> None:
         if self.definition.children:
             self.tx.send_to_children(notice, self.visit, statuses)

@@ -80,7 +80,8 @@ def close_visit(turn: Turn) -> Ref | None:
     visit.status, visit.finished_at = StepStatus.SUCCEEDED, turn.now
     if visit.unfinished:
         turn.revoke_messages()
-        turn.tell_children(Notice.CANCEL)
+        # A queued branch has a child if a retry has yet to resume it.
+        turn.tell_children(Notice.CANCEL, (BranchStatus.RUNNING, BranchStatus.PENDING))
         if visit.queued:
             turn.tx.supersede_queued(visit)
     visit.messages, visit.queued, visit.next_due = (), 0, None
@@ -103,8 +104,6 @@ def merge_writes(turn: Turn, *, settled: bool) -> Ref | None:
         run.journey = itinerary.after_visit(run.journey, turn.definition, visit)
         if run.parent_id:
             turn.remember(written=tuple(dict.fromkeys((*run.journey.written, *writes))))
-    else:
-        turn.remember(cleanup_writes=run.journey.cleanup_writes | writes)
     return jump
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from .. import codec
-from ..errors import InvalidTransition, UsageError, WaitOver
-from ..records import Failure, Held, Page, Ref, Refs, RunStatus, StepStatus, Succeeded
+from .. import codec, itinerary
+from ..errors import UsageError, WaitOver
+from ..records import Failure, Held, Page, Ref, Refs, StepStatus, Succeeded
 from ..refs import writes_to_output
 from ..steps import NEXT_STEP, Wait
 from .count import Tally
@@ -54,16 +54,16 @@ def deliver_signal(turn: Turn, signal: str, payload: Ref, pages: Sequence[Page],
     run = turn.run
     known = sorted({wait.signal for wait in turn.definition.waits if wait.signal})
     if signal not in known:
-        waits_for = f"It waits for: {', '.join(known)}." if known else "It has no wait_for_signal step."
-        raise UsageError(f"Run {run.id} ({run.name}) never waits for the signal {signal!r}. {waits_for}")
+        advice = f"It waits for: {', '.join(known)}." if known else "It has no wait_for_signal step."
+        if turn.definition.children:
+            advice += " A child's signal goes to the child: workflow_branches() gives its child_id."
+        raise UsageError(f"Run {run.id} ({run.name}) never waits for the signal {signal!r}. {advice}")
     wait = current_wait(turn)
     if wait and wait.signal == signal and token in (None, turn.visit.key):
         _end(turn, {wait.result_key: payload})
     elif token is not None:
         raise WaitOver(f"The wait of run {run.id} that this token belongs to is over.")
-    elif run.status is RunStatus.COMPLETED or run.journey.ending is RunStatus.CANCELLED or run.journey.undone:
-        raise InvalidTransition(f"Run {run.id} is {run.journey.ending or run.status}, so it takes no signal.")
-    elif signal in run.journey.signals:
+    elif signal in run.journey.signals or not itinerary.may_go_on(run):
         # Keeping it could let an answer to one round decide the next.
         return False
     else:
