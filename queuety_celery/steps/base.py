@@ -86,8 +86,9 @@ class Node:
         if returned is None:
             returned = {}
         if not isinstance(returned, Mapping):
+            kind = "list" if isinstance(returned, list) else type(returned).__name__
             raise InvalidOutput(
-                f"The handler returned a value of type {type(returned).__name__}. "
+                f"The handler returned a value of type {kind}. "
                 'Return a dict to merge into the state, such as {"result": value}, or None.'
             )
         jump = returned.get(NEXT_STEP)
