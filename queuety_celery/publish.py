@@ -91,10 +91,12 @@ class Broker:
         """How many messages wait in the route's queue, not counting those that workers have prefetched."""
 
         def count(producer: Any) -> int:
+            # On Redis declaring creates nothing, and a passive declare overlooks `global_keyprefix`.
+            passive = producer.connection.transport.driver_type != "redis"
             with producer.connection.channel() as channel:
                 try:
-                    return int(channel.queue_declare(queue_name(self._app, route), passive=True).message_count)
-                except ChannelError:  # Redis has no key for an empty queue
+                    return int(channel.queue_declare(queue_name(self._app, route), passive=passive).message_count)
+                except ChannelError:  # nothing has been sent to it since the broker lost it
                     return 0
 
         return self._connected(count)
@@ -121,8 +123,9 @@ class Broker:
             # An idle connection may have been dropped; only a new one shows that the broker is down.
             with contextlib.suppress(Exception):
                 return work(self._producer)
-            self._producer.connection.collect()
-            self._producer = None
+            broken, self._producer = self._producer, None
+            with contextlib.suppress(Exception):
+                broken.connection.collect()
         timeouts = dict.fromkeys(
             ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout"), _SOCKET_SECONDS
         )

@@ -10,11 +10,13 @@ import time
 from pathlib import Path
 from uuid import uuid4
 
-import kombu
 from celery import Celery, current_app
 from django.conf import settings as django_settings
 from django.db import connections
 from django.test import override_settings
+
+from queuety_celery.options import Options
+from queuety_celery.publish import Broker
 
 _CHECKOUT = Path(__file__).parent.parent
 
@@ -38,14 +40,14 @@ class Process:
         return self._log_path.read_text(errors="replace")
 
     def signal_all(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, number)
+        if self.popen.returncode is None:  # or the id may be another's by now
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
 
     def kill(self) -> None:
         """SIGKILL it and all its children."""
-        if self.popen.returncode is None:
-            self.signal_all(signal.SIGKILL)
-            self.popen.wait()
+        self.signal_all(signal.SIGKILL)
+        self.popen.wait()
 
     def shut_down(self, timeout: float = 30) -> None:
         """A warm shutdown."""
@@ -130,11 +132,8 @@ class Rig:
         return worker
 
     def queue_length(self, name: str = "default") -> int:
-        with self.app.connection_for_write() as connection:
-            try:
-                return connection.default_channel.queue_declare(self.queue(name), passive=True).message_count
-            except kombu.exceptions.ChannelError:
-                return 0
+        with Broker(self.app) as broker:
+            return broker.depth(Options(queue=self.queue(name)).route)
 
     def _delete_queues(self) -> None:
         with self.app.connection_for_write() as connection:
