@@ -1,15 +1,15 @@
 """Finding work that is due, lost or unannounced. Any number of sweepers may run at once."""
 
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from ..errors import DatabaseUnavailable, RunNotFound
 from ..host import get_host
 from ..publish import Broker
+from ..refs import digest
+from ..store import Transaction
 from .announce import resend
 from .core import Engine
 from .count import reap
@@ -30,9 +30,20 @@ class Swept:
     more: bool = False
 
 
-class _Probe(NamedTuple):
-    next_at: float
-    interval: float
+def _book_probe(tx: Transaction, route: str, now: float) -> bool:
+    """Whether a probe is due. Each waits as long again as the route's oldest run had when the last one went.
+
+    The time of the last is in the database, so that all sweepers share it and a short-lived one knows it.
+    """
+    oldest = [tx.run(run_id) for run_id in tx.stale_runs(route, now, 1)]
+    if not (oldest and oldest[0] and (since := oldest[0].stale_at)):
+        return False
+    budget = tx.lock_budget(digest("probe", route))
+    last = max(budget.next_start, since)
+    if now < last + min(max(last - since, _FIRST_PROBE_SECONDS), _LAST_PROBE_SECONDS):
+        return False
+    budget.next_start = now
+    return True
 
 
 class Sweeper:
@@ -40,7 +51,6 @@ class Sweeper:
         self._engine = engine
         self._store = engine.store
         self._broker = broker
-        self._probes: dict[str, _Probe] = {}
         self._broker_is_down = False
 
     def sweep(self) -> Swept:
@@ -69,14 +79,14 @@ class Sweeper:
         If the queue is empty, ours was lost or is in a busy worker's prefetch. If it is not, a probe joins it:
         whatever was sent before the probe and has not started when it does is not coming.
         """
-        routes = self._store.read(lambda reader: reader.stale_routes())
-        self._probes = {route: probe for route, probe in self._probes.items() if route in routes}
-        for route in routes:
+        for route in self._store.read(lambda reader: reader.stale_routes()):
             cutoff = self._store.read(lambda reader: reader.now())
             try:
                 is_empty = not self._broker.depth(route)
-                if not is_empty:
-                    self._probe(route, cutoff)
+                if not is_empty and self._store.write(partial(_book_probe, route=route, now=cutoff)):
+                    self._broker.probe(route, cutoff)
+            except DatabaseUnavailable:
+                raise
             except Exception as error:
                 if not self._broker_is_down:
                     logger.warning("Could not check a queue (%r). Waiting runs will be announced later.", error)
@@ -91,14 +101,6 @@ class Sweeper:
         resent = sum(self._try(run_id, partial(resend, route=route, cutoff=cutoff)) for run_id in stale)
         swept.resent += resent
         if resent and len(stale) == _CHUNK:
-            self._broker.probe(route, cutoff)
-
-    def _probe(self, route: str, cutoff: float) -> None:
-        now = time.monotonic()
-        probe = self._probes.setdefault(route, _Probe(now + _FIRST_PROBE_SECONDS, _FIRST_PROBE_SECONDS))
-        if probe.next_at <= now:
-            interval = min(probe.interval * 2, _LAST_PROBE_SECONDS)
-            self._probes[route] = _Probe(now + interval, interval)
             self._broker.probe(route, cutoff)
 
     def _try(self, run_id: int, action: Callable[[Turn], bool]) -> bool:
