@@ -9,12 +9,20 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import billiard.common
+
 logger = logging.getLogger("queuety")
 
 
 def is_green() -> bool:
     monkey = sys.modules.get("gevent.monkey")
     return monkey is not None and bool(monkey.is_module_patched("threading"))
+
+
+def is_exiting() -> bool:
+    """Whether this pool process has been told to end, as at a hard time limit. It may be killed at any moment."""
+    # Only recent versions of billiard have a public name for this.
+    return bool(billiard.common._should_have_exited[0])
 
 
 def _original(name: str) -> Any:

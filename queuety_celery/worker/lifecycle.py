@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+import time
 from typing import IO, Any
 
 from celery import bootsteps, signals
@@ -11,11 +12,14 @@ from celery.worker import state as worker_state
 from celery.worker.control import control_command
 from celery.worker.request import Request
 
+from .. import native
 from ..host import get_host
 from ..publish import REVOKE_COMMAND, celery_app
 from .process import holder_name, this_process
 
 logger = logging.getLogger("queuety")
+
+_LAST_SWEEP_SECONDS = 1
 
 
 class _Election:
@@ -71,6 +75,18 @@ def _add_bootstep(sender: Any, **_: Any) -> None:
 def _start_in_pool_process(**_: Any) -> None:
     if os.getpid() != _election.parent:  # the solo pool sends this signal too
         this_process(celery_app()).start_sweeping(_election.is_won)
+
+
+@signals.worker_process_shutdown.connect
+def _sweep_before_leaving(**_: Any) -> None:
+    """With `max_tasks_per_child` and quick tasks, no process may live long enough to finish a sweep otherwise."""
+    if _election.ballot is None or native.is_exiting() or not _election.is_won():
+        return
+    # The file's time is that of the last such sweep, so that most processes can leave at once.
+    ballot = _election.ballot.fileno()
+    if abs(time.time() - os.fstat(ballot).st_mtime) >= get_host().settings.sweep_seconds:
+        this_process(celery_app()).sweep_now(_LAST_SWEEP_SECONDS)
+        os.utime(ballot)
 
 
 @control_command(name=REVOKE_COMMAND, visible=False)

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 
+from .. import native
 from ..engine.claim import Ask, Grant
 from ..engine.core import Engine, Exchange
 from ..records import MissingHandler, Report
@@ -13,7 +14,6 @@ from .station import Station
 
 # After this long a slot goes back to Celery, so that other tasks and a shutdown get their turn.
 SLICE_SECONDS = 0.25
-_FIRST_LATENESS = 0.025
 
 
 class Line:
@@ -23,8 +23,6 @@ class Line:
         self.slice_seconds = time_limit if station.inline else SLICE_SECONDS
         self.time_limit = time_limit
         self.closed = False
-        # How late a rate-limited branch may start. Later, it could crowd the next one, and is handed back.
-        self.lateness = _FIRST_LATENESS
         self._run_id = run_id
         self._route = route
         self._task_id = task_id
@@ -33,7 +31,9 @@ class Line:
 
     @property
     def wants_more(self) -> bool:
-        return not self.closed and time.monotonic() < self.started + min(self.slice_seconds, self.time_limit / 2)
+        if self.closed or native.is_exiting():
+            return False
+        return time.monotonic() < self.started + min(self.slice_seconds, self.time_limit / 2)
 
     def open(self) -> Hand | None:
         return self.exchange([], ask=self._ask(None), message_id=self._task_id)

@@ -26,6 +26,9 @@ from .station import Station
 logger = logging.getLogger("queuety")
 
 _IDLE_CONNECTION_SECONDS = 30
+# A slow rate limit needs its alarms too, or every one of its starts would be late.
+_ALARM_HORIZON_SECONDS = 30
+_MAX_DISTANT_ALARMS = 200
 
 
 def holder_name(pid: int) -> str:
@@ -42,12 +45,15 @@ class _Duty:
         self._is_chosen = is_chosen
         self._complaint: type[Exception] | None = None
         self.loop = native.Loop(name, self._tick)
+        self.round_done = native.Bell()
 
     def _tick(self) -> float:
         self._app.set_current()
+        if not self._is_chosen():
+            return get_host().settings.sweep_seconds
         more = False
         try:
-            more = self._is_chosen() and self._work()
+            more = self._work()
             self._complaint = None
         except Exception as error:
             if type(error) is not self._complaint:  # once for each outage, not once a second
@@ -57,6 +63,7 @@ class _Duty:
             get_host().close_thread()
         if not more:
             get_host().close_thread()
+        self.round_done.ring()
         return 0 if more else get_host().settings.sweep_seconds
 
 
@@ -97,6 +104,15 @@ class Process:
             duty.loop.wake()
         self._chores.wake()
 
+    def sweep_now(self, seconds: float) -> None:
+        """Have each duty finish a round, waiting no longer than this."""
+        deadline = time.monotonic() + seconds
+        for duty in self._duties:
+            duty.round_done.wait(0)
+            duty.loop.wake()
+        for duty in self._duties:
+            duty.round_done.wait(deadline - time.monotonic())
+
     def stop_sweeping(self) -> None:
         for duty in self._duties:
             duty.loop.stop()
@@ -104,9 +120,9 @@ class Process:
     def _deliver(self, effects: Effects) -> None:
         publish(effects)
         # The sweeper would find these too, but up to a sweep late.
-        horizon = 2 * get_host().settings.sweep_seconds
+        imminent = 2 * get_host().settings.sweep_seconds
         for run_id, seconds in effects.alarms.items():
-            if seconds < horizon:
+            if seconds < imminent or (seconds < _ALARM_HORIZON_SECONDS and len(self._alarms) < _MAX_DISTANT_ALARMS):
                 self._alarms[run_id] = time.monotonic() + seconds
                 self._chores.wake()
 
@@ -133,7 +149,7 @@ class Process:
         get_host().close_thread()
         get_host().close_idle(_IDLE_CONNECTION_SECONDS)
         now = time.monotonic()
-        return min(self._alarms.copy().values(), default=now + _IDLE_CONNECTION_SECONDS / 2) - now
+        return min([*self._alarms.copy().values(), now + _IDLE_CONNECTION_SECONDS / 2]) - now
 
 
 _processes: dict[tuple[int, Celery], Process] = {}

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 
+from .. import native
 from ..errors import RunNotFound
 from ..records import MissingHandler, RunStatus, Standing, StepStatus
 from .batch import Batch
@@ -43,6 +44,8 @@ def work(station: Station, run_id: int, route: str | None, task_id: str, time_li
         line.hang_up()
     if job and job.fatal:
         raise job.fatal
+    if native.is_exiting():  # a handler has caught the exception that was to end this process
+        raise SystemExit(1)
     return found_work
 
 
