@@ -40,8 +40,8 @@ def _is_sound(connection: BaseDatabaseWrapper, seconds: float) -> bool:
 
 
 def _discard(connection: BaseDatabaseWrapper) -> None:
-    # Inside an atomic block Django would refuse to reconnect.
-    connection.in_atomic_block = connection.needs_rollback = False
+    # Inside an atomic block, or after a close within one, Django would refuse to reconnect.
+    connection.in_atomic_block = connection.needs_rollback = connection.closed_in_transaction = False
     with contextlib.suppress(db.Error):
         connection.close()
 

@@ -111,18 +111,19 @@ class SharedStore(_Limits):
 
     def write(self, work: Callable[[Transaction], T], after_commit: Callable[[T], None] | None = None) -> T:
         connection = connections[database_alias()]
+        is_outermost = not self.in_transaction()
 
         def attempt() -> T:
             with translated_errors(connection), write_transaction(connection), connection.cursor() as cursor:
                 session = _session(connection, cursor)
-                if self._commits_at_once:
+                if is_outermost or self._commits_at_once:
                     _limit_idle_time(session)
                 result = _run(session, work)
                 session.flush()
             return result
 
         # A deadlock takes the caller's transaction with it, so only the caller can try again.
-        if not self.in_transaction():
+        if is_outermost:
             result = _retrying_conflicts(attempt)
             if after_commit:
                 after_commit(result)
