@@ -1,0 +1,183 @@
+"""Reading one visit's branches: a page of them, and their failures by error type."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import islice
+from typing import NamedTuple
+
+from django.db.models import Max, QuerySet, TextField
+from django.db.models.functions import Right
+
+from queuety_celery.inspection import branch_rows, moment
+from queuety_celery.records import BranchRow, BranchStatus, StepStatus, Visit
+from queuety_celery.steps import Call
+
+from ..models import Branch, FailedAttempt
+from ..store.stores import database_alias
+from .excerpts import start_of
+from .masking import BranchKeys
+from .previews import Preview
+from .subject import Subject
+
+PAGE_SIZE = 50
+# No index holds error types, so only this many failures are looked through at a time.
+FAILURES_EXAMINED = 10_000
+_ERROR_TYPES_SHOWN = 6
+_EXAMPLES_SHOWN = 3
+_TRACEBACK_END = 6000
+_PLAIN_COLUMNS = ("id", "index", "attempts", "deferrals", "task_id", "child_id", "error_type", "error_message")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShownBranch:
+    row: BranchRow
+    item: Preview | None
+    handler: str | None  # in place of an item, for a branch of parallel()
+    output: Preview | None
+    details: Preview | None
+    traceback: str
+    due_at: datetime | None
+
+
+class BranchPage(NamedTuple):
+    branches: list[ShownBranch]
+    next_start: int | None
+
+
+class FailureGroup(NamedTuple):
+    error_type: str
+    size: int
+    examples: list[ShownBranch]
+
+    @property
+    def unshown(self) -> int:
+        return self.size - len(self.examples)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failures:
+    status: BranchStatus  # failed, or pending for those that have attempts left
+    groups: list[FailureGroup]
+    other_types: int
+    examined: int | None  # if that was not all of them
+
+
+def _stored(visit: Visit, status: BranchStatus | None = None) -> QuerySet[Branch]:
+    rows = Branch.objects.using(database_alias()).filter(run_id=visit.run_id, visit=visit.number).order_by("index")
+    if status is None:
+        return rows
+    # Only a pending branch has a due time. Saying so lets the status index give the order.
+    return rows.filter(status=status) if status is BranchStatus.PENDING else rows.filter(status=status, due_at=0)
+
+
+def _cut_rows(rows: QuerySet[Branch], limit: int) -> Iterator[BranchRow]:
+    columns = rows.values_list("status", "due_at", start_of("output"), start_of("details"), *_PLAIN_COLUMNS)
+    for status, due_at, output, details, *plain in columns[:limit]:
+        yield BranchRow(
+            status=BranchStatus(status),
+            due_at=due_at.timestamp(),
+            output=output,
+            details=details,
+            **dict(zip(_PLAIN_COLUMNS, plain, strict=True)),
+        )
+
+
+def _first_rows(visit: Visit, status: BranchStatus | None, start: int, limit: int) -> list[BranchRow]:
+    def read_stored(visit: Visit, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
+        return _cut_rows(_stored(visit, status).filter(index__gte=start), limit)
+
+    return list(islice(branch_rows(visit, status, start, read_stored), limit))
+
+
+def _rows_at(visit: Visit, indexes: Sequence[int]) -> list[BranchRow]:
+    return list(_cut_rows(_stored(visit).filter(index__in=indexes), len(indexes)))
+
+
+def failed_attempts(visit: Visit) -> QuerySet[FailedAttempt]:
+    return FailedAttempt.objects.using(database_alias()).filter(run_id=visit.run_id, visit=visit.number)
+
+
+def _latest_tracebacks(visit: Visit, indexes: Sequence[int]) -> dict[int, str]:
+    attempts = failed_attempts(visit).filter(index__in=indexes)
+    latest = [pk for _, pk in attempts.values_list("index").annotate(Max("id"))]
+    ends = attempts.filter(id__in=latest).values_list(
+        "index", Right("traceback", _TRACEBACK_END + 1, output_field=TextField())
+    )
+    return {index: f"…{text[1:]}" if len(text) > _TRACEBACK_END else text for index, text in ends}
+
+
+def _shown(subject: Subject, visit: Visit, rows: Sequence[BranchRow]) -> list[ShownBranch]:
+    node, previews = subject.node(visit), subject.previews
+    keys = BranchKeys.of(node)
+    item_key = subject.masking_key(keys.item)
+    tracebacks = _latest_tracebacks(visit, [row.index for row in rows if row.error_type])
+    return [
+        ShownBranch(
+            row=row,
+            item=None if visit.items is None else previews.item(visit.items, row.index, item_key),
+            handler=work.handler.name if isinstance(work := node.work(row.index), Call) else None,
+            output=None if row.output is None else previews.output(row.output, keys.output),
+            details=None if row.details is None else previews.value(row.details),
+            traceback=tracebacks.get(row.index, ""),
+            due_at=moment(row.due_at) if row.due_at and visit.status is StepStatus.OPEN else None,
+        )
+        for row in rows
+    ]
+
+
+def one_branch(subject: Subject, visit: Visit, index: int) -> ShownBranch | None:
+    rows = [row for row in _first_rows(visit, None, index, 1) if row.index == index]
+    return next(iter(_shown(subject, visit, rows)), None)
+
+
+def branch_page(subject: Subject, visit: Visit, status: BranchStatus | None, start: int) -> BranchPage:
+    rows = _first_rows(visit, status, start, PAGE_SIZE + 1)
+    return BranchPage(_shown(subject, visit, rows[:PAGE_SIZE]), rows[-1].index if len(rows) > PAGE_SIZE else None)
+
+
+def error_page(subject: Subject, visit: Visit, error_type: str, start: int) -> BranchPage:
+    """The failed branches of one error type. A page may be short and still have a next one."""
+    by_type, unexamined = _by_error_type(_stored(visit, BranchStatus.FAILED).filter(index__gte=start))
+    indexes = by_type.get(error_type, [])
+    next_start = indexes[PAGE_SIZE] if len(indexes) > PAGE_SIZE else unexamined
+    return BranchPage(_shown(subject, visit, _rows_at(visit, indexes[:PAGE_SIZE])), next_start)
+
+
+def _by_error_type(rows: QuerySet[Branch]) -> tuple[dict[str, list[int]], int | None]:
+    """The indexes of the first rows by error type, and the index of the first row that was left out."""
+    examined = list(rows.values_list("index", "error_type")[: FAILURES_EXAMINED + 1])
+    by_type = defaultdict(list)
+    for index, error_type in examined[:FAILURES_EXAMINED]:
+        if error_type:
+            by_type[error_type].append(index)
+    return by_type, examined[-1][0] if len(examined) > FAILURES_EXAMINED else None
+
+
+def failures(subject: Subject, visit: Visit) -> list[Failures]:
+    """The branches that are out of attempts, and then those that wait out a backoff."""
+    sources = {}
+    if visit.failed:
+        sources[BranchStatus.FAILED] = _stored(visit, BranchStatus.FAILED)
+    if visit.queued:
+        backing_off = _stored(visit, BranchStatus.PENDING).filter(due_at__gt=0)
+        sources[BranchStatus.PENDING] = backing_off.order_by("due_at", "index")
+    found = (_grouped(subject, visit, status, rows) for status, rows in sources.items())
+    return [one for one in found if one.groups]
+
+
+def _grouped(subject: Subject, visit: Visit, status: BranchStatus, rows: QuerySet[Branch]) -> Failures:
+    by_type, unexamined = _by_error_type(rows)
+    commonest = sorted(by_type, key=lambda error_type: -len(by_type[error_type]))[:_ERROR_TYPES_SHOWN]
+    wanted = [index for error_type in commonest for index in by_type[error_type][:_EXAMPLES_SHOWN]]
+    examples = _shown(subject, visit, _rows_at(visit, wanted))
+    return Failures(
+        status=status,
+        groups=[
+            FailureGroup(name, len(by_type[name]), [one for one in examples if one.row.error_type == name])
+            for name in commonest
+        ],
+        other_types=len(by_type) - len(commonest),
+        examined=None if unexamined is None else FAILURES_EXAMINED,
+    )

@@ -1,0 +1,99 @@
+"""Whole values as streamed JSON files. They are masked like the pages: no permission reveals a secret."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import islice, takewhile
+from typing import Any
+
+from django.http import StreamingHttpResponse
+from django.utils.http import content_disposition_header
+
+from queuety_celery import codec, refs
+from queuety_celery.inspection import branch_rows, values_of
+from queuety_celery.records import BranchRow, BranchStatus, Ref, Visit
+
+from .masking import BranchKeys, is_secret, masked
+from .subject import Subject
+
+_CHUNK_LENGTH = 64 * 1024
+
+
+def attachment(filename: str, pieces: Iterable[str]) -> StreamingHttpResponse:
+    headers = {
+        "Content-Disposition": content_disposition_header(True, f"{filename}.json"),
+        "X-Content-Type-Options": "nosniff",
+    }
+    return StreamingHttpResponse(_chunks(pieces), content_type="application/json", headers=headers)
+
+
+def _chunks(pieces: Iterable[str]) -> Iterator[str]:
+    chunk = ""
+    for piece in pieces:
+        chunk += piece
+        if len(chunk) >= _CHUNK_LENGTH:
+            yield chunk
+            chunk = ""
+    yield f"{chunk}\n"
+
+
+def _text(value: Any, key: str = "") -> str:
+    return codec.encode(masked(value, key), "value", sys.maxsize)
+
+
+def _array(texts: Iterable[str]) -> Iterator[str]:
+    yield "["
+    for position, text in enumerate(texts):
+        yield f"{',' if position else ''}\n{text}"
+    yield "\n]"
+
+
+def state_json(subject: Subject) -> Iterator[str]:
+    yield "{"
+    for position, (key, ref) in enumerate(subject.run.state.items()):
+        yield f"{',' if position else ''}\n{json.dumps(key)}: "
+        yield from value_json(subject, ref, subject.masking_key(key))
+    yield "\n}"
+
+
+def value_json(subject: Subject, ref: Ref, key: str = "") -> Iterable[str]:
+    """A for_each's results come as the list of its branches, which need not be in memory at once."""
+    values = values_of(subject.run, frozen=False)
+    if is_secret(key):
+        return [_text(None, key)]
+    if not isinstance(ref, str) and ref[0] == refs.AGGREGATE:
+        owner = Subject(ref[1])
+        return branches_json(owner, owner.visit(ref[2]), None)
+    if length := refs.list_length(ref):
+        element = values.item_texts(ref)
+        return _array(_text(codec.decode(element(index))) for index in range(length))
+    return [_text(values.load(ref))]
+
+
+def branches_json(subject: Subject, visit: Visit, status: BranchStatus | None) -> Iterator[str]:
+    return _array(_branch_texts(subject, visit, branch_rows(visit, status)))
+
+
+def branch_json(subject: Subject, visit: Visit, index: int) -> list[str]:
+    rows = takewhile(lambda row: row.index == index, islice(branch_rows(visit, None, index), 1))
+    return list(_branch_texts(subject, visit, rows))
+
+
+def _branch_texts(subject: Subject, visit: Visit, rows: Iterable[BranchRow]) -> Iterator[str]:
+    values = values_of(subject.run, frozen=False)
+    item_text = values.item_texts(visit.items)
+    keys = BranchKeys.of(subject.node(visit))
+    for row in rows:
+        # Each is encoded alone, since a value may already be nested as deep as the codec allows.
+        members = {
+            "index": str(row.index),
+            "status": json.dumps(row.status),
+            "attempts": str(row.attempts),
+            "item": _text(codec.decode(item_text(row.index)), subject.masking_key(keys.item)),
+            "output": "null" if row.output is None else _text(values.output(row.output), keys.output),
+            "error_type": json.dumps(row.error_type),
+            "error_message": json.dumps(row.error_message),
+            "details": _text(codec.decode(row.details or "null")),
+            "child_id": json.dumps(row.child_id),
+        }
+        yield "{" + ", ".join(f'"{name}": {text}' for name, text in members.items()) + "}"

@@ -1,0 +1,119 @@
+"""What an operator can do to a run: when it applies, what it will do, and doing it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from queuety_celery import api, itinerary
+from queuety_celery.engine.control import can_cancel, retry_obstacle
+from queuety_celery.records import RunStatus, Track, Visit
+from queuety_celery.steps import Reduce, Wait
+
+from ..templatetags.queuety_admin import counted
+from .subject import Subject
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    name: str
+    done: str
+    permission: str
+    statuses: tuple[RunStatus, ...]
+    perform: Callable[[int], bool]
+    # What it would do to a run with one of `statuses`, at its current visit; None if it does not apply after all.
+    forecast: Callable[[Subject, Visit], str | None]
+    irreversible: bool = False
+
+    def refusal(self, status: str) -> str:
+        if status in self.statuses:
+            return "already stopped, or being stopped"
+        *others, last = self.statuses
+        wanted = f"{', '.join(others)} or {last}" if others else last
+        return f"{status}, and only a {wanted} run can be {self.done}"
+
+
+def _retry(run_id: int) -> bool:
+    api.retry_workflow(run_id)
+    return True
+
+
+def _retry_forecast(subject: Subject, visit: Visit) -> str | None:
+    if retry_obstacle(subject.run, visit):
+        return None
+    sentences = [_retried_work(subject, visit)]
+    if subject.definition.deadline_seconds is not None and not itinerary.cleanup_failed(subject.run):
+        sentences.append("The deadline starts afresh.")
+    if subject.run.parent_id:
+        sentences.append("This retries only the child: retry its parent to carry the whole run on.")
+    return " ".join(sentences)
+
+
+def _retried_work(subject: Subject, visit: Visit) -> str:
+    node = subject.node(visit)
+    if itinerary.cleanup_failed(subject.run):
+        what = "its children's failed compensations and hooks" if visit.track is Track.MAIN else visit.name
+        return f"Re-runs {what}, then the rest of the cleanup."
+    if not visit.opened:
+        return f"Tries again to start {visit.name}, with the same state."
+    if isinstance(node.work(0), Wait):
+        return f"Waits again at {visit.name}."
+    if isinstance(node, Reduce):
+        return f"Re-runs only the reducer of {visit.name}; keeps the branches' results."
+    if not node.fans_out:
+        return f"Re-runs {visit.name}; keeps what earlier steps did."
+    kinds = {kind: count for kind, count in (("failed", visit.failed), ("unfinished", visit.unfinished)) if count}
+    which = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no"
+    branches = "branch" if visit.failed + visit.unfinished == 1 else "branches"
+    return f"Re-runs {which} {branches}; keeps {counted(visit.succeeded, 'result')}."
+
+
+def _cancel_forecast(subject: Subject, visit: Visit) -> str | None:
+    if not can_cancel(subject.run):
+        return None
+    definition = subject.definition
+    follows = {
+        "cancels its children": definition.children,
+        "runs its compensations": definition.compensates,
+        "calls its on_cancel hooks": definition.on_cancel,
+    }
+    effects = ["Ends the run for good", *(effect for effect, applies in follows.items() if applies)]
+    return f"{'; '.join(effects)}."
+
+
+OPERATIONS = {
+    operation.name: operation
+    for operation in (
+        Operation(
+            name="retry",
+            done="retried",
+            permission="retry",
+            statuses=(RunStatus.FAILED,),
+            perform=_retry,
+            forecast=_retry_forecast,
+        ),
+        Operation(
+            name="resume",
+            done="resumed",
+            permission="pause",
+            statuses=(RunStatus.PAUSED,),
+            perform=api.resume_workflow,
+            forecast=lambda subject, visit: f"Carries on at {visit.name}.",
+        ),
+        Operation(
+            name="pause",
+            done="paused",
+            permission="pause",
+            statuses=(RunStatus.RUNNING, RunStatus.WAITING),
+            perform=api.pause_workflow,
+            forecast=lambda subject, visit: "Starts nothing more until you resume; running branches finish.",
+        ),
+        Operation(
+            name="cancel",
+            done="cancelled",
+            permission="cancel",
+            statuses=(RunStatus.RUNNING, RunStatus.WAITING, RunStatus.PAUSED, RunStatus.FAILED),
+            perform=api.cancel_workflow,
+            forecast=_cancel_forecast,
+            irreversible=True,
+        ),
+    )
+}

@@ -1,0 +1,128 @@
+"""Values as a page shows them: masked, cut short, and all read in two queries at most."""
+
+import json
+import pprint
+from collections.abc import Callable
+from functools import cached_property
+
+from django.db.models import Case, F, Q, TextField, When
+from django.utils.text import Truncator
+
+from queuety_celery import refs
+from queuety_celery.records import Ref, Refs
+
+from ..models import Value
+from ..store.stores import database_alias
+from .excerpts import EXCERPT_LENGTH, Excerpt, closed, excerpt, start_of
+from .masking import is_secret, masked
+
+_LINE_LENGTH = 160
+_BLOCK_LINES = 12
+_GONE = Excerpt("(deleted)")
+
+
+class Preview:
+    def __init__(self, read: Callable[[], Excerpt], key: str) -> None:
+        self._read = read
+        self._key = key
+        self.secret = is_secret(key)
+
+    @cached_property
+    def _excerpt(self) -> Excerpt:
+        value, cut = Excerpt(None) if self.secret else self._read()
+        return Excerpt(masked(value, self._key), cut)
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        if self.secret:
+            return [self.line]
+        value = self._excerpt.value
+        # pprint would break a long text into quoted pieces.
+        text = repr(value) if isinstance(value, str | bytes) else pprint.pformat(value, compact=True, sort_dicts=False)
+        return text.split("\n")
+
+    @property
+    def line(self) -> str:
+        value = self._excerpt.value
+        return Truncator(value if self.secret else repr(value)).chars(_LINE_LENGTH)
+
+    @property
+    def block(self) -> str:
+        return "\n".join(self._lines[:_BLOCK_LINES]) + ("\n…" if self.cut else "")
+
+    @property
+    def cut(self) -> bool:
+        return self._excerpt.cut or len(self._lines) > _BLOCK_LINES
+
+
+class Previews:
+    """Previews of one family's values. Ask for all that a page needs before showing any: the first reads them all."""
+
+    def __init__(self, family: int) -> None:
+        self._pages = Value.objects.using(database_alias()).filter(run_id=family)
+        self._digests: set[str] = set()
+        self._elements: set[tuple[str, int]] = set()
+
+    def value(self, ref: Ref, key: str = "") -> Preview:
+        self._want(ref)
+        return Preview(lambda: self._start(ref), key)
+
+    def item(self, items: Ref, index: int, key: str) -> Preview:
+        if isinstance(items, str):
+            return self.value(refs.inline_elements(items)[index], key)
+        self._elements.add((items[1], index))
+        return Preview(lambda: self._element(items[1], index), key)
+
+    def output(self, start: str, key: str) -> Preview:
+        if not refs.holds_writes(start):
+            return self.value(start, key)
+        cut = len(start) > EXCERPT_LENGTH
+        # The last of a cut text's refs may be only part of one.
+        writes: Refs = (
+            dict(list(json.loads(closed(start[1:]) or "{}").items())[:-1]) if cut else refs.output_to_writes(start)
+        )
+        for ref in writes.values():
+            self._want(ref)
+
+        def read() -> Excerpt:
+            parts = {name: self._start(ref) for name, ref in writes.items()}
+            return Excerpt(
+                {name: part.value for name, part in parts.items()}, cut or any(p.cut for p in parts.values())
+            )
+
+        return Preview(read, key)
+
+    def _want(self, ref: Ref) -> None:
+        if not isinstance(ref, str) and ref[0] == refs.PAGES:
+            self._digests.add(ref[1])
+
+    def _start(self, ref: Ref) -> Excerpt:
+        if isinstance(ref, str):
+            return excerpt(ref)
+        if ref[0] == refs.AGGREGATE:
+            return Excerpt(f"(the results of a for_each of run #{ref[1]})", cut=True)
+        _, digest, length, _ = ref
+        if (text := self._starts.get(digest)) is None:
+            return _GONE
+        if length is None:
+            return excerpt(text)
+        elements, cut = excerpt(f"[{text}]")
+        return Excerpt(elements, cut or len(elements) < length)
+
+    def _element(self, digest: str, index: int) -> Excerpt:
+        for page_digest, first, texts in self._element_pages:
+            if page_digest == digest and 0 <= index - first < len(texts):
+                return excerpt(texts[index - first])
+        return _GONE
+
+    @cached_property
+    def _starts(self) -> dict[str, str]:
+        return dict(self._pages.filter(digest__in=self._digests, first=0).values_list("digest", start_of("text")))
+
+    @cached_property
+    def _element_pages(self) -> list[tuple[str, int, list[str]]]:
+        holding = [Q(digest=digest, first__lte=index, last__gte=index) for digest, index in self._elements]
+        # Only a page of one element can be large.
+        text = Case(When(first=F("last"), then=start_of("text")), default=F("text"), output_field=TextField())
+        pages = self._pages.filter(Q(*holding, _connector=Q.OR)).values_list("digest", "first", text)
+        return [(digest, first, text.split(refs.ELEMENT_BREAK)) for digest, first, text in pages]

@@ -1,0 +1,168 @@
+"""The admin of runs: its addresses, and the views behind them."""
+
+import json
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from django.contrib import messages
+from django.core.exceptions import PermissionDenied
+from django.db import connections, transaction
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http.response import HttpResponseBase
+from django.urls import URLPattern, path
+from django.utils.text import slugify
+from django.views.decorators.debug import sensitive_post_parameters
+from django.views.decorators.http import require_POST, require_safe
+
+from queuety_celery import api
+from queuety_celery.errors import QueuetyError, RunNotFound
+from queuety_celery.records import RunStatus
+
+from ..models import WorkflowRun
+from . import downloads
+from .base import id_in
+from .bulk import BulkActionsAdmin
+from .operations import OPERATIONS, Operation
+from .run_list import RunListAdmin
+from .run_page import ending_mark, key_handle, run_page, task_result_url
+from .step_pages import LARGEST_INDEX, BranchFilter, branch_page, step_page
+from .subject import Subject
+
+View = Callable[..., HttpResponseBase]
+_PERMISSIONS = ("retry", "cancel", "pause", "signal", "delete")
+
+
+class WorkflowRunAdmin(BulkActionsAdmin, RunListAdmin):
+    def get_urls(self) -> list[URLPattern]:
+        step, branch = "steps/<int:number>", "steps/<int:number>/branches/<int:index>"
+        pages: list[tuple[str, str, View]] = [
+            ("live", "live", self._live),
+            (step, "step", self._step),
+            (branch, "branch", self._branch),
+            ("state/download", "download_state", self._download_state),
+            ("state/<slug:handle>/download", "download_value", self._download_value),
+            ("context/download", "download_context", self._download_context),
+            (f"{step}/download", "download_step", self._download_step),
+            (f"{branch}/download", "download_branch", self._download_branch),
+        ]
+        buttons: list[tuple[str, str, View]] = [
+            *((name, each.permission, partial(self._operate, operation=each)) for name, each in OPERATIONS.items()),
+            ("retry_failed", "retry", self._retry_failed),
+            ("signal", "signal", self._signal),
+        ]
+        routes = [(route, name, require_safe(self._of_run(view, "view"))) for route, name, view in pages]
+        routes += [(name, name, require_POST(self._of_run(view, needs))) for name, needs, view in buttons]
+        urls = [
+            path(
+                f"<int:run_id>/{route}/",
+                self.admin_site.admin_view(sensitive_post_parameters("payload")(view)),
+                name=f"{self.opts.app_label}_{self.opts.model_name}_{name}",
+            )
+            for route, name, view in routes
+        ] + super().get_urls()
+        # Under ATOMIC_REQUESTS, a bulk action would hold the locks of all its runs at once, and deleting could
+        # not commit in chunks. Each change is a transaction of its own instead.
+        for url in urls:
+            for alias in connections:
+                url.callback = transaction.non_atomic_requests(alias)(url.callback)
+        return urls
+
+    def _of_run(self, view: View, permission: str) -> View:
+        """Gives `view` the run in place of its id, if this user may see it and has the permission."""
+
+        @wraps(view)
+        def checked(request: HttpRequest, run_id: int | str, **arguments: Any) -> HttpResponseBase:
+            run = self.visible_object(request, run_id)
+            if not self.may(request, permission, run):
+                raise PermissionDenied
+            try:
+                return view(request, run, **arguments)
+            except RunNotFound as error:
+                raise Http404(str(error)) from error
+
+        return checked
+
+    def change_view(self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None) -> Any:
+        if request.method == "POST":
+            raise PermissionDenied
+        return self._of_run(partial(self._run_page, **extra_context or {}), "view")(request, object_id)
+
+    def _run_page(self, request: HttpRequest, run: WorkflowRun, template: str = "run", **extra: Any) -> HttpResponse:
+        permissions = {permission for permission in _PERMISSIONS if self.may(request, permission, run)}
+        context = run_page(Subject(run.pk), permissions, until=id_in(request.GET.get("until", "")))
+        result_url = task_result_url(self.admin_site, request, run.task_id)
+        return self.render(request, template, **{"title": str(run), "task_result_url": result_url, **context, **extra})
+
+    def _live(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
+        return self._run_page(request, run, "run_regions")
+
+    def _step(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
+        return self.render(request, "step", **step_page(Subject(run.pk), number, request.GET))
+
+    def _branch(self, request: HttpRequest, run: WorkflowRun, number: int, index: int) -> HttpResponse:
+        return self.render(request, "branch", **branch_page(Subject(run.pk), number, index))
+
+    def _download_state(self, request: HttpRequest, run: WorkflowRun) -> HttpResponseBase:
+        return downloads.attachment(f"run-{run.pk}-state", downloads.state_json(Subject(run.pk)))
+
+    def _download_value(self, request: HttpRequest, run: WorkflowRun, handle: str) -> HttpResponseBase:
+        subject = Subject(run.pk)
+        for key, ref in subject.run.state.items():
+            if key_handle(key) == handle:
+                pieces = downloads.value_json(subject, ref, subject.masking_key(key))
+                return downloads.attachment(f"run-{run.pk}-{slugify(key[:80]) or 'value'}", pieces)
+        raise Http404("The run's state has no such key.")
+
+    def _download_context(self, request: HttpRequest, run: WorkflowRun) -> HttpResponseBase:
+        subject = Subject(run.pk)
+        return downloads.attachment(f"run-{run.pk}-context", downloads.value_json(subject, subject.run.context))
+
+    def _download_step(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponseBase:
+        subject, form = Subject(run.pk), BranchFilter(request.GET)
+        if not form.is_valid():
+            raise Http404("Branches have no such status.")
+        pieces = downloads.branches_json(subject, subject.visit(number), form.cleaned_data["status"])
+        return downloads.attachment(f"run-{run.pk}-step-{number}", pieces)
+
+    def _download_branch(self, request: HttpRequest, run: WorkflowRun, number: int, index: int) -> HttpResponseBase:
+        subject = Subject(run.pk)
+        if index > LARGEST_INDEX or not (pieces := downloads.branch_json(subject, subject.visit(number), index)):
+            raise Http404("The step has no such branch.")
+        return downloads.attachment(f"run-{run.pk}-step-{number}-branch-{index}", pieces)
+
+    def _operate(self, request: HttpRequest, run: WorkflowRun, operation: Operation) -> HttpResponse:
+        seen = request.POST.get("seen")
+        if seen and run.status == RunStatus.FAILED and seen != ending_mark(run.finished_at):
+            message = "Nothing was done: the run has been retried and has failed again since that page was shown."
+            self.message_user(request, message, messages.WARNING)
+        else:
+            self.apply(request, operation, [run])
+        return HttpResponseRedirect(self.run_url("change", run.pk))
+
+    def _retry_failed(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
+        try:
+            linked_id = api.retry_failed(run.pk, request.POST.get("step") or None)
+        except QueuetyError as error:
+            self.message_user(request, str(error), messages.WARNING)
+            return HttpResponseRedirect(self.run_url("change", run.pk))
+        self.log_change(request, run, f"Asked to retry its failed items; run #{linked_id} does so.")
+        self.message_user(request, f"This run retries the failed items of run #{run.pk}.", messages.SUCCESS)
+        return HttpResponseRedirect(self.run_url("change", linked_id))
+
+    def _signal(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
+        # A missing token is an empty one, which matches no wait: a form only ever answers the wait that it was for.
+        signal, token, text = (request.POST.get(name, "") for name in ("signal", "token", "payload"))
+        try:
+            payload = json.loads(text.strip() or "null")
+        except (ValueError, RecursionError) as error:
+            self.message_user(request, f"Nothing was sent: the payload is not JSON. {error}.", messages.ERROR)
+            return self._run_page(request, run, unsent={"token": token, "payload": text})
+        try:
+            api.signal_workflow(run.pk, signal, payload, token=token)
+        except QueuetyError as error:
+            self.message_user(request, f"Nothing was sent. {error}", messages.WARNING)
+        else:
+            self.log_change(request, run, f"Sent the signal {signal}.")
+            self.message_user(request, f"Sent the signal {signal}.", messages.SUCCESS)
+        return HttpResponseRedirect(self.run_url("change", run.pk))

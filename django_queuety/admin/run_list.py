@@ -1,0 +1,160 @@
+"""The list of runs: its columns, filters and search."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.admin.views.main import SEARCH_VAR, ChangeList
+from django.db.models import Exists, OuterRef, Q, QuerySet, Sum
+from django.db.models.functions import Substr
+from django.http import HttpRequest
+from django.utils.html import format_html
+
+from queuety_celery.inspection import unclaimed_queue
+
+from ..models import StepRun, WorkflowRun
+from ..store.stores import database_alias
+from ..templatetags import queuety_admin as show
+from .base import ReadOnlyAdmin, id_in
+
+Runs = QuerySet[WorkflowRun]
+_ERROR_LENGTH = 300
+
+
+class StartedFilter(admin.SimpleListFilter):
+    title = "start"
+    parameter_name = "started"
+    _SPANS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "week": timedelta(weeks=1)}
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(name, f"In the last {name}") for name in self._SPANS]
+
+    def queryset(self, request: HttpRequest, queryset: Runs) -> Runs:
+        span = self._SPANS.get(self.value() or "")
+        return queryset.filter(created_at__gte=datetime.now(UTC) - span) if span else queryset
+
+
+class FailuresFilter(admin.SimpleListFilter):
+    title = parameter_name = "failures"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [("any", "With failed branches")]
+
+    def queryset(self, request: HttpRequest, queryset: Runs) -> Runs:
+        failing = StepRun.objects.filter(run_id=OuterRef("pk"), failed__gt=0)
+        return queryset.filter(Exists(failing)) if self.value() else queryset
+
+
+class ChildrenFilter(admin.SimpleListFilter):
+    """Child runs are left out until they are asked for, by this filter, their parent or a search."""
+
+    title = "child runs"
+    parameter_name = "children"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [("hide", "Hidden"), ("show", "Shown"), ("only", "Only")]
+
+    def value(self) -> str:
+        asked_for = self.request.GET.get(SEARCH_VAR) or "parent" in self.request.GET
+        return super().value() or ("show" if asked_for else "hide")
+
+    def choices(self, changelist: ChangeList) -> Iterator[Any]:
+        _all, *choices = super().choices(changelist)
+        return iter(choices)
+
+    def queryset(self, request: HttpRequest, queryset: Runs) -> Runs:
+        return queryset if self.value() == "show" else queryset.filter(parent__isnull=self.value() != "only")
+
+
+class RunChangeList(ChangeList):
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        runs = list(self.result_list.annotate(error_start=Substr("error", 1, _ERROR_LENGTH)))
+        steps = StepRun.objects.using(database_alias())
+        wanted = [Q(run_id=run.pk, number__in={run.visit, run.fan_out_visit or run.visit}) for run in runs]
+        counters = steps.only("run_id", "number", "name", "status", "total", "succeeded", "failed", "places")
+        rows = counters.filter(Q(*wanted, _connector=Q.OR)) if runs else []
+        visits = {(step.run_id, step.number): step for step in rows}
+        failed = dict(steps.filter(run_id__in=[run.pk for run in runs]).values_list("run_id").annotate(Sum("failed")))
+        for run in runs:
+            run.current = visits.get((run.pk, run.visit))
+            run.fan_out = visits.get((run.pk, run.fan_out_visit))
+            run.failed_branches = failed.get(run.pk, 0)
+        self.result_list = runs
+
+
+class RunListAdmin(ReadOnlyAdmin):
+    list_display = ("workflow", "state_of_run", "step", "progress", "failures", "age")
+    list_display_links = None
+    list_filter = ("status", "name", StartedFilter, FailuresFilter, ChildrenFilter)
+    search_fields = ("name", "current_step", "error")
+    search_help_text = "A run's id or task id, or words from its workflow's name, its current step or its error."
+    text_lookups = ("status", "status__exact", "name", "started", "failures", "children")
+    id_lookups = ("parent", "parent_visit")
+
+    def get_queryset(self, request: HttpRequest) -> Runs:
+        runs: Runs = super().get_queryset(request)
+        return runs.using(database_alias()).filter(pruned=False).defer("state", "context", "journey", "error")
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return RunChangeList
+
+    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> Any:
+        parent = id_in(request.GET.get("parent", ""))
+        title = f"Child runs of #{parent}" if parent else "Workflow runs"
+        return super().changelist_view(request, {"title": title, "parent_id": parent, **(extra_context or {})})
+
+    def get_search_results(self, request: HttpRequest, queryset: Runs, search_term: str) -> tuple[Runs, bool]:
+        if run_id := id_in(search_term):
+            return queryset.filter(pk=run_id), False
+        if not search_term:
+            return queryset, False
+        by_words, _ = super().get_search_results(request, queryset, search_term)
+        return by_words | queryset.filter(task_id=search_term.strip()), False
+
+    @admin.display(ordering="name")
+    def workflow(self, run: WorkflowRun) -> str:
+        origin = ""
+        if relative := run.parent_id or run.source_id:
+            origin = format_html(", {} {}", "child of" if run.parent_id else "linked to", self.run_link(relative))
+        return format_html(
+            '<a class="q-name" href="{}">{}</a> <div class="q-aside">#{}{}</div>',
+            *(self.run_url("change", run.pk), run.name, run.pk, origin),
+        )
+
+    @admin.display(description="status", ordering="status")
+    def state_of_run(self, run: WorkflowRun) -> str:
+        return show.badge(run.status)
+
+    @admin.display(description="current step")
+    def step(self, run: Any) -> str:
+        if run.error_start:
+            # The step's name is on the line above.
+            error = run.error_start.removeprefix(f"Step {run.current_step!r} failed: ")
+            aside = format_html('<div class="q-aside q-one-line" title="{0}">{0}</div>', error)
+        elif run.current and (queue := unclaimed_queue(run.route, run.current.places)):
+            aside = format_html('<div class="q-aside q-attention">no worker yet on queue {}</div>', queue)
+        else:
+            return str(run.current_step)
+        return format_html("{} {}", run.current_step, aside)
+
+    @admin.display
+    def progress(self, run: Any) -> str | None:
+        if not (step := run.fan_out):
+            return None
+        return format_html(
+            '{}<div class="q-aside" title="Branches of {} that have succeeded">{} of {}</div>',
+            *(show.progress_bar(step), step.name, show.number(step.succeeded), show.number(step.total)),
+        )
+
+    @admin.display(description="failed")
+    def failures(self, run: Any) -> str:
+        style = "q-failure-count" if run.failed_branches else "q-quiet"
+        return format_html('<span class="{}">{}</span>', style, show.number(run.failed_branches))
+
+    @admin.display(description="started", ordering="id")
+    def age(self, run: WorkflowRun) -> str:
+        span = show.duration((run.finished_at or datetime.now(UTC)) - run.created_at)
+        duration = f"took {span}" if run.finished_at else f"{span} so far"
+        return format_html('{} <div class="q-aside">{}</div>', show.relative(run.created_at), duration)

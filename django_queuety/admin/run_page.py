@@ -1,0 +1,138 @@
+"""What a run's page shows, besides its timeline."""
+
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from django.apps import apps
+from django.contrib.admin import AdminSite
+from django.db import router
+from django.http import HttpRequest
+from django.template.defaultfilters import filesizeformat
+from django.urls import reverse
+
+from queuety_celery import refs
+from queuety_celery.completion import ForEachMode
+from queuety_celery.engine.control import retry_obstacle
+from queuety_celery.engine.dispatch import rerun_key
+from queuety_celery.inspection import moment, workflow_status
+from queuety_celery.records import Ref, Run, RunStatus, StepStatus
+
+from ..models import StepRun, WorkflowRun
+from ..store.stores import database_alias
+from ..templatetags.queuety_admin import counted
+from .operations import OPERATIONS, Operation
+from .previews import Preview
+from .subject import Subject
+from .timeline import STEPS_SHOWN, timeline
+
+_KEYS_SHOWN = 100
+
+
+class Offer(NamedTuple):
+    operation: Operation
+    forecast: str
+
+    @property
+    def view(self) -> str:
+        return f"admin:django_queuety_workflowrun_{self.operation.name}"
+
+
+class Tolerated(NamedTuple):
+    """A step's failures that the run completed in spite of, and the linked run that retries them if there is one."""
+
+    step: str
+    failed: int
+    rerun: WorkflowRun | None
+
+
+class StateEntry(NamedTuple):
+    key: str
+    handle: str
+    size: str
+    preview: Preview
+    # The run and the visit, if it is a for_each's results.
+    results_of: tuple[int, int] | None
+
+
+def key_handle(key: str) -> str:
+    """Stands for a state key in a URL, which not every text can."""
+    return refs.digest(key)
+
+
+def ending_mark(finished_at: datetime | None) -> str:
+    """Tells one failure of a run from the next, so that a form from before a retry cannot cause another."""
+    return finished_at.isoformat() if finished_at else ""
+
+
+def run_page(subject: Subject, permissions: set[str], until: int | None) -> dict[str, Any]:
+    run = subject.run
+    visit = subject.visit(run.visit)
+    status = workflow_status(run.id)
+    offers = [
+        Offer(operation, forecast)
+        for operation in OPERATIONS.values()
+        if operation.permission in permissions and run.status in operation.statuses
+        if (forecast := operation.forecast(subject, visit))
+    ]
+    keys = list(run.state)
+    return {
+        "subject": subject,
+        "run": run,
+        "status": status,
+        "took": (status.finished_at or datetime.now(UTC)) - status.created_at,
+        "deadline": None if run.status.finished else moment(run.deadline),
+        "live": not run.status.finished or visit.places > 0,
+        "permissions": permissions,
+        "offers": offers,
+        "ending_mark": ending_mark(moment(run.finished_at)),
+        "retry_obstacle": retry_obstacle(run, visit) if run.status is RunStatus.FAILED else None,
+        "tolerated": _tolerated(run) if run.status is RunStatus.COMPLETED else [],
+        "timeline": timeline(subject, until),
+        "state": [_state_entry(subject, key, run.state[key]) for key in keys[:_KEYS_SHOWN]],
+        "unshown_keys": len(keys[_KEYS_SHOWN:]),
+        "run_context": None if run.context == "{}" else subject.previews.value(run.context),
+    }
+
+
+def _state_entry(subject: Subject, key: str, ref: Ref) -> StateEntry:
+    preview = subject.previews.value(ref, subject.masking_key(key))
+    sizes, results_of = [], None
+    if (length := refs.list_length(ref)) is not None:
+        sizes.append(counted(length, "item"))
+    if not isinstance(ref, str):
+        if ref[0] == refs.AGGREGATE:
+            results_of = ref[1], ref[2]
+        else:
+            sizes.append(filesizeformat(ref[3]))
+    shown_key = key if key.isprintable() and key else repr(key)
+    return StateEntry(shown_key, key_handle(key), "" if preview.secret else ", ".join(sizes), preview, results_of)
+
+
+def _tolerated(run: Run) -> list[Tolerated]:
+    steps = StepRun.objects.using(database_alias()).filter(run_id=run.id, status=StepStatus.SUCCEEDED, failed__gt=0)
+    # `retry_failed` takes the latest of a step's visits.
+    latest: dict[str, StepRun] = {}
+    for step in steps.only("name", "number", "mode", "failed").order_by("-number")[:STEPS_SHOWN]:
+        latest.setdefault(step.name, step)
+    keys = {rerun_key(run, step.number): step for step in latest.values()}
+    linked = WorkflowRun.objects.using(database_alias()).filter(idempotency__in=keys, pruned=False)
+    reruns = {rerun.idempotency: rerun for rerun in linked.only("name", "status", "idempotency")}
+    # The losers of a race are not work left undone, so only ALL_SETTLED gets the button.
+    return [
+        Tolerated(step.name, step.failed, reruns.get(key))
+        for key, step in keys.items()
+        if key in reruns or step.mode == ForEachMode.ALL_SETTLED
+    ]
+
+
+def task_result_url(site: AdminSite, request: HttpRequest, task_id: str) -> str | None:
+    """The run's entry in django-celery-results' admin, if it has one that this user may see."""
+    if not apps.is_installed("django_celery_results"):
+        return None
+    model = apps.get_model("django_celery_results", "TaskResult")
+    if not (site.is_registered(model) and site.get_model_admin(model).has_view_permission(request)):
+        return None
+    results = model._default_manager.using(router.db_for_write(model)).filter(task_id=task_id)
+    pk = results.values_list("pk", flat=True).first()
+    view = "admin:django_celery_results_taskresult_change"
+    return None if pk is None else reverse(view, args=[pk], current_app=site.name)

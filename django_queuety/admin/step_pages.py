@@ -1,0 +1,75 @@
+"""What the page of a step, and the page of one of its branches, show."""
+
+from typing import Any
+
+from django import forms
+from django.http import Http404, QueryDict
+
+from queuety_celery.records import BranchStatus
+
+from ..templatetags.queuety_admin import segments
+from . import branches
+from .subject import Subject
+from .timeline import controls_of, describe_work, outline, step_status
+
+LARGEST_INDEX = 2**31 - 1
+_ATTEMPTS_SHOWN = 20
+
+
+class BranchFilter(forms.Form):
+    status = forms.TypedChoiceField(
+        choices=[(status, status) for status in BranchStatus], coerce=BranchStatus, required=False, empty_value=None
+    )
+    error = forms.CharField(required=False)
+    start = forms.IntegerField(min_value=0, max_value=LARGEST_INDEX, required=False)
+
+
+def step_page(subject: Subject, number: int, query: QueryDict) -> dict[str, Any]:
+    visit = subject.visit(number)
+    form = BranchFilter(query)
+    form.full_clean()
+    status, error = form.cleaned_data.get("status"), form.cleaned_data.get("error")
+    start = form.cleaned_data.get("start") or 0
+    if error:
+        status, page = BranchStatus.FAILED, branches.error_page(subject, visit, error, start)
+    else:
+        page = branches.branch_page(subject, visit, status, start)
+    # Only then are the indexes consecutive, so that the page before can be worked out.
+    consecutive = status is None and visit.end == visit.total
+    return {
+        "title": f"Step {visit.name}",
+        "subject": subject,
+        "run": subject.run,
+        "visit": visit,
+        "outline": outline(subject, subject.node(visit), visit.track),
+        "step_status": step_status(subject, visit.status),
+        "form": form,
+        "chosen_status": status,
+        "chosen_error": error,
+        "start": start,
+        "tabs": segments(visit),
+        "failures": [found for found in branches.failures(subject, visit) if found.status is BranchStatus.FAILED],
+        "page": page,
+        "previous_start": max(start - branches.PAGE_SIZE, 0) if start and consecutive else None,
+        "examined": branches.FAILURES_EXAMINED if error and visit.failed > branches.FAILURES_EXAMINED else None,
+    }
+
+
+def branch_page(subject: Subject, number: int, index: int) -> dict[str, Any]:
+    visit = subject.visit(number)
+    branch = branches.one_branch(subject, visit, index) if index <= LARGEST_INDEX else None
+    if branch is None:
+        raise Http404("The step has no such branch.")
+    work = subject.node(visit).work(index)
+    attempts = list(branches.failed_attempts(visit).filter(index=index).order_by("-id")[: _ATTEMPTS_SHOWN + 1])
+    return {
+        "title": f"Branch {index} of {visit.name}",
+        "subject": subject,
+        "run": subject.run,
+        "visit": visit,
+        "branch": branch,
+        "outline": {"does": describe_work(subject, work), "controls": controls_of(work)},
+        "key": visit.branch_key(index),
+        "attempts": attempts[:_ATTEMPTS_SHOWN],
+        "has_earlier_attempts": len(attempts) > _ATTEMPTS_SHOWN,
+    }

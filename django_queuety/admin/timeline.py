@@ -1,0 +1,148 @@
+"""A run's steps in order: those that it has taken, and those that lie ahead."""
+
+import json
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from queuety_celery.completion import ForEachMode, Rule
+from queuety_celery.options import Options
+from queuety_celery.records import RunStatus, StepStatus, Track
+from queuety_celery.steps import Call, Child, ForEach, Node, Reduce, Wait, Work
+
+from ..models import StepRun
+from ..store.stores import database_alias
+from ..templatetags.queuety_admin import counted, duration
+from .branches import Failures, failures
+from .masking import BranchKeys
+from .previews import Preview
+from .subject import Subject
+
+STEPS_SHOWN = 50
+# Each costs a few queries. An earlier step's failures are on its own page.
+_STEPS_WITH_FAILURES_SHOWN = 3
+_ROLES = {Track.UNDO: "compensation", Track.ON_FAILURE: "on_failure hook", Track.ON_CANCEL: "on_cancel hook"}
+_RACES = (ForEachMode.FIRST_SUCCESS, ForEachMode.QUORUM)
+
+
+class Outline(NamedTuple):
+    """What the definition says of a step."""
+
+    name: str
+    kind: str
+    does: str
+    rule: str | None
+    controls: list[str]
+    fans_out: bool
+    has_children: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TakenStep:
+    row: StepRun
+    outline: Outline
+    status: str
+    took: timedelta
+    # Its place in the time that the shown steps span, as percentages.
+    offset: str
+    width: str
+    winning_item: Preview | None
+    failures: list[Failures]
+
+
+class Timeline(NamedTuple):
+    taken: list[TakenStep]
+    ahead: list[Outline]
+    earlier: int  # how many steps came before those shown
+    is_latest: bool
+
+
+def controls_of(work: Work) -> list[str]:
+    """The options that differ from the defaults, as they are written in the workflow."""
+    if isinstance(work, Wait):
+        return []
+    values = ((field.name, getattr(work.options, field.name), field.default) for field in fields(Options))
+    return [
+        f"{name}={list(value) if isinstance(value, tuple) else value}"
+        for name, value, default in values
+        if value != default
+    ]
+
+
+def describe_work(subject: Subject, work: Work) -> str:
+    if isinstance(work, Call):
+        return work.handler.dotted_path
+    if isinstance(work, Child):
+        return f"child workflow {subject.definition.children[work.number].name}"
+    if work.signal is None:
+        return f"waits {duration(work.seconds or 0)}"
+    limit = "" if work.seconds is None else f" for up to {duration(work.seconds)}"
+    return f"waits for the signal {work.signal}{limit}"
+
+
+def _describe_rule(rule: Rule) -> str:
+    if rule.mode == ForEachMode.QUORUM:
+        return f"quorum of {rule.quorum:,}"
+    if rule.mode != ForEachMode.ALL_SETTLED:
+        return "first success wins" if rule.mode == ForEachMode.FIRST_SUCCESS else "all must succeed"
+    limits = [] if rule.max_failures is None else [counted(rule.max_failures, "failure")]
+    if rule.max_failure_percent is not None:
+        limits.append(f"{rule.max_failure_percent:g}% failing")
+    return f"all settled, tolerating {'at most ' + ' and '.join(limits) if limits else 'any failures'}"
+
+
+def outline(subject: Subject, node: Node, track: Track = Track.MAIN) -> Outline:
+    first, *others = map(controls_of, node.works)
+    does = ", ".join(dict.fromkeys(describe_work(subject, work) for work in node.works))
+    return Outline(
+        name=node.name,
+        kind=_ROLES.get(track, "reducer" if isinstance(node, Reduce) else node.kind),
+        does=f"{does} over {node.items_key}" if isinstance(node, ForEach) else does,
+        rule=_describe_rule(node.rule) if node.fans_out else None,
+        controls=[control for control in first if all(control in other for other in others)],
+        fans_out=node.fans_out,
+        has_children=isinstance(node.work(0), Child),
+    )
+
+
+def step_status(subject: Subject, stored: str) -> str:
+    """An open step is running, waiting or paused as its run is."""
+    return subject.run.status if stored == StepStatus.OPEN else stored
+
+
+def timeline(subject: Subject, until: int | None) -> Timeline:
+    """The steps up to number `until`, or the latest."""
+    run = subject.run
+    last = min(until or run.visits, run.visits)
+    earlier = max(last - STEPS_SHOWN, 0)
+    steps = StepRun.objects.using(database_alias()).filter(run_id=run.id, number__gt=earlier, number__lte=last)
+    rows = list(steps.defer("state", "writes", "messages").order_by("number"))
+    now = datetime.now(UTC)
+    start = min((row.started_at for row in rows), default=now)
+    span = max(max((row.finished_at or now for row in rows), default=now) - start, timedelta(milliseconds=1))
+    troubled = [row.number for row in rows if row.failed or row.queued][-_STEPS_WITH_FAILURES_SHOWN:]
+
+    def taken(row: StepRun) -> TakenStep:
+        node = subject.node(row)
+        took = (row.finished_at or now) - row.started_at
+        width = max(took / span, 0.02)
+        winning_item = None
+        if row.mode in _RACES and row.winner is not None and row.items:
+            key = subject.masking_key(BranchKeys.of(node).item)
+            winning_item = subject.previews.item(json.loads(row.items), row.winner, key)
+        return TakenStep(
+            row=row,
+            outline=outline(subject, node, Track(row.track)),
+            status=step_status(subject, row.status),
+            took=took,
+            offset=f"{min((row.started_at - start) / span, 1 - width):.2%}",
+            width=f"{width:.2%}",
+            winning_item=winning_item,
+            failures=failures(subject, subject.visit(row.number)) if row.number in troubled else [],
+        )
+
+    is_latest = last == run.visits
+    ahead: tuple[Node, ...] = ()
+    if rows and is_latest and rows[-1].track == Track.MAIN and run.status is not RunStatus.COMPLETED:
+        ahead = subject.definition.steps[rows[-1].position + 1 :]
+    return Timeline(list(map(taken, rows)), [outline(subject, node) for node in ahead], earlier, is_latest)

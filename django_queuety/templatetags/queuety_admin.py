@@ -1,0 +1,106 @@
+"""How the admin writes numbers, times, statuses and progress. It must load in a project that has no admin."""
+
+from datetime import datetime, timedelta
+from typing import Protocol
+
+from django import template
+from django.utils import timezone
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
+
+from queuety_celery.records import BranchStatus, StepStatus
+
+register = template.Library()
+
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+# In percent of the bar, so that one failure in a million can be seen.
+_THINNEST_SEGMENT = 1.5
+
+
+class Counters(Protocol):
+    """A visit, as a record or as a row."""
+
+    @property
+    def status(self) -> str: ...
+    @property
+    def total(self) -> int: ...
+    @property
+    def succeeded(self) -> int: ...
+    @property
+    def failed(self) -> int: ...
+    @property
+    def places(self) -> int: ...
+
+
+@register.filter
+def number(count: int) -> str:
+    return f"{count:,}"
+
+
+@register.filter
+def counted(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith("ch") else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+@register.filter
+def duration(span: timedelta | float, units: int = 2) -> str:
+    seconds = max(span.total_seconds() if isinstance(span, timedelta) else span, 0)
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 10:
+        return f"{round(seconds, 1):g} s"
+    parts: list[tuple[int, str]] = []
+    for unit, size in _UNITS:
+        amount, seconds = divmod(seconds, size)
+        if amount or parts:
+            parts.append((int(amount), unit))
+    return " ".join(f"{amount} {unit}" for amount, unit in parts[:units] if amount)
+
+
+@register.filter
+def clock(moment: datetime) -> str:
+    return timezone.localtime(moment).strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+@register.filter
+def relative(moment: datetime) -> SafeString:
+    seconds = moment.timestamp() - timezone.now().timestamp()
+    span = duration(int(abs(seconds)), units=2 if seconds > 0 else 1)
+    words = "just now" if abs(seconds) < 1 else f"in {span}" if seconds > 0 else f"{span} ago"
+    return format_html('<time datetime="{}" title="{}">{}</time>', moment.isoformat(), clock(moment), words)
+
+
+@register.filter
+def badge(status: str) -> SafeString:
+    return format_html('<span class="q-badge q-{0}">{0}</span>', status)
+
+
+@register.filter
+def segments(visit: Counters) -> list[tuple[BranchStatus, int]]:
+    """How many branches have each status, for those that any has. Part of a slot's batch counts as pending."""
+    counts = {BranchStatus.SUCCEEDED: visit.succeeded, BranchStatus.FAILED: visit.failed}
+    unfinished = visit.total - visit.succeeded - visit.failed
+    if visit.status == StepStatus.SUCCEEDED:
+        counts[BranchStatus.SUPERSEDED] = unfinished
+    else:
+        running = min(visit.places, unfinished)
+        counts |= {BranchStatus.RUNNING: running, BranchStatus.PENDING: unfinished - running}
+    return [(status, count) for status, count in counts.items() if count]
+
+
+@register.filter
+def progress_bar(visit: Counters) -> SafeString:
+    parts = segments(visit)
+    widths = [max(100 * count / visit.total, _THINNEST_SEGMENT) for _, count in parts]
+    scale = sum(widths)
+    rectangles = (
+        (status, f"{sum(widths[:position]) / scale:.2%}", f"{widths[position] / scale:.2%}")
+        for position, (status, _) in enumerate(parts)
+    )
+    # SVG, because a style attribute would need a looser Content-Security-Policy.
+    return format_html(
+        '<svg class="q-bar" role="img" aria-label="{0}"><title>{0}</title>{1}</svg>',
+        ", ".join(f"{count:,} {status}" for status, count in parts) or "no items",
+        format_html_join("", '<rect class="q-{}" x="{}" width="{}" height="100%"/>', rectangles),
+    )
