@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
 
-.PHONY: demo demo-admin test lint chaos bench
+.PHONY: demo demo-admin test test-install lint chaos bench
 
 demo: $(VENV)/.demo
 	@$(RUN) -m testproject.demo $(if $(FOLDER),"$(FOLDER)")
@@ -15,6 +15,10 @@ test: $(VENV)/.test
 	TEST_DATABASE=sqlite $(RUN) -m pytest -q $(ARGS)
 	TEST_DATABASE=postgres $(RUN) -m pytest -q $(ARGS)
 	TEST_DATABASE=mariadb $(RUN) -m pytest -q $(ARGS)
+
+# Builds a wheel and follows the tutorial in new environments, so it needs Redis and a package index.
+test-install: $(VENV)/.test
+	$(RUN) -m pytest -q tests/install $(ARGS)
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .
