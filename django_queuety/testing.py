@@ -17,8 +17,8 @@ from .store.stores import AfterCommit, database_alias
 def drain(advance: timedelta | None = None) -> None:
     """Run all outstanding work in this thread and transaction, on the real engine, with no broker.
 
-    Backoff, rate limits and delays are skipped. With `advance`, what is due now runs first; then that much time
-    passes for deadlines and signal timeouts; then the rest runs.
+    Backoff, rate limits and delays are skipped. Only `advance` reaches a deadline or a signal's timeout: that much
+    time passes first, with the work done as it comes due.
     """
     if advance is not None and not (isinstance(advance, timedelta) and advance >= timedelta()):
         raise UsageError(f"advance must be a timedelta that is not negative, not {advance!r}.")
@@ -26,7 +26,6 @@ def drain(advance: timedelta | None = None) -> None:
     with inline.activated():
         _act_as_if_committed()
         if advance:
-            inline.work_on_everything(skip_waits=False)
             inline.pass_time(advance.total_seconds())
         inline.work_on_everything(skip_waits=True)
         while _act_as_if_committed():

@@ -1,6 +1,7 @@
 """The real engine and slots without a broker, in the caller's own thread: eager mode and `drain()`."""
 
 import heapq
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -9,10 +10,11 @@ from uuid import uuid4
 
 from ..engine import control
 from ..engine.core import Engine, publish
-from ..engine.turn import Effects
+from ..engine.turn import Effects, Turn
 from ..errors import RunNotFound
 from ..host import get_host
 from ..publish import celery_app
+from ..records import RunStatus
 from ..results import backend_is_the_database, report_outcomes
 from . import slot
 from .keeper import Watchdog
@@ -22,6 +24,8 @@ from .station import Station
 # Branches run one to a claim at first, so that small tests do not depend on timing.
 _UNBATCHED_BRANCHES = 200
 _ALL = 2**31 - 1
+# Each leap in time visits every run, so timers that lie this close share one.
+_SHORTEST_LEAP = 1
 _active: ContextVar["Inline | None"] = ContextVar("queuety_inline", default=None)
 
 
@@ -41,9 +45,10 @@ class Inline:
         self._raises_assertions = raises_assertions
         self._assertion: AssertionError | None = None
         self._ready: dict[int, None] = {}
-        self._timers: list[tuple[float, int]] = []
-        self._timed: set[int] = set()
-        self._skipped_seconds = 0.0
+        # The seconds that have been skipped, and by that clock each run's earliest timer.
+        self._clock = 0.0
+        self._due: dict[int, float] = {}
+        self._timers: list[tuple[float, int]] = []  # a heap, with entries that `_due` has since replaced
         self._activity = 0
 
     def collect(self, effects: Effects) -> None:
@@ -52,9 +57,9 @@ class Inline:
         for run_id, seconds in effects.alarms.items():
             if seconds <= 0:
                 self._ready[run_id] = None
-            elif run_id not in self._timed:
-                self._timed.add(run_id)
-                heapq.heappush(self._timers, (self._skipped_seconds + seconds, run_id))
+            elif (due := self._clock + seconds) < self._due.get(run_id, math.inf):
+                self._due[run_id] = due
+                heapq.heappush(self._timers, (due, run_id))
 
     def _note_error(self, error: BaseException) -> None:
         if self._raises_assertions and isinstance(error, AssertionError):
@@ -88,11 +93,14 @@ class Inline:
 
     def _skip_earliest_wait(self) -> None:
         due, run_id = heapq.heappop(self._timers)
+        if self._due.get(run_id) != due:
+            return
+        self._due[run_id] = -math.inf  # or a timeout, which is not skipped, would come round for ever
         with suppress(RunNotFound):
             if self._engine.turn(run_id, control.skip_waiting):
-                self._skipped_seconds = max(self._skipped_seconds, due)
+                self._clock = max(self._clock, due)
                 self._ready[run_id] = None
-        self._timed.discard(run_id)
+        del self._due[run_id]
 
     def work_on_everything(self, *, skip_waits: bool) -> None:
         # What a handler dispatches inside a test's transaction never commits, so it has to be looked for.
@@ -103,8 +111,26 @@ class Inline:
             self.work(outstanding, skip_waits=skip_waits)
 
     def pass_time(self, seconds: float) -> None:
-        for run_id in self._store.read(lambda reader: reader.unfinished_runs()):
-            self._engine.turn(run_id, partial(control.pass_time, seconds=seconds))
+        """Go from timer to timer, doing the work that each brings, as workers would in that time."""
+        end = self._clock + seconds
+        while self._clock < end:
+            self.work_on_everything(skip_waits=False)
+            earliest = self._timers[0][0] if self._timers else end
+            before, self._clock = self._clock, min(max(earliest, self._clock + _SHORTEST_LEAP), end)
+            rung = set()
+            while self._timers and self._timers[0][0] <= self._clock:
+                due, run_id = heapq.heappop(self._timers)
+                if self._due.get(run_id) == due:
+                    del self._due[run_id]
+                    rung.add(run_id)
+            for run_id in self._store.read(lambda reader: reader.unfinished_runs()):
+                self._engine.turn(run_id, partial(_age, seconds=self._clock - before, ends_backoff=run_id in rung))
+
+
+def _age(turn: Turn, seconds: float, ends_backoff: bool) -> None:
+    control.pass_time(turn, seconds)
+    if ends_backoff and turn.run.status is RunStatus.RUNNING:
+        control.skip_waiting(turn)
 
 
 def deliver(effects: Effects) -> None:
