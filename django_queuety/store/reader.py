@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from queuety_celery.options import is_name
 from queuety_celery.records import BranchRow, BranchStatus, Claim, Page, Run, RunStatus, Standing, StepStatus, Visit
 
 from .session import Session, marks
@@ -42,6 +43,8 @@ class SqlReader:
     def visits(self, run_id: int, name: str | None = None) -> list[Visit]:
         if name is None:
             return self._select(VISITS, 'run_id = %s ORDER BY "number" DESC', run_id)
+        if not is_name(name):  # PostgreSQL would refuse even to look for a NUL
+            return []
         named = self._select(VISITS, 'run_id = %s AND name = %s ORDER BY "number" DESC', run_id, name)
         return [visit for visit in named if visit.name == name]  # MariaDB ignores case
 
