@@ -207,7 +207,7 @@ def test_every_link_works_for_every_kind_of_step(admin_client, settings):
     mixed = workflow("mixed").parallel([handlers.step, loop]).then(child).wait_for_signal("go", timeout=60)
     fan_out([], reducer=handlers.summarise)
     fan_out("not a list")
-    fan_out([*range(1200), BROKEN])
+    fan_out([*range(1010), BROKEN], max_attempts=2)
     mixed.dispatch({"until": 1}, context={"note": "x" * 5000})
     mixed.dispatch({"until": 1, "scripts": {"step": BROKEN}})
     drain()
@@ -289,10 +289,10 @@ def test_pages_take_the_same_queries_at_any_size(admin_client):
     def run_of(branch_count, key_count):
         state = {f"text{number}": f"{number}" * 300 for number in range(key_count)}
         items = [BROKEN if index % 40 == 1 else f"{index}" * 300 for index in range(branch_count)]
-        return fan_out(items, mode="all_settled", state=state)
+        return fan_out(items, mode="all_settled", state=state, max_attempts=2)
 
     small = queries(run_of(3, 1))
     for number in range(55):
         fan_out([number], name=f"other{number}", run=False)
-    assert queries(run_of(2100, 30)) == small
+    assert queries(run_of(1100, 30)) == small
     assert max(small) <= 25

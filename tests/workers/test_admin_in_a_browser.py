@@ -1,0 +1,116 @@
+import re
+import shutil
+
+import pytest
+from django.db import connection
+
+from queuety_celery import WorkflowFailed, signal_workflow, workflow, workflow_result, workflow_status
+
+from ..support import handlers
+from ..support.admin import BROKEN, fan_out, url
+from ..support.ledger import wait_until
+
+playwright = pytest.importorskip("playwright.sync_api", reason="the browser tests need the playwright package")
+expect = playwright.expect
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="the browser tests need chromium on PATH")
+PATIENCE_MS = 90_000
+
+
+def only_own_files(get_response):
+    """Middleware: the browser refuses, and reports, any inline script or style and any other origin."""
+
+    def respond(request):
+        response = get_response(request)
+        response["Content-Security-Policy"] = "default-src 'self'"
+        return response
+
+    return respond
+
+
+@pytest.fixture
+def page(live_server, admin_user, settings, monkeypatch):
+    """Chromium, logged in through the form. Any error in its console fails the test."""
+    settings.MIDDLEWARE = [f"{__name__}.only_own_files", *settings.MIDDLEWARE]
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # playwright keeps an event loop in this thread
+    expect.set_options(timeout=PATIENCE_MS)
+    errors = []
+    with playwright.sync_playwright() as driver, driver.chromium.launch(executable_path=CHROMIUM) as browser:
+        page = browser.new_page(base_url=live_server.url)
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("pageerror", errors.append)
+        page.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
+        page.goto(url("changelist"))
+        page.get_by_label("Username").fill("admin")
+        page.get_by_label("Password").fill("password")
+        page.get_by_role("button", name="Log in").click()
+        page.wait_for_url(url("changelist"))
+        yield page
+        connection.close()  # Django gives a thread another connection while it has an event loop
+    assert not errors
+
+
+def test_an_operator_retries_a_failed_run_and_watches_it_complete(rig, ledger, page):
+    rig.worker()
+    state = {"scripts": {"publish": {"wait": "publish"}}}
+    run_id = fan_out([0, 1, 2, BROKEN], name="nightly", run=False, state=state)
+    with pytest.raises(WorkflowFailed):
+        workflow_result(run_id, timeout=90)
+    ledger.wait_for("end", 3, step="work")
+    wait_until(lambda: workflow_status(run_id).progress.succeeded == 3)
+
+    page.reload()
+    page.get_by_role("link", name="nightly").first.click()
+    expect(page.locator("#q-status")).to_have_text("failed")
+    page.locator("summary", has_text="boom 3").click()
+    expect(page.get_by_text("Traceback (most recent call last)")).to_be_visible()
+    expect(page.get_by_text("Re-runs 1 failed branch; keeps 3 results.")).to_be_visible()
+
+    ledger.open_gate("fixed")
+    page.get_by_role("button", name="Retry").click()
+    expect(page.locator("#q-status")).to_have_text("running")
+    page.evaluate("window.neverReloaded = true")
+    expect(page.get_by_role("link", name="4 succeeded")).to_be_visible()
+    ledger.open_gate("publish")
+    expect(page.locator("#q-status")).to_have_text("completed")
+    expect(page.get_by_role("button", name="Pause")).to_have_count(0)
+    assert page.evaluate("window.neverReloaded")
+    assert ledger.starts(step="work") == {0: 1, 1: 1, 2: 1, 3: 2}
+
+
+def test_a_refresh_does_not_turn_a_half_written_answer_into_one_for_the_next_wait(rig, page):
+    run_id = workflow("twice").wait_for_signal("ok", name="first").wait_for_signal("ok", name="second").dispatch()
+    page.goto(url("change", run_id))
+    page.get_by_label("Payload").fill('"for the first"')
+    signal_workflow(run_id, "ok", "someone else")
+    expect(page.locator(".q-step.q-waiting")).to_contain_text("second")
+    expect(page.get_by_label("Payload")).to_have_value('"for the first"')
+    page.get_by_role("button", name="Send signal").click()
+    expect(page.get_by_text("Nothing was sent.")).to_be_visible()
+
+    page.get_by_label("Payload").fill('"for the second"')
+    page.get_by_role("button", name="Send signal").click()
+    expect(page.locator("#q-status")).to_have_text("completed")
+    assert workflow_status(run_id).state["ok"] == "for the second"
+
+
+def test_a_live_page_keeps_tracebacks_open_asks_before_cancelling_and_admits_to_being_stale(rig, ledger, page):
+    rig.worker()
+    flow = workflow("slow", max_attempts=1).for_each("items", handlers.scripted, mode="all_settled")
+    run_id = flow.wait_for_signal("never").dispatch({"items": [BROKEN, {"wait": "go"}]})
+    page.goto(url("change", run_id))
+    page.locator("summary", has_text="boom 0").click()
+    ledger.open_gate("go")
+    expect(page.locator("#q-status")).to_have_text("waiting")
+    expect(page.get_by_role("link", name="1 succeeded")).to_be_visible()
+    expect(page.get_by_text("Traceback (most recent call last)")).to_be_visible()
+
+    with page.expect_event("dialog") as asked:
+        page.once("dialog", lambda dialog: dialog.dismiss())
+        page.get_by_role("button", name="Cancel").click()
+    assert re.match(r"Cancel slow #\d+\?", asked.value.message)
+
+    page.context.clear_cookies()
+    expect(page.get_by_text("may be out of date")).to_be_visible()
+    assert workflow_status(run_id).status == "waiting"
