@@ -22,7 +22,7 @@ def is_green() -> bool:
 def is_exiting() -> bool:
     """Whether this pool process has been told to end, as at a hard time limit. It may be killed at any moment."""
     # Only recent versions of billiard have a public name for this.
-    return bool(billiard.common._should_have_exited[0])
+    return bool(billiard.common._should_have_exited[0])  # type: ignore[attr-defined]
 
 
 def _original(name: str) -> Any:

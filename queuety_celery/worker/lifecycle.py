@@ -19,7 +19,7 @@ from .process import holder_name, this_process
 
 logger = logging.getLogger("queuety")
 
-_LAST_SWEEP_SECONDS = 1
+_LAST_SWEEP_SECONDS = 2
 
 
 class _Election:
