@@ -1,23 +1,39 @@
 """What must be true of every run, whatever went wrong on the way. One checker serves all the tests."""
 
 from collections import Counter, defaultdict
+from functools import cache
 
-from django_queuety.models import Branch, Claim, StepRun, WorkflowRun
+from django_queuety.models import Branch, Claim, FailedAttempt, Letter, StepRun, WorkflowRun
 from queuety_celery.host import get_host
 from queuety_celery.inspection import load_run
 from queuety_celery.records import Track
+from queuety_celery.steps import Call
 from queuety_celery.values import definition_of
 
 
-def check_invariants(ledger=None, *, retries=0, finished=True):
-    """Call it when the runs are at rest. `retries` is the most times that an operator has retried any one run."""
+def check_invariants(ledger=None, *, retries=0, finished=True, strict=False, earlier_successes=None):
+    """Call it when the runs are at rest.
+
+    retries: the most times that an operator has retried any one run, or that number by the id of each root run.
+    strict: no loser is still running, and every handler notes its "start" and "end" in the ledger.
+    earlier_successes: what `recorded_successes` said at some earlier time.
+    """
     if finished:
         stuck = WorkflowRun.objects.filter(status__in=["running", "waiting", "paused"])
         assert not list(stuck.values_list("id", "name", "status", "current_step")), "every run ends"
     _counters_equal_rows()
     _steps_close_once()
+    if strict:
+        _nothing_is_left_over()
+    if earlier_successes:
+        assert earlier_successes.items() - recorded_successes().items() == set(), "no success runs again"
     if ledger:
-        _starts_are_accounted_for(ledger, retries)
+        _hold_against_ledger(ledger, retries, strict)
+
+
+def recorded_successes(**filters):
+    rows = Branch.objects.filter(status="succeeded", **filters)
+    return {row[:3]: row[3:] for row in rows.values_list("run_id", "visit", "index", "attempts", "task_id", "output")}
 
 
 def _counters_equal_rows():
@@ -35,6 +51,8 @@ def _counters_equal_rows():
         if step.status == "succeeded" and step.mode != "all_settled":
             needed = {"all": step.total, "first_success": 1, "quorum": step.quorum}[step.mode]
             assert step.succeeded == needed, f"counting stops at the deciding success: {where}"
+        elif step.status == "succeeded":
+            assert step.succeeded + step.failed == step.total, f"a settled step has no unfinished branch: {where}"
 
 
 def _steps_close_once():
@@ -49,26 +67,52 @@ def _steps_close_once():
         assert not (run.finished_at and still_open), f"a finished run has no open step: {run}"
 
 
-def _starts_are_accounted_for(ledger, retries):
+def _nothing_is_left_over():
+    assert not list(Claim.objects.values_list("run_id", "holder")), "every claim ends"
+    assert not list(Letter.objects.values_list("run_id", "notice")), "every letter is read"
+    assert not list(Branch.objects.filter(status="running").values_list("run_id", "index")), "no row stays running"
+    finished = WorkflowRun.objects.exclude(finished_at=None)
+    assert not list(finished.exclude(due_at=None, route=None)), "a finished run gives the sweeper no work"
+
+
+def _hold_against_ledger(ledger, retries, strict):
     """Hold the database against the handlers' own record."""
-    starts = defaultdict(list)
-    for entry in ledger.entries("start"):
-        starts[entry.run, entry.key].append(entry)
-    deferrals = Counter((entry.run, entry.key) for entry in ledger.entries("defer"))
+    noted = defaultdict(lambda: defaultdict(Counter))  # by branch, then event, then attempt
+    for entry in ledger.entries():
+        noted[entry.run, entry.key][entry.event][entry.attempt] += 1
     steps = {(step.run_id, step.key): step for step in StepRun.objects.all()}
-    branches = {(row.run_id, row.visit, row.index): row for row in Branch.objects.defer("output")}
-    definitions = {}
-    for (run_id, key), entries in starts.items():
-        step, index = steps[run_id, key.rpartition("-")[0]], entries[0].index or 0
-        if run_id not in definitions:
-            run = load_run(run_id)
-            definitions[run_id] = get_host().shared_store.read(lambda reader, run=run: definition_of(run, reader))
-        options = definitions[run_id].node(Track(step.track), step.position).work(index).options
+    keys = {(step.run_id, step.number): step.key for step in steps.values()}
+    successes = {
+        (run_id, f"{keys[run_id, visit]}-{index}"): attempts
+        for (run_id, visit, index), (attempts, *_) in recorded_successes().items()
+    }
+    failures = defaultdict(list)
+    for run_id, visit, index, number in FailedAttempt.objects.values_list("run_id", "visit", "index", "number"):
+        failures[run_id, f"{keys[run_id, visit]}-{index}"].append(number)
+
+    @cache
+    def load(run_id):
+        run = load_run(run_id)
+        return run, get_host().shared_store.read(lambda reader: definition_of(run, reader))
+
+    started = {branch for branch, events in noted.items() if events["start"]}
+    for branch in sorted(started | successes.keys() if strict else started):
+        run_id, key = branch
+        step_key, _, index = key.rpartition("-")
+        step, (run, definition) = steps[run_id, step_key], load(run_id)
+        work = definition.node(Track(step.track), step.position).work(int(index))
+        if not isinstance(work, Call):
+            continue
         where = f"run {run_id}, step {step.name}, branch {index}"
-        charged = len(entries) - deferrals[run_id, key]
-        assert charged <= options.max_attempts * (retries + 1), f"max_attempts holds: {where}"
-        row = branches.get((run_id, step.number, index))
-        if row and row.status == "succeeded" and not retries:
+        rounds = 1 + (retries if isinstance(retries, int) else retries.get(run.family, 0))
+        events = noted[branch]
+        charged = events["start"] - events["defer"]
+        assert charged.total() <= work.options.max_attempts * rounds, f"max_attempts holds: {where}"
+        assert max(charged.values(), default=0) <= rounds, f"each attempt starts once: {where}"
+        if (winning := successes.get(branch)) is None:
+            continue
+        assert events["end"][winning] or not strict, f"a recorded success really happened: {where}"
+        if rounds == 1:
             # Attempts are numbered as they are claimed, so a start after the recorded success would show here.
-            assert max(entry.attempt for entry in entries) == row.attempts, f"no success runs again: {where}"
-            assert charged == len({entry.attempt for entry in entries}), f"each attempt starts once: {where}"
+            assert max(events["start"]) == winning, f"no success runs again: {where}"
+            assert sorted(failures[branch]) == list(range(1, winning)), f"each failed attempt is on record: {where}"

@@ -1,0 +1,47 @@
+"""What the tests of recovery share: their settings, and ways to ask what a fault has cost."""
+
+from unittest import mock
+
+from django_queuety.models import Claim, FailedAttempt
+from queuety_celery import workflow, workflow_result
+from queuety_celery.publish import publisher
+
+from . import handlers
+from .invariants import check_invariants
+from .ledger import wait_until
+
+LEASE = 3
+SHORT_LEASE = {"LEASE_SECONDS": LEASE, "SWEEP_SECONDS": 0.2}
+# With this, whatever is recovered within a test was not recovered by waiting for a lease.
+ENDLESS_LEASE = {"LEASE_SECONDS": 3600, "SWEEP_SECONDS": 0.2}
+PATIENCE = 120
+
+
+def fan_out(items, **options):
+    """Dispatch a fan-out of scripted items, whose outputs are their indexes."""
+    return workflow("recovery").for_each("items", handlers.scripted, **options).dispatch({"items": items})
+
+
+def dispatch_unannounced(items, **options):
+    with mock.patch.object(publisher, "publish"):
+        return fan_out(items, **options)
+
+
+def outputs(run_id):
+    return [result["output"] for result in workflow_result(run_id, timeout=PATIENCE)["items_results"]["results"]]
+
+
+def failed_attempts(run_id):
+    return sorted(FailedAttempt.objects.filter(run_id=run_id).values_list("index", "number", "error_type"))
+
+
+def check_at_rest(ledger):
+    wait_until(lambda: not Claim.objects.exists(), PATIENCE, "the last claim to end")
+    check_invariants(ledger, strict=True)
+
+
+def check_unharmed(run_id, ledger, total):
+    """The run ends with the right result, and every branch started once, in its first attempt."""
+    assert outputs(run_id) == list(range(total))
+    assert ledger.starts(run=run_id, step="scripted") == dict.fromkeys(range(total), 1)
+    assert failed_attempts(run_id) == []

@@ -1,0 +1,219 @@
+"""Servers that a test may stop, empty or silence, because they are its own. All listen on loopback only."""
+
+import contextlib
+import glob
+import os
+import selectors
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psycopg
+import pytest
+import redis
+
+from .ledger import wait_until
+
+LOOPBACK = "127.0.0.1"
+
+
+class NotInstalled(Exception):
+    pass
+
+
+def free_port():
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _program(name):
+    # Debian keeps PostgreSQL's programs off the PATH.
+    found = shutil.which(name) or max(glob.glob(f"/usr/lib/postgresql/*/bin/{name}"), default=None)
+    if not found:
+        raise NotInstalled(f"a private server needs {name}, which is not installed")
+    return found
+
+
+class _Server:
+    """Runs from `with` to its end, with its files in a temporary directory."""
+
+    user = None
+    crash_signal = signal.SIGKILL
+
+    def __init__(self):
+        self.port = free_port()
+        self._process = None
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            self.directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="queuety-server-")))
+            stack.callback(self.stop)
+            self._prepare()
+            self.start()
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    def _prepare(self):
+        pass
+
+    def start(self):
+        log_path = self.directory / "log"
+        with log_path.open("ab") as log:
+            self._process = subprocess.Popen(
+                self._command(), cwd=self.directory, stdout=log, stderr=log, user=self.user, start_new_session=True
+            )
+        wait_until(lambda: self._process.poll() is not None or self._answers(), 120, "a private server")
+        assert self._process.poll() is None, log_path.read_text()
+
+    def stop(self):
+        """Without warning, and without saving anything."""
+        if self._process:
+            self._process.send_signal(self.crash_signal)
+            self._process.wait()
+            self._process = None
+
+
+class Redis(_Server):
+    @property
+    def url(self):
+        return f"redis://{LOOPBACK}:{self.port}/0"
+
+    def _command(self):
+        return [_program("redis-server"), "--bind", LOOPBACK, "--port", str(self.port), "--save", ""]
+
+    def _answers(self):
+        with contextlib.suppress(OSError), socket.create_connection((LOOPBACK, self.port)):
+            return True
+
+    def empty(self):
+        with redis.Redis.from_url(self.url) as client:
+            client.flushall()
+
+
+class Postgres(_Server):
+    user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
+    crash_signal = signal.SIGQUIT  # takes the backends too, and the next start is a crash recovery
+
+    @property
+    def url(self):
+        return f"postgres://postgres@{LOOPBACK}:{self.port}/postgres"
+
+    def _prepare(self):
+        command = [_program("initdb"), "data", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-sync"]
+        if self.user:
+            shutil.chown(self.directory, self.user)
+        subprocess.run([*command, "--locale=C"], cwd=self.directory, user=self.user, check=True, capture_output=True)
+
+    def _command(self):
+        # Without fsync a commit still survives the end of the process, and the machine is not going to crash.
+        return [_program("postgres"), "-D", "data", "-h", LOOPBACK, "-p", str(self.port), "-k", "", "-F"]
+
+    def _answers(self):
+        with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self.url):
+            return True
+
+    def drop_connections(self):
+        with psycopg.connect(self.url) as connection:
+            connection.execute(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+                "WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+            )
+
+
+@contextlib.contextmanager
+def private(kind):
+    """A running server of this kind; the test is skipped if its programs are not installed."""
+    try:
+        with kind() as server:
+            yield server
+    except NotInstalled as problem:
+        pytest.skip(str(problem))
+
+
+class Relay:
+    """A way to one of the test suite's servers that can be cut, so that the server itself need not be stopped."""
+
+    def __init__(self, url):
+        parts = urlsplit(url)
+        self._target = (parts.hostname, parts.port)
+        self._listener = socket.create_server((LOOPBACK, 0))
+        self.port = self._listener.getsockname()[1]
+        login, at, _ = parts.netloc.rpartition("@")
+        self.url = parts._replace(netloc=f"{login}{at}{LOOPBACK}:{self.port}").geturl()
+        self.turned_away = 0
+        self._mode = "open"
+        self._peers = {}
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._switch("ended")
+        self._thread.join()
+        self._selector.close()
+        self._listener.close()
+
+    def stop(self):
+        """Drop every connection, old or new."""
+        self._switch("cut")
+
+    def fall_silent(self):
+        """Accept connections, and never answer."""
+        self._switch("silent")
+
+    def start(self):
+        self._switch("open")
+
+    def _switch(self, mode):
+        with self._lock:
+            self._mode = mode
+            for end in list(self._peers):
+                self._hang_up(end)
+
+    def _serve(self):
+        while self._mode != "ended":
+            for key, _ in self._selector.select(0.05):
+                with self._lock:
+                    if key.fileobj is self._listener:
+                        self._accept()
+                    elif key.fileobj in self._peers:
+                        self._forward(key.fileobj)
+
+    def _accept(self):
+        client, _ = self._listener.accept()
+        server = socket.create_connection(self._target) if self._mode == "open" else None
+        self.turned_away += server is None
+        for end, peer in ((client, server), (server, client)):
+            if end:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._peers[end] = peer
+                self._selector.register(end, selectors.EVENT_READ)
+        if self._mode not in ("open", "silent"):
+            self._hang_up(client)
+
+    def _forward(self, end):
+        with contextlib.suppress(OSError):
+            if data := end.recv(65536):
+                if peer := self._peers[end]:
+                    peer.sendall(data)
+                return
+        self._hang_up(end)
+
+    def _hang_up(self, end):
+        if end in self._peers:
+            self._selector.unregister(end)
+            end.close()
+            self._hang_up(self._peers.pop(end))

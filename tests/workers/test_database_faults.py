@@ -1,0 +1,140 @@
+"""Databases that restart or go away, commits that seem to fail, and handlers that mistreat their connection."""
+
+import contextlib
+import time
+from unittest import mock
+
+import pytest
+from django.conf import settings
+from django.contrib.auth.models import Group
+from django.core.management import call_command
+from django.db import connection
+
+from django_queuety.models import Branch, Claim
+from queuety_celery import workflow
+from testproject.environment import database_settings, service_url
+
+from ..support import rough_handlers
+from ..support.faults import SABOTAGED, Fault, Switches
+from ..support.ledger import wait_until
+from ..support.recovery import (
+    ENDLESS_LEASE,
+    LEASE,
+    SHORT_LEASE,
+    check_at_rest,
+    check_unharmed,
+    failed_attempts,
+    fan_out,
+    outputs,
+)
+from ..support.servers import Postgres, Redis, Relay, private
+
+
+@pytest.fixture
+def own_postgres(transactional_db):
+    """A server that is the default database of this process and its workers."""
+    with private(Postgres) as server:
+        connection.close()
+        with mock.patch.dict(connection.settings_dict, database_settings(server.url)), contextlib.closing(connection):
+            call_command("migrate", "django_queuety", verbosity=0)
+            yield server
+
+
+def restart(database, away=0):
+    database.stop()
+    time.sleep(away)
+    database.start()
+    connection.close()
+
+
+def test_crashes_of_the_database_cost_no_attempts(own_postgres, make_rig, ledger):
+    make_rig(QUEUETY=ENDLESS_LEASE).worker(slots=3)
+    gates = range(100, 500, 100)
+    items = [{"sleep": 0.005, "wait": str(index // 100)} for index in range(500)]
+    run_id = fan_out(items)
+    for passed in gates:
+        ledger.open_gate(str(passed // 100 - 1))
+        ledger.wait_for("end", passed - 70)
+        restart(own_postgres)
+    ledger.open_gate("4")
+    check_unharmed(run_id, ledger, 500)
+    check_at_rest(ledger)
+
+
+@pytest.mark.every_database
+def test_an_outage_longer_than_the_lease_costs_no_attempts(make_rig, ledger):
+    rig = make_rig(QUEUETY=SHORT_LEASE)
+    with contextlib.ExitStack() as stack:
+        if connection.vendor == "sqlite":
+            databases = {"default": {**connection.settings_dict, "OPTIONS": {"timeout": 0.1}}}
+            stop, start = (lambda sql=sql: connection.cursor().execute(sql) for sql in ("BEGIN IMMEDIATE", "ROLLBACK"))
+        else:
+            relay = stack.enter_context(Relay(service_url(settings.TEST_DATABASE)))
+            databases = {"default": {**connection.settings_dict, "HOST": "127.0.0.1", "PORT": relay.port}}
+            stop, start = relay.stop, relay.start
+        # The idle one is always ready to take the other's branches, and to reach the database first.
+        rig.worker("-Q", rig.queue("idle"), slots=1, wait=False, DATABASES=databases, QUEUETY={"SWEEP_SECONDS": 0.02})
+        rig.worker(DATABASES=databases)
+        run_id = fan_out([{"wait": "during"}, {"wait": "after"}, {}])
+        ledger.wait_for("start", 2)
+        stop()
+        ledger.open_gate("during")
+        time.sleep(2 * LEASE)
+        assert max(Claim.objects.values_list("expires_at", flat=True)).timestamp() < time.time()
+        start()
+        ledger.wait_for("end", index=2)
+        time.sleep(LEASE)
+        ledger.open_gate("after")
+        check_unharmed(run_id, ledger, 3)
+        check_at_rest(ledger)
+
+
+@pytest.mark.every_database
+def test_a_commit_whose_acknowledgement_is_lost_counts_once_and_costs_nothing(make_rig, ledger):
+    switches = Switches(ledger.directory)
+    switches.turn_on(Fault.LOSE_ACKNOWLEDGEMENTS)
+    make_rig(QUEUETY=ENDLESS_LEASE).worker(*SABOTAGED)
+    for run_id in [fan_out(range(40), max_attempts=1), fan_out(range(40))]:
+        check_unharmed(run_id, ledger, 40)
+    flaky = fan_out([{"fail": 2}] * 5, backoff=[0])
+    assert outputs(flaky) == list(range(5))
+    assert failed_attempts(flaky) == [(index, number, "ValueError") for index in range(5) for number in (1, 2)]
+    assert switches.strikes(Fault.LOSE_ACKNOWLEDGEMENTS) >= 40
+    check_at_rest(ledger)
+
+
+@pytest.mark.every_database
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+def test_a_handler_that_mistreats_its_connection_hurts_neither_its_result_nor_the_next_branch(make_rig, ledger, pool):
+    make_rig(QUEUETY=ENDLESS_LEASE).worker(pool=pool, slots=1)
+    items = [item for misdeed in rough_handlers.MISDEEDS for item in (None, misdeed, None)] * 2
+    flow = workflow("rough", max_attempts=1)
+    flow = flow.for_each("items", rough_handlers.write_then_misbehave, name="scripted")
+    check_unharmed(flow.dispatch({"items": items}), ledger, len(items))
+    assert set(Group.objects.values_list("name", flat=True)) == set(map(str, range(len(items))))
+    check_at_rest(ledger)
+
+
+def test_a_two_hour_backoff_survives_a_restart_of_everything(own_postgres, make_rig, ledger):
+    with private(Redis) as broker:
+        rig = make_rig(broker.url, QUEUETY=ENDLESS_LEASE)
+        worker = rig.worker(slots=1)
+        run_id = fan_out([{"fail": 1}], backoff=[7200])
+        wait_until(lambda: Branch.objects.filter(status="pending").exists())
+        inspector = rig.app.control.inspect(timeout=30, limit=1)
+        assert list(inspector.scheduled().values()) == list(inspector.reserved().values()) == [[]]
+        assert rig.queue_length() == 0
+
+        worker.kill()
+        broker.stop()
+        restart(own_postgres)
+        broker.start()
+
+        worker = rig.worker(*SABOTAGED, slots=1, DATABASE_CLOCK_AHEAD=6900)
+        assert outputs(fan_out([{"fail": 1}], backoff=[1])) == [0]  # so timers do fire
+        assert ledger.starts(run=run_id) == {0: 1}
+        worker.shut_down()
+        rig.worker(*SABOTAGED, slots=1, DATABASE_CLOCK_AHEAD=7200)
+        assert outputs(run_id) == [0]
+        assert failed_attempts(run_id) == [(0, 1, "ValueError")]
+        check_at_rest(ledger)
