@@ -18,6 +18,9 @@ _WAKE_EARLY = 0.06
 # which therefore cannot crowd a window; the other half is for what no clock here can see.
 _HEADROOM = 1.05
 _LATENESS = 0.025
+# The runs ahead in a budget's queue may have been cancelled, so none waits longer than the greater of these.
+_QUEUE_SECONDS = 300
+_QUEUE_TURNS = 20
 
 # How long this process has lately taken from making a booking to being ready for it.
 _preparations = deque([0.0] * 3, maxlen=3)
@@ -67,6 +70,8 @@ def book(turn: Turn, options: Options, wanted: int) -> Booking | None:
     horizon = now + lead + _LOOKAHEAD
     starts = 0
     if first <= horizon:
+        if now > budget.next_start + max(interval, 1):  # turns are going unused
+            budget.next_turn = 0
         starts = min(wanted, int((horizon - first) / interval) + 1) if interval else wanted
         budget.next_start = first + starts * interval
     if turn.node.mixed:
@@ -79,7 +84,8 @@ def book(turn: Turn, options: Options, wanted: int) -> Booking | None:
 
 def _join_queue(budget: Budget, interval: float) -> float:
     """When to ask again."""
-    own_turn = max(budget.next_start, budget.next_turn)
+    latest = budget.next_start + max(_QUEUE_SECONDS, _QUEUE_TURNS * interval)
+    own_turn = min(max(budget.next_start, budget.next_turn), latest)
     budget.next_turn = own_turn + interval
     return own_turn - _WAKE_EARLY
 

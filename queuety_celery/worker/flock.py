@@ -15,6 +15,7 @@ from ..steps import Call
 from . import failures, interrupts
 from .hand import Hand
 from .job import Job
+from .keeper import notice_cancellation
 from .line import Line
 
 _LOOK_SECONDS = 0.04
@@ -98,6 +99,8 @@ class Flock:
         if not station.inline:
             get_host().connection_tidier()(0, False)
         hand = line.report(reports, only_visit=self._grant.visit.number if flying else None, size=room)
+        if flying and hand is None and station.keeper is None:  # nobody else will notice a decided race
+            notice_cancellation(station.engine.store, {flight.hand for flight in self._flights.values()})
         return hand, self._items(hand) if hand and self._job.serves(hand.grant) else []
 
     def _launch(self, hand: Hand, items: list[str]) -> None:

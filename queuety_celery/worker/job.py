@@ -76,6 +76,8 @@ class Job:
             context=cache(lambda: self._load(run.context)),
             key=visit.branch_key,
         )
+        # An atomic handler has a transaction of its own, which must see its errors as it does on a worker.
+        self._contains_errors = station.inline and not grant.call.options.atomic
         # What must reach the pool, such as KeyboardInterrupt, once the attempt is on record.
         self.fatal: BaseException | None = None
         if station.inline and grant.call.handler.is_async:
@@ -105,9 +107,9 @@ class Job:
         current = self._enter(hand, held)
         guard = hand.guard
         try:
-            if guard is None and not self._middleware and not self._station.inline:
+            if guard is None and not self._middleware and not self._contains_errors:
                 return self._call(held.branch, item_text)
-            with self._wrapped(current, contain=self._station.inline):
+            with self._wrapped(current, contain=self._contains_errors):
                 if guard is None:
                     return self._call(held.branch, item_text)
                 success = interrupts.armed(guard, self._call, held.branch, item_text, guard)
@@ -158,7 +160,7 @@ class Job:
     @asynccontextmanager
     async def _contained(self) -> AsyncIterator[None]:
         """Keeps a database error from breaking a test's transaction. Savepoints nest, so only for one at a time."""
-        if not self._station.inline or self._grant.call.options.per_slot > 1:
+        if not self._contains_errors or self._grant.call.options.per_slot > 1:
             yield
             return
         stack = ExitStack()
@@ -195,7 +197,7 @@ class Job:
     def failed(self, error: BaseException, hand: Hand, held: Held) -> Outcome:
         self._station.on_error(error)
         is_handlers_own = isinstance(error, Exception | asyncio.CancelledError | Stopped) or type(error) is SystemExit
-        if not is_handlers_own:
+        if not is_handlers_own or native.is_exiting():
             self.fatal = error
         outcome = failures.outcome_of(error, held, self._packer)
         if isinstance(outcome, Failed) and not isinstance(error, Interrupted) and not hand.timed_out:

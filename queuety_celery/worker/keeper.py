@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from .. import native
 from ..errors import AttemptTimeout, DatabaseUnavailable, Interrupted
@@ -121,12 +121,13 @@ class Keeper:
                 for hand in hands.values():
                     hand.renewed_at = now
             if hands:
-                self._notice_cancellation(hands)
+                notice_cancellation(self._store, hands.values())
         return pause
 
-    def _notice_cancellation(self, hands: dict[str, Hand]) -> None:
-        standings = self._store.read(lambda reader: reader.standings(hands))
-        for token, hand in hands.items():
-            standing = standings.get(token)
-            hand.lost = standing is None or standing.step is StepStatus.SUCCEEDED
-            hand.cancelled = hand.lost or standings[token].step is StepStatus.CANCELLED
+
+def notice_cancellation(store: Store, hands: Collection[Hand]) -> None:
+    standings = store.read(lambda reader: reader.standings([hand.grant.token for hand in hands]))
+    for hand in hands:
+        standing = standings.get(hand.grant.token)
+        hand.lost = standing is None or standing.step is StepStatus.SUCCEEDED
+        hand.cancelled = standing is None or standing.step in (StepStatus.SUCCEEDED, StepStatus.CANCELLED)
