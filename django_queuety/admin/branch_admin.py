@@ -35,11 +35,11 @@ class BranchChangeList(ChangeList):
 
 
 class BranchAdmin(ReadOnlyAdmin):
-    list_display = ("branch", "state_of_branch", "of_run", "step", "attempts", "error")
+    list_display = ("branch", "state_of_branch", "of_run", "attempts", "error")
     list_filter = ("status",)
     sortable_by = ()
     search_fields = ("run__id",)
-    search_help_text = "A run's id."
+    search_help_text = "A run's id. Most branches are listed here only once their first attempt has ended."
     text_lookups = ("status", "status__exact")
     id_lookups = ("run", "run__id__exact", "visit")
     actions = None
@@ -78,13 +78,13 @@ class BranchAdmin(ReadOnlyAdmin):
     def state_of_branch(self, branch: Branch) -> str:
         return badge(branch.status)
 
-    @admin.display(description="run")
+    @admin.display(description="run and step")
     def of_run(self, branch: Any) -> str:
-        return format_html("{} {}", branch.workflow_name, self.run_link(branch.run_id))
-
-    @admin.display
-    def step(self, branch: Any) -> str:
-        return format_html('<a href="{}">{}</a>', self.run_url("step", branch.run_id, branch.visit), branch.step_name)
+        return format_html(
+            '{} {} <div class="q-aside"><a href="{}">{}</a></div>',
+            *(branch.workflow_name, self.run_link(branch.run_id)),
+            *(self.run_url("step", branch.run_id, branch.visit), branch.step_name),
+        )
 
     @admin.display
     def error(self, branch: Branch) -> str | None:

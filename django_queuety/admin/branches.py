@@ -68,6 +68,8 @@ def _stored(visit: Visit, status: BranchStatus | None = None) -> QuerySet[Branch
     rows = Branch.objects.using(database_alias()).filter(run_id=visit.run_id, visit=visit.number).order_by("index")
     if status is None:
         return rows
+    if status is BranchStatus.PENDING and not visit.queued:
+        return rows.none()
     # Only a pending branch has a due time. Saying so lets the status index give the order.
     return rows.filter(status=status) if status is BranchStatus.PENDING else rows.filter(status=status, due_at=0)
 

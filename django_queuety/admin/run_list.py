@@ -1,5 +1,6 @@
 """The list of runs: its columns, filters and search."""
 
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -20,6 +21,8 @@ from .base import ReadOnlyAdmin, id_in
 
 Runs = QuerySet[WorkflowRun]
 _ERROR_LENGTH = 300
+# The row already shows the step and the counts.
+_BEFORE_THE_CAUSE = re.compile(r"^Step .*? failed: ([\d,]+ of .*?\. Branch \d+: )?")
 
 
 class StartedFilter(admin.SimpleListFilter):
@@ -130,9 +133,8 @@ class RunListAdmin(ReadOnlyAdmin):
     @admin.display(description="current step")
     def step(self, run: Any) -> str:
         if run.error_start:
-            # The step's name is on the line above.
-            error = run.error_start.removeprefix(f"Step {run.current_step!r} failed: ")
-            aside = format_html('<div class="q-aside q-one-line" title="{0}">{0}</div>', error)
+            cause = _BEFORE_THE_CAUSE.sub("", run.error_start)
+            aside = format_html('<div class="q-aside q-one-line" title="{}">{}</div>', run.error_start, cause)
         elif run.current and (queue := unclaimed_queue(run.route, run.current.places)):
             aside = format_html('<div class="q-aside q-attention">no worker yet on queue {}</div>', queue)
         else:

@@ -1,12 +1,15 @@
 from datetime import timedelta
 
 import pytest
+from django.contrib import admin
+from django.contrib.admin import AdminSite
 from django.contrib.admin.models import DELETION, LogEntry
 from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
-from django.urls import reverse
+from django.urls import path, reverse
 
+from django_queuety.admin import WorkflowRunAdmin
 from django_queuety.admin import bulk as bulk_actions
 from django_queuety.models import Branch, WorkflowRun
 from django_queuety.testing import drain
@@ -235,3 +238,31 @@ def test_deleting_a_run_needs_permission_and_loads_none_of_its_branches(admin_cl
     assert "Delete 1 run?" in text(admin_client, url("delete", run_id))
     assert press(admin_client, url("delete", run_id), post="yes") == ["Deleted 1 run."]
     assert not Branch.objects.exists() and not WorkflowRun.objects.exists()
+
+
+class TeamRunAdmin(WorkflowRunAdmin):
+    def get_queryset(self, request):
+        return super().get_queryset(request).exclude(name="hidden")
+
+    def has_retry_permission(self, request, obj=None):
+        return obj is None or obj.name == "ours"
+
+
+team_site = AdminSite(name="team")
+team_site.register(WorkflowRun, TeamRunAdmin)
+urlpatterns = [path("team/", team_site.urls), path("admin/", admin.site.urls)]
+
+
+@pytest.mark.urls(__name__)
+def test_a_subclass_on_another_site_decides_who_sees_and_retries_each_run(admin_client):
+    ours, theirs, hidden = (fan_out([BROKEN], name=name) for name in ("ours", "theirs", "hidden"))
+    runs = reverse("team:django_queuety_workflowrun_changelist")
+    for address in (runs, f"{runs}{ours}/change/", f"{runs}{ours}/steps/2/"):
+        assert not [link for link in links(admin_client, address) if link.startswith("/admin/")]
+    assert admin_client.get(f"{runs}{hidden}/state/download/").status_code == 404
+    assert admin_client.post(f"{runs}{theirs}/retry/").status_code == 403
+    assert press(admin_client, runs, action="retry", _selected_action=[ours, theirs, hidden]) == [
+        f"Retried run #{ours}.",
+        f"Skipped run #{theirs}: not yours to change.",
+    ]
+    assert list(map(status, (ours, theirs, hidden))) == ["running", "failed", "failed"]

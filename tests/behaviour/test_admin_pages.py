@@ -36,7 +36,7 @@ def test_the_list_shows_how_each_run_is_doing(admin_client):
     run_id = fan_out([0, 1, 2, BROKEN, 4], name="nightly", max_batch=1)
     WorkflowRun.objects.update(created_at=F("finished_at") - 3 * 3600 - 125)
     page = text(admin_client, url("changelist"))
-    assert f"nightly #{run_id} failed work 1 of 5 branches failed" in page
+    assert f"nightly #{run_id} failed work ValueError: boom 3" in page
     assert "3 succeeded, 1 failed, 1 pending 3 of 5 1 3 h ago took 3 h 2 min" in page
 
 
