@@ -7,7 +7,7 @@ two runs that others can see.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from .records import (
     BranchRow,
@@ -29,6 +29,13 @@ T = TypeVar("T")
 
 class DuplicateKey(Exception):
     """Another run has this idempotency key."""
+
+
+class Locked(NamedTuple):
+    run: Run
+    visit: Visit  # its current one
+    now: float
+    claims: list[Claim]  # those of the given tokens that still stand
 
 
 class Reader(Protocol):
@@ -74,11 +81,11 @@ class Reader(Protocol):
 class Transaction(Reader, Protocol):
     """Runs, visits and budgets that it hands out or is given are saved at the commit, if they have changed."""
 
-    def lock(self, run_id: int, *, wait: bool = True) -> tuple[Run, Visit, float] | None:
-        """The run, its current visit and the time; None if it does not exist, or is busy and not waited for."""
+    def lock(self, run_id: int, tokens: Sequence[str] = (), *, wait: bool = True) -> Locked | None:
+        """None if the run does not exist, or is busy and not waited for."""
 
     def lock_visit(self, run_id: int, number: int) -> Visit: ...
-    def lock_claims(self, tokens: Collection[str]) -> list[Claim]: ...
+    def lock_claim(self, token: str) -> Claim | None: ...
     def lock_budget(self, key: str) -> Budget: ...
 
     def add_run(self, run: Run) -> None:

@@ -4,15 +4,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from django import db
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from queuety_celery.errors import DatabaseUnavailable, LimitExceeded, SetupError
 
+Statement: TypeAlias = tuple[str, Sequence[Any]]
+
 _ROWS_PER_INSERT = 200
-_PIPELINE_BYTES = 1024 * 1024
+# A statement with more text than this is sent at once, so that large values do not pile up.
+_WAITING_BYTES = 128 * 1024
 
 
 class Dialect(NamedTuple):
@@ -72,16 +75,19 @@ class Session:
         self._pipelines = self.vendor == "postgresql" and not connection.settings_dict["OPTIONS"].get(
             "server_side_binding"
         )
+        # psycopg2 keeps only the last statement's result.
+        self._keeps_results = self._pipelines and connection.Database.__name__ == "psycopg"  # type: ignore[attr-defined]
         self._statements: list[str] = []
         self._params: list[Any] = []
 
     def write(self, sql: str, params: Sequence[Any] = ()) -> None:
         self._statements.append(sql)
         self._params += params
-        if not self._pipelines or _text_bytes(params) > _PIPELINE_BYTES // 8:
+        if not self._pipelines or _text_bytes(params) > _WAITING_BYTES:
             self.flush()
 
-    def flush(self) -> None:
+    def flush(self, results: int = 1) -> None:
+        """Send what waits, and leave the cursor at the first of the last `results` statements."""
         if not self._statements:
             return
         statements, params = self._statements, self._params
@@ -93,10 +99,9 @@ class Session:
                 # Sent, it would drop the connection and look like an outage for ever.
                 raise LimitExceeded("The run's state has too many keys for the database's max_allowed_packet.")
         self._cursor.execute(sql, params)
-        # psycopg 3 starts at the first statement's result, psycopg2 at the last's.
-        if len(statements) > 1 and self.connection.Database.__name__ == "psycopg":  # type: ignore[attr-defined]
-            while self._cursor.nextset():
-                pass
+        if self._keeps_results:
+            for _ in statements[results:]:
+                self._cursor.nextset()
 
     def roll_back(self) -> bool:
         """Abandon the transaction, if there is one, and say whether the connection still works."""
@@ -113,6 +118,20 @@ class Session:
         self.count(sql, params)
         rows: Sequence[tuple[Any, ...]] = self._cursor.fetchall()
         return rows
+
+    def rows_of_each(self, queries: Sequence[Statement]) -> list[Sequence[tuple[Any, ...]]]:
+        """Run the queries one after another, in a single round trip where that is possible."""
+        if not self._keeps_results:
+            return [self.rows(*query) for query in queries]
+        for sql, params in queries:
+            self._statements.append(sql)
+            self._params += params
+        self.flush(len(queries))
+        results = [self._cursor.fetchall()]
+        for _ in queries[1:]:
+            self._cursor.nextset()
+            results.append(self._cursor.fetchall())
+        return results
 
     def column(self, sql: str, params: Sequence[Any] = ()) -> list[Any]:
         return [row[0] for row in self.rows(sql, params)]

@@ -22,7 +22,7 @@ from queuety_celery.records import (
     Visit,
 )
 
-from .session import marks
+from .session import Statement
 
 R = TypeVar("R", Run, Visit, Claim, Budget, BranchRow)
 
@@ -65,6 +65,10 @@ def _load_held(text: str) -> tuple[Held, ...]:
     return tuple([Held(one) if type(one) is int else Held(*one) for one in json.loads(text)])
 
 
+def _quoted(names: Sequence[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
+
+
 class Table(Generic[R]):
     def __init__(self, name: str, record: type[R], key: Sequence[str], **converted: Column) -> None:
         self.name = name
@@ -75,10 +79,9 @@ class Table(Generic[R]):
         self._where = " AND ".join(f'"{column}" = %s' for column in key)
         self._inserted = [column for column in self._names if column != "id"]
         self.snapshot: Callable[[R], tuple[Any, ...]] = attrgetter(*self._names)
-        self.columns = ", ".join(f'"{column}"' for column in self._names)
+        self.columns = _quoted(self._names)
         self.select = f"SELECT {self.columns} FROM {name}"
-        quoted = ", ".join(f'"{column}"' for column in self._inserted)
-        self.insert = f"INSERT INTO {name} ({quoted}) VALUES ({marks(self._inserted)})"
+        self._insert_into = f"INSERT INTO {name} ({_quoted(self._inserted)})"
 
     def load(self, row: Sequence[Any]) -> R:
         values = dict(zip(self._names, row, strict=False))
@@ -90,10 +93,19 @@ class Table(Generic[R]):
     def dump(self, name: str, value: Any) -> Any:
         return self._converted[name].dump(value) if name in self._converted and value is not None else value
 
-    def values(self, record: R) -> list[Any]:
-        return [self.dump(name, getattr(record, name)) for name in self._inserted]
+    def insert(self, record: R, suffix: str = "") -> Statement:
+        # psycopg parses a statement anew each time if it has over 50 parameters, so blanks are spelt out.
+        slots, params = [], []
+        for name in self._inserted:
+            value = getattr(record, name)
+            if value is None or value is False or (type(value) is int and not value):
+                slots.append("NULL" if value is None else str(value))
+            else:
+                slots.append("%s")
+                params.append(self.dump(name, value))
+        return f"{self._insert_into} VALUES ({', '.join(slots)}) {suffix}", params
 
-    def update(self, record: R, before: tuple[Any, ...]) -> tuple[str, list[Any]] | None:
+    def update(self, record: R, before: tuple[Any, ...]) -> Statement | None:
         """The statement that saves what has changed since the snapshot `before`."""
         changed = [
             (name, new) for name, old, new in zip(self._names, before, self.snapshot(record), strict=True) if old != new

@@ -1,6 +1,7 @@
 """The statements made under a run's lock. `queuety_celery.store.Transaction` describes them."""
 
 from collections.abc import Collection, Sequence
+from itertools import chain
 from typing import Any
 
 from django.db import IntegrityError
@@ -18,10 +19,10 @@ from queuety_celery.records import (
     Succeeded,
     Visit,
 )
-from queuety_celery.store import DuplicateKey
+from queuety_celery.store import DuplicateKey, Locked
 
 from .reader import OF_VISIT, UNFINISHED, SqlReader
-from .session import Session, marks
+from .session import Session, Statement, marks
 from .tables import BRANCHES, BUDGETS, CLAIMS, RUNS, VISITS, R, Table
 
 _BRANCH = 'queuety_branch (run_id, visit, "index", status, attempts, deferrals, alone, due_at, task_id'
@@ -50,45 +51,55 @@ class SqlTransaction(SqlReader):
             if update := table.update(record, before):
                 self._db.write(*update)
         for visit in self._new_visits:
-            self._db.write(VISITS.insert, VISITS.values(visit))
+            self._db.write(*VISITS.insert(visit))
 
-    def lock(self, run_id: int, *, wait: bool = True) -> tuple[Run, Visit, float] | None:
-        skip = " SKIP LOCKED" if not wait and self._db.connection.features.has_select_for_update_skip_locked else ""
-        runs = self._select(RUNS, f"id = %s AND NOT pruned{self._for_update}{skip}", run_id)
+    def lock(self, run_id: int, tokens: Sequence[str] = (), *, wait: bool = True) -> Locked | None:
+        lock_run = f"{RUNS.select} WHERE id = %s AND NOT pruned{self._for_update}"
+        can_skip = self._db.connection.features.has_select_for_update_skip_locked
+        if not wait and can_skip and not self._db.rows(f"{lock_run} SKIP LOCKED", [run_id]):
+            return None
+        # Later statements see what the lock's last holder committed, and the time after waiting for it.
+        current = f"(SELECT visit FROM queuety_run WHERE id = %s{self._for_update})"
+        queries: list[Statement] = [(lock_run, [run_id]), (self._visit_query(current), [run_id, run_id])]
+        if tokens:
+            queries.append(self._claims_query(tokens))
+        runs, visits, *claims = self._db.rows_of_each(queries)
         if not runs:
             return None
-        # A second statement sees what the lock's last holder committed, and the time after waiting for it.
-        visit, now = self._load_visit(run_id, runs[0].visit)
-        return self._track(RUNS, runs[0]), visit, now
+        run = self._track(RUNS, RUNS.load(runs[0]))
+        return Locked(run, self._track_visit(visits[0]), visits[0][-1], [*map(CLAIMS.load, chain(*claims))])
 
-    def _load_visit(self, run_id: int, number: int) -> tuple[Visit, float]:
-        (row,) = self._db.rows(
-            f'SELECT {VISITS.columns}, {self._now} FROM queuety_step WHERE run_id = %s AND "number" = %s'
-            + self._for_update,
-            [run_id, number],
-        )
-        visit = self._visits[run_id, number] = self._track(VISITS, VISITS.load(row))
-        return visit, row[-1]
+    def _visit_query(self, number: str) -> str:
+        where = f'run_id = %s AND "number" = {number}'
+        return f"SELECT {VISITS.columns}, {self._now} FROM queuety_step WHERE {where}{self._for_update}"
+
+    def _claims_query(self, tokens: Sequence[str]) -> Statement:
+        return f"{CLAIMS.select} WHERE token IN ({marks(tokens)}){self._for_update}", tokens
+
+    def _track_visit(self, row: Sequence[Any]) -> Visit:
+        visit = self._track(VISITS, VISITS.load(row))
+        self._visits[visit.run_id, visit.number] = visit
+        return visit
 
     def lock_visit(self, run_id: int, number: int) -> Visit:
-        return self._visits.get((run_id, number)) or self._load_visit(run_id, number)[0]
+        known = self._visits.get((run_id, number))
+        return known or self._track_visit(self._db.rows(self._visit_query("%s"), [run_id, number])[0])
 
-    def lock_claims(self, tokens: Collection[str]) -> list[Claim]:
-        listed = list(tokens)
-        return self._select(CLAIMS, f"token IN ({marks(listed)}){self._for_update}", *listed) if listed else []
+    def lock_claim(self, token: str) -> Claim | None:
+        return next(map(CLAIMS.load, self._db.rows(*self._claims_query([token]))), None)
 
     def lock_budget(self, key: str) -> Budget:
         while key not in self._budgets:
             if found := self._select(BUDGETS, f'"key" = %s{self._for_update}', key):
                 self._budgets[key] = self._track(BUDGETS, found[0])
             else:
-                self._db.write(f"{BUDGETS.insert} {self._db.dialect.ignore_duplicate}", BUDGETS.values(Budget(key)))
+                self._db.write(*BUDGETS.insert(Budget(key), self._db.dialect.ignore_duplicate))
         return self._budgets[key]
 
     def add_run(self, run: Run) -> None:
         try:
             with self._db.connection.wrap_database_errors:
-                run.id = self._db.insert_for_id(RUNS.insert, RUNS.values(run))
+                run.id = self._db.insert_for_id(*RUNS.insert(run))
         except IntegrityError as error:
             if run.idempotency is None:
                 raise
@@ -105,7 +116,7 @@ class SqlTransaction(SqlReader):
             self._db.write(sql + self._db.dialect.ignore_duplicate, [family, *page])
 
     def add_claim(self, claim: Claim) -> None:
-        self._db.write(CLAIMS.insert, CLAIMS.values(claim))
+        self._db.write(*CLAIMS.insert(claim))
 
     def shrink_claim(self, claim: Claim) -> None:
         sql = "UPDATE queuety_claim SET held = %s, places = %s WHERE token = %s"

@@ -82,32 +82,36 @@ class Engine:
         missing: MissingHandler | None = None,
     ) -> Exchange:
         """A slot's one transaction: report what it has done, and take what is next. Safe to repeat."""
+        # If an earlier try committed unknown to the slot, it left a claim under this token.
+        all_reports = [*reports, Report(ask.token)] if ask else reports
 
         def action(turn: Turn) -> Exchange:
             turn.batch_size = batch_size
             if message_id:
                 message_started(turn, message_id)
-            # If an earlier try committed unknown to the slot, it left a claim under this token.
-            counted = count_reports(turn, [*reports, Report(ask.token)] if ask else reports)
+            counted = count_reports(turn, all_reports)
             if missing:
                 stopping.handler_missing(turn, *missing)
             advance(turn)
             return Exchange(counted, claim(turn, ask) if ask else None)
 
-        return self.transact(self._on_run(run_id, action, wait=True))
+        return self.transact(self._on_run(run_id, action, [report.token for report in all_reports]))
 
-    def _on_run(self, run_id: int, action: Callable[[Turn], T], *, wait: bool) -> Callable[[Transaction, Effects], T]:
+    def _on_run(
+        self, run_id: int, action: Callable[[Turn], T], tokens: Sequence[str] = (), *, wait: bool = True
+    ) -> Callable[[Transaction, Effects], T]:
         def work(tx: Transaction, effects: Effects) -> T:
-            locked = tx.lock(run_id, wait=wait)
+            locked = tx.lock(run_id, tokens, wait=wait)
             if locked is None:
                 raise RunNotFound(run_id)
-            run, visit, now = locked
+            run, visit, now, claims = locked
             turn = Turn(
                 tx=tx,
                 run=run,
                 definition=definition_of(run, tx),
                 effects=effects,
                 now=now,
+                claims=claims,
                 paced=not self.inline,
             )
             turn.visit = visit

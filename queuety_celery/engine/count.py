@@ -109,17 +109,17 @@ class Tally:
 
 def count_reports(turn: Turn, reports: Sequence[Report]) -> int:
     """Apply the reports whose claims still stand, and say how many successes were counted."""
-    claims = {claim.token: claim for claim in turn.tx.lock_claims([report.token for report in reports])}
+    claims = {claim.token: claim for claim in turn.claims}
     return sum(_count(turn, claims[report.token], report) for report in reports if report.token in claims)
 
 
 def reap(turn: Turn, token: str) -> bool:
     """Charge each branch of an abandoned claim one attempt: any of them may have started."""
-    claims = turn.tx.lock_claims([token])
-    if not (claims and claims[0].overdue and claims[0].expires_at <= turn.now):
+    claim = turn.tx.lock_claim(token)
+    if not (claim and claim.overdue and claim.expires_at <= turn.now):
         return False
-    outcomes = tuple(Failed(held.branch, WORKER_LOST, lost=True) for held in claims[0].held)
-    _count(turn, claims[0], Report(token, outcomes))
+    outcomes = tuple(Failed(held.branch, WORKER_LOST, lost=True) for held in claim.held)
+    _count(turn, claim, Report(token, outcomes))
     return True
 
 

@@ -1,14 +1,14 @@
 """One locked run, and what is to happen once its transaction has committed."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..definition import Definition
 from ..host import get_host
 from ..publish import Group
-from ..records import BranchStatus, Event, EventKind, Notice, Run, RunStatus, StepStatus, Visit
+from ..records import BranchStatus, Claim, Event, EventKind, Notice, Run, RunStatus, StepStatus, Visit
 from ..settings import Settings
 from ..steps import Call, Node
 from ..store import Transaction
@@ -39,6 +39,7 @@ class Turn:
     effects: Effects
     now: float
     clock: float = field(default_factory=time.monotonic)  # this machine's reading at `now`
+    claims: Sequence[Claim] = ()  # those that a slot is reporting on
     paced: bool = True
     # How many branches a slot would take at once, when the caller knows.
     batch_size: Callable[[Call], int] | None = None
