@@ -127,22 +127,26 @@ def _unmarked(roots: Collection[int]) -> list[int]:
 
 
 def _obstacles(roots: Collection[int], spare: _Spare) -> dict[int, str]:
-    under_way = Q(pk__in=_rows(Claim).values("run_id"))
-    ordered = Q(pk__in=_rows(Letter).exclude(notice=Notice.FINISHED).values("run_id"))
+    orders = _rows(Letter).exclude(notice=Notice.FINISHED)
     conditions = [
         (_UNFINISHED, "has not finished"),
-        (under_way, "still has branches running"),
-        (ordered, "has yet to act on an order from its parent"),
+        (_pointed_at_by(_rows(Claim), "run"), "still has branches running"),
+        (_pointed_at_by(orders, "run"), "has yet to act on an order from its parent"),
         *_protections(),
         *spare,
     ]
+    first_to_meet = {f"meets_{n}": models.Min("pk", filter=condition) for n, (condition, _) in enumerate(conditions)}
     found: dict[int, str] = {}
-    for condition, problem in conditions:
-        for runs in _members(roots):
-            hits = runs.filter(condition).values_list(_family()).annotate(first=models.Min("pk"))
-            for root, run_id in hits:
-                found.setdefault(root, f"Run {run_id} {problem}.")
+    for runs in _members(roots):
+        for root, *run_ids in runs.values_list(_family()).annotate(**first_to_meet):
+            for run_id, (_, problem) in zip(run_ids, conditions, strict=True):
+                if run_id:
+                    found.setdefault(root, f"Run {run_id} {problem}.")
     return found
+
+
+def _pointed_at_by(rows: QuerySet[Any], key: str) -> Q:
+    return Q(models.Exists(rows.filter(**{key: models.OuterRef("pk")})))
 
 
 def _protections() -> Iterator[tuple[Q, str]]:
@@ -150,7 +154,7 @@ def _protections() -> Iterator[tuple[Q, str]]:
     for relation in WorkflowRun._meta.get_fields(include_hidden=True):
         if isinstance(relation, models.ManyToOneRel) and relation.on_delete in (models.PROTECT, models.RESTRICT):
             model: Any = relation.related_model
-            yield Q(pk__in=_rows(model).values(relation.field.attname)), f"is protected by a {model._meta.verbose_name}"
+            yield _pointed_at_by(_rows(model), relation.field.name), f"is protected by a {model._meta.verbose_name}"
 
 
 def _erase(roots: Collection[int]) -> int:

@@ -52,6 +52,13 @@ def test_a_mistake_is_one_line_and_ctrl_c_no_traceback(rig):
     assert "Traceback" not in waiting.log
 
 
+def test_output_survives_a_pipe_that_takes_only_ascii(rig, monkeypatch):
+    run_id = workflow("café").then(handlers.step).dispatch()
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    status = manage(rig, "status", str(run_id))
+    assert (status.popen.wait(120), status.log.splitlines()[0]) == (0, f"Run {run_id} (caf\\xe9): running")
+
+
 def test_a_worker_sends_each_signal_once_and_after_the_commit(rig, ledger):
     rig.worker("--include", "tests.support.receivers")
     flow = workflow("signalling").for_each("items", handlers.scripted, mode="all_settled", max_failures=1)
