@@ -16,7 +16,8 @@ def _database(alias):
     if TEST_DATABASE == "sqlite" or DATABASE_PROBLEM:
         name = os.path.join(tempfile.gettempdir(), f"{name}.sqlite3")  # a file, so that workers can share it
         return {**database_settings(f"sqlite:///{name}"), "TEST": {"NAME": name}}
-    return {**database_settings(service_url(TEST_DATABASE)), "TEST": {"NAME": name}}
+    legacy = {"CHARSET": "latin1"} if (TEST_DATABASE, alias) == ("mariadb", "second") else {}
+    return {**database_settings(service_url(TEST_DATABASE)), "TEST": {"NAME": name, **legacy}}
 
 
 if "EXTRA_SETTINGS" not in os.environ:  # else this is a worker that a test has started, and configured

@@ -1,7 +1,16 @@
 import django.db.models.deletion
 from django.db import migrations, models
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
+from django.db.migrations.state import StateApps
 
 import django_queuety.fields
+
+
+def allow_any_character(apps: StateApps, editor: BaseDatabaseSchemaEditor) -> None:
+    """An error message may hold any character, and an older MariaDB database defaults to latin1 or utf8mb3."""
+    if editor.connection.vendor == "mysql":
+        for model in apps.get_app_config("django_queuety").get_models():
+            editor.execute(f"ALTER TABLE {model._meta.db_table} CONVERT TO CHARACTER SET utf8mb4")
 
 
 class Migration(migrations.Migration):
@@ -366,4 +375,5 @@ class Migration(migrations.Migration):
             model_name="branch",
             constraint=models.UniqueConstraint(fields=("run", "visit", "index"), name="queuety_branch_index"),
         ),
+        migrations.RunPython(allow_any_character, migrations.RunPython.noop, atomic=False),
     ]

@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 SLOT_CONNECTIONS = 4
 _CONFLICT_TRIES = 8
+# The drivers would wait for minutes, during which a keeper could not renew its leases on a server that is back.
+_CONNECT_SECONDS = 5
 # For the rest of the statement that carries a value.
 _PACKET_MARGIN = 128 * 1024
 _packet_bytes: dict[str, int] = {}
@@ -176,7 +178,9 @@ class Pool:
         for option in ("pool", "server_side_binding", "isolation_level"):
             connection.settings_dict["OPTIONS"].pop(option, None)
         if connection.vendor == "mysql":
-            connection.settings_dict["OPTIONS"]["isolation_level"] = "read committed"
+            connection.settings_dict["OPTIONS"] |= {"isolation_level": "read committed", "charset": "utf8mb4"}
+        if connection.vendor != "sqlite":
+            connection.settings_dict["OPTIONS"].setdefault("connect_timeout", _CONNECT_SECONDS)
         connection.inc_thread_sharing()
         with translated_errors(connection):
             connection.ensure_connection()

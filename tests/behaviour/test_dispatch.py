@@ -104,6 +104,14 @@ def test_the_app_can_live_on_another_database_and_never_reads_a_replica(settings
     assert WorkflowRun.objects.using("second").count() == 1
 
 
+@pytest.mark.django_db(databases=["default", "second"])
+def test_names_and_errors_in_any_script_fit_a_database_whose_default_is_latin1(settings):
+    settings.DATABASE_ROUTERS = [SecondDatabase()]
+    ended = run(workflow("請求 😀").for_each("missing", echo, name="ステップ 😀"))
+    assert (ended.name, ended.current_step) == ("請求 😀", "ステップ 😀")
+    assert "ステップ 😀" in ended.error
+
+
 @pytest.fixture
 def eager(transactional_db, monkeypatch):
     monkeypatch.setitem(current_app.conf, "CELERY_TASK_ALWAYS_EAGER", True)
