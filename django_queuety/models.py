@@ -65,7 +65,8 @@ class WorkflowRun(models.Model):
         constraints = [models.UniqueConstraint(fields=["idempotency"], name="queuety_run_idempotency")]
         indexes = [
             models.Index(fields=["route", "stale_at"], name="queuety_run_stale"),
-            models.Index(fields=["name", "status"], name="queuety_run_name"),
+            # With `pruned`, the admin lists the workflows' names from the index alone.
+            models.Index(fields=["name", "status", "pruned"], name="queuety_run_name"),
             models.Index(fields=["parent", "status"], name="queuety_run_children"),
         ]
 

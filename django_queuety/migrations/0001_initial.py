@@ -341,7 +341,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="workflowrun",
-            index=models.Index(fields=["name", "status"], name="queuety_run_name"),
+            index=models.Index(fields=["name", "status", "pruned"], name="queuety_run_name"),
         ),
         migrations.AddIndex(
             model_name="workflowrun",
