@@ -7,6 +7,7 @@ import pytest
 from django.contrib.auth.models import Group
 from django.db import transaction
 from django.test import TestCase
+from django_celery_results.models import TaskResult
 
 from django_queuety.models import WorkflowRun
 from django_queuety.testing import drain, fake_current
@@ -22,7 +23,7 @@ from queuety_celery import (
     workflow_result,
     workflow_status,
 )
-from queuety_celery.publish import Broker, publisher
+from queuety_celery.publish import Broker, celery_app, publisher
 
 pytestmark = pytest.mark.django_db
 
@@ -246,6 +247,19 @@ def test_a_dispatch_that_was_rolled_back_is_not_drained():
         transaction.set_rollback(True)
     drain()
     assert not Group.objects.exists()
+
+
+def test_drain_writes_the_runs_task_result():
+    task_id = workflow_status(finish(shouting)).task_id
+    assert list(TaskResult.objects.values_list("task_id", "status")) == [(task_id, "SUCCESS")]
+
+
+def test_drain_works_in_a_project_whose_tests_are_eager(monkeypatch):
+    monkeypatch.setitem(celery_app().conf, "task_always_eager", True)
+    run_id = workflow("eager").then(add_group).dispatch()
+    assert celery_app().conf.task_always_eager and not Group.objects.exists()
+    drain()
+    assert (workflow_status(run_id).status, Group.objects.count()) == ("completed", 1)
 
 
 def test_fake_current_serves_a_handler_that_is_called_directly():
