@@ -21,7 +21,12 @@ def report_outcomes(app: Celery, store: Store) -> bool:
     runs = store.read(lambda reader: reader.unreported_runs(_CHUNK))
     for run in runs:
         if not isinstance(app.backend, DisabledBackend):
-            _store_result(app, run)
+            try:
+                _store_result(app, run)
+            except Exception:
+                # If it is this entry that the backend refuses, the others must not wait behind it.
+                store.read(methodcaller("postpone_report", run))
+                raise
         store.read(methodcaller("mark_reported", run))
     return len(runs) == _CHUNK
 

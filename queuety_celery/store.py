@@ -74,6 +74,9 @@ class Reader(Protocol):
     def stale_routes(self) -> list[str]: ...
     def stale_runs(self, route: str, cutoff: float, limit: int) -> list[int]: ...
     def unreported_runs(self, limit: int) -> list[Run]: ...
+    def postpone_report(self, run: Run) -> None:
+        """Leave the run out of `unreported_runs` for a few seconds."""
+
     def mark_reported(self, run: Run) -> None:
         """Clear the run's `report_due` if it is still as in `run`; otherwise see that it is set."""
 

@@ -17,6 +17,8 @@ class SqlReader:
     def __init__(self, session: Session) -> None:
         self._db = session
         self._now = session.dialect.now
+        # A whole number, so that PostgreSQL can compare it with an index.
+        self._microseconds = f"CAST({self._now} * 1e6 AS {'SIGNED' if session.vendor == 'mysql' else 'BIGINT'})"
 
     def _select(self, table: Table[R], where: str, *params: Any) -> list[R]:
         return [table.load(row) for row in self._db.rows(f"{table.select} WHERE {where}", params)]
@@ -108,9 +110,9 @@ class SqlReader:
 
     def due_runs(self, limit: int) -> list[int]:
         # The time is a subquery so that PostgreSQL reads it once, and can use the index.
-        due = self._db.column(
-            f"SELECT id FROM queuety_run WHERE due_at <= (SELECT {self._now}) ORDER BY due_at LIMIT %s", [limit]
-        )
+        # The lower bound makes it do so even on a table that it has yet to analyse.
+        sql = f"SELECT id FROM queuety_run WHERE due_at BETWEEN 0 AND (SELECT {self._now}) ORDER BY due_at LIMIT %s"
+        due = self._db.column(sql, [limit])
         addressed = self._db.column("SELECT run_id FROM queuety_letter ORDER BY id LIMIT %s", [limit])
         return list(dict.fromkeys(due + addressed))
 
@@ -131,7 +133,10 @@ class SqlReader:
         return self._db.column(sql, [route, cutoff, limit])
 
     def unreported_runs(self, limit: int) -> list[Run]:
-        return self._select(RUNS, "report_due > 0 ORDER BY report_due LIMIT %s", limit)
+        return self._select(RUNS, f"report_due <= (SELECT {self._microseconds}) ORDER BY report_due LIMIT %s", limit)
+
+    def postpone_report(self, run: Run) -> None:
+        self._db.count(f"UPDATE queuety_run SET report_due = {self._microseconds} + 5000000 WHERE id = %s", [run.id])
 
     def mark_reported(self, run: Run) -> None:
         self._db.count(

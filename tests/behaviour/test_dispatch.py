@@ -107,7 +107,7 @@ def test_the_app_can_live_on_another_database_and_never_reads_a_replica(settings
 @pytest.mark.django_db(databases=["default", "second"])
 def test_names_and_errors_in_any_script_fit_a_database_whose_default_is_latin1(settings):
     settings.DATABASE_ROUTERS = [SecondDatabase()]
-    ended = run(workflow("請求 😀").for_each("missing", echo, name="ステップ 😀"))
+    ended = workflow_status(workflow("請求 😀").for_each("missing", echo, name="ステップ 😀").dispatch())
     assert (ended.name, ended.current_step) == ("請求 😀", "ステップ 😀")
     assert "ステップ 😀" in ended.error
 
