@@ -1,4 +1,5 @@
 import pytest
+from django.db import connection
 from django.db.models import Sum
 from django.db.models.functions import Length
 
@@ -119,10 +120,23 @@ def test_no_items_start_no_children():
     assert not runs_named("saga")
 
 
-def test_more_children_than_one_turn_starts_all_run_once():
-    run_id = over(workflow("child").then(act)).dispatch({"items": range(230)})
-    drain()
-    assert workflow_result(run_id)["items_results"]["succeeded"] == len(history()) == 230
+def test_ten_times_the_children_take_ten_times_the_statements():
+    def statements_for(count):
+        executed = []
+
+        def note(execute, sql, *arguments):
+            executed.append(sql)
+            return execute(sql, *arguments)
+
+        with connection.execute_wrapper(note):
+            run_id = over(workflow("child").then(act)).dispatch({"items": range(count)})
+            drain()
+        assert workflow_result(run_id)["items_results"]["succeeded"] == count
+        return len(executed)
+
+    few, many = statements_for(15), statements_for(150)  # more than one turn starts
+    assert 5 * few < many <= 10 * few
+    assert len(history()) == 165
 
 
 def test_max_concurrency_counts_children_that_wait():
