@@ -3,7 +3,7 @@
 from typing import Any
 
 from django.contrib import admin
-from django.contrib.admin.views.main import ChangeList
+from django.contrib.admin.views.main import SEARCH_VAR, ChangeList
 from django.core.exceptions import PermissionDenied
 from django.db.models import F, OuterRef, QuerySet, Subquery
 from django.http import HttpRequest, HttpResponse
@@ -29,7 +29,7 @@ class BranchChangeList(ChangeList):
         self.queryset = (
             self.root_queryset.filter(pk__in=newest)
             .annotate(workflow_name=F("run__name"), step_name=Subquery(step))
-            .order_by("-id")
+            .order_by(*self.queryset.query.order_by)
         )
         super().get_results(request)
 
@@ -41,7 +41,7 @@ class BranchAdmin(ReadOnlyAdmin):
     search_fields = ("run__id",)
     search_help_text = "A run's id. Most branches are listed here only once their first attempt has ended."
     text_lookups = ("status", "status__exact")
-    id_lookups = ("run", "run__id__exact", "visit")
+    id_lookups = ("run", "run__id__exact")
     actions = None
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
@@ -50,6 +50,11 @@ class BranchAdmin(ReadOnlyAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[Branch]:
         branches: QuerySet[Branch] = super().get_queryset(request)
         return branches.using(database_alias()).filter(run__pruned=False).defer("output", "details")
+
+    def get_ordering(self, request: HttpRequest) -> tuple[str, ...]:
+        # By id, finding an old run's branches could mean passing all the newer ones.
+        of_one_run = any(request.GET.get(name) for name in (SEARCH_VAR, *self.id_lookups))
+        return ("-run_id", "-visit", "-index") if of_one_run else ("-id",)
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return BranchChangeList

@@ -91,8 +91,8 @@ class RunListAdmin(ReadOnlyAdmin):
     list_display = ("workflow", "state_of_run", "step", "progress", "failures", "age")
     list_display_links = None
     list_filter = ("status", "name", StartedFilter, FailuresFilter, ChildrenFilter)
-    search_fields = ("name", "current_step", "error")
-    search_help_text = "A run's id or task id, or words from its workflow's name, its current step or its error."
+    search_fields = ("name", "error")
+    search_help_text = "A run's id or task id, or words from its workflow's name or its error."
     text_lookups = ("status", "status__exact", "name", "started", "failures", "children")
     id_lookups = ("parent", "parent_visit")
 
