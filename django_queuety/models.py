@@ -91,6 +91,7 @@ class StepRun(models.Model):
     mode = models.CharField(max_length=20)
     quorum = models.IntegerField(null=True)
     opened = models.BooleanField()
+    undo_before = models.IntegerField(null=True)
     total = models.IntegerField()
     cursor = models.IntegerField()
     end = models.IntegerField()

@@ -4,29 +4,17 @@ from dataclasses import replace
 
 from . import codec
 from .definition import Definition
-from .records import Journey, Ref, Run, RunStatus, Stop, Track, Visit
+from .records import Journey, Ref, Run, RunStatus, Stop, Track
 from .steps import END
 
 
 def next_position(definition: Definition, position: int, jump: Ref | None) -> int | None:
     """The main step after `position`, or None at the end of the run."""
-    target = None
-    if isinstance(jump, str):
-        target = codec.decode(jump)
+    target = codec.decode(jump) if isinstance(jump, str) else None
     if target == END:
         return None
     following = position + 1 if target is None else definition.positions[target]
     return following if following < len(definition.steps) else None
-
-
-def after_visit(journey: Journey, definition: Definition, visit: Visit) -> Journey:
-    """Remember a finished main visit, if it can be undone."""
-    node = definition.steps[visit.position]
-    if not node.undo:
-        return journey
-    # A fan-out and its reducer are undone once, with the reducer's output in view if there is one.
-    earlier = journey.undo[:-1] if node.continues else journey.undo
-    return replace(journey, undo=(*earlier, Stop(Track.UNDO, visit.position, visit.number)))
 
 
 def may_go_on(run: Run) -> bool:
@@ -47,11 +35,10 @@ def undoes_work(definition: Definition, ending: RunStatus | None) -> bool:
 
 
 def plan_cleanup(journey: Journey, definition: Definition) -> Journey:
-    """List the steps that a stopping run must take: compensations, newest first, and then hooks."""
+    """Decide what a stopping run must do: undo its visits or not, and then call which hooks."""
     if journey.ending is RunStatus.CANCELLED:
         hooks = [Stop(Track.ON_CANCEL, position) for position in range(len(definition.on_cancel))]
     else:
         hooks = [Stop(Track.ON_FAILURE, position) for position in range(len(definition.on_failure))]
-    if journey.undo and undoes_work(definition, journey.ending):
-        return replace(journey, cleanup=(*reversed(journey.undo), *hooks), undo=(), undone=True)
-    return replace(journey, cleanup=tuple(hooks))
+    undone = journey.undo is not None and undoes_work(definition, journey.ending)
+    return replace(journey, cleanup=tuple(hooks), undone=undone)

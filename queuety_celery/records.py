@@ -1,4 +1,7 @@
-"""The values that cross between the engine, the store and the workers. Times are the database's, in seconds."""
+"""The values that cross between the engine, the store and the workers. Times are the database's, in seconds.
+
+Users' values stay out of reprs, because error trackers record the repr of every local variable.
+"""
 
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
@@ -51,18 +54,17 @@ class Track(StrEnum):
 
 
 class Stop(NamedTuple):
-    """A step that a stopping run has yet to take. `undoes` is the visit that a compensation takes back."""
+    """A hook that a stopping run has yet to call."""
 
     track: Track
     position: int
-    undoes: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Journey:
     """What a run remembers of its way, for compensation, hooks, signals and its parent."""
 
-    undo: tuple[Stop, ...] = ()  # oldest first
+    undo: int | None = None  # the newest visit that can be undone; each names the one before
     signals: dict[str, Ref | None] = field(default_factory=dict)  # an early payload; None once waited for
     written: tuple[str, ...] = ()  # the keys that a child has written
     ending: RunStatus | None = None  # set once the run has begun to fail or be cancelled
@@ -83,9 +85,9 @@ class Run:
     key: str  # seeds the keys of its branches
     definition: str  # the digest of the root's stored definition
     path: str = ""  # the way from that definition to a child's
-    state: Refs
-    context: Ref
-    journey: Journey = field(default_factory=Journey)
+    state: Refs = field(repr=False)
+    context: Ref = field(repr=False)
+    journey: Journey = field(default_factory=Journey, repr=False)
     error: str | None = None
     current_step: str = ""
     visit: int = 0
@@ -134,12 +136,13 @@ class Visit:
     kind: str
     key: str
     status: StepStatus = StepStatus.OPEN
-    state: Refs
-    writes: Refs | None = None
-    items: Ref | None = None
+    state: Refs = field(repr=False)
+    writes: Refs | None = field(default=None, repr=False)
+    items: Ref | None = field(default=None, repr=False)
     mode: str
     quorum: int | None = None
     opened: bool = True
+    undo_before: int | None = None
     total: int = 0
     cursor: int = 0
     end: int = 0

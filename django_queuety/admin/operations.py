@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from queuety_celery import api, itinerary
-from queuety_celery.engine.control import can_cancel, retry_obstacle
+from queuety_celery.engine.control import retry_obstacle
 from queuety_celery.records import RunStatus, Track, Visit
 from queuety_celery.steps import Reduce, Wait
 
@@ -67,7 +67,7 @@ def _retried_work(subject: Subject, visit: Visit) -> str:
 
 
 def _cancel_forecast(subject: Subject, visit: Visit) -> str | None:
-    if not can_cancel(subject.run):
+    if not itinerary.may_go_on(subject.run):
         return None
     definition = subject.definition
     follows = {

@@ -162,6 +162,7 @@ class Migration(migrations.Migration):
                 ("mode", models.CharField(max_length=20)),
                 ("quorum", models.IntegerField(null=True)),
                 ("opened", models.BooleanField()),
+                ("undo_before", models.IntegerField(null=True)),
                 ("total", models.IntegerField()),
                 ("cursor", models.IntegerField()),
                 ("end", models.IntegerField()),

@@ -48,9 +48,8 @@ def _load_journey(text: str) -> Journey:
     if text == "{}":
         return _NO_JOURNEY
     parts = json.loads(text)
-    for name in ("undo", "cleanup"):
-        if parts[name] is not None:
-            parts[name] = tuple(Stop(Track(track), *rest) for track, *rest in parts[name])
+    if parts["cleanup"] is not None:
+        parts["cleanup"] = tuple(Stop(Track(track), position) for track, position in parts["cleanup"])
     parts["written"] = tuple(parts["written"])
     parts["ending"] = parts["ending"] and RunStatus(parts["ending"])
     return Journey(**parts)

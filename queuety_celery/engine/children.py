@@ -142,7 +142,8 @@ def _count_children(turn: Turn, children: Sequence[Run]) -> None:
                 unfinished = visit.unfinished
                 _count_child(tally, row, child)
                 is_left_out = visit.unfinished == unfinished
-                if is_left_out and (child.journey.undo or control.can_cancel(child)):
+                can_undo = child.status is RunStatus.COMPLETED and child.journey.undo
+                if is_left_out and (can_undo or itinerary.may_go_on(child)):
                     turn.tell_child(child, Notice.CANCEL)
         tally.save()
 

@@ -68,12 +68,8 @@ def _start_clock(turn: Turn) -> None:
         turn.run.deadline = turn.now + turn.definition.deadline_seconds
 
 
-def can_cancel(run: Run) -> bool:
-    return itinerary.may_go_on(run)
-
-
 def cancel(turn: Turn) -> bool:
-    if not can_cancel(turn.run):
+    if not itinerary.may_go_on(turn.run):
         return False
     if turn.visit.track is Track.MAIN:
         stopping.stop(turn, RunStatus.CANCELLED, stopping.CANCELLED_CAUSE)
@@ -96,7 +92,7 @@ def pause(turn: Turn) -> bool:
 def resume(turn: Turn) -> bool:
     if turn.run.status is not RunStatus.PAUSED:
         return False
-    turn.run.status = RunStatus.RUNNING
+    turn.run.status, turn.visit.missing_since = RunStatus.RUNNING, None
     turn.tell_children(Notice.RESUME)
     return True
 

@@ -102,15 +102,15 @@ def children_whose_cleanup_failed(turn: Turn) -> Iterator[Run]:
 
 def continue_cleanup(turn: Turn) -> None:
     run, journey = turn.run, turn.run.journey
+    if journey.undone and journey.undo:
+        done = turn.visit_number(journey.undo)
+        turn.remember(undo=done.undo_before)
+        # A later step, pass or compensation may have overwritten the very keys that say what to undo.
+        open_visit(turn, Track.UNDO, done.position, run.state | done.state | (done.writes or {}))
+        return
     if journey.cleanup:
-        following = journey.cleanup[0]
         turn.remember(cleanup=journey.cleanup[1:])
-        state = run.state
-        if following.undoes is not None:
-            # A later step, pass or compensation may have overwritten the very keys that say what to undo.
-            done = turn.visit_number(following.undoes)
-            state = state | done.state | (done.writes or {})
-        open_visit(turn, following.track, following.position, state)
+        open_visit(turn, *journey.cleanup[0], run.state)
         return
     assert journey.stopped_at is not None and journey.ending is not None
     turn.visit = turn.visit_number(journey.stopped_at)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from .. import itinerary
 from ..records import BranchRow, BranchStatus, EventKind, Notice, Ref, Refs, RunStatus, StepStatus, Track, Visit
 from ..refs import digest
 from ..steps import NEXT_STEP, Opening, Wait
@@ -101,10 +100,18 @@ def merge_writes(turn: Turn, *, settled: bool) -> Ref | None:
     visit.writes = writes
     run.state = run.state | writes
     if visit.track is Track.MAIN:
-        run.journey = itinerary.after_visit(run.journey, turn.definition, visit)
+        if turn.node.undo:
+            _remember_for_undo(turn)
         if run.parent_id:
             turn.remember(written=tuple(dict.fromkeys((*run.journey.written, *writes))))
     return jump
+
+
+def _remember_for_undo(turn: Turn) -> None:
+    before = turn.run.journey.undo
+    # A fan-out and its reducer are undone once, with the reducer's output in view if there is one.
+    turn.visit.undo_before = turn.visit_number(before).undo_before if before and turn.node.continues else before
+    turn.remember(undo=turn.visit.number)
 
 
 def finish(turn: Turn, status: RunStatus) -> None:
