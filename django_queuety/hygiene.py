@@ -15,7 +15,8 @@ _PING_AFTER_SECONDS = 0.002
 
 
 def connection_tidier() -> Callable[[float, bool], None]:
-    own = connections.all()
+    # A transaction that is already open belongs to the project's own hooks around the task.
+    own = [connection for connection in connections.all() if not connection.in_atomic_block]
 
     def tidy(seconds: float, was_stopped: bool) -> None:
         for connection in own:

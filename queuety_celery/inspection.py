@@ -13,7 +13,7 @@ from typing import Any
 from . import codec
 from .errors import ResultTimeout, RunNotFound, UsageError, WorkflowCancelled, WorkflowFailed
 from .host import get_host
-from .publish import celery_app, queue_name
+from .publish import BRANCH_TASK, celery_app, queue_name
 from .records import BranchRow, BranchStatus, Run, RunStatus, StepStatus, Visit
 from .state import State
 from .steps import Reduce, Wait
@@ -101,7 +101,9 @@ class WorkflowStatus:
 
 
 def unclaimed_queue(route: str | None, places: int) -> str | None:
-    return queue_name(celery_app(), route) if route and not places else None
+    if not route or places:
+        return None
+    return queue_name(celery_app(), route) or f"(whichever {BRANCH_TASK} is routed to)"
 
 
 def workflow_status(run_id: int) -> WorkflowStatus:
@@ -217,13 +219,13 @@ def workflow_branches(
 
 
 def _stored_rows(visit: Visit, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
-    limit = 100
+    limit = 1  # outputs may be huge
     while rows := get_host().shared_store.read(methodcaller("branches", visit, status, start, limit)):
         yield from rows
         if len(rows) < limit:
             return
         size = sum(len(row.output or "") for row in rows)
-        start, limit = rows[-1].index + 1, max(1, min(limit * 4, 2000, limit * _BYTES_PER_READ // (size + 1)))
+        start, limit = rows[-1].index + 1, max(1, min(limit * 16, 2000, limit * _BYTES_PER_READ // (size + 1)))
 
 
 def branch_rows(

@@ -40,9 +40,11 @@ def celery_app() -> Celery:
     return app
 
 
-def queue_name(app: Celery, route: str) -> str:
-    destination = app.amqp.router.route(celery_options(route), BRANCH_TASK)
-    return str(destination["queue"].name if "queue" in destination else destination.get("routing_key"))
+def queue_name(app: Celery, route: str) -> str | None:
+    """None if the project routes branch tasks by exchange and routing key, which may reach any queues."""
+    options = celery_options(route)
+    queue = options.get("queue") or app.amqp.router.route(options, BRANCH_TASK).get("queue")
+    return queue and str(getattr(queue, "name", queue))
 
 
 class Broker:
@@ -87,15 +89,17 @@ class Broker:
 
         self._connected(broadcast)
 
-    def depth(self, route: str) -> int:
-        """How many messages wait in the route's queue, not counting those that workers have prefetched."""
+    def depth(self, route: str) -> int | None:
+        """How many messages wait in the route's queue, if that is known, not counting prefetched ones."""
+        if not (queue := queue_name(self._app, route)):
+            return None
 
         def count(producer: Any) -> int:
             # On Redis declaring creates nothing, and a passive declare overlooks `global_keyprefix`.
             passive = producer.connection.transport.driver_type != "redis"
             with producer.connection.channel() as channel:
                 try:
-                    return int(channel.queue_declare(queue_name(self._app, route), passive=passive).message_count)
+                    return int(channel.queue_declare(queue, passive=passive).message_count)
                 except ChannelError:  # nothing has been sent to it since the broker lost it
                     return 0
 
@@ -114,7 +118,7 @@ class Broker:
                 add_to_parent=False,
                 expires=None,
                 **ids,
-                **celery_options(route),
+                **{"priority": self._app.conf.task_default_priority} | celery_options(route),
             )
         )
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from celery import shared_task
+from celery import Task, shared_task
 
 from . import api
 from .engine.sweep import Sweeper, Swept
@@ -25,8 +25,9 @@ QUIET: dict[str, Any] = {
 }
 
 
+# A project's base class could wrap many attempts in one transaction or tenant; MIDDLEWARE wraps each.
 # Leases recover lost work, so a late acknowledgement would only bring redeliveries.
-@shared_task(name=BRANCH_TASK, bind=True, acks_late=False, Request=BranchRequest, **QUIET)
+@shared_task(name=BRANCH_TASK, base=Task, bind=True, acks_late=False, Request=BranchRequest, **QUIET)
 def branch(task: Any, run_id: int, route: str) -> None:
     time_limit = min(task.soft_time_limit or math.inf, task.time_limit or math.inf)
     conf = task.app.conf

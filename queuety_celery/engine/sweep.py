@@ -82,7 +82,7 @@ class Sweeper:
         for route in self._store.read(lambda reader: reader.stale_routes()):
             cutoff = self._store.read(lambda reader: reader.now())
             try:
-                is_empty = not self._broker.depth(route)
+                is_empty = self._broker.depth(route) == 0
                 if not is_empty and self._store.write(partial(_book_probe, route=route, now=cutoff)):
                     self._broker.probe(route, cutoff)
             except DatabaseUnavailable:

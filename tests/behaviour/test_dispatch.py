@@ -188,7 +188,7 @@ def test_branches_are_read_a_few_at_a_time(db):
     ended = run(workflow("w").for_each("items", echo), {"items": range(3000)})
     with CaptureQueriesContext(connection) as queries:
         next(workflow_branches(ended.id))
-    assert [query["sql"][-9:] for query in queries if "queuety_branch" in query["sql"]] == ["LIMIT 100"]
+    assert [query["sql"][-7:] for query in queries if "queuety_branch" in query["sql"]] == ["LIMIT 1"]
 
 
 def test_the_result_is_a_plain_dict_or_an_error_that_says_what_happened(transactional_db, published):
