@@ -11,11 +11,10 @@ from .completion import ForEachMode, Rule
 from .definition import Definition
 from .errors import DefinitionError
 from .handlers import ForEachHandlerLike, ForEachReducerLike, StepLike, describe
-from .options import MAX_NAME_LENGTH, Options, StepOptions, checked, is_count, is_name, is_seconds
+from .options import MAX_NAME_LENGTH, MAX_SECONDS, Options, StepOptions, checked, is_count, is_name, is_seconds
 from .steps import END, NEXT_STEP, Call, Child, Delay, ForEach, Node, Parallel, Reduce, Then, Wait, WaitForSignal
 
 MAX_NESTING = 8
-_MAX_SECONDS = 100 * 365 * 24 * 3600
 _CHILD_OPTIONS = ("queue", "priority", "max_concurrency")
 # The others are about the branches.
 _REDUCER_OPTIONS = ("max_attempts", "backoff", "queue", "priority", "atomic")
@@ -241,7 +240,7 @@ def _duration(what: str, seconds: float | timedelta, minutes: float = 0, hours: 
     parts = (seconds.total_seconds() if isinstance(seconds, timedelta) else seconds, minutes, hours, days)
     if all(map(is_seconds, parts)):
         total = sum(part * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=True))
-        if total <= _MAX_SECONDS:
+        if total <= MAX_SECONDS:
             return total
     raise DefinitionError(f"{what} takes numbers, 0 or more, that add up to no more than 100 years.")
 

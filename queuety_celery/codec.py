@@ -96,7 +96,8 @@ def _unpack_str(packed: str) -> str:
 
 def _pack_moment(moment: datetime | time) -> list[Any]:
     zone = moment.tzinfo.key if isinstance(moment.tzinfo, ZoneInfo) else None
-    return [moment.isoformat(), zone, moment.fold]
+    text = datetime.isoformat(moment) if isinstance(moment, datetime) else time.isoformat(moment)
+    return [text, zone, moment.fold]
 
 
 def _moment_reader(kind: type[datetime] | type[time]) -> Callable[[list[Any]], datetime | time]:
@@ -108,14 +109,14 @@ def _moment_reader(kind: type[datetime] | type[time]) -> Callable[[list[Any]], d
     return read
 
 
-# datetime comes before date, of which it is a subclass.
+# datetime comes before date, of which it is a subclass. A subclass's own way to print itself is never used.
 _TAGGED: tuple[tuple[type, str, Callable[[Any], Any]], ...] = (
     (datetime, "$:datetime", _pack_moment),
     (date, "$:date", date.isoformat),
     (time, "$:time", _pack_moment),
     (timedelta, "$:timedelta", lambda span: [span.days, span.seconds, span.microseconds]),
-    (Decimal, "$:decimal", str),
-    (UUID, "$:uuid", str),
+    (Decimal, "$:decimal", Decimal.__str__),
+    (UUID, "$:uuid", UUID.__str__),
 )
 _READERS: dict[str, Callable[[Any], Any]] = {
     "$:datetime": _moment_reader(datetime),
@@ -164,7 +165,7 @@ def _text(value: Any, depth: int, room: int) -> str:
     if kind is list or _is_stream(value):
         return "[" + ",".join(map(",".join, _runs(value, depth, room))) + "]"
     for tagged_kind, tag, pack in _TAGGED:
-        if isinstance(value, tagged_kind):
+        if isinstance(value, tagged_kind) and not isinstance(value, Enum):
             return _tagged(tag, pack(value))
     return _text(_simpler(value), depth, room)
 

@@ -1,7 +1,9 @@
 """Every exception that the package raises, or that a handler raises to steer it."""
 
-import math
 from typing import Any
+
+# Anything longer is a timestamp that was taken for a delay.
+_LONGEST_DEFERRAL = 366 * 24 * 3600
 
 
 class QueuetyError(Exception):
@@ -81,6 +83,8 @@ class DatabaseUnavailable(QueuetyError):
 class PermanentError(QueuetyError):
     """Raise from a handler to fail its branch without using the remaining attempts."""
 
+    details: Any = None  # also for a subclass with an __init__ of its own
+
     def __init__(self, message: str, details: Any = None) -> None:
         super().__init__(message)
         self.details = details
@@ -105,11 +109,13 @@ class ReadOnlyState(PermanentError, TypeError):
 class RetryAfter(QueuetyError):
     """Raise from a handler to run its branch again later, at no cost in attempts."""
 
+    seconds: float = 0
+
     def __init__(self, seconds: float) -> None:
         # float() also takes the text of a Retry-After header.
         self.seconds = float(seconds)
-        if not 0 <= self.seconds < math.inf:
-            raise UsageError(f"RetryAfter needs a number of seconds, 0 or more, not {seconds!r}.")
+        if not 0 <= self.seconds <= _LONGEST_DEFERRAL:
+            raise UsageError(f"RetryAfter needs a number of seconds from 0 to a year, not {seconds!r}.")
         super().__init__(self.seconds)
 
     def __str__(self) -> str:

@@ -107,12 +107,17 @@ def _import_path(target: Any) -> str:
         )
     path = f"{target.__module__}:{name}"
     try:
-        pkgutil.resolve_name(path)
+        found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise DefinitionError(
             f"A worker would look for {name} in {target.__module__}, and it is not there. "
             "Define the handler at module level, under its own name."
         ) from error
+    if found is not target and inspect.unwrap(target, stop=lambda inner: inner is found) is found:
+        raise DefinitionError(
+            f"This is a wrapper around {name}, and a worker would import {name} without it. "
+            "Put the decorator on the handler where it is defined."
+        )
     return path
 
 

@@ -1,7 +1,6 @@
 """A handler's options: what is valid, what wins, and how long to back off."""
 
 import difflib
-import math
 import random
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +12,7 @@ from .errors import DefinitionError
 
 MAX_DEFERRALS = 100
 MAX_NAME_LENGTH = 200
+MAX_SECONDS = 100 * 365 * 24 * 3600
 _RATE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*/\s*([smh])\s*")
 _PERIODS = {"s": 1, "m": 60, "h": 3600}
 _BACKOFFS: dict[str, Callable[[int], float]] = {
@@ -84,7 +84,7 @@ def is_count(value: object, least: int = 1) -> bool:
 
 
 def is_seconds(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= MAX_SECONDS
 
 
 def is_name(value: object) -> bool:
@@ -99,7 +99,7 @@ def _is_backoff(value: Any) -> bool:
 
 def _is_rate(value: Any) -> bool:
     match = _RATE.fullmatch(value) if isinstance(value, str) else None
-    return match is not None and float(match[1]) > 0
+    return match is not None and float(match[1]) * MAX_SECONDS >= _PERIODS[match[2]]
 
 
 _COUNT = (is_count, "a whole number, 1 or more")

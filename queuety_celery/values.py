@@ -79,7 +79,10 @@ class Values:
         if isinstance(ref, str):
             return self._finish(codec.decode(ref))
         if ref[0] == refs.PAGES:
-            return self._cached(ref[1], lambda: (self._finish(self._join(ref)), ref[3]))
+            value = self._cached((self._family, ref[1]), lambda: (self._finish(self._join(ref)), ref[3]))
+            # heapq's C functions can change even a read-only list.
+            is_intact = ref[2] is None or len(value) == ref[2]
+            return value if is_intact else self._finish(self._join(ref))
         _, run_id, number, settled, key = ref
         if not settled:
             return self._aggregate(run_id, number, settled)[0]

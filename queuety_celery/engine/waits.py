@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from .. import codec, itinerary
+from .. import itinerary
 from ..errors import UsageError, WaitOver
 from ..records import Failure, Held, Page, Ref, Refs, StepStatus, Succeeded
 from ..refs import writes_to_output
-from ..steps import NEXT_STEP, Wait
+from ..steps import Wait, jump_to
 from .count import Tally
 from .turn import Turn
 
@@ -34,7 +34,7 @@ def end_if_time_is_up(turn: Turn) -> None:
     if wait.signal is None:
         _end(turn, {})
     elif wait.on_timeout:
-        _end(turn, {NEXT_STEP: codec.encode(wait.on_timeout, NEXT_STEP, 10_000)})
+        _end(turn, jump_to(wait.on_timeout))
     else:
         _end(turn, Failure("SignalTimeout", f"timed out: no {wait.signal!r} signal came within {wait.seconds:g} s"))
 

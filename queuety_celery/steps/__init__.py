@@ -1,6 +1,6 @@
 """The kinds of step. Each says what its branches are and what it writes; none touches storage."""
 
-from .base import END, NEXT_STEP, Call, Child, Node, Opening, Wait, Work
+from .base import END, NEXT_STEP, Call, Child, Node, Opening, Wait, Work, jump_to
 from .for_each import ForEach, Reduce
 from .simple import Delay, Parallel, Then, WaitForSignal
 
@@ -19,4 +19,5 @@ __all__ = [
     "Wait",
     "WaitForSignal",
     "Work",
+    "jump_to",
 ]

@@ -1,9 +1,11 @@
 """What every kind of step has in common."""
 
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Final, NamedTuple, TypeAlias
 
+from .. import codec
 from ..completion import Rule
 from ..errors import InvalidOutput
 from ..handlers import Handler
@@ -14,6 +16,11 @@ from ..settings import Settings
 
 NEXT_STEP: Final = "_next_step"
 END: Final = "__end__"
+
+
+def jump_to(name: str) -> Refs:
+    """Inline whatever its length, because it is read under the run's lock."""
+    return {NEXT_STEP: codec.encode(name, NEXT_STEP, sys.maxsize)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +105,8 @@ class Node:
                 f"Use END or one of: {', '.join(step_names)}."
             )
         writes, pages = packer.mapping(returned)
+        if jump is not None:
+            writes |= jump_to(jump)
         return Succeeded(index, packer.fitting(writes_to_output(writes), "The output"), tuple(pages))
 
     def close(self, visit: Visit, outputs: Callable[[], Iterable[str]], *, settled: bool = True) -> Refs:

@@ -1,5 +1,6 @@
 import contextvars
 import copy
+import heapq
 import itertools
 import json
 import math
@@ -76,6 +77,20 @@ def test_a_jump_skips_steps_and_is_not_stored():
     flow = workflow("w").then(step, name="a").then(step, name="b").then(step, name="c").then(step, name="d")
     ended = run(flow, outputs(a={"_next_step": "c"}, c={"_next_step": END, "c": 1}))
     assert (ended.status, list(ended.state)) == ("completed", ["scripts", "c"])
+
+
+def test_a_jump_works_for_the_longest_name():
+    far = "я" * 200
+    flow = workflow("w").then(step, name="a").then(step, name="skipped").then(step, name=far)
+    assert list(run(flow, outputs(a={"_next_step": far})).state) == ["scripts", far]
+
+
+def pops(state):
+    return {"popped": [*state.get("popped", []), heapq.heappop(state["heap"])]}
+
+
+def test_a_change_that_gets_past_the_guard_does_not_reach_later_steps():
+    assert run(workflow("w").then(pops).then(pops), {"heap": range(200)}).state["popped"] == [0, 0]
 
 
 @pytest.mark.parametrize("target", ["nowhere", 1, ["a"]])

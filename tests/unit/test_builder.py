@@ -86,6 +86,8 @@ MISTAKES = {
     "nested in a function": lambda: flow.then(make_nested()),
     "Celery task.*call the task from it": lambda: flow.then(celery_task),
     "is a Celery task": lambda: flow.then(celery_task.s()),
+    "wrapper around step.*where it is defined": lambda: flow.then(passes_on(step)),
+    r"backoff must be.*e\+": lambda: flow.then(step, backoff=[1e18]),
     "__main__.*workflows.py": lambda: flow.then(in_main),
     "not a value of type Configured": lambda: flow.then(Configured()),
     "not a value of type method": lambda: flow.then(Configured().handle),

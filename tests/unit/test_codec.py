@@ -102,6 +102,8 @@ class Level(enum.IntEnum):
         ({"a": 1}.items(), [["a", 1]]),
         (OrderedDict(b=1, a=2), {"b": 1, "a": 2}),
         (Colour.RED, "red"),
+        (enum.Enum("Rate", {"LOW": "0.5"}, type=Decimal).LOW, Decimal("0.5")),
+        (type("Money", (Decimal,), {"__str__": lambda self: "€1"})("1.0"), Decimal("1.0")),
         ({Colour.RED: Level.HIGH, Level.HIGH: 1}, {"red": 3, 3: 1}),
         (gettext_lazy("Yes"), "Yes"),
         (mark_safe("<b>"), "<b>"),
