@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from datetime import UTC, datetime
 from functools import cached_property
 
 from django.conf import settings
 from django.db import connections
+from django.utils import timezone
 
 from queuety_celery.records import Event, EventKind
 from queuety_celery.settings import Settings
@@ -52,6 +54,10 @@ class DjangoHost:
 
     def contain_errors(self) -> AbstractContextManager[object]:
         return hygiene.contain_errors(database_alias())
+
+    def as_datetime(self, seconds: float) -> datetime:
+        moment = datetime.fromtimestamp(seconds, UTC)
+        return moment if settings.USE_TZ else timezone.make_naive(moment, timezone.get_default_timezone())
 
     def notify(self, event: Event) -> None:
         where = {"step": event.step, "index": event.index} if event.kind is EventKind.BRANCH_FAILED else {}

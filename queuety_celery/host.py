@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from datetime import datetime
 from typing import Protocol
 
 from .errors import SetupError
@@ -45,6 +46,9 @@ class Host(Protocol):
 
     def contain_errors(self) -> AbstractContextManager[object]:
         """Keeps a handler's database error from breaking a transaction around it, such as a test's."""
+
+    def as_datetime(self, seconds: float) -> datetime:
+        """In the form that the project's own queries take."""
 
     def notify(self, event: Event) -> None: ...
 

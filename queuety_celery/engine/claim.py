@@ -35,6 +35,7 @@ class Grant:
     node: Node
     call: Call
     held: tuple[Held, ...]
+    made_at: float  # on this machine's monotonic clock
     spare_failures: int  # one more than this fails the step
     booking: pacing.Booking | None
 
@@ -80,6 +81,7 @@ def claim(turn: Turn, ask: Ask) -> Grant | None:
         node=node,
         call=work,
         held=held,
+        made_at=turn.clock,
         spare_failures=node.rule.tolerated(visit.total) - visit.failed,
         booking=booking,
     )

@@ -99,6 +99,8 @@ class Flock:
         if not station.inline:
             get_host().connection_tidier()(0, False)
         hand = line.report(reports, only_visit=self._grant.visit.number if flying else None, size=room)
+        if hand and not station.still_wants(hand):
+            hand = line.exchange([hand.final_report()], ask=None)
         if flying and hand is None and station.keeper is None:  # nobody else will notice a decided race
             notice_cancellation(station.engine.store, {flight.hand for flight in self._flights.values()})
         return hand, self._items(hand) if hand and self._job.serves(hand.grant) else []

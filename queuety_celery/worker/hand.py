@@ -16,7 +16,7 @@ class Hand:
         self.grant = grant
         self.taken_at = time.monotonic()
         self.renewed_at = self.taken_at
-        self.start_by = self.taken_at + START_WINDOW
+        self.start_by = grant.made_at + START_WINDOW
         self.mutex = native.new_lock()
         self.outcomes: list[Outcome] = []
         self.running: Held | None = None

@@ -8,7 +8,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from datetime import UTC, datetime
 from functools import cache
 from types import CoroutineType
 from typing import Any
@@ -70,7 +69,7 @@ class Job:
         self._info = StepInfo(
             run_id=run.id,
             workflow=run.name,
-            run_created_at=datetime.fromtimestamp(run.created_at, UTC),
+            run_created_at=get_host().as_datetime(run.created_at),
             step=visit.name,
             error=run.journey.cause,
             context=cache(lambda: self._load(run.context)),

@@ -2,14 +2,13 @@
 
 import logging
 import math
-import time
 
 from .. import native
 from ..errors import RunNotFound
-from ..records import MissingHandler, RunStatus, Standing, StepStatus
+from ..records import MissingHandler
 from .batch import Batch
 from .flock import Flock
-from .hand import START_WINDOW, Hand
+from .hand import Hand
 from .job import HandlerMissing, Job
 from .line import Line
 from .station import Station
@@ -32,7 +31,7 @@ def work(station: Station, run_id: int, route: str | None, task_id: str, time_li
                 _hand_back(line, hand, missing)
                 break
             job.item_text(hand.grant.held[0].branch)
-            if not _still_wanted(station, hand):
+            if not station.still_wants(hand):
                 hand = line.report([hand.final_report()])
             elif hand.grant.call.handler.is_async:
                 hand = Flock(line, job, hand).run()
@@ -54,13 +53,3 @@ def _hand_back(line: Line, hand: Hand, missing: HandlerMissing) -> None:
     logger.warning("Run %s (%s), step %s: %s.", run.id, run.name, visit.name, missing, exc_info=missing.__cause__)
     line.closed = not line.station.inline
     line.exchange([hand.final_report()], ask=None, missing=MissingHandler(visit.number, str(missing)))
-
-
-def _still_wanted(station: Station, hand: Hand) -> bool:
-    """Look again if getting ready, with a first import perhaps, has used up the time to start in."""
-    if time.monotonic() < hand.start_by - START_WINDOW / 2:
-        return True
-    token = hand.grant.token
-    standing = station.read(lambda reader: reader.standings([token])).get(token)
-    hand.start_by = time.monotonic() + START_WINDOW
-    return standing == Standing(StepStatus.OPEN, RunStatus.RUNNING)

@@ -10,9 +10,10 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from ..engine.core import Engine
 from ..errors import DatabaseUnavailable
+from ..records import RunStatus, Standing, StepStatus
 from ..store import Reader
 from ..values import Cache
-from .hand import Hand
+from .hand import START_WINDOW, Hand
 from .keeper import Keeper, Watchdog
 from .pace import Pace
 
@@ -47,6 +48,15 @@ class Station:
         self.watchdog.release(hand)
         if self.keeper:
             self.keeper.release(hand)
+
+    def still_wants(self, hand: Hand) -> bool:
+        """Look again if getting ready, with a first import or a signal's receiver, has used up the time to start in."""
+        if time.monotonic() < hand.start_by - START_WINDOW / 2:
+            return True
+        token = hand.grant.token
+        standing = self.read(lambda reader: reader.standings([token])).get(token)
+        hand.start_by = time.monotonic() + START_WINDOW
+        return standing == Standing(StepStatus.OPEN, RunStatus.RUNNING)
 
     def patiently(self, work: Callable[[], T]) -> T:
         """Outlast a database outage: what has been done must be recorded, at no cost in attempts."""

@@ -1,14 +1,19 @@
 import logging
 import sys
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from django.contrib.auth.models import User
+from django.utils import timezone
 
 from django_queuety.models import Branch, FailedAttempt
+from django_queuety.signals import branch_failed
 from django_queuety.testing import drain
 from queuety_celery import (
     InvalidTransition,
     PermanentError,
+    RetryAfter,
     UsageError,
     cancel_workflow,
     current,
@@ -65,14 +70,22 @@ class Unprintable(Exception):
         raise RuntimeError
 
 
+class Declined(PermanentError):
+    def __init__(self, code):
+        self.code = code
+
+
 def raises(state, item, index):
     if item == "exit":
         sys.exit(3)
+    if item == "timestamp":
+        raise RetryAfter(1.8e12)
     errors = {
         "nul": ValueError("a\0b"),
         "surrogate": ValueError("a\udcffb 😀"),
         "long": ValueError("x" * 20_000_000),
         "unprintable": Unprintable(),
+        "subclass": Declined("E42"),
         "details": PermanentError("no", details=object()),
     }
     raise errors[item]
@@ -86,6 +99,8 @@ def raises(state, item, index):
         ("long", "ValueError", "xxx"),
         ("unprintable", "Unprintable", "<exception str() failed>"),
         ("details", "PermanentError", "no"),
+        ("subclass", "Declined", "E42"),
+        ("timestamp", "UsageError", "RetryAfter needs"),
         ("exit", "SystemExit", "3"),
     ],
 )
@@ -200,3 +215,27 @@ def test_current_describes_the_attempt_and_each_call_gets_a_new_instance():
     assert len({output[-1] for output in outputs}) == 4
     with pytest.raises(UsageError, match="only inside a handler"):
         current()
+
+
+def joined_before_the_run(state):
+    return {"users": User.objects.filter(date_joined__lt=current().run_created_at).count()}
+
+
+@pytest.mark.parametrize("use_tz", [True, False])
+def test_the_runs_creation_time_can_go_in_a_query(settings, use_tz):
+    settings.USE_TZ, settings.TIME_ZONE = use_tz, "Asia/Tokyo"
+    User.objects.create(username="ada", date_joined=timezone.now() - timedelta(minutes=5))
+    assert run(workflow("w").then(joined_before_the_run)).state == {"users": 1}
+
+
+def test_time_spent_in_a_signals_receiver_does_not_let_a_claimed_branch_start_after_a_cancel(ledger):
+    def cancel_and_linger(run_id, **_):
+        cancel_workflow(run_id)
+        time.sleep(0.1)
+
+    branch_failed.connect(cancel_and_linger)
+    try:
+        run(workflow("w").for_each("items", scripted, mode="all_settled"), {"items": [{"permanent": None}, {}]})
+    finally:
+        branch_failed.disconnect(cancel_and_linger)
+    assert ledger.starts() == {0: 1}
