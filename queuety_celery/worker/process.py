@@ -44,6 +44,7 @@ class _Duty:
         self._work = work
         self._is_chosen = is_chosen
         self._complaint: type[Exception] | None = None
+        self._same_outage_until = 0.0
         self.loop = native.Loop(name, self._tick)
         self.round_done = native.Bell()
 
@@ -54,12 +55,13 @@ class _Duty:
         more = False
         try:
             more = self._work()
-            self._complaint = None
         except Exception as error:
-            if type(error) is not self._complaint:  # once for each outage, not once a second
+            # Once for each outage. A round with nothing to do does not show that it is over.
+            if type(error) is not self._complaint or time.monotonic() > self._same_outage_until:
                 is_expected = isinstance(error, DatabaseUnavailable | SetupError)
                 logger.warning("The %s will keep trying: %s", self._name, error, exc_info=not is_expected)
             self._complaint = type(error)
+            self._same_outage_until = time.monotonic() + 60 + get_host().settings.sweep_seconds
             get_host().close_thread()
         if not more:
             get_host().close_thread()
