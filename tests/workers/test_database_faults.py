@@ -12,6 +12,8 @@ from django.db import connection
 
 from django_queuety.models import Branch, Claim
 from queuety_celery import workflow
+from queuety_celery.errors import DatabaseUnavailable
+from queuety_celery.host import get_host
 from testproject.environment import database_settings, service_url
 
 from ..support import rough_handlers
@@ -27,7 +29,7 @@ from ..support.recovery import (
     fan_out,
     outputs,
 )
-from ..support.servers import Postgres, Redis, Relay, private
+from ..support.servers import LOOPBACK, Postgres, Redis, Relay, private
 
 
 @pytest.fixture
@@ -70,7 +72,7 @@ def test_an_outage_longer_than_the_lease_costs_no_attempts(make_rig, ledger):
             stop, start = (lambda sql=sql: connection.cursor().execute(sql) for sql in ("BEGIN IMMEDIATE", "ROLLBACK"))
         else:
             relay = stack.enter_context(Relay(service_url(settings.TEST_DATABASE)))
-            databases = {"default": {**connection.settings_dict, "HOST": "127.0.0.1", "PORT": relay.port}}
+            databases = {"default": {**connection.settings_dict, "HOST": LOOPBACK, "PORT": relay.port}}
             stop, start = relay.stop, relay.start
         # The idle one is always ready to take the other's branches, and to reach the database first.
         rig.worker("-Q", rig.queue("idle"), slots=1, wait=False, DATABASES=databases, QUEUETY={"SWEEP_SECONDS": 0.02})
@@ -87,6 +89,18 @@ def test_an_outage_longer_than_the_lease_costs_no_attempts(make_rig, ledger):
         ledger.open_gate("after")
         check_unharmed(run_id, ledger, 3)
         check_at_rest(ledger)
+
+
+def test_a_keeper_does_not_wait_out_its_lease_on_a_server_that_never_answers(transactional_db):
+    with Relay(service_url("postgres")) as relay:
+        relay.fall_silent()
+        began = time.monotonic()
+        with (
+            mock.patch.dict(connection.settings_dict, HOST=LOOPBACK, PORT=relay.port),
+            pytest.raises(DatabaseUnavailable),
+        ):
+            get_host().background_store.read(lambda reader: reader.now())
+    assert relay.turned_away and time.monotonic() - began < 60  # psycopg's own limit is 130 s
 
 
 @pytest.mark.every_database
