@@ -185,6 +185,15 @@ def test_a_loser_that_completes_before_it_hears_is_still_undone(then_cancel):
     check_invariants()
 
 
+def test_a_failed_child_that_loses_before_a_retry_has_resumed_it_is_undone(ledger):
+    run_id = over(saga("a", "b"), mode="first_success", max_concurrency=1).dispatch({"items": [{"b": BROKEN}] * 2})
+    drain()
+    ledger.open_gate("fixed")
+    retry_workflow(run_id)
+    drain()
+    assert [history(child) for child in children_of(run_id)] == [["a", "b"], ["a", "undo a"]]
+
+
 def test_retrying_the_parent_resumes_only_the_failed_child_where_it_stopped(ledger):
     run_id = over(saga("a", "b", "c")).dispatch({"items": [{}, {"b": BROKEN}, {}]})
     drain()
