@@ -110,7 +110,7 @@ def test_the_tutorial_leads_to_a_failed_run_the_retry_button_and_a_completed_run
         with (newcomer.folder / "mysite/settings.py").open("a") as settings:  # keeps its messages apart from others'
             settings.write(f"globals().update({rig.settings!r})\n")
         assert "manage.py migrate" in newcomer.types("queuety start", succeeds=False)
-        newcomer.types("migrate")
+        assert "WARNINGS" not in newcomer.types("migrate")
         newcomer.types("createsuperuser", "--noinput --username admin --email admin@example.com")
         rig.processes += [newcomer.leaves_running("worker"), newcomer.leaves_running("runserver", str(port))]
         assert "the mail server does not answer" in newcomer.types("queuety start", succeeds=False)
