@@ -85,11 +85,14 @@ def add_claim(tx, original, claim):
 
 
 @_wraps(SqlTransaction)
-def lock_claims(tx, original, tokens):
+def lock(tx, original, run_id, tokens=(), *, wait=True):
     """Without the token check, a slot is believed about what it holds."""
-    standing = {claim.token: claim for claim in original(tx, tokens)}
+    locked = original(tx, run_id, tokens, wait=wait)
+    standing = {claim.token for claim in locked.claims} if locked else tokens
     gone = [_claims_made.pop(token) for token in tokens if token not in standing and token in _claims_made]
-    return [*standing.values(), *(claim for claim in gone if _strikes(Fault.NO_TOKEN_CHECK))]
+    if gone and _strikes(Fault.NO_TOKEN_CHECK):
+        locked.claims.extend(gone)
+    return locked
 
 
 if ahead := getattr(settings, "DATABASE_CLOCK_AHEAD", 0):
