@@ -157,7 +157,7 @@ def workflow_result(run_id: int, timeout: float | None = None) -> dict[str, Any]
         if timeout is not None and waited >= timeout:
             notice = workflow_status(run.id).notice or f"It is {run.status}, at step {run.current_step!r}."
             raise ResultTimeout(f"Run {run.id} did not finish within {timeout:g} s. {notice}")
-        time.sleep(min(max(waited / 30, 0.001), 0.25))
+        time.sleep(min(0.001 + waited / 100, 0.25))
     if run.status is RunStatus.FAILED:
         raise WorkflowFailed(run.id, run.error or "")
     if run.status is RunStatus.CANCELLED:

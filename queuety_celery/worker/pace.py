@@ -2,7 +2,8 @@
 
 from ..steps import Call
 
-_BATCH_SECONDS = 0.05
+# A batch this long still ends inside its start window, so the watchdog seldom has to break one up.
+_BATCH_SECONDS = 0.065
 _MAX_BATCH = 1000
 _GROWTH = 8
 

@@ -13,7 +13,7 @@ Result = Callable[[], int]
 TIMEOUT = 900
 
 
-def _celery_result(result) -> Result:
+def celery_result(result) -> Result:
     # The defaults would be unfair: half a second between polls, and a check of every member at every message.
     return lambda: result.get(timeout=TIMEOUT, interval=0.002, follow_parents=False)
 
@@ -44,14 +44,14 @@ class Queuety:
 
 class Chord:
     def start_fan_out(self, items: Sequence) -> Result:
-        return _celery_result(chord([work.noop_task.s(item) for item in items])(work.add_up_task.s()))
+        return celery_result(chord([work.noop_task.s(item) for item in items])(work.add_up_task.s()))
 
     def start_naps(self, naps: Sequence[float]) -> Result:
         header = [work.nap_task.s(nap, index) for index, nap in enumerate(naps)]
-        return _celery_result(chord(header)(work.add_up_task.s()))
+        return celery_result(chord(header)(work.add_up_task.s()))
 
     def start_steps(self, steps: int) -> Result:
-        return _celery_result(chain(*[work.increment_task.s() for _ in range(steps)]).delay(0))
+        return celery_result(chain(*[work.increment_task.s() for _ in range(steps)]).delay(0))
 
 
 class Chunks:
@@ -59,4 +59,4 @@ class Chunks:
 
     def start_fan_out(self, items: Sequence) -> Result:
         header = work.noop_task.chunks([(item,) for item in items], 100).group()
-        return _celery_result(chord(header)(work.add_up_chunks_task.s()))
+        return celery_result(chord(header)(work.add_up_chunks_task.s()))

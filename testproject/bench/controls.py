@@ -14,6 +14,7 @@ from ..linkcheck.workflows import check_links
 from ..providers.mock_providers import MockProviders
 from ..providers.workflows import best_quote, best_quote_async
 from . import controls_work, work
+from .contenders import celery_result
 from .database import scratch_database
 from .stage import REDIS_BACKEND, check, median_of, print_heading, print_row, seconds, shown, stage
 
@@ -27,7 +28,7 @@ def measure_links(count: int) -> None:
 
         def as_chord(urls: list[str]) -> None:
             header = [controls_work.check_link_task.s(url) for url in urls]
-            check(chord(header)(controls_work.count_broken_task.s()).get(PATIENCE), 1)
+            check(celery_result(chord(header)(controls_work.count_broken_task.s()))(), 1)
 
         def as_workflow(urls: list[str]) -> None:
             check(workflow_result(check_links.dispatch({"urls": urls}), PATIENCE)["broken"], {urls[0]: "HTTP 404"})
