@@ -1,6 +1,8 @@
 # Each target sets up what it needs in .venv. Only Python 3.11 or later and make are required.
 PYTHON ?= python3
 VENV ?= .venv
+# Tests on real workers spend much of their time waiting.
+JOBS ?= 3
 RUN = $(VENV)/bin/python
 
 .PHONY: demo demo-admin test test-install lint chaos bench
@@ -12,9 +14,9 @@ demo-admin: $(VENV)/.demo
 	@$(RUN) -m testproject.demo_admin $(ARGS)
 
 test: $(VENV)/.test
-	TEST_DATABASE=sqlite $(RUN) -m pytest -q $(ARGS)
-	TEST_DATABASE=postgres $(RUN) -m pytest -q $(ARGS)
-	TEST_DATABASE=mariadb $(RUN) -m pytest -q $(ARGS)
+	TEST_DATABASE=sqlite $(RUN) -m pytest -q -n $(JOBS) $(ARGS)
+	TEST_DATABASE=postgres $(RUN) -m pytest -q -n $(JOBS) $(ARGS)
+	TEST_DATABASE=mariadb $(RUN) -m pytest -q -n $(JOBS) $(ARGS)
 
 # Builds a wheel and follows the tutorial in new environments, so it needs Redis and a package index.
 test-install: $(VENV)/.test
