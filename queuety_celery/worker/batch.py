@@ -14,6 +14,7 @@ from .job import Job
 from .line import Line
 
 _MAX_REPORT_BYTES = 4 * 1024 * 1024
+_LONGEST_SLICE = 0.8
 
 
 class _NotCounted(Exception):
@@ -59,6 +60,7 @@ class Batch:
         if hand.outcomes:
             seconds = time.monotonic() - began - self._slept
             self._line.station.pace.observe(grant.call, len(hand.outcomes), seconds)
+            self._line.stretch(seconds, _LONGEST_SLICE)
         return self._report()
 
     def _report(self, *others: Report) -> Hand | None:

@@ -21,7 +21,6 @@ from .line import Line
 _LOOK_SECONDS = 0.04
 _ASK_AGAIN_SECONDS = 0.5
 # A slot that stops taking work stands part idle until its slowest branch ends, so its slice grows with that.
-_SLICE_PER_ATTEMPT = 5
 _LONGEST_SLICE = 60
 
 
@@ -121,8 +120,7 @@ class Flock:
     def _stretch_slice(self) -> None:
         if self._grant.call.options.per_slot > 1:
             longest = time.monotonic() - next(iter(self._flights.values())).started
-            stretched = min(longest * _SLICE_PER_ATTEMPT, _LONGEST_SLICE)
-            self._line.slice_seconds = max(self._line.slice_seconds, stretched)
+            self._line.stretch(longest, _LONGEST_SLICE)
 
     def _land(self, done: set[asyncio.Task[Outcome | None]]) -> list[Report]:
         outcomes: dict[Hand, list[Outcome]] = {}

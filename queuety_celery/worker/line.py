@@ -1,5 +1,6 @@
 """A slot's line to the engine: it reports, asks for more while its slice lasts, and tracks what it holds."""
 
+import random
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -14,13 +15,16 @@ from .station import Station
 
 # After this long a slot goes back to Celery, so that other tasks and a shutdown get their turn.
 SLICE_SECONDS = 0.25
+_CLAIMS_PER_SLICE = 8
 
 
 class Line:
     def __init__(self, station: Station, run_id: int, route: str | None, task_id: str, time_limit: float) -> None:
         self.station = station
         self.started = time.monotonic()
-        self.slice_seconds = time_limit if station.inline else SLICE_SECONDS
+        self._slice_seconds = time_limit if station.inline else SLICE_SECONDS
+        # Slots that began together would otherwise end together, and queue for the run's lock and for messages.
+        self._share = random.uniform(0.5, 1)
         self.time_limit = time_limit
         self.closed = False
         self._run_id = run_id
@@ -33,7 +37,11 @@ class Line:
     def wants_more(self) -> bool:
         if self.closed or native.is_exiting():
             return False
-        return time.monotonic() < self.started + min(self.slice_seconds, self.time_limit / 2)
+        return time.monotonic() < self.started + min(self._slice_seconds * self._share, self.time_limit / 2)
+
+    def stretch(self, claim_seconds: float, longest: float) -> None:
+        """Let a slice hold a few claims that take this long, since ending one leaves the slot idle for a moment."""
+        self._slice_seconds = max(self._slice_seconds, min(claim_seconds * _CLAIMS_PER_SLICE, longest))
 
     def open(self) -> Hand | None:
         return self.exchange([], ask=self._ask(None), message_id=self._task_id)
