@@ -13,6 +13,7 @@ from .display import printable, progress_line
 
 TIMED_OUT = 3
 _INTERRUPTED = 130
+_FIRST_POLL_SECONDS = 0.005
 _POLL_SECONDS = 0.1
 # Work is unclaimed for a moment between any two steps.
 _NOTICE_AFTER_SECONDS = 3
@@ -68,7 +69,7 @@ def wait_for(run_id: int, stream: OutputWrapper, deadline: float) -> WorkflowSta
 
 def _follow(run_id: int, display: _Display, deadline: float) -> WorkflowStatus:
     host = get_host()
-    previous, changed_at = None, 0.0
+    previous, changed_at, pause = None, 0.0, _FIRST_POLL_SECONDS
     while True:
         try:
             run = workflow_status(run_id)
@@ -89,4 +90,5 @@ def _follow(run_id: int, display: _Display, deadline: float) -> WorkflowStatus:
                 display.say_once(run.notice)
         if time.monotonic() >= deadline:
             raise CommandError(f"Run {run_id} did not finish within the timeout. It goes on.", returncode=TIMED_OUT)
-        time.sleep(_POLL_SECONDS)
+        time.sleep(pause)
+        pause = min(pause * 1.5, _POLL_SECONDS)
