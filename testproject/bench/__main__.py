@@ -5,14 +5,14 @@ from pathlib import Path
 
 from .database import scratch_database
 
-PARTS = ("peers", "shapes", "scale", "variants")
+PARTS = ("peers", "shapes", "scale", "variants", "interfaces")
 # These set up a database for themselves.
 MODULES = ("controls", "composition", "admin")
 DATABASES = {"mariadb": "MariaDB", "sqlite": "SQLite"}
 
 
 def run_here(part: str, chart_path: Path | None) -> None:
-    from . import chart, peers, scale, shapes, variants
+    from . import chart, interfaces, peers, scale, shapes, variants
 
     if part == "headline":
         peers.compare((peers.LARGE,), slow_peers=False)
@@ -25,7 +25,7 @@ def run_here(part: str, chart_path: Path | None) -> None:
     elif part in DATABASES:
         variants.measure_database(DATABASES[part])
     else:
-        {"shapes": shapes.measure, "scale": scale.measure, "variants": variants.measure_options}[part]()
+        {"shapes": shapes, "scale": scale, "variants": variants, "interfaces": interfaces}[part].measure()
 
 
 def main() -> None:

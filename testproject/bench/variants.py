@@ -9,7 +9,8 @@ from .stage import check, median_of, print_heading, print_row, seconds, shown, s
 
 def _row(title: str, contender: Queuety, sizes: tuple[int, int] = (1000, 10_000), handler=work.noop, **state) -> None:
     def job(items: int) -> None:
-        check(contender.start_fan_out(range(items), handler, **state)(), sum(range(items)))
+        expected = 0 if handler is work.always_fail else sum(range(items))
+        check(contender.start_fan_out(range(items), handler, **state)(), expected)
 
     job(20)
     cells = []
@@ -19,12 +20,17 @@ def _row(title: str, contender: Queuety, sizes: tuple[int, int] = (1000, 10_000)
     print_row(title, *cells)
 
 
-def measure_options() -> None:
+def measure() -> None:
     print_heading("Variants (medians of three)", "variant", "small", "ten times that")
     with stage():
         _row("defaults", Queuety())
         _row("max_batch=1", Queuety(max_batch=1), (500, 5000))
         _row("atomic=True", Queuety(atomic=True), (500, 5000))
+        _row(
+            "every item fails, with its traceback stored and logged",
+            Queuety(mode="all_settled"),
+            handler=work.always_fail,
+        )
         _row("10 KB outputs", Queuety(), handler=work.ten_kilobytes)
         table = [f"{number:<1000}" for number in range(10_000)]
         _row("10 MB of state that every branch reads", Queuety(), handler=work.look_up, table=table)

@@ -5,7 +5,7 @@ import time
 
 from celery import shared_task
 
-from queuety_celery import PermanentError
+from queuety_celery import PermanentError, workflow
 
 
 def noop(state, item, index):
@@ -39,6 +39,13 @@ def stamp(state, item, index):
 
 def add_up(state, for_each):
     return {"sum": sum(int(result["output"]) for result in for_each["results"])}
+
+
+summing = workflow("bench_sum").for_each("items", noop, reducer=add_up).register()
+
+
+def always_fail(state, item, index):
+    raise PermanentError("broken on purpose")
 
 
 def increment(state):
