@@ -96,7 +96,8 @@ def test_a_sweep_gives_up_on_a_broker_that_never_answers(relay, make_rig, caplog
 def test_a_run_outlives_a_restart_of_the_broker(stoppable, make_rig, ledger):
     rig = make_rig(stoppable.url, QUEUETY=ENDLESS_LEASE)
     worker = rig.worker()
-    run_id = fan_out([{"wait": "go", "sleep": 0.3}] * 2 + [{}] * 200)
+    # The sleep outlasts a slice, so that the rest needs new messages.
+    run_id = fan_out([{"wait": "go", "sleep": 1}] * 2 + [{}] * 200)
     ledger.wait_for("start", 2)
     stoppable.stop()
     ledger.open_gate("go")

@@ -67,7 +67,8 @@ def test_a_warm_shutdown_hands_back_what_has_not_started_at_no_cost(make_rig, le
 
 def test_a_run_keeps_its_definition_through_a_deploy_that_changes_it(make_rig, ledger, deploy):
     rig = make_rig(QUEUETY=ENDLESS_LEASE)
-    run_id = dispatch_first_release(deploy, {"items": [7, 8], "scripts": {"first": {"wait": "go", "sleep": 0.3}}})
+    # The sleep outlasts a slice, so that the old worker leaves before the next step.
+    run_id = dispatch_first_release(deploy, {"items": [7, 8], "scripts": {"first": {"wait": "go", "sleep": 1}}})
     old = rig.worker(slots=1)
     ledger.wait_for("start")
     old.popen.terminate()
