@@ -16,6 +16,16 @@ from .steps import END, NEXT_STEP, Call, Child, Delay, ForEach, Node, Parallel, 
 
 MAX_NESTING = 8
 _CHILD_OPTIONS = ("queue", "priority", "max_concurrency")
+_FOR_EACH_KEYWORDS = (
+    "handler",
+    "result_key",
+    "mode",
+    "quorum",
+    "max_failures",
+    "max_failure_percent",
+    "reducer",
+    "name",
+)
 # The others are about the branches.
 _REDUCER_OPTIONS = ("max_attempts", "backoff", "queue", "priority", "atomic")
 
@@ -75,7 +85,7 @@ class Workflow:
         **options: Unpack[StepOptions],
     ) -> "Workflow":
         # `handler` has a default only so that handler_class= gets this check's advice, not a TypeError.
-        given = checked(options, "for_each()")
+        given = checked(options, "for_each()", *_FOR_EACH_KEYWORDS)
         items_key = _state_key(items_key, "items_key, the state key that holds the list,")
         result_key = _state_key(f"{items_key}_results" if result_key is None else result_key, "result_key")
         rule = _rule(mode, quorum, max_failures, max_failure_percent)

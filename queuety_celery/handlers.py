@@ -100,18 +100,15 @@ def _import_path(target: Any) -> str:
     if "<" in name:
         what = "A lambda" if name.endswith("<lambda>") else f"{name} is nested in a function, and so"
         raise DefinitionError(f"{what} cannot be imported by a worker. Define the handler at module level.")
-    if target.__module__ in ("__main__", "__mp_main__", "__console__", "builtins"):
-        raise DefinitionError(
-            f"{name} is defined in {target.__module__}, where a worker cannot import it from. "
-            "Move it to a module such as yourapp/workflows.py."
-        )
     path = f"{target.__module__}:{name}"
     try:
+        if target.__module__ in ("__main__", "__mp_main__"):
+            raise ImportError("a worker has another main module")
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise DefinitionError(
-            f"A worker would look for {name} in {target.__module__}, and it is not there. "
-            "Define the handler at module level, under its own name."
+            f"A worker cannot import {name} from {target.__module__ or 'a shell'}. Define it under that name at the "
+            "top level of a module such as yourapp/workflows.py, not in a script or a shell."
         ) from error
     if found is not target and inspect.unwrap(target, stop=lambda inner: inner is found) is found:
         raise DefinitionError(

@@ -16,7 +16,7 @@ from .host import get_host
 from .publish import BRANCH_TASK, celery_app, queue_name
 from .records import BranchRow, BranchStatus, Run, RunStatus, StepStatus, Visit
 from .state import State
-from .steps import Reduce, Wait
+from .steps import Call, Reduce, Wait
 from .store import Reader
 from .values import Values, definition_of
 
@@ -84,20 +84,12 @@ class WorkflowStatus:
     wait_token: str | None
     wakes_at: datetime | None  # the end of a delay, or a signal's timeout
     unclaimed_queue: str | None  # where its work waits, if no worker has picked it up
+    notice: str | None  # why nothing is running, if that needs saying
     _run: Run = field(repr=False, compare=False)
 
     @cached_property
     def state(self) -> State:
         return State(self._run.state, values_of(self._run, frozen=True).load)
-
-    @property
-    def notice(self) -> str | None:
-        if self.unclaimed_queue is None:
-            return None
-        return (
-            f"No worker has picked up step {self.current_step!r} yet. It waits on the queue "
-            f"{self.unclaimed_queue!r}: check that a worker is running and consumes that queue."
-        )
 
 
 def unclaimed_queue(route: str | None, places: int) -> str | None:
@@ -106,10 +98,31 @@ def unclaimed_queue(route: str | None, places: int) -> str | None:
     return queue_name(celery_app(), route) or f"(whichever {BRANCH_TASK} is routed to)"
 
 
+def _notice(run: Run, visit: Visit, reader: Reader) -> str | None:
+    if run.status is not RunStatus.RUNNING or visit.status is not StepStatus.OPEN:
+        return None
+    if visit.missing_since is not None:
+        works = definition_of(run, reader).node(visit.track, visit.position).works
+        paths = " or ".join(work.handler.dotted_path for work in works if isinstance(work, Call))
+        return f"Workers cannot import {paths}. Restart them with the code that has it; their logs say more."
+    if queue := unclaimed_queue(run.route, visit.places):
+        return (
+            f"No worker has picked up step {visit.name!r} yet. It waits on the queue {queue!r}: "
+            "check that a worker is running and consumes that queue."
+        )
+    for row in reader.due_branches(visit, None, 1) if visit.next_due and not visit.places else ():
+        if row.error_type:
+            return (
+                f"Step {visit.name!r} will try again at {moment(row.due_at):%H:%M:%S} UTC. "
+                f"An attempt failed with {row.error_type}: {row.error_message}"
+            )
+    return None
+
+
 def workflow_status(run_id: int) -> WorkflowStatus:
     run = load_run(run_id)
 
-    def read(reader: Reader) -> tuple[Visit, Visit | None, Wait | None]:
+    def read(reader: Reader) -> tuple[Visit, Visit | None, Wait | None, str | None]:
         visit = reader.visit(run.id, run.visit)
         if visit is None:
             raise RunNotFound(run.id)
@@ -120,9 +133,9 @@ def workflow_status(run_id: int) -> WorkflowStatus:
         if run.status in (RunStatus.WAITING, RunStatus.PAUSED) and visit.status is StepStatus.OPEN and visit.unfinished:
             work = definition_of(run, reader).node(visit.track, visit.position).work(0)
             wait = work if isinstance(work, Wait) else None
-        return visit, fan_out, wait
+        return visit, fan_out, wait, _notice(run, visit, reader)
 
-    visit, fan_out, wait = get_host().shared_store.read(read)
+    visit, fan_out, wait, notice = get_host().shared_store.read(read)
     return WorkflowStatus(
         id=run.id,
         name=run.name,
@@ -140,6 +153,7 @@ def workflow_status(run_id: int) -> WorkflowStatus:
         wait_token=visit.key if wait and wait.signal else None,
         wakes_at=moment(visit.wake_at) if wait else None,
         unclaimed_queue=unclaimed_queue(run.route, visit.places),
+        notice=notice,
         _run=run,
     )
 

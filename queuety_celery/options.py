@@ -121,19 +121,19 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def checked(given: Mapping[str, Any], where: str) -> dict[str, Any]:
+def checked(given: Mapping[str, Any], where: str, *other_keywords: str) -> dict[str, Any]:
     """`given` as arguments for `Options`, or a `DefinitionError` that starts with `where`."""
     for key, value in given.items():
         if key not in _RULES:
-            raise DefinitionError(f"{where}: unknown option {key!r}. {_suggestion(key)}")
+            raise DefinitionError(f"{where}: unknown option {key!r}. {_suggestion(key, other_keywords)}")
         valid, expected = _RULES[key]
         if not valid(value) and not (value is None and getattr(Options, key) is None):
             raise DefinitionError(f"{where}: {key} must be {expected}, not {value!r}.")
     return {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
 
 
-def _suggestion(key: str) -> str:
+def _suggestion(key: str, other_keywords: Sequence[str]) -> str:
     if key in _RENAMED:
         return f"Pass it to for_each() as {_RENAMED[key]}=."
-    close = difflib.get_close_matches(str(key), _RULES, n=1)
+    close = difflib.get_close_matches(str(key), [*_RULES, *other_keywords], n=1)
     return f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(_RULES)}."

@@ -54,6 +54,9 @@ class Reader(Protocol):
     def branches(self, visit: Visit, status: BranchStatus | None, start: int, limit: int) -> list[BranchRow]:
         """By index, from index `start`."""
 
+    def due_branches(self, visit: Visit, now: float | None, limit: int) -> list[BranchRow]:
+        """Queued rows, earliest first: those due by `now`, or all."""
+
     def outputs(self, visit: Visit, start: int, stop: int) -> Sequence[tuple[int, int, str]]:
         """The index, id and output of the successes in this range of indexes, in order."""
 
@@ -99,9 +102,6 @@ class Transaction(Reader, Protocol):
     def add_claim(self, claim: Claim) -> None: ...
     def shrink_claim(self, claim: Claim) -> None: ...
     def drop_claim(self, claim: Claim) -> None: ...
-
-    def due_branches(self, visit: Visit, now: float | None, limit: int) -> list[BranchRow]:
-        """Queued rows, earliest first: those due by `now`, or all."""
 
     def next_due(self, visit: Visit) -> float | None: ...
     def add_successes(self, visit: Visit, task_id: str, successes: Sequence[Succeeded]) -> None:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
+from django.db import connections
 from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import reverse
@@ -12,6 +13,9 @@ from django.utils.safestring import SafeString
 
 from queuety_celery.errors import RunNotFound
 from queuety_celery.inspection import checked_id
+
+from ..store.session import translated_errors
+from ..store.stores import database_alias
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]
@@ -37,6 +41,10 @@ class ReadOnlyAdmin(_ModelAdmin):
 
     class Media:
         css = {"all": ["django_queuety/admin.css"]}
+
+    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> Any:
+        with translated_errors(connections[database_alias()]):  # so that missing tables say to migrate
+            return super().changelist_view(request, extra_context)
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

@@ -37,7 +37,7 @@ def _as_text(value: object) -> str:
 def facts(run: WorkflowStatus) -> dict[str, Any]:
     public = {field.name: getattr(run, field.name) for field in fields(run) if not field.name.startswith("_")}
     progress = run.progress and asdict(run.progress) | {"done": run.progress.done}
-    return public | {"progress": progress, "notice": run.notice}
+    return public | {"progress": progress}
 
 
 def first_failures(run: WorkflowStatus) -> list[dict[str, Any]]:

@@ -60,6 +60,10 @@ class SqlReader:
         where = f'{OF_VISIT} {which} AND "index" >= %s ORDER BY "index" LIMIT %s'
         return self._select(BRANCHES, where, visit.run_id, visit.number, start, limit)
 
+    def due_branches(self, visit: Visit, now: float | None, limit: int) -> list[BranchRow]:
+        where = f"{OF_VISIT} AND status = 'pending' AND due_at <= %s ORDER BY due_at, \"index\" LIMIT %s"
+        return self._select(BRANCHES, where, visit.run_id, visit.number, 1e300 if now is None else now, limit)
+
     def outputs(self, visit: Visit, start: int, stop: int) -> Sequence[tuple[Any, ...]]:
         return self._db.rows(
             f"SELECT \"index\", id, output FROM queuety_branch WHERE {OF_VISIT} AND status = 'succeeded' "

@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
+from django.apps import apps
 from django.db import connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from queuety_celery.errors import UsageError
 from queuety_celery.host import get_host
 from queuety_celery.store import Reader, Transaction
 
@@ -112,6 +114,11 @@ class SharedStore(_Limits):
         return attempt() if connection.in_atomic_block else _retrying_conflicts(attempt)
 
     def write(self, work: Callable[[Transaction], T], after_commit: Callable[[T], None] | None = None) -> T:
+        if not apps.ready:
+            raise UsageError(
+                "A run was dispatched or steered while Django was starting, so every command and worker would do it "
+                "again. Move the call out of module level, into a view, a task or a command."
+            )
         connection = connections[database_alias()]
         is_outermost = not self.in_transaction()
 

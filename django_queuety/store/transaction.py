@@ -125,10 +125,6 @@ class SqlTransaction(SqlReader):
     def drop_claim(self, claim: Claim) -> None:
         self._db.write("DELETE FROM queuety_claim WHERE token = %s", [claim.token])
 
-    def due_branches(self, visit: Visit, now: float | None, limit: int) -> list[BranchRow]:
-        where = f"{OF_VISIT} AND status = 'pending' AND due_at <= %s ORDER BY due_at, \"index\" LIMIT %s"
-        return self._select(BRANCHES, where, visit.run_id, visit.number, 1e300 if now is None else now, limit)
-
     def next_due(self, visit: Visit) -> float | None:
         sql = f"SELECT due_at FROM queuety_branch WHERE {OF_VISIT} AND status = 'pending' ORDER BY due_at LIMIT 1"
         return next(iter(self._db.column(sql, [visit.run_id, visit.number])), None)

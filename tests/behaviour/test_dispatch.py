@@ -1,14 +1,17 @@
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
+from unittest import mock
 
 import pytest
 from celery import current_app
+from django.apps import apps
 from django.core.management import call_command
 from django.db import connection, connections, transaction
 from django.test.utils import CaptureQueriesContext
 
-from django_queuety.models import WorkflowRun
+from django_queuety.models import StepRun, WorkflowRun
 from django_queuety.testing import drain
 from queuety_celery import (
     IdempotencyConflict,
@@ -30,7 +33,7 @@ from queuety_celery import (
 from queuety_celery.publish import publisher
 
 from ..support.handlers import ALWAYS, echo, scripted, step, summarise
-from ..support.runs import run, statuses
+from ..support.runs import Slots, run, statuses
 
 pytestmark = pytest.mark.usefixtures("ledger")
 
@@ -150,6 +153,20 @@ def test_status_of_a_run_that_no_worker_has_picked_up_names_its_queue(db):
     assert "'reports'" in status.notice
     drain()
     assert workflow_status(status.id).notice is None
+
+
+def test_the_status_says_when_a_step_waits_to_try_again_or_cannot_be_imported(db):
+    slots = Slots(fan_out.dispatch({"items": [1]}))
+    slots.fail(slots.claim())
+    assert re.search("will try again at .* ValueError: boom", workflow_status(slots.run_id).notice)
+    StepRun.objects.update(missing_since=1)
+    assert "cannot import tests.support.handlers.scripted. Restart" in workflow_status(slots.run_id).notice
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the database during app initialization")
+def test_a_dispatch_at_import_time_is_refused(db):
+    with mock.patch.object(apps, "ready", False), pytest.raises(UsageError, match="while Django was starting"):
+        one_step.dispatch()
 
 
 def test_polling_the_status_costs_the_same_at_any_size(db):

@@ -111,6 +111,7 @@ MISTAKES = {
     "needs quorum=.*not None": lambda: flow.for_each("items", echo, mode=ForEachMode.QUORUM),
     "needs quorum=.*not 0": lambda: flow.for_each("items", echo, mode=ForEachMode.QUORUM, quorum=0),
     "quorum applies only": lambda: flow.for_each("items", echo, quorum=2),
+    "Did you mean 'reducer'": lambda: flow.for_each("items", echo, reduser=summarise),
     "mode must be": lambda: flow.for_each("items", echo, mode="any"),
     "items_key, the state key": lambda: flow.for_each([1, 2], echo),
     "max_attempts must be": lambda: flow.then(step, max_attempts=0),
