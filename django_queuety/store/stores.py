@@ -6,6 +6,7 @@ import os
 import random
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -62,9 +63,9 @@ def _run(session: Session, work: Callable[[Transaction], T]) -> T:
     return result
 
 
-class _Limits:
-    def read(self, work: Callable[[Reader], T]) -> T:
-        raise NotImplementedError
+class _Store(ABC):
+    @abstractmethod
+    def read(self, work: Callable[[Reader], T]) -> T: ...
 
     def text_limit(self) -> tuple[int, str]:
         connection = connections[database_alias()]
@@ -99,7 +100,7 @@ class AfterCommit:
             self._callback()
 
 
-class SharedStore(_Limits):
+class SharedStore(_Store):
     def __init__(self, *, commits_at_once: bool = False) -> None:
         # In a user's transaction, which may go on for long, the time is not ours to limit.
         self._commits_at_once = commits_at_once
@@ -218,7 +219,7 @@ def _limit_idle_time(session: Session) -> None:
         session.write(f"SET LOCAL idle_in_transaction_session_timeout = {_frozen_seconds() * 1000}")
 
 
-class PrivateStore(_Limits):
+class PrivateStore(_Store):
     def __init__(self, pool: Pool, *, bounded: bool) -> None:
         self._pool = pool
         self._bounded = bounded
