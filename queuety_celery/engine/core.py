@@ -67,9 +67,9 @@ class Engine:
 
         return self.transact(self._on_run(run_id, up_to_date, wait=wait))
 
-    def tend(self, run_id: int, pending: deque[int] | None = None, *, wait: bool = True) -> None:
+    def tend(self, run_id: int, pending: deque[int] | None = None) -> None:
         """Act on the run's letters and timers."""
-        self.transact(self._on_run(run_id, lambda turn: None, wait=wait), pending)
+        self.transact(self._on_run(run_id, lambda turn: None), pending)
 
     def exchange(
         self,
