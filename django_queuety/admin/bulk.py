@@ -51,19 +51,19 @@ class BulkActionsAdmin(ReadOnlyAdmin):
 
     @admin.action(permissions=["retry"], description="Retry selected runs")
     def retry(self, request: HttpRequest, queryset: Runs) -> None:
-        self.apply(request, OPERATIONS["retry"], self._chosen(request, queryset, OPERATIONS["retry"].statuses))
+        self._apply_to_chosen(request, queryset, OPERATIONS["retry"])
 
     @admin.action(permissions=["pause"], description="Pause selected runs")
     def pause(self, request: HttpRequest, queryset: Runs) -> None:
-        self.apply(request, OPERATIONS["pause"], self._chosen(request, queryset, OPERATIONS["pause"].statuses))
+        self._apply_to_chosen(request, queryset, OPERATIONS["pause"])
 
     @admin.action(permissions=["pause"], description="Resume selected runs")
     def resume(self, request: HttpRequest, queryset: Runs) -> None:
-        self.apply(request, OPERATIONS["resume"], self._chosen(request, queryset, OPERATIONS["resume"].statuses))
+        self._apply_to_chosen(request, queryset, OPERATIONS["resume"])
 
     @admin.action(permissions=["cancel"], description="Cancel selected runs")
     def cancel(self, request: HttpRequest, queryset: Runs) -> None:
-        self.apply(request, OPERATIONS["cancel"], self._chosen(request, queryset, OPERATIONS["cancel"].statuses))
+        self._apply_to_chosen(request, queryset, OPERATIONS["cancel"])
 
     @admin.action(permissions=["delete"], description="Delete selected runs")
     def delete_selected(self, request: HttpRequest, queryset: Runs) -> HttpResponse | None:
@@ -92,6 +92,9 @@ class BulkActionsAdmin(ReadOnlyAdmin):
             message = f"An action takes {BULK_LIMIT} runs at a time, so it left out {left}. Repeat it for the rest."
             self.message_user(request, message, messages.WARNING)
         return runs[:BULK_LIMIT]
+
+    def _apply_to_chosen(self, request: HttpRequest, queryset: Runs, operation: Operation) -> None:
+        self.apply(request, operation, self._chosen(request, queryset, operation.statuses))
 
     def apply(self, request: HttpRequest, operation: Operation, runs: Sequence[WorkflowRun]) -> None:
         done, skipped = [], {}
