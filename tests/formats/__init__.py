@@ -1,0 +1,1 @@
+"""What released versions stored, for tests that later versions still open it."""
