@@ -6,8 +6,8 @@ from django.db.models import QuerySet
 from django.utils.functional import Promise
 from django.utils.module_loading import autodiscover_modules
 
-from queuety_celery import codec
-from queuety_celery.host import install
+from queuety_celery.backend import install
+from queuety_celery.values import codec
 
 
 class QueuetyConfig(AppConfig):
@@ -16,11 +16,11 @@ class QueuetyConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from .host import DjangoHost  # it imports the models
+        from .backend import DjangoBackend
 
-        host = DjangoHost()
-        install(host)
-        setting_changed.connect(host.setting_changed)
+        backend = DjangoBackend()
+        install(backend)
+        setting_changed.connect(backend.setting_changed)
         codec.simplify.register(QuerySet, iter)
         # Not every lazy value is a text, and one that is not must not be stored as its repr.
         codec.simplify.register(Promise, lambda lazy: lazy._proxy____cast())

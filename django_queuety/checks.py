@@ -10,11 +10,11 @@ from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning, register
 from django.db import connections
 
-from queuety_celery import registry
+from queuety_celery.definition import registry
 from queuety_celery.errors import SetupError, UnknownWorkflow
-from queuety_celery.publish import celery_app
 from queuety_celery.settings import Settings
 from queuety_celery.tasks import START_TASK
+from queuety_celery.transport.broker import celery_app
 
 from .store.stores import database_alias
 

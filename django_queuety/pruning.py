@@ -14,10 +14,10 @@ from django.db import connections, models, transaction
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Coalesce
 
+from queuety_celery.backend import get_backend
 from queuety_celery.errors import RunNotFound, UsageError
-from queuety_celery.host import get_host
-from queuety_celery.inspection import checked_id
 from queuety_celery.records import FINISHED, Notice, RunStatus
+from queuety_celery.status import checked_id
 
 from .models import Branch, Budget, Claim, FailedAttempt, Letter, StepRun, Value, WorkflowRun
 from .store.session import translated_errors
@@ -86,7 +86,7 @@ def prune(older_than_days: float, *, include_failed: bool = False, dry_run: bool
         raise UsageError(f"The age to prune at is a number of days, 0 to {_MAX_DAYS:,}, not {older_than_days!r}.")
     if type(include_failed) is not bool:  # "false", typed into a schedule, would be true
         raise UsageError(f"include_failed is true or false, not {include_failed!r}.")
-    now = get_host().shared_store.read(lambda reader: reader.now())
+    now = get_backend().shared_store.read(lambda reader: reader.now())
     cutoff = now - timedelta(days=older_than_days).total_seconds()
     spare: _Spare = [(Q(finished_at__gt=cutoff), "finished too recently")]
     if not include_failed:

@@ -10,7 +10,10 @@ from .api import (
     start_workflow,
 )
 from .builder import Workflow, workflow
-from .completion import ForEachMode
+from .definition.completion import ForEachMode
+from .definition.handlers import ForEachHandler, ForEachReducer, Step
+from .definition.options import StepOptions
+from .definition.steps import END
 from .errors import (
     AttemptTimeout,
     DatabaseUnavailable,
@@ -34,11 +37,8 @@ from .errors import (
     WorkflowCancelled,
     WorkflowFailed,
 )
-from .handlers import ForEachHandler, ForEachReducer, Step
-from .inspection import BranchInfo, Progress, WorkflowStatus, workflow_branches, workflow_result, workflow_status
-from .options import StepOptions
 from .records import BranchStatus, RunStatus
-from .steps import END
+from .status import BranchInfo, Progress, WorkflowStatus, workflow_branches, workflow_result, workflow_status
 from .worker.context import Current, current
 
 __all__ = [

@@ -5,24 +5,24 @@ from collections.abc import Mapping
 from typing import Any, Literal
 from uuid import UUID
 
-from . import registry
-from .definition import Definition
+from .backend import get_backend, packer_for
+from .definition import registry
+from .definition.workflow import Definition
 from .engine import control, waits
 from .engine.core import Engine
 from .engine.dispatch import Overlap, Request, dispatch, rerun_failures
 from .engine.sweep import Sweeper, Swept
 from .errors import UsageError
-from .host import get_host, packer_for
-from .inspection import checked_id
-from .publish import Broker, celery_app
-from .results import report_outcomes
+from .status import checked_id
+from .transport.broker import Broker, celery_app
+from .transport.results import report_outcomes
 from .worker import inline
 
 logger = logging.getLogger("queuety")
 
 
 def _engine() -> Engine:
-    return Engine(get_host().shared_store, inline.deliver)
+    return Engine(get_backend().shared_store, inline.deliver)
 
 
 def _mapping(value: object, name: str) -> Mapping[str, Any]:

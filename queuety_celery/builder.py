@@ -6,13 +6,36 @@ from datetime import timedelta
 from typing import Any, Unpack
 from uuid import UUID
 
-from . import api, registry
-from .completion import ForEachMode, Rule
-from .definition import Definition
+from . import api
+from .definition import registry
+from .definition.completion import ForEachMode, Rule
+from .definition.handlers import ForEachHandlerLike, ForEachReducerLike, StepLike, describe
+from .definition.options import (
+    MAX_NAME_LENGTH,
+    MAX_SECONDS,
+    Options,
+    StepOptions,
+    checked,
+    is_count,
+    is_name,
+    is_seconds,
+)
+from .definition.steps import (
+    END,
+    NEXT_STEP,
+    Call,
+    Child,
+    Delay,
+    ForEach,
+    Node,
+    Parallel,
+    Reduce,
+    Then,
+    Wait,
+    WaitForSignal,
+)
+from .definition.workflow import Definition
 from .errors import DefinitionError
-from .handlers import ForEachHandlerLike, ForEachReducerLike, StepLike, describe
-from .options import MAX_NAME_LENGTH, MAX_SECONDS, Options, StepOptions, checked, is_count, is_name, is_seconds
-from .steps import END, NEXT_STEP, Call, Child, Delay, ForEach, Node, Parallel, Reduce, Then, Wait, WaitForSignal
 
 MAX_NESTING = 8
 _CHILD_OPTIONS = ("queue", "priority", "max_concurrency")

@@ -7,10 +7,10 @@ from typing import Any, Literal
 from celery import Task, shared_task
 
 from . import api
+from .backend import get_backend
 from .engine.sweep import Sweeper, Swept
 from .errors import DatabaseUnavailable
-from .host import get_host
-from .publish import BRANCH_TASK, PROBE_TASK, Broker
+from .transport.broker import BRANCH_TASK, PROBE_TASK, Broker
 from .worker import slot
 from .worker.lifecycle import BranchRequest
 from .worker.process import this_process
@@ -58,7 +58,7 @@ def start(
     except DatabaseUnavailable as error:
         if task.request.is_eager or task.request.called_directly:
             raise
-        get_host().close_thread()  # under CELERY_DB_REUSE_MAX, Celery would keep the broken connection
+        get_backend().close_thread()  # under CELERY_DB_REUSE_MAX, Celery would keep the broken connection
         raise task.retry(exc=error, countdown=min(2**task.request.retries, 30)) from error
 
 

@@ -15,8 +15,8 @@ from django.conf import settings as django_settings
 from django.db import connections
 from django.test import override_settings
 
-from queuety_celery.options import Options
-from queuety_celery.publish import Broker
+from queuety_celery.definition.options import Options
+from queuety_celery.transport.broker import Broker
 
 _CHECKOUT = Path(__file__).parent.parent
 

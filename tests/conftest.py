@@ -9,7 +9,7 @@ from hypothesis import settings as hypothesis_settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from queuety_celery.host import get_host  # noqa: E402
+from queuety_celery.backend import get_backend  # noqa: E402
 from testproject.environment import service_url, why_unavailable  # noqa: E402
 from testproject.rig import Rig  # noqa: E402
 
@@ -51,7 +51,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def _close_private_connections():
     yield
-    get_host().close_idle(0)
+    get_backend().close_idle(0)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from queuety_celery.errors import RunNotFound
-from queuety_celery.inspection import checked_id
+from queuety_celery.status import checked_id
 
 from ..store.session import translated_errors
 from ..store.stores import database_alias

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from django.db.models import Max, QuerySet, TextField
 from django.db.models.functions import Right
 
-from queuety_celery.inspection import branch_rows, moment
+from queuety_celery.definition.steps import Call
 from queuety_celery.records import BranchRow, BranchStatus, StepStatus, Visit
-from queuety_celery.steps import Call
+from queuety_celery.status import branch_rows, moment
 
 from ..models import Branch, FailedAttempt
 from ..store.stores import database_alias

@@ -9,9 +9,9 @@ from typing import Any
 from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
-from queuety_celery import codec, refs
-from queuety_celery.inspection import branch_rows, values_of
 from queuety_celery.records import BranchRow, BranchStatus, Ref, Visit
+from queuety_celery.status import branch_rows, values_of
+from queuety_celery.values import codec, refs
 
 from .masking import BranchKeys, is_secret, masked
 from .subject import Subject

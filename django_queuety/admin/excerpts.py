@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from django.db.models.functions import Substr
 
-from queuety_celery import codec
+from queuety_celery.values import codec
 
 EXCERPT_LENGTH = 3000
 _CHARACTER = r'[^"\\]|\\[^u]|\\ud[89ab]..\\u....|\\u(?!d[89ab])....'

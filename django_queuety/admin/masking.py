@@ -5,10 +5,10 @@ from typing import Any
 
 from django.views.debug import get_default_exception_reporter_filter
 
+from queuety_celery.definition.steps import Child, ForEach, Node
+from queuety_celery.definition.stored import definition_of
 from queuety_celery.records import Run
-from queuety_celery.steps import Child, ForEach, Node
 from queuety_celery.store import Reader
-from queuety_celery.values import definition_of
 
 
 def masked(value: Any, key: str = "") -> Any:

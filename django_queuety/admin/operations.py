@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from queuety_celery import api, itinerary
+from queuety_celery import api
+from queuety_celery.definition.steps import Reduce, Wait
+from queuety_celery.engine import transitions
 from queuety_celery.engine.control import retry_obstacle
 from queuety_celery.records import RunStatus, Track, Visit
-from queuety_celery.steps import Reduce, Wait
 
 from ..templatetags.queuety_admin import counted
 from .subject import Subject
@@ -40,7 +41,7 @@ def _retry_forecast(subject: Subject, visit: Visit) -> str | None:
     if retry_obstacle(subject.run, visit):
         return None
     sentences = [_retried_work(subject, visit)]
-    if subject.definition.deadline_seconds is not None and not itinerary.cleanup_failed(subject.run):
+    if subject.definition.deadline_seconds is not None and not transitions.cleanup_failed(subject.run):
         sentences.append("The deadline starts afresh.")
     if subject.run.parent_id:
         sentences.append("This retries only the child: retry its parent to carry the whole run on.")
@@ -49,7 +50,7 @@ def _retry_forecast(subject: Subject, visit: Visit) -> str | None:
 
 def _retried_work(subject: Subject, visit: Visit) -> str:
     node = subject.node(visit)
-    if itinerary.cleanup_failed(subject.run):
+    if transitions.cleanup_failed(subject.run):
         what = "its children's failed compensations and hooks" if visit.track is Track.MAIN else visit.name
         return f"Re-runs {what}, then the rest of the cleanup."
     if not visit.opened:
@@ -67,7 +68,7 @@ def _retried_work(subject: Subject, visit: Visit) -> str:
 
 
 def _cancel_forecast(subject: Subject, visit: Visit) -> str | None:
-    if not itinerary.may_go_on(subject.run):
+    if not transitions.may_go_on(subject.run):
         return None
     definition = subject.definition
     follows = {

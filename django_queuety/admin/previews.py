@@ -8,8 +8,8 @@ from functools import cached_property
 from django.db.models import Case, F, Q, TextField, When
 from django.utils.text import Truncator
 
-from queuety_celery import refs
 from queuety_celery.records import Ref, Refs
+from queuety_celery.values import refs
 
 from ..models import Value
 from ..store.stores import database_alias

@@ -12,7 +12,7 @@ from django.db.models.functions import Substr
 from django.http import HttpRequest
 from django.utils.html import format_html
 
-from queuety_celery.inspection import unclaimed_queue
+from queuety_celery.status import unclaimed_queue
 
 from ..models import StepRun, WorkflowRun
 from ..store.stores import database_alias

@@ -10,12 +10,12 @@ from django.http import HttpRequest
 from django.template.defaultfilters import filesizeformat
 from django.urls import reverse
 
-from queuety_celery import refs
-from queuety_celery.completion import ForEachMode
+from queuety_celery.definition.completion import ForEachMode
 from queuety_celery.engine.control import retry_obstacle
 from queuety_celery.engine.dispatch import rerun_key
-from queuety_celery.inspection import moment, workflow_status
 from queuety_celery.records import Ref, Run, RunStatus, StepStatus
+from queuety_celery.status import moment, workflow_status
+from queuety_celery.values import refs
 
 from ..models import StepRun, WorkflowRun
 from ..store.stores import database_alias

@@ -2,11 +2,11 @@
 
 from django.http import Http404
 
-from queuety_celery.host import get_host
-from queuety_celery.inspection import load_run
+from queuety_celery.backend import get_backend
+from queuety_celery.definition.steps import Node
+from queuety_celery.definition.stored import definition_of
 from queuety_celery.records import Track, Visit
-from queuety_celery.steps import Node
-from queuety_celery.values import definition_of
+from queuety_celery.status import load_run
 
 from ..models import StepRun
 from .masking import secret_origins
@@ -16,7 +16,7 @@ from .previews import Previews
 class Subject:
     def __init__(self, run_id: int) -> None:
         self.run = run = load_run(run_id)
-        self._read = get_host().shared_store.read
+        self._read = get_backend().shared_store.read
         self.definition, self._origins = self._read(
             lambda reader: (definition_of(run, reader), secret_origins(run, reader))
         )

@@ -5,10 +5,10 @@ from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from queuety_celery.completion import ForEachMode, Rule
-from queuety_celery.options import Options
+from queuety_celery.definition.completion import ForEachMode, Rule
+from queuety_celery.definition.options import Options
+from queuety_celery.definition.steps import Call, Child, ForEach, Node, Reduce, Wait, Work
 from queuety_celery.records import RunStatus, StepStatus, Track
-from queuety_celery.steps import Call, Child, ForEach, Node, Reduce, Wait, Work
 
 from ..models import StepRun
 from ..store.stores import database_alias

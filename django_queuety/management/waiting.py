@@ -7,7 +7,7 @@ import time
 from django.core.management.base import CommandError, OutputWrapper
 
 from queuety_celery import DatabaseUnavailable, UsageError, WorkflowStatus, workflow_status
-from queuety_celery.host import get_host
+from queuety_celery.backend import get_backend
 
 from .display import printable, progress_line
 
@@ -68,21 +68,21 @@ def wait_for(run_id: int, stream: OutputWrapper, deadline: float) -> WorkflowSta
 
 
 def _follow(run_id: int, display: _Display, deadline: float) -> WorkflowStatus:
-    host = get_host()
+    backend = get_backend()
     previous, changed_at, pause = None, 0.0, _FIRST_POLL_SECONDS
     while True:
         try:
             run = workflow_status(run_id)
         except DatabaseUnavailable as error:
-            if host.shared_store.in_transaction():
+            if backend.shared_store.in_transaction():
                 raise
             display.say_once(f"Waiting for the database: {error}")
-            host.close_thread()
+            backend.close_thread()
         else:
             display.show(progress_line(run), last=run.status.finished)
             if run.status.finished:
                 return run
-            if host.shared_store.in_transaction():
+            if backend.shared_store.in_transaction():
                 raise UsageError(f"Run {run_id} has not finished, and --wait inside a transaction could last for ever.")
             if run != previous:
                 previous, changed_at = run, time.monotonic()

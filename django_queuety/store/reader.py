@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from queuety_celery.options import is_name
+from queuety_celery.definition.options import is_name
 from queuety_celery.records import BranchRow, BranchStatus, Claim, Page, Run, RunStatus, Standing, StepStatus, Visit
 
 from .session import Session, marks

@@ -16,8 +16,8 @@ from django.apps import apps
 from django.db import connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from queuety_celery.backend import get_backend
 from queuety_celery.errors import UsageError
-from queuety_celery.host import get_host
 from queuety_celery.store import Reader, Transaction
 
 from ..models import WorkflowRun
@@ -211,7 +211,7 @@ class Pool:
 
 def _frozen_seconds() -> int:
     """When the database should end a silent transaction of ours, so that a frozen worker frees its run's lock."""
-    return max(math.ceil(get_host().settings.lease_seconds), 2)
+    return max(math.ceil(get_backend().settings.lease_seconds), 2)
 
 
 def _limit_idle_time(session: Session) -> None:

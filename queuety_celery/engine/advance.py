@@ -1,9 +1,8 @@
 """Moving a run on as far as it can go without a handler."""
 
-from .. import itinerary
-from ..completion import Verdict
+from ..definition.completion import Verdict
 from ..records import BranchStatus, RunStatus, StepStatus, Track, Visit
-from . import stopping, waits
+from . import stopping, transitions, waits
 from .turn import Turn
 from .visits import close_visit, finish, open_visit
 
@@ -45,7 +44,7 @@ def _move(turn: Turn) -> bool:
     elif verdict is Verdict.SUCCEEDED:
         jump = close_visit(turn)
         if visit.track is Track.MAIN:
-            enter_step(turn, itinerary.next_position(turn.definition, visit.position, jump))
+            enter_step(turn, transitions.next_position(turn.definition, visit.position, jump))
         else:
             stopping.continue_cleanup(turn)
     return verdict is not Verdict.UNDECIDED

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from uuid import uuid4
 
-from ..publish import Group
+from ..definition.steps import Call, Wait
 from ..records import Message, StepStatus
-from ..steps import Call, Wait
+from ..transport.broker import Group
 from .turn import Turn
 
 # Up to this many items, each gets a message at once. A larger fan-out keeps as many on their way as it has

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from uuid import uuid4
 
-from .. import codec, itinerary
+from ..definition.steps import Child
 from ..records import BranchRow, BranchStatus, Failure, Held, Notice, Refs, Run, RunStatus, Succeeded
-from ..refs import Packer, writes_to_output
-from ..steps import Child
-from ..values import Values
-from . import control, stopping
+from ..values import codec
+from ..values.loading import Values
+from ..values.refs import Packer, writes_to_output
+from . import control, stopping, transitions
 from .advance import advance
 from .count import Tally
 from .turn import Turn
@@ -45,12 +45,14 @@ def start_children(turn: Turn, work: Child, branches: Sequence[Held]) -> None:
 
 def _can_resume(turn: Turn, child: Run) -> bool:
     """If it cannot, a retry starts another child in its place."""
-    is_called_off = child.status.finished and not (_may_succeed(child) or itinerary.cleanup_failed(child))
+    is_called_off = child.status.finished and not (_may_succeed(child) or transitions.cleanup_failed(child))
     return child.parent_id == turn.run.id and not is_called_off
 
 
 def _may_succeed(child: Run) -> bool:
-    return child.status is RunStatus.COMPLETED or (itinerary.may_go_on(child) and not itinerary.cleanup_failed(child))
+    return child.status is RunStatus.COMPLETED or (
+        transitions.may_go_on(child) and not transitions.cleanup_failed(child)
+    )
 
 
 def _was_undone(child: Run) -> bool:
@@ -143,7 +145,7 @@ def _count_children(turn: Turn, children: Sequence[Run]) -> None:
                 _count_child(tally, row, child)
                 is_left_out = visit.unfinished == unfinished
                 can_undo = child.status is RunStatus.COMPLETED and child.journey.undo
-                if is_left_out and (can_undo or itinerary.may_go_on(child)):
+                if is_left_out and (can_undo or transitions.may_go_on(child)):
                     turn.tell_child(child, Notice.CANCEL)
         tally.save()
 
@@ -153,7 +155,7 @@ def _count_child(tally: Tally, row: BranchRow, child: Run) -> None:
     if child.status is RunStatus.COMPLETED:
         writes = {key: child.state[key] for key in child.journey.written}
         tally.succeed(held, Succeeded(held.branch, writes_to_output(writes)))
-    elif not row.attempts and not itinerary.cleanup_failed(child):
+    elif not row.attempts and not transitions.cleanup_failed(child):
         tally.hand_back(held)
     elif child.status is RunStatus.FAILED:
         tally.fail(held, Failure("WorkflowFailed", f"Run {child.id} failed. {child.error}"))

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from itertools import takewhile
 
-from ..definition import Definition
-from ..options import Options
+from ..definition.options import Options
+from ..definition.steps import Call, Child, Node, Wait
+from ..definition.workflow import Definition
 from ..records import BranchRow, BranchStatus, Claim, Held, Run, Visit
-from ..steps import Call, Child, Node, Wait
 from . import pacing
 from .children import CHILDREN_PER_TURN, start_children
 from .turn import Turn

@@ -1,10 +1,9 @@
 """What an operator, or a parent run, can do to a run."""
 
-from .. import itinerary
+from ..definition.steps import Wait
 from ..errors import InvalidTransition
 from ..records import Notice, Run, RunStatus, StepStatus, Track, Visit
-from ..steps import Wait
-from . import stopping, waits
+from . import stopping, transitions, waits
 from .advance import advance, enter_step
 from .announce import announce
 from .turn import Turn
@@ -23,7 +22,7 @@ def retry(turn: Turn) -> None:
     run = turn.run
     if obstacle := retry_obstacle(run, turn.visit):
         raise InvalidTransition(obstacle)
-    resume_failed = _retry_cleanup if itinerary.cleanup_failed(run) else _retry_step
+    resume_failed = _retry_cleanup if transitions.cleanup_failed(run) else _retry_step
     run.status, run.finished_at = RunStatus.RUNNING, None
     turn.mark_unreported()
     resume_failed(turn)
@@ -69,7 +68,7 @@ def _start_clock(turn: Turn) -> None:
 
 
 def cancel(turn: Turn) -> bool:
-    if not itinerary.may_go_on(turn.run):
+    if not transitions.may_go_on(turn.run):
         return False
     if turn.visit.track is Track.MAIN:
         stopping.stop(turn, RunStatus.CANCELLED, stopping.CANCELLED_CAUSE)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from ..backend import get_backend
+from ..definition.steps import Call
+from ..definition.stored import definition_of
 from ..errors import DatabaseUnavailable, RunNotFound
-from ..host import get_host
-from ..publish import publisher
 from ..records import MissingHandler, Report
-from ..steps import Call
 from ..store import Store, Transaction
-from ..values import definition_of
+from ..transport.broker import publisher
 from . import stopping
 from .advance import advance
 from .announce import announce, message_started
@@ -130,7 +130,7 @@ class Engine:
         for level, message in effects.log:
             logger.log(level, "%s", message)
         for event in effects.events:
-            get_host().notify(event)
+            get_backend().notify(event)
         if pending is not None:
             pending += effects.addressees
         elif effects.addressees:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from ..definition.steps import Call
 from ..records import (
     BranchRow,
     BranchStatus,
@@ -18,7 +19,6 @@ from ..records import (
     Succeeded,
     Visit,
 )
-from ..steps import Call
 from . import pacing
 from .turn import Turn
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
-from .. import refs
-from ..definition import Definition
+from ..backend import packer_for
+from ..definition.steps import ForEach
+from ..definition.workflow import Definition
 from ..errors import DatabaseUnavailable, IdempotencyConflict, InvalidTransition, UsageError
-from ..host import packer_for
 from ..records import Page, Run, RunStatus, StepStatus, Visit
-from ..steps import ForEach
 from ..store import DuplicateKey, Reader, Transaction
+from ..values import refs
 from .control import begin
 from .core import Engine
 from .turn import Effects, Turn

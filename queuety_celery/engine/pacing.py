@@ -5,10 +5,10 @@ from collections import deque
 from statistics import median
 from typing import NamedTuple
 
-from ..options import Options
+from ..definition.options import Options
+from ..definition.steps import Call
 from ..records import Budget, Visit
-from ..refs import digest
-from ..steps import Call
+from ..values.refs import digest
 from .turn import Turn
 
 # The longest that a slot waits for a booked start. Further off, it is released and woken by a timer.

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from .. import itinerary
-from ..completion import Verdict
+from ..definition.completion import Verdict
+from ..definition.steps import Child
 from ..records import BranchStatus, Notice, Run, RunStatus, StepStatus, Track
-from ..steps import Child
+from . import transitions
 from .turn import Turn
 from .visits import finish, merge_writes, open_visit
 
@@ -21,7 +21,7 @@ def stop(turn: Turn, ending: RunStatus, cause: str) -> None:
     if visit.status is not StepStatus.SUCCEEDED:  # as it is in a child that completed too late to count
         _halt_visit(turn, StepStatus.CANCELLED if cancelling else StepStatus.FAILED)
         run.state = run.state | turn.node.interim(visit)
-    if cancelling or itinerary.undoes_work(turn.definition, ending):
+    if cancelling or transitions.undoes_work(turn.definition, ending):
         _cancel_children(turn)
     elif run.status is RunStatus.PAUSED:
         # A failed run cannot be resumed, so its children would stay paused for ever.
@@ -77,7 +77,7 @@ def handler_missing(turn: Turn, number: int, problem: str) -> None:
 def begin_cleanup(turn: Turn) -> bool:
     """Plan the cleanup, unless it must first wait for branches that may yet do something to undo."""
     run, visit, node = turn.run, turn.visit, turn.node
-    if itinerary.undoes_work(turn.definition, run.journey.ending):
+    if transitions.undoes_work(turn.definition, run.journey.ending):
         if visit.places or turn.tx.has_work_under_way(run.id):
             return False
         if child := next(children_whose_cleanup_failed(turn), None):
@@ -88,7 +88,7 @@ def begin_cleanup(turn: Turn) -> bool:
         if node.undo and visit.status is not StepStatus.SUCCEEDED and node.left_a_mark(visit):
             verdict = node.rule.decide(visit.total, visit.succeeded, visit.failed)
             merge_writes(turn, settled=verdict is Verdict.SUCCEEDED)
-    run.journey = itinerary.plan_cleanup(run.journey, turn.definition)
+    run.journey = transitions.plan_cleanup(run.journey, turn.definition)
     continue_cleanup(turn)
     return True
 
@@ -96,7 +96,7 @@ def begin_cleanup(turn: Turn) -> bool:
 def children_whose_cleanup_failed(turn: Turn) -> Iterator[Run]:
     after = 0
     while turn.definition.children and (failed := turn.tx.failed_children(turn.run.id, after, _CHILDREN_PER_READ)):
-        yield from filter(itinerary.cleanup_failed, failed)
+        yield from filter(transitions.cleanup_failed, failed)
         after = failed[-1].id
 
 

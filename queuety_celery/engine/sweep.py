@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from ..backend import get_backend
 from ..errors import DatabaseUnavailable, RunNotFound
-from ..host import get_host
-from ..publish import Broker
-from ..refs import digest
 from ..store import Transaction
+from ..transport.broker import Broker
+from ..values.refs import digest
 from .announce import resend
 from .core import Engine
 from .count import reap
@@ -63,7 +63,7 @@ class Sweeper:
         expired = self._store.read(lambda reader: reader.expired_claims(_CHUNK))
         # After an outage the sweeper can reach the database before the keepers do, so they get time to renew.
         if unmarked := [claim.token for claim in expired if not claim.overdue]:
-            grace = max(get_host().settings.renewal_seconds, 1)
+            grace = max(get_backend().settings.renewal_seconds, 1)
             self._store.read(lambda reader: reader.mark_overdue(unmarked, grace))
         for claim in expired:
             if claim.overdue:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..definition import Definition
-from ..host import get_host
-from ..publish import Group
+from ..backend import get_backend
+from ..definition.steps import Call, Node
+from ..definition.workflow import Definition
 from ..records import BranchStatus, Claim, Event, EventKind, Notice, Run, RunStatus, StepStatus, Visit
 from ..settings import Settings
-from ..steps import Call, Node
 from ..store import Transaction
+from ..transport.broker import Group
 
 # Letters to more runs than this are left for the sweeper to deliver.
 MAX_ADDRESSEES = 200
@@ -35,7 +35,7 @@ class Turn:
     run: Run
     visit: Visit = field(init=False)  # the current one
     definition: Definition
-    settings: Settings = field(default_factory=lambda: get_host().settings)
+    settings: Settings = field(default_factory=lambda: get_backend().settings)
     effects: Effects
     now: float
     clock: float = field(default_factory=time.monotonic)  # this machine's reading at `now`

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from ..definition.steps import NEXT_STEP, Opening, Wait
 from ..records import BranchRow, BranchStatus, EventKind, Notice, Ref, Refs, RunStatus, StepStatus, Track, Visit
-from ..refs import digest
-from ..steps import NEXT_STEP, Opening, Wait
+from ..values.refs import digest
 from . import waits
 from .turn import Turn
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from .. import itinerary
+from ..definition.steps import Wait, jump_to
 from ..errors import UsageError, WaitOver
 from ..records import Failure, Held, Page, Ref, Refs, StepStatus, Succeeded
-from ..refs import writes_to_output
-from ..steps import Wait, jump_to
+from ..values.refs import writes_to_output
+from . import transitions
 from .count import Tally
 from .turn import Turn
 
@@ -63,7 +63,7 @@ def deliver_signal(turn: Turn, signal: str, payload: Ref, pages: Sequence[Page],
         _end(turn, {wait.result_key: payload})
     elif token is not None:
         raise WaitOver(f"The wait of run {run.id} that this token belongs to is over.")
-    elif signal in run.journey.signals or not itinerary.may_go_on(run):
+    elif signal in run.journey.signals or not transitions.may_go_on(run):
         # Keeping it could let an answer to one round decide the next.
         return False
     else:

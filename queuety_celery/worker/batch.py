@@ -5,7 +5,7 @@ import math
 import threading
 import time
 
-from ..host import get_host
+from ..backend import get_backend
 from ..records import Deferred, Held, Outcome, Report, Succeeded
 from . import interrupts
 from .hand import Hand
@@ -29,7 +29,7 @@ class Batch:
         self._options = hand.grant.call.options
         self._guarded = bool(self._options.timeout or self._options.interrupt)
         self._can_raise = self._guarded and interrupts.prepare()
-        self._tidy = None if line.station.inline else get_host().connection_tidier()
+        self._tidy = None if line.station.inline else get_backend().connection_tidier()
         self._slept = 0.0
 
     def run(self) -> Hand | None:
@@ -105,7 +105,7 @@ class Batch:
         started: float | None = time.monotonic()
         try:
             # Waiting for the transaction, as on SQLite, is no part of the attempt's time.
-            with get_host().atomic():
+            with get_backend().atomic():
                 started = self._start(0, held)
                 if started is None:
                     raise _NotCounted

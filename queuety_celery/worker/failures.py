@@ -3,11 +3,11 @@
 import logging
 import traceback
 
+from ..definition.options import MAX_DEFERRALS
 from ..engine.claim import Grant
 from ..errors import AttemptTimeout, PermanentError, RetryAfter
-from ..options import MAX_DEFERRALS
 from ..records import Deferred, Failed, Failure, Held
-from ..refs import Packer
+from ..values.refs import Packer
 
 logger = logging.getLogger("queuety")
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from asgiref.sync import async_to_sync, sync_to_async
 from celery.exceptions import SoftTimeLimitExceeded
 
-from .. import native
+from .. import threads
+from ..backend import get_backend
+from ..definition.steps import Call
 from ..errors import Interrupted
-from ..host import get_host
 from ..records import Held, Outcome, Report
-from ..steps import Call
 from . import failures, interrupts
 from .hand import Hand
 from .job import Job
@@ -42,7 +42,7 @@ class Flock:
 
     def run(self) -> Hand | None:
         """Run this claim and later ones of the same step; give the first claim of another."""
-        if native.is_green():
+        if threads.is_green():
             outcomes = tuple(
                 self._job.failed(failures.async_on_gevent(), self._latest, held) for held in self._grant.held
             )
@@ -96,7 +96,7 @@ class Flock:
 
         line.closed |= self._job.fatal is not None
         if not station.inline:
-            get_host().connection_tidier()(0, False)
+            get_backend().connection_tidier()(0, False)
         hand = line.report(reports, only_visit=self._grant.visit.number if flying else None, size=room)
         if hand and not station.still_wants(hand):
             hand = line.exchange([hand.final_report()], ask=None)

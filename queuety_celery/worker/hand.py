@@ -2,7 +2,7 @@
 
 import time
 
-from .. import native
+from .. import threads
 from ..engine.claim import Grant
 from ..records import Held, Outcome, Report
 from .interrupts import Guard
@@ -17,7 +17,7 @@ class Hand:
         self.taken_at = time.monotonic()
         self.renewed_at = self.taken_at
         self.start_by = grant.made_at + START_WINDOW
-        self.mutex = native.new_lock()
+        self.mutex = threads.new_lock()
         self.outcomes: list[Outcome] = []
         self.running: Held | None = None
         self.guard: Guard | None = None

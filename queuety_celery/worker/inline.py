@@ -8,14 +8,14 @@ from contextvars import ContextVar
 from functools import partial
 from uuid import uuid4
 
+from ..backend import get_backend
 from ..engine import control
 from ..engine.core import Engine, publish
 from ..engine.turn import Effects, Turn
 from ..errors import RunNotFound
-from ..host import get_host
-from ..publish import celery_app
 from ..records import RunStatus
-from ..results import backend_is_the_database, report_outcomes
+from ..transport.broker import celery_app
+from ..transport.results import backend_is_the_database, report_outcomes
 from . import slot
 from .keeper import Watchdog
 from .pace import Pace
@@ -31,7 +31,7 @@ _active: ContextVar["Inline | None"] = ContextVar("queuety_inline", default=None
 
 class Inline:
     def __init__(self, *, raises_assertions: bool) -> None:
-        self._store = get_host().shared_store
+        self._store = get_backend().shared_store
         self._engine = Engine(self._store, self.collect, inline=True)
         self._station = Station(
             engine=self._engine,

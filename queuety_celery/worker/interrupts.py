@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from asgiref.sync import async_to_sync
 from billiard.pool import SIG_SOFT_TIMEOUT, soft_timeout_sighandler
 
-from .. import native
+from .. import threads
 from ..errors import Stopped
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ _armed: Guard | None = None
 
 
 def _in_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread() and not native.is_green()
+    return threading.current_thread() is threading.main_thread() and not threads.is_green()
 
 
 def _is_handlers_own(frame: FrameType | None) -> bool:

@@ -14,13 +14,14 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from .. import codec, native
+from .. import threads
+from ..backend import get_backend, packer_for
 from ..engine.claim import Grant
 from ..errors import Interrupted, Stopped
-from ..host import get_host, packer_for
 from ..records import Failed, Held, Outcome, Ref, Succeeded
-from ..state import State
-from ..values import Values
+from ..values import codec
+from ..values.loading import Values
+from ..values.state import State
 from . import failures, interrupts
 from .context import Current, StepInfo, running
 from .hand import Hand
@@ -60,7 +61,7 @@ class Job:
         self._handler = self._import(grant.call.handler.dotted_path, grant.call.handler.load)
         self._middleware = [
             self._import(path, lambda: pkgutil.resolve_name(path))  # noqa: B023
-            for path in get_host().settings.middleware
+            for path in get_backend().settings.middleware
         ]
         self._packer = station.patiently(lambda: packer_for(station.engine.store))
         self._values = Values(station.read, run.family, frozen=True, cache=station.cache)
@@ -69,7 +70,7 @@ class Job:
         self._info = StepInfo(
             run_id=run.id,
             workflow=run.name,
-            run_created_at=get_host().as_datetime(run.created_at),
+            run_created_at=get_backend().as_datetime(run.created_at),
             step=visit.name,
             error=run.journey.cause,
             context=cache(lambda: self._load(run.context)),
@@ -121,7 +122,7 @@ class Job:
     def _call(self, index: int, item_text: str, guard: Guard | None = None) -> Succeeded:
         returned = self._handler(*self._node.arguments(self._state, codec.decode(item_text), index))
         if type(returned) is CoroutineType:  # from behind a synchronous decorator
-            if native.is_green():
+            if threads.is_green():
                 returned.close()
                 raise failures.async_on_gevent()
             returned = interrupts.run_coroutine(returned, guard)
@@ -163,7 +164,7 @@ class Job:
             yield
             return
         stack = ExitStack()
-        await sync_to_async(stack.enter_context)(get_host().contain_errors())
+        await sync_to_async(stack.enter_context)(get_backend().contain_errors())
         try:
             yield
         finally:
@@ -182,7 +183,7 @@ class Job:
         raised = None
         with ExitStack() as stack:
             if contain:
-                stack.enter_context(get_host().contain_errors())
+                stack.enter_context(get_backend().contain_errors())
             for factory in self._middleware:
                 stack.enter_context(factory(current))
             try:
@@ -196,7 +197,7 @@ class Job:
     def failed(self, error: BaseException, hand: Hand, held: Held) -> Outcome:
         self._station.on_error(error)
         is_handlers_own = isinstance(error, Exception | asyncio.CancelledError | Stopped) or type(error) is SystemExit
-        if not is_handlers_own or native.is_exiting():
+        if not is_handlers_own or threads.is_exiting():
             self.fatal = error
         outcome = failures.outcome_of(error, held, self._packer)
         if isinstance(outcome, Failed) and not isinstance(error, Interrupted) and not hand.timed_out:

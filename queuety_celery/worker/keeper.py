@@ -5,9 +5,9 @@ import logging
 import time
 from collections.abc import Callable, Collection
 
-from .. import native
+from .. import threads
+from ..backend import get_backend
 from ..errors import AttemptTimeout, DatabaseUnavailable, Interrupted
-from ..host import get_host
 from ..records import Held, StepStatus
 from ..store import Store
 from . import failures, interrupts
@@ -30,7 +30,7 @@ class Watchdog:
         self._hands: set[Hand] = set()
         self._last_used = 0.0
         self._asleep = True
-        self._loop = native.Loop("watchdog", self._tick)
+        self._loop = threads.Loop("watchdog", self._tick)
 
     def watch(self, hand: Hand) -> None:
         self._hands.add(hand)
@@ -96,7 +96,7 @@ class Keeper:
         self._store = store
         self._hands: set[Hand] = set()
         self._asleep = True
-        self._loop = native.Loop("keeper", self._tick)
+        self._loop = threads.Loop("keeper", self._tick)
 
     def keep(self, hand: Hand) -> None:
         self._hands.add(hand)
@@ -112,12 +112,12 @@ class Keeper:
             return None
         self._asleep = False
         now = time.monotonic()
-        renewal = get_host().settings.renewal_seconds
+        renewal = get_backend().settings.renewal_seconds
         pause = min(_CHECK_SECONDS, renewal / 2)
         hands = {hand.grant.token: hand for hand in self._hands.copy() if now > hand.taken_at + pause}
         with contextlib.suppress(DatabaseUnavailable):
             if any(now > hand.renewed_at + renewal for hand in hands.values()):
-                self._store.read(lambda reader: reader.renew(hands, get_host().settings.lease_seconds))
+                self._store.read(lambda reader: reader.renew(hands, get_backend().settings.lease_seconds))
                 for hand in hands.values():
                     hand.renewed_at = now
             if hands:

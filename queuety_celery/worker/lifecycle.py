@@ -12,9 +12,9 @@ from celery.worker import state as worker_state
 from celery.worker.control import control_command
 from celery.worker.request import Request
 
-from .. import native
-from ..host import get_host
-from ..publish import REVOKE_COMMAND, celery_app
+from .. import threads
+from ..backend import get_backend
+from ..transport.broker import REVOKE_COMMAND, celery_app
 from .process import holder_name, this_process
 
 logger = logging.getLogger("queuety")
@@ -80,11 +80,11 @@ def _start_in_pool_process(**_: Any) -> None:
 @signals.worker_process_shutdown.connect
 def _sweep_before_leaving(**_: Any) -> None:
     """With `max_tasks_per_child` and quick tasks, no process may live long enough to finish a sweep otherwise."""
-    if _election.ballot is None or native.is_exiting() or not _election.is_won():
+    if _election.ballot is None or threads.is_exiting() or not _election.is_won():
         return
     # The file's time is that of the last such sweep, so that most processes can leave at once.
     ballot = _election.ballot.fileno()
-    if abs(time.time() - os.fstat(ballot).st_mtime) >= get_host().settings.sweep_seconds:
+    if abs(time.time() - os.fstat(ballot).st_mtime) >= get_backend().settings.sweep_seconds:
         this_process(celery_app()).sweep_now(_LAST_SWEEP_SECONDS)
         os.utime(ballot)
 
@@ -107,11 +107,11 @@ class BranchRequest(Request):
         super().on_timeout(soft, timeout)
 
     def _give_up_claims(self) -> None:
-        host = get_host()
+        backend = get_backend()
         holder = holder_name(int(self.worker_pid or os.getpid()))
         try:
-            host.background_store.read(lambda reader: reader.mark_lost(self.id, holder))
+            backend.background_store.read(lambda reader: reader.mark_lost(self.id, holder))
         except Exception as error:
             logger.warning("Could not record a lost task (%s). Its lease will run out instead.", error)
         finally:
-            host.close_idle(0)  # this process forks
+            backend.close_idle(0)  # this process forks

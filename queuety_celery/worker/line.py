@@ -5,11 +5,11 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 
-from .. import native
+from .. import threads
+from ..definition.steps import Call
 from ..engine.claim import Ask, Grant
 from ..engine.core import Engine, Exchange
 from ..records import MissingHandler, Report
-from ..steps import Call
 from .hand import Hand
 from .station import Station
 
@@ -35,7 +35,7 @@ class Line:
 
     @property
     def wants_more(self) -> bool:
-        if self.closed or native.is_exiting():
+        if self.closed or threads.is_exiting():
             return False
         return time.monotonic() < self.started + min(self._slice_seconds * self._share, self.time_limit / 2)
 

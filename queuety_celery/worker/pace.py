@@ -1,6 +1,6 @@
 """How many branches a slot takes at once: one, until this process has seen the handler be quick."""
 
-from ..steps import Call
+from ..definition.steps import Call
 
 # A batch this long still ends inside its start window, so the watchdog seldom has to break one up.
 _BATCH_SECONDS = 0.065

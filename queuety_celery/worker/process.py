@@ -10,14 +10,14 @@ from collections.abc import Callable
 
 from celery import Celery
 
-from .. import native
+from .. import threads
+from ..backend import get_backend
 from ..engine.core import Engine, publish
 from ..engine.sweep import Sweeper, Swept
 from ..engine.turn import Effects
 from ..errors import DatabaseUnavailable, RunNotFound, SetupError
-from ..host import get_host
-from ..publish import Broker
-from ..results import report_outcomes
+from ..transport.broker import Broker
+from ..transport.results import report_outcomes
 from .hand import Hand
 from .keeper import Keeper, Watchdog
 from .pace import Pace
@@ -45,13 +45,13 @@ class _Duty:
         self._is_chosen = is_chosen
         self._complaint: type[Exception] | None = None
         self._same_outage_until = 0.0
-        self.loop = native.Loop(name, self._tick)
-        self.round_done = native.Bell()
+        self.loop = threads.Loop(name, self._tick)
+        self.round_done = threads.Bell()
 
     def _tick(self) -> float:
         self._app.set_current()
         if not self._is_chosen():
-            return get_host().settings.sweep_seconds
+            return get_backend().settings.sweep_seconds
         more = False
         try:
             more = self._work()
@@ -61,31 +61,31 @@ class _Duty:
                 is_expected = isinstance(error, DatabaseUnavailable | SetupError)
                 logger.warning("The %s will keep trying: %s", self._name, error, exc_info=not is_expected)
             self._complaint = type(error)
-            self._same_outage_until = time.monotonic() + 60 + get_host().settings.sweep_seconds
-            get_host().close_thread()
+            self._same_outage_until = time.monotonic() + 60 + get_backend().settings.sweep_seconds
+            get_backend().close_thread()
         if not more:
-            get_host().close_thread()
+            get_backend().close_thread()
         self.round_done.ring()
-        return 0 if more else get_host().settings.sweep_seconds
+        return 0 if more else get_backend().settings.sweep_seconds
 
 
 class Process:
     def __init__(self, app: Celery) -> None:
-        host = get_host()
+        backend = get_backend()
         self.app = app
         self.pid = os.getpid()
-        self.background_engine = Engine(host.background_store, self._deliver)
+        self.background_engine = Engine(backend.background_store, self._deliver)
         self.station = Station(
-            engine=Engine(host.slot_store, self._deliver),
-            atomic_engine=Engine(host.atomic_store, self._deliver),
+            engine=Engine(backend.slot_store, self._deliver),
+            atomic_engine=Engine(backend.atomic_store, self._deliver),
             watchdog=Watchdog(self._flush_soon),
-            keeper=Keeper(host.background_store),
+            keeper=Keeper(backend.background_store),
             pace=Pace(),
             holder=holder_name(self.pid),
         )
         self._stalled: deque[Hand] = deque()
         self._alarms: dict[int, float] = {}
-        self._chores = native.Loop("timer", self._do_chores)
+        self._chores = threads.Loop("timer", self._do_chores)
         self._duties: list[_Duty] = []
 
     def start_sweeping(self, is_chosen: Callable[[], bool]) -> None:
@@ -122,7 +122,7 @@ class Process:
     def _deliver(self, effects: Effects) -> None:
         publish(effects)
         # The sweeper would find these too, but up to a sweep late.
-        imminent = 2 * get_host().settings.sweep_seconds
+        imminent = 2 * get_backend().settings.sweep_seconds
         for run_id, seconds in effects.alarms.items():
             if seconds < imminent or (seconds < _ALARM_HORIZON_SECONDS and len(self._alarms) < _MAX_DISTANT_ALARMS):
                 self._alarms[run_id] = time.monotonic() + seconds
@@ -148,8 +148,8 @@ class Process:
                 with contextlib.suppress(RunNotFound, DatabaseUnavailable):
                     engine.tend(run_id)
         self.station.cache.expire()
-        get_host().close_thread()
-        get_host().close_idle(_IDLE_CONNECTION_SECONDS)
+        get_backend().close_thread()
+        get_backend().close_idle(_IDLE_CONNECTION_SECONDS)
         now = time.monotonic()
         return min([*self._alarms.copy().values(), now + _IDLE_CONNECTION_SECONDS / 2]) - now
 

@@ -3,7 +3,7 @@
 import logging
 import math
 
-from .. import native
+from .. import threads
 from ..errors import RunNotFound
 from ..records import MissingHandler
 from .batch import Batch
@@ -43,7 +43,7 @@ def work(station: Station, run_id: int, route: str | None, task_id: str, time_li
         line.hang_up()
     if job and job.fatal:
         raise job.fatal
-    if native.is_exiting():  # a handler has caught the exception that was to end this process
+    if threads.is_exiting():  # a handler has caught the exception that was to end this process
         raise SystemExit(1)
     return found_work
 

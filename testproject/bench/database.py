@@ -20,7 +20,7 @@ def scratch_database(kind: str = "postgres") -> Iterator[None]:
         name = f"{directory}/bench.sqlite3" if kind == "sqlite" else f"queuety_bench_{os.getpid()}"
         os.environ["DATABASE_URL"] = f"sqlite:///{name}" if kind == "sqlite" else service_url(kind)
         django.setup()
-        from queuety_celery.host import get_host
+        from queuety_celery.backend import get_backend
 
         original = connection.settings_dict["NAME"]
         connection.settings_dict["TEST"]["NAME"] = name
@@ -28,5 +28,5 @@ def scratch_database(kind: str = "postgres") -> Iterator[None]:
         try:
             yield
         finally:
-            get_host().close_idle(0)
+            get_backend().close_idle(0)
             connection.creation.destroy_test_db(original, verbosity=0)

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from django_queuety.admin.excerpts import closed
 from django_queuety.admin.run_page import key_handle
 from django_queuety.testing import drain
-from queuety_celery import PermanentError, codec, workflow, workflow_branches
+from queuety_celery import PermanentError, workflow, workflow_branches
+from queuety_celery.values import codec
 
 from ..support import handlers
 from ..support.admin import download, fan_out, staff_client, text, url

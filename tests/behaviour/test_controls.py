@@ -20,9 +20,9 @@ from queuety_celery import (
     workflow_result,
     workflow_status,
 )
+from queuety_celery.backend import get_backend
 from queuety_celery.engine.claim import Ask
 from queuety_celery.engine.core import Engine
-from queuety_celery.host import get_host
 from queuety_celery.records import Report, Succeeded
 from queuety_celery.worker import interrupts, keeper
 from testproject.backfill.models import Account
@@ -248,7 +248,7 @@ def test_an_async_handlers_database_error_does_not_break_the_tests_transaction()
 def statements_of_a_slot(**options):
     """The SQL of a worker's transaction that reports one branch and takes the next."""
     run_id = workflow("counted").for_each("items", handlers.echo, **options).dispatch({"items": range(5)})
-    engine = Engine(get_host().shared_store, lambda effects: None)
+    engine = Engine(get_backend().shared_store, lambda effects: None)
 
     def exchange(reports, number):
         ask = Ask(token=f"{run_id}-{number}", task_id="task", holder="test", route=None)
@@ -272,10 +272,10 @@ def test_only_a_rate_limit_costs_queries():
 
 def test_a_step_without_controls_sets_up_no_signal_watchdog_or_transaction(monkeypatch):
     used = []
-    atomic = get_host().atomic
+    atomic = get_backend().atomic
     monkeypatch.setattr(interrupts, "prepare", lambda: used.append("signal"))
     monkeypatch.setattr(keeper.Watchdog, "watch", lambda self, hand: used.append("watchdog"))
-    monkeypatch.setattr(get_host(), "atomic", lambda: used.append("transaction") or atomic())
+    monkeypatch.setattr(get_backend(), "atomic", lambda: used.append("transaction") or atomic())
     assert outputs(finished(handlers.echo, range(3))) == [0, 1, 2]
     assert used == []
     finished(handlers.echo, [0], timeout=60, atomic=True)

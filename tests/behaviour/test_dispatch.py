@@ -30,7 +30,7 @@ from queuety_celery import (
     workflow_result,
     workflow_status,
 )
-from queuety_celery.publish import publisher
+from queuety_celery.transport.broker import publisher
 
 from ..support.handlers import ALWAYS, echo, scripted, step, summarise
 from ..support.runs import Slots, run, statuses

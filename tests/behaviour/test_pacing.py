@@ -9,10 +9,10 @@ import pytest
 from django_queuety.models import StepRun
 from django_queuety.store.transaction import SqlTransaction
 from queuety_celery import cancel_workflow, workflow
+from queuety_celery.backend import get_backend
 from queuety_celery.engine import pacing
 from queuety_celery.engine.claim import Ask
 from queuety_celery.engine.core import Engine
-from queuety_celery.host import get_host
 from queuety_celery.records import Deferred, Report
 
 from ..support import controlled, handlers
@@ -24,7 +24,7 @@ class Slots:
     def __init__(self):
         self.now = 2e9
         self._tokens = count()
-        self._engine = Engine(get_host().shared_store, lambda effects: None)
+        self._engine = Engine(get_backend().shared_store, lambda effects: None)
 
     def ask(self, run_id, *reports):
         ask = Ask(token=str(next(self._tokens)), task_id="task", holder="test", route=None)

@@ -27,8 +27,8 @@ from queuety_celery import (
     signal_workflow,
     workflow,
 )
-from queuety_celery.inspection import load_run
-from queuety_celery.itinerary import cleanup_failed
+from queuety_celery.engine.transitions import cleanup_failed
+from queuety_celery.status import load_run
 
 from ..support.invariants import check_invariants
 

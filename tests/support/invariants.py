@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from functools import cache
 
 from django_queuety.models import Branch, Claim, FailedAttempt, Letter, StepRun, WorkflowRun
-from queuety_celery.host import get_host
-from queuety_celery.inspection import load_run
+from queuety_celery.backend import get_backend
+from queuety_celery.definition.steps import Call
+from queuety_celery.definition.stored import definition_of
 from queuety_celery.records import Track
-from queuety_celery.steps import Call
-from queuety_celery.values import definition_of
+from queuety_celery.status import load_run
 
 
 def check_invariants(ledger=None, *, retries=0, finished=True, strict=False, earlier_successes=None):
@@ -93,7 +93,7 @@ def _hold_against_ledger(ledger, retries, strict):
     @cache
     def load(run_id):
         run = load_run(run_id)
-        return run, get_host().shared_store.read(lambda reader: definition_of(run, reader))
+        return run, get_backend().shared_store.read(lambda reader: definition_of(run, reader))
 
     started = {branch for branch, events in noted.items() if events["start"]}
     for branch in sorted(started | successes.keys() if strict else started):

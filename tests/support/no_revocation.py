@@ -2,7 +2,7 @@
 
 from celery.worker.control import Panel
 
-from queuety_celery.publish import REVOKE_COMMAND
+from queuety_celery.transport.broker import REVOKE_COMMAND
 from queuety_celery.worker import lifecycle  # noqa: F401 (registers the command that is replaced here)
 
 Panel.data[REVOKE_COMMAND] = lambda state, **_: None

@@ -4,7 +4,7 @@ from unittest import mock
 
 from django_queuety.models import Claim, FailedAttempt
 from queuety_celery import workflow, workflow_result
-from queuety_celery.publish import publisher
+from queuety_celery.transport.broker import publisher
 
 from . import handlers
 from .invariants import check_invariants

@@ -4,9 +4,9 @@ from uuid import uuid4
 
 from django_queuety.testing import drain
 from queuety_celery import workflow_branches, workflow_status
+from queuety_celery.backend import get_backend
 from queuety_celery.engine.claim import Ask
 from queuety_celery.engine.core import Engine
-from queuety_celery.host import get_host
 from queuety_celery.records import Failed, Failure, Report, Succeeded
 
 
@@ -27,7 +27,7 @@ class Slots:
     def __init__(self, run_id):
         self.run_id = run_id
         self.effects = []
-        self.engine = Engine(get_host().shared_store, self.effects.append, inline=True)
+        self.engine = Engine(get_backend().shared_store, self.effects.append, inline=True)
 
     def claim(self, size=1):
         ask = Ask(token=uuid4().hex, task_id=str(uuid4()), holder="test", route=None)

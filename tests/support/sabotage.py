@@ -12,7 +12,7 @@ from django.conf import settings
 from django_queuety.store import session
 from django_queuety.store.stores import Pool
 from django_queuety.store.transaction import SqlTransaction
-from queuety_celery.publish import Broker
+from queuety_celery.transport.broker import Broker
 
 from .faults import Fault, Switches
 from .ledger import Ledger

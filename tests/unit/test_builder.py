@@ -4,8 +4,8 @@ import pytest
 from celery import shared_task
 
 from queuety_celery import DefinitionError, ForEachMode, SetupError, Step, workflow
-from queuety_celery.definition import Definition
-from queuety_celery.options import Options
+from queuety_celery.definition.options import Options
+from queuety_celery.definition.workflow import Definition
 
 from ..support.handlers import echo, step, summarise
 

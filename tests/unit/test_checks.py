@@ -6,7 +6,8 @@ from celery import Celery
 from django.core import checks
 from django.db import connections
 
-from queuety_celery import registry, workflow
+from queuety_celery import workflow
+from queuety_celery.definition import registry
 
 
 def first(state):

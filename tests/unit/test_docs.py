@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import queuety_celery
-from queuety_celery import registry
+from queuety_celery.definition import registry
 from queuety_celery.settings import Settings
 
 from ..support.docs import CHECKOUT, PAGES, blocks

@@ -8,7 +8,7 @@ from celery.result import AsyncResult
 
 from django_queuety.models import Branch, StepRun, WorkflowRun
 from queuety_celery import api, workflow, workflow_status
-from queuety_celery.publish import Broker, publisher
+from queuety_celery.transport.broker import Broker, publisher
 from testproject.environment import service_url, why_unavailable
 
 from ..support import handlers
@@ -72,7 +72,7 @@ def test_dispatch_does_not_wait_for_a_broker_that_never_answers(relay, make_rig,
     rig = make_rig(relay.url, QUEUETY=ENDLESS_LEASE, CELERY_BROKER_CONNECTION_TIMEOUT=3600)
     relay.fall_silent()
     # With timeouts of an hour, a dispatch that waited for the broker would never return.
-    with mock.patch("queuety_celery.publish._SOCKET_SECONDS", 3600):
+    with mock.patch("queuety_celery.transport.broker._SOCKET_SECONDS", 3600):
         runs = [fan_out(range(3)) for _ in range(5)]
         wait_until(lambda: relay.turned_away)
     relay.start()

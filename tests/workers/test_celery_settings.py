@@ -3,7 +3,7 @@
 import pytest
 
 from queuety_celery import workflow, workflow_result, workflow_status
-from queuety_celery.publish import Broker
+from queuety_celery.transport.broker import Broker
 
 from ..support.handlers import scripted, step, summarise
 from ..support.ledger import wait_until

@@ -12,8 +12,8 @@ from django.db import connection
 
 from django_queuety.models import Branch, Claim
 from queuety_celery import workflow
+from queuety_celery.backend import get_backend
 from queuety_celery.errors import DatabaseUnavailable
-from queuety_celery.host import get_host
 from testproject.environment import database_settings, service_url
 
 from ..support import rough_handlers
@@ -99,7 +99,7 @@ def test_a_keeper_does_not_wait_out_its_lease_on_a_server_that_never_answers(tra
             mock.patch.dict(connection.settings_dict, HOST=LOOPBACK, PORT=relay.port),
             pytest.raises(DatabaseUnavailable),
         ):
-            get_host().background_store.read(lambda reader: reader.now())
+            get_backend().background_store.read(lambda reader: reader.now())
     assert relay.turned_away and time.monotonic() - began < 60  # psycopg's own limit is 130 s
 
 

@@ -9,8 +9,8 @@ from django.db import connection
 
 from django_queuety.models import Claim
 from queuety_celery import ForEachMode, workflow_branches, workflow_result, workflow_status
-from queuety_celery.publish import Broker, Group
 from queuety_celery.records import Message
+from queuety_celery.transport.broker import Broker, Group
 
 from ..support.faults import SABOTAGED, Fault, Switches
 from ..support.handlers import ALWAYS

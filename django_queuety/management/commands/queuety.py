@@ -11,7 +11,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connections
 
 from queuety_celery import QueuetyError, RunNotFound, RunStatus, UsageError, WorkflowStatus, api, workflow_status
-from queuety_celery.inspection import checked_id
+from queuety_celery.status import checked_id
 
 from ... import pruning
 from ...models import WorkflowRun

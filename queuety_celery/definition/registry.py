@@ -1,7 +1,7 @@
 """The workflows that can be started by name."""
 
-from .definition import Definition
-from .errors import UnknownWorkflow
+from ..errors import UnknownWorkflow
+from .workflow import Definition
 
 # Two definitions under one name are kept, so that a system check can report them without stopping the site.
 _definitions: dict[str, list[Definition]] = {}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypedDict
 
-from .errors import DefinitionError
+from ..errors import DefinitionError
 
 MAX_DEFERRALS = 100
 MAX_NAME_LENGTH = 200

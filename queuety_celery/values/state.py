@@ -4,8 +4,8 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ..records import Ref, Refs
 from .frozen import refuse_change
-from .records import Ref, Refs
 
 
 class State(Mapping[str, Any]):

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 from celery import Celery, current_app
 from kombu.exceptions import ChannelError
 
-from . import native
-from .options import celery_options
-from .records import Message
+from .. import threads
+from ..definition.options import celery_options
+from ..records import Message
 
 logger = logging.getLogger("queuety")
 T = TypeVar("T")
@@ -147,7 +147,7 @@ class _Parcel(NamedTuple):
     context: contextvars.Context  # so that tracing sees the caller
     groups: Sequence[Group]
     revoked: Sequence[str]
-    sent: native.Bell
+    sent: threads.Bell
 
 
 class Publisher:
@@ -165,10 +165,10 @@ class Publisher:
         self._brokers: dict[Celery, Broker] = {}
         self._healthy = True
         self._complained = False
-        self._loop = native.Loop("publisher", self._send_all)
+        self._loop = threads.Loop("publisher", self._send_all)
 
     def publish(self, groups: Sequence[Group], revoked: Sequence[str]) -> None:
-        parcel = _Parcel(celery_app(), contextvars.copy_context(), groups, revoked, native.Bell())
+        parcel = _Parcel(celery_app(), contextvars.copy_context(), groups, revoked, threads.Bell())
         worth_waiting = self._healthy
         self._parcels.append(parcel)
         self._loop.wake()

@@ -9,12 +9,13 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
+from ..errors import LimitExceeded, UnstorableValue
+from ..records import Page, Ref, Refs, Visit
 from . import codec
-from .errors import LimitExceeded, UnstorableValue
-from .records import Page, Ref, Refs, Visit
 
+NEXT_STEP: Final = "_next_step"
 PAGES = "pages"
 AGGREGATE = "aggregate"
 ELEMENT_BREAK = ",\n"

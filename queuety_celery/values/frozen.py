@@ -3,7 +3,7 @@
 import copy
 from typing import Any, NoReturn
 
-from .errors import ReadOnlyState
+from ..errors import ReadOnlyState
 
 
 def refuse_change(*_args: Any, **_kwargs: Any) -> NoReturn:

@@ -19,7 +19,7 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from .errors import LimitExceeded, UnstorableValue
+from ..errors import LimitExceeded, UnstorableValue
 
 MAX_DEPTH = 100
 _LONGEST_RUN = 1000

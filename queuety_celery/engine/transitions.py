@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from . import codec
-from .definition import Definition
-from .records import Journey, Ref, Run, RunStatus, Stop, Track
-from .steps import END
+from ..definition.steps import END
+from ..definition.workflow import Definition
+from ..records import Journey, Ref, Run, RunStatus, Stop, Track
+from ..values import codec
 
 
 def next_position(definition: Definition, position: int, jump: Ref | None) -> int | None:

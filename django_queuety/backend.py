@@ -1,4 +1,4 @@
-"""Django's side of `queuety_celery.host.Host`."""
+"""Django's side of `queuety_celery.backend.Backend`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,7 +12,8 @@ from django.utils import timezone
 from queuety_celery.records import Event, EventKind
 from queuety_celery.settings import Settings
 
-from . import hygiene, signals
+from . import signals
+from .connections import close_thread, connection_tidier, contain_errors
 from .models import WorkflowRun
 from .store.stores import Pool, PrivateStore, SharedStore, database_alias, write_transaction
 
@@ -24,7 +25,7 @@ _SIGNALS = {
 }
 
 
-class DjangoHost:
+class DjangoBackend:
     def __init__(self) -> None:
         self._pool = Pool()
         self.shared_store = SharedStore()
@@ -44,16 +45,16 @@ class DjangoHost:
         self._pool.close_idle(seconds)
 
     def close_thread(self) -> None:
-        hygiene.close_thread()
+        close_thread()
 
     def connection_tidier(self) -> Callable[[float, bool], None]:
-        return hygiene.connection_tidier()
+        return connection_tidier()
 
     def atomic(self) -> AbstractContextManager[object]:
         return write_transaction(connections[database_alias()])
 
     def contain_errors(self) -> AbstractContextManager[object]:
-        return hygiene.contain_errors(database_alias())
+        return contain_errors(database_alias())
 
     def as_datetime(self, seconds: float) -> datetime:
         moment = datetime.fromtimestamp(seconds, UTC)

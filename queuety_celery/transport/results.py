@@ -6,9 +6,9 @@ from celery import Celery, states
 from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 
-from .errors import WorkflowCancelled, WorkflowFailed
-from .records import Run, RunStatus
-from .store import Store
+from ..errors import WorkflowCancelled, WorkflowFailed
+from ..records import Run, RunStatus
+from ..store import Store
 
 _CHUNK = 200
 

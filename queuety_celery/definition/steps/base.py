@@ -5,16 +5,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Final, NamedTuple, TypeAlias
 
-from .. import codec
+from ...errors import InvalidOutput
+from ...records import Ref, Refs, Succeeded, Visit
+from ...settings import Settings
+from ...values import codec
+from ...values.refs import NEXT_STEP, Packer, output_to_writes, writes_to_output
 from ..completion import Rule
-from ..errors import InvalidOutput
 from ..handlers import Handler
 from ..options import Options
-from ..records import Ref, Refs, Succeeded, Visit
-from ..refs import Packer, output_to_writes, writes_to_output
-from ..settings import Settings
 
-NEXT_STEP: Final = "_next_step"
 END: Final = "__end__"
 
 

@@ -1,4 +1,4 @@
-"""What the plugin needs of the framework around it. The Django app installs its `Host` when it loads."""
+"""What the plugin needs of the framework around it. The Django app installs its `Backend` when it loads."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -7,12 +7,12 @@ from typing import Protocol
 
 from .errors import SetupError
 from .records import Event
-from .refs import Packer
 from .settings import Settings
 from .store import Store
+from .values.refs import Packer
 
 
-class Host(Protocol):
+class Backend(Protocol):
     @property
     def settings(self) -> Settings: ...
 
@@ -53,19 +53,19 @@ class Host(Protocol):
     def notify(self, event: Event) -> None: ...
 
 
-_host: Host | None = None
+_backend: Backend | None = None
 
 
-def install(host: Host) -> None:
-    global _host
-    _host = host
+def install(backend: Backend) -> None:
+    global _backend
+    _backend = backend
 
 
-def get_host() -> Host:
-    if _host is None:
+def get_backend() -> Backend:
+    if _backend is None:
         raise SetupError('Add "django_queuety" to INSTALLED_APPS, and let Django start before using workflows.')
-    return _host
+    return _backend
 
 
 def packer_for(store: Store) -> Packer:
-    return Packer(get_host().settings.max_value_bytes, *store.text_limit())
+    return Packer(get_backend().settings.max_value_bytes, *store.text_limit())

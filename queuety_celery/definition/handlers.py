@@ -10,8 +10,8 @@ from celery import Task
 from celery.canvas import Signature
 from celery.local import Proxy
 
+from ..errors import DefinitionError
 from . import options
-from .errors import DefinitionError
 
 Output: TypeAlias = Mapping[str, Any] | Awaitable[Mapping[str, Any] | None] | None
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from . import refs
+from ..errors import SetupError
+from ..records import Track
+from ..values import refs
 from .completion import Rule
-from .errors import SetupError
 from .handlers import Handler
 from .options import Options
-from .records import Track
 from .steps import Call, Child, Delay, ForEach, Node, Parallel, Reduce, Then, Wait, WaitForSignal
 
 FORMAT_VERSION = 1

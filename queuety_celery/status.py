@@ -10,15 +10,16 @@ from itertools import groupby
 from operator import attrgetter, methodcaller
 from typing import Any
 
-from . import codec
+from .backend import get_backend
+from .definition.steps import Call, Reduce, Wait
+from .definition.stored import definition_of
 from .errors import ResultTimeout, RunNotFound, UsageError, WorkflowCancelled, WorkflowFailed
-from .host import get_host
-from .publish import BRANCH_TASK, celery_app, queue_name
 from .records import BranchRow, BranchStatus, Run, RunStatus, StepStatus, Visit
-from .state import State
-from .steps import Call, Reduce, Wait
 from .store import Reader
-from .values import Values, definition_of
+from .transport.broker import BRANCH_TASK, celery_app, queue_name
+from .values import codec
+from .values.loading import Values
+from .values.state import State
 
 _BYTES_PER_READ = 4 * 1024 * 1024
 
@@ -36,14 +37,14 @@ def checked_id(run_id: object) -> int:
 
 
 def load_run(run_id: int) -> Run:
-    run = get_host().shared_store.read(lambda reader: reader.run(checked_id(run_id)))
+    run = get_backend().shared_store.read(lambda reader: reader.run(checked_id(run_id)))
     if run is None:
         raise RunNotFound(run_id)
     return run
 
 
 def values_of(run: Run, *, frozen: bool) -> Values:
-    return Values(get_host().shared_store.read, run.family, frozen=frozen)
+    return Values(get_backend().shared_store.read, run.family, frozen=frozen)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +136,7 @@ def workflow_status(run_id: int) -> WorkflowStatus:
             wait = work if isinstance(work, Wait) else None
         return visit, fan_out, wait, _notice(run, visit, reader)
 
-    visit, fan_out, wait, notice = get_host().shared_store.read(read)
+    visit, fan_out, wait, notice = get_backend().shared_store.read(read)
     return WorkflowStatus(
         id=run.id,
         name=run.name,
@@ -162,7 +163,7 @@ def workflow_result(run_id: int, timeout: float | None = None) -> dict[str, Any]
     """Wait for the run to finish, and return its final state."""
     started = time.monotonic()
     while not (run := load_run(run_id)).status.finished:
-        if get_host().shared_store.in_transaction():
+        if get_backend().shared_store.in_transaction():
             raise UsageError(
                 f"Run {run.id} has not finished, and waiting inside a transaction could last for ever. "
                 "Call workflow_result after the commit; in a test, call drain() first."
@@ -200,7 +201,7 @@ def workflow_branches(
 ) -> Iterator[BranchInfo]:
     """The branches of the run's latest fan-out, or of the latest visit to `step`, by index."""
     run = load_run(run_id)
-    store = get_host().shared_store
+    store = get_backend().shared_store
     if status is not None and status not in list(BranchStatus):
         raise UsageError(f"A branch's status is one of {', '.join(BranchStatus)}; not {status!r}.")
     if step is None:
@@ -234,7 +235,7 @@ def workflow_branches(
 
 def _stored_rows(visit: Visit, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
     limit = 1  # outputs may be huge
-    while rows := get_host().shared_store.read(methodcaller("branches", visit, status, start, limit)):
+    while rows := get_backend().shared_store.read(methodcaller("branches", visit, status, start, limit)):
         yield from rows
         if len(rows) < limit:
             return
@@ -249,7 +250,7 @@ def branch_rows(
     stored_rows: Callable[[Visit, BranchStatus | None, int], Iterator[BranchRow]] = _stored_rows,
 ) -> Iterator[BranchRow]:
     """Every branch of the visit from index `start`: stored, in a slot's hands, or not yet taken."""
-    store = get_host().shared_store
+    store = get_backend().shared_store
     decided = visit.status is StepStatus.SUCCEEDED
     unfinished = (BranchStatus.PENDING, BranchStatus.RUNNING)
 

@@ -1,19 +1,19 @@
-"""Reading stored values: state keys, items, outputs, aggregates and definitions."""
+"""Reading stored values: state keys, items, outputs and aggregates."""
 
 import bisect
 from collections.abc import Callable, Hashable, Iterator
 from operator import methodcaller
 from typing import Any, Protocol, TypeVar
 
-from cachetools import LRUCache, TTLCache
+from cachetools import TTLCache
 
-from . import codec, native, refs
-from .definition import Definition
-from .errors import RunNotFound
+from .. import threads
+from ..errors import RunNotFound
+from ..records import BranchStatus, Page, Ref, Visit
+from ..store import Reader
+from . import codec, refs
 from .frozen import FrozenDict, FrozenList, freeze
-from .records import BranchStatus, Page, Ref, Run, Visit
-from .steps import NEXT_STEP
-from .store import Reader
+from .refs import NEXT_STEP
 
 T = TypeVar("T")
 _CACHE_BYTES = 128 * 1024 * 1024
@@ -31,7 +31,7 @@ class Cache:
     """A worker process's recently used values. They are immutable, so nothing is ever out of date."""
 
     def __init__(self) -> None:
-        self._lock = native.new_lock()
+        self._lock = threads.new_lock()
         # No value counts for more than a quarter, so that a huge one is kept too.
         self._entries: TTLCache[Hashable, tuple[Any, int]] = TTLCache(
             _CACHE_BYTES, ttl=60, getsizeof=lambda entry: min(entry[1] + 200, _CACHE_BYTES // 4)
@@ -50,20 +50,6 @@ class Cache:
     def expire(self) -> None:
         with self._lock:
             self._entries.expire()
-
-
-_definitions: LRUCache[str, Definition] = LRUCache(256)
-_definitions_lock = native.new_lock()
-
-
-def definition_of(run: Run, reader: Reader) -> Definition:
-    with _definitions_lock:
-        root = _definitions.get(run.definition)
-    if root is None:
-        root = Definition.parse(reader.pages(run.family, run.definition, 0, 1)[0].text)
-        with _definitions_lock:
-            _definitions[run.definition] = root
-    return root.descend(run.path)
 
 
 class Values:

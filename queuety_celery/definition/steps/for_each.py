@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import InvalidOutput
-from ..records import Refs, Succeeded, Visit
-from ..refs import Packer, aggregate_ref, list_length
-from ..settings import Settings
+from ...errors import InvalidOutput
+from ...records import Refs, Succeeded, Visit
+from ...settings import Settings
+from ...values.refs import Packer, aggregate_ref, list_length
 from .base import Node, Opening
 
 

@@ -1,6 +1,7 @@
 """The kinds of step. Each says what its branches are and what it writes; none touches storage."""
 
-from .base import END, NEXT_STEP, Call, Child, Node, Opening, Wait, Work, jump_to
+from ...values.refs import NEXT_STEP
+from .base import END, Call, Child, Node, Opening, Wait, Work, jump_to
 from .for_each import ForEach, Reduce
 from .simple import Delay, Parallel, Then, WaitForSignal
 

@@ -1,0 +1,1 @@
+"""What a workflow is: its steps, handlers, options and completion rules. Nothing here touches a database."""
