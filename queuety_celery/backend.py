@@ -9,7 +9,7 @@ from .errors import SetupError
 from .records import Event
 from .settings import Settings
 from .store import Store
-from .values.refs import Packer
+from .values.packing import Packer
 
 
 class Backend(Protocol):

@@ -9,7 +9,7 @@ from typing import Any
 from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
-from queuety_celery.records import BranchRow, BranchStatus, Ref, Visit
+from queuety_celery.records import Aggregate, BranchRow, BranchStatus, Ref, Visit
 from queuety_celery.status import branch_rows, values_of
 from queuety_celery.values import codec, refs
 
@@ -61,9 +61,9 @@ def value_json(subject: Subject, ref: Ref, key: str = "") -> Iterable[str]:
     values = values_of(subject.run, frozen=False)
     if is_secret(key):
         return [_text(None, key)]
-    if not isinstance(ref, str) and ref[0] == refs.AGGREGATE:
-        owner = Subject(ref[1])
-        return branches_json(owner, owner.visit(ref[2]), None)
+    if isinstance(ref, Aggregate):
+        owner = Subject(ref.run_id)
+        return branches_json(owner, owner.visit(ref.number), None)
     if length := refs.list_length(ref):
         element = values.item_texts(ref)
         return _array(_text(codec.decode(element(index))) for index in range(length))

@@ -8,7 +8,7 @@ from functools import cached_property
 from django.db.models import Case, F, Q, TextField, When
 from django.utils.text import Truncator
 
-from queuety_celery.records import Ref, Refs
+from queuety_celery.records import Aggregate, Paged, PagedList, Ref, Refs
 from queuety_celery.values import refs
 
 from ..models import Value
@@ -70,8 +70,10 @@ class Previews:
     def item(self, items: Ref, index: int, key: str) -> Preview:
         if isinstance(items, str):
             return self.value(refs.inline_elements(items)[index], key)
-        self._elements.add((items[1], index))
-        return Preview(lambda: self._element(items[1], index), key)
+        assert isinstance(items, PagedList)
+        place = items.locate(index)
+        self._elements.add(place)
+        return Preview(lambda: self._element(*place), key)
 
     def output(self, start: str, key: str) -> Preview:
         if not refs.holds_writes(start):
@@ -79,7 +81,9 @@ class Previews:
         cut = len(start) > EXCERPT_LENGTH
         # The last of a cut text's refs may be only part of one.
         writes: Refs = (
-            dict(list(json.loads(closed(start[1:]) or "{}").items())[:-1]) if cut else refs.output_to_writes(start)
+            refs.from_parsed(dict(list(json.loads(closed(start[1:]) or "{}").items())[:-1]))
+            if cut
+            else refs.output_to_writes(start)
         )
         for ref in writes.values():
             self._want(ref)
@@ -93,21 +97,23 @@ class Previews:
         return Preview(read, key)
 
     def _want(self, ref: Ref) -> None:
-        if not isinstance(ref, str) and ref[0] == refs.PAGES:
-            self._digests.add(ref[1])
+        if isinstance(ref, Paged):
+            self._digests.add(ref.digest)
+        elif isinstance(ref, PagedList):
+            self._digests.add(ref.segments[0].digest)
 
     def _start(self, ref: Ref) -> Excerpt:
         if isinstance(ref, str):
             return excerpt(ref)
-        if ref[0] == refs.AGGREGATE:
-            return Excerpt(f"(the results of a for_each of run #{ref[1]})", cut=True)
-        _, digest, length, _ = ref
+        if isinstance(ref, Aggregate):
+            return Excerpt(f"(the results of a for_each of run #{ref.run_id})", cut=True)
+        digest = ref.digest if isinstance(ref, Paged) else ref.segments[0].digest
         if (text := self._starts.get(digest)) is None:
             return _GONE
-        if length is None:
+        if isinstance(ref, Paged):
             return excerpt(text)
         elements, cut = excerpt(f"[{text}]")
-        return Excerpt(elements, cut or len(elements) < length)
+        return Excerpt(elements, cut or len(elements) < ref.length)
 
     def _element(self, digest: str, index: int) -> Excerpt:
         for page_digest, first, texts in self._element_pages:

@@ -13,7 +13,7 @@ from django.urls import reverse
 from queuety_celery.definition.completion import ForEachMode
 from queuety_celery.engine.control import retry_obstacle
 from queuety_celery.engine.dispatch import rerun_key
-from queuety_celery.records import Ref, Run, RunStatus, StepStatus
+from queuety_celery.records import Aggregate, Ref, Run, RunStatus, StepStatus
 from queuety_celery.status import moment, workflow_status
 from queuety_celery.values import refs
 
@@ -99,11 +99,10 @@ def _state_entry(subject: Subject, key: str, ref: Ref) -> StateEntry:
     sizes, results_of = [], None
     if (length := refs.list_length(ref)) is not None:
         sizes.append(counted(length, "item"))
-    if not isinstance(ref, str):
-        if ref[0] == refs.AGGREGATE:
-            results_of = ref[1], ref[2]
-        else:
-            sizes.append(filesizeformat(ref[3]))
+    if isinstance(ref, Aggregate):
+        results_of = ref.run_id, ref.number
+    elif not isinstance(ref, str):
+        sizes.append(filesizeformat(ref.size))
     shown_key = key if key.isprintable() and key else repr(key)
     return StateEntry(shown_key, key_handle(key), "" if preview.secret else ", ".join(sizes), preview, results_of)
 

@@ -1,6 +1,5 @@
 """A run's steps in order: those that it has taken, and those that lie ahead."""
 
-import json
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from queuety_celery.definition.completion import ForEachMode, Rule
 from queuety_celery.definition.options import Options
 from queuety_celery.definition.steps import Call, Child, ForEach, Node, Reduce, Wait, Work
 from queuety_celery.records import RunStatus, StepStatus, Track
+from queuety_celery.values import refs
 
 from ..models import StepRun
 from ..store.stores import database_alias
@@ -129,7 +129,7 @@ def timeline(subject: Subject, until: int | None) -> Timeline:
         winning_item = None
         if row.mode in _RACES and row.winner is not None and row.items:
             key = subject.masking_key(BranchKeys.of(node).item)
-            winning_item = subject.previews.item(json.loads(row.items), row.winner, key)
+            winning_item = subject.previews.item(refs.loads(row.items), row.winner, key)
         return TakenStep(
             row=row,
             outline=outline(subject, node, Track(row.track)),

@@ -21,6 +21,7 @@ from queuety_celery.records import (
     Track,
     Visit,
 )
+from queuety_celery.values import refs
 
 from .session import Statement
 
@@ -33,7 +34,7 @@ class Column(NamedTuple):
 
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
-_JSON = Column(_to_json, json.loads)
+_REFS = Column(refs.dumps, refs.loads)
 _BOOL = Column(bool, bool)
 _NO_JOURNEY = Journey()
 
@@ -41,7 +42,7 @@ _NO_JOURNEY = Journey()
 def _dump_journey(journey: Journey) -> str:
     if journey == _NO_JOURNEY:
         return "{}"
-    return _to_json({field.name: getattr(journey, field.name) for field in fields(journey)})
+    return refs.dumps({field.name: getattr(journey, field.name) for field in fields(journey)})
 
 
 def _load_journey(text: str) -> Journey:
@@ -50,6 +51,7 @@ def _load_journey(text: str) -> Journey:
     parts = json.loads(text)
     if parts["cleanup"] is not None:
         parts["cleanup"] = tuple(Stop(Track(track), position) for track, position in parts["cleanup"])
+    parts["signals"] = refs.from_parsed(parts["signals"])
     parts["written"] = tuple(parts["written"])
     parts["ending"] = parts["ending"] and RunStatus(parts["ending"])
     return Journey(**parts)
@@ -121,8 +123,8 @@ RUNS = Table(
     Run,
     ["id"],
     status=Column(str, RunStatus),
-    state=_JSON,
-    context=_JSON,
+    state=_REFS,
+    context=_REFS,
     journey=Column(_dump_journey, _load_journey),
     pruned=_BOOL,
 )
@@ -132,9 +134,9 @@ VISITS = Table(
     ["run_id", "number"],
     track=Column(str, Track),
     status=Column(str, StepStatus),
-    state=_JSON,
-    writes=_JSON,
-    items=_JSON,
+    state=_REFS,
+    writes=_REFS,
+    items=_REFS,
     opened=_BOOL,
     reviving=_BOOL,
     messages=Column(_to_json, lambda text: tuple([Message(*parts) for parts in json.loads(text)])),

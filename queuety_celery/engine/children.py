@@ -7,7 +7,8 @@ from ..definition.steps import Child
 from ..records import BranchRow, BranchStatus, Failure, Held, Notice, Refs, Run, RunStatus, Succeeded
 from ..values import codec
 from ..values.loading import Values
-from ..values.refs import Packer, writes_to_output
+from ..values.packing import Packer
+from ..values.refs import writes_to_output
 from . import control, stopping, transitions
 from .advance import advance
 from .count import Tally

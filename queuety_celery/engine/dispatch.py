@@ -11,7 +11,7 @@ from ..definition.workflow import Definition
 from ..errors import DatabaseUnavailable, IdempotencyConflict, InvalidTransition, UsageError
 from ..records import Page, Run, RunStatus, StepStatus, Visit
 from ..store import DuplicateKey, Reader, Transaction
-from ..values import refs
+from ..values import packing, refs
 from .control import begin
 from .core import Engine
 from .turn import Effects, Turn
@@ -37,8 +37,8 @@ def dispatch(engine: Engine, request: Request) -> int:
     packer = packer_for(engine.store)
     state, pages = packer.mapping(request.state)
     context, context_pages = packer.value(request.context, "context")
-    start = refs.digest(definition.name, refs.fingerprint(state, pages))
-    fingerprint = start + refs.fingerprint({"": context}, context_pages)
+    start = refs.digest(definition.name, packing.fingerprint(state, pages))
+    fingerprint = start + packing.fingerprint({"": context}, context_pages)
     key = None if request.idempotency_key is None else refs.digest(definition.name, request.idempotency_key)
     stored_definition = Page(definition.digest, 0, 0, packer.fitting(definition.text, "The definition"))
 

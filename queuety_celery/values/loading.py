@@ -9,7 +9,7 @@ from cachetools import TTLCache
 
 from .. import threads
 from ..errors import RunNotFound
-from ..records import BranchStatus, Page, Ref, Visit
+from ..records import Aggregate, BranchStatus, Page, Paged, PagedList, Ref, Visit
 from ..store import Reader
 from . import codec, refs
 from .frozen import FrozenDict, FrozenList, freeze
@@ -64,12 +64,12 @@ class Values:
     def load(self, ref: Ref) -> Any:
         if isinstance(ref, str):
             return self._finish(codec.decode(ref))
-        if ref[0] == refs.PAGES:
-            value = self._cached((self._family, ref[1]), lambda: (self._finish(self._join(ref)), ref[3]))
+        if not isinstance(ref, Aggregate):
+            value = self._cached((self._family, ref), lambda: (self._finish(self._join(ref)), ref.size))
             # heapq's C functions can change even a read-only list.
-            is_intact = ref[2] is None or len(value) == ref[2]
+            is_intact = isinstance(ref, Paged) or len(value) == ref.length
             return value if is_intact else self._finish(self._join(ref))
-        _, run_id, number, settled, key = ref
+        run_id, number, settled, key = ref.run_id, ref.number, ref.settled, ref.key
         if not settled:
             return self._aggregate(run_id, number, settled)[0]
         return self._cached((key, run_id), lambda: self._aggregate(run_id, number, settled))
@@ -87,13 +87,15 @@ class Values:
             return lambda index: "null"
         if isinstance(ref, str):
             return refs.inline_elements(ref).__getitem__
+        assert isinstance(ref, PagedList)
         first, texts = 0, list[str]()
 
         def text_at(index: int) -> str:
             nonlocal first, texts
             if not 0 <= index - first < len(texts):
-                page = self._pages(ref[1], index, 1)[0]
-                first, texts = page.first, page.text.split(refs.ELEMENT_BREAK)
+                digest, position = ref.locate(index)
+                page = self._pages(digest, position, 1)[0]
+                first, texts = index - position + page.first, page.text.split(refs.ELEMENT_BREAK)
             return texts[index - first]
 
         return text_at
@@ -114,10 +116,12 @@ class Values:
             raise RunNotFound(self._family)
         return pages
 
-    def _join(self, ref: list[Any]) -> Any:
-        _, digest, length, _ = ref
-        if length is None:
-            return codec.decode(self._pages(digest, 0, 1)[0].text)
+    def _join(self, ref: Paged | PagedList) -> Any:
+        if isinstance(ref, Paged):
+            return codec.decode(self._pages(ref.digest, 0, 1)[0].text)
+        return [element for segment in ref.segments for element in self._segment(*segment)]
+
+    def _segment(self, digest: str, length: int) -> list[Any]:
         elements: list[Any] = []
         while len(elements) < length:
             elements += codec.decode_all(page.text for page in self._pages(digest, len(elements), _PAGES_PER_READ))

@@ -1,27 +1,22 @@
-"""How state keys are stored: short values inline, long ones in immutable pages named by their content.
+"""Refs as the tables hold them, and what can be told from a ref without reading its value.
 
-A ref is the value's text, `["pages", digest, length or None, size]`, or
-`["aggregate", run id, visit, settled, key]` for a fan-out's result, which is built from its branch rows.
-A list keeps one element to a line, so a slot reads its own items without parsing the rest.
+In stored JSON an inline ref is a string. The others are arrays:
+
+    ["pages", digest, null, size]                     Paged
+    ["pages", digest, length, size]                   PagedList of one segment
+    ["segments", [[digest, length], ...], size]       PagedList of several
+    ["aggregate", run id, number, settled, key]       Aggregate
 """
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any, Final
 
-from ..errors import LimitExceeded, UnstorableValue
-from ..records import Page, Ref, Refs, Visit
-from . import codec
+from ..records import Aggregate, Paged, PagedList, Ref, Refs, Segment
 
 NEXT_STEP: Final = "_next_step"
-PAGES = "pages"
-AGGREGATE = "aggregate"
 ELEMENT_BREAK = ",\n"
-_INLINE_BYTES = 200
-_PAGE_BYTES = 256 * 1024
-_PAGE_ELEMENTS = 1000
 # Marks a branch's output as the refs that a step wrote, not one value. No JSON text starts with it.
 _WRITES = "@"
 
@@ -34,81 +29,49 @@ def digest(*parts: str) -> str:
     return hasher.hexdigest()[:40]
 
 
-@dataclass(frozen=True, slots=True)
-class Packer:
-    """Encodes values within the project's limit and the database's."""
-
-    max_bytes: int
-    database_bytes: int
-    database_limit: str
-
-    def text(self, value: Any, name: str) -> str:
-        return self.fitting(codec.encode(value, name, self.max_bytes), name)
-
-    def fitting(self, text: str, name: str) -> str:
-        size = len(text)
-        # Drivers escape these characters, and the database counts the escaped length.
-        if size * 2 > self.database_bytes and size + sum(map(text.count, "\"'\\\n")) > self.database_bytes:
-            raise LimitExceeded(f"{name} takes {size:,} bytes, too many for {self.database_limit}.")
-        return text
-
-    def value(self, value: Any, name: str) -> tuple[Ref, list[Page]]:
-        elements = codec.as_elements(value)
-        if elements is None:
-            text = self.text(value, name)
-            if len(text) <= _INLINE_BYTES:
-                return text, []
-            key = digest(text)
-            return [PAGES, key, None, len(text)], [Page(key, 0, 0, text)]
-        spans = list(_paginate(codec.encode_elements(elements, name, self.max_bytes)))
-        texts = [self.fitting(text, f"{name}[{first}]") for first, _, text in spans]
-        size = sum(map(len, texts))
-        if size <= _INLINE_BYTES:
-            return f"[{''.join(texts)}]", []
-        key = digest("list", *texts)
-        return [PAGES, key, spans[-1][1] + 1, size], [Page(key, *span) for span in spans]
-
-    def mapping(self, values: Mapping[Any, Any]) -> tuple[Refs, list[Page]]:
-        refs: Refs = {}
-        pages: list[Page] = []
-        for key, value in values.items():
-            if not isinstance(key, str):
-                raise UnstorableValue(f"The state's keys must be str, and {key!r} is not.")
-            refs[str.__str__(key)], more = self.value(value, key)
-            pages += more
-        return refs, pages
+def _as_array(ref: object) -> list[Any]:
+    if isinstance(ref, PagedList):
+        if len(ref.segments) == 1:
+            return ["pages", *ref.segments[0], ref.size]
+        return ["segments", ref.segments, ref.size]
+    if isinstance(ref, Paged):
+        return ["pages", ref.digest, None, ref.size]
+    if isinstance(ref, Aggregate):
+        return ["aggregate", ref.run_id, ref.number, ref.settled, ref.key]
+    raise TypeError(f"A {type(ref).__name__} is not a ref.")
 
 
-def _paginate(runs: Iterable[list[str]]) -> Iterator[tuple[int, int, str]]:
-    first = 0
-    page: list[str] = []
-    size = 0
-    for run in runs:
-        # Taking a run whole where it fits spares a Python step for each element.
-        for part in [run] if sum(map(len, run)) <= _PAGE_BYTES else ([text] for text in run):
-            part_size = sum(map(len, part))
-            if page and (size + part_size > _PAGE_BYTES or len(page) + len(part) > _PAGE_ELEMENTS):
-                yield first, first + len(page) - 1, ELEMENT_BREAK.join(page)
-                first, page, size = first + len(page), [], 0
-            page += part
-            size += part_size
-    if page:
-        yield first, first + len(page) - 1, ELEMENT_BREAK.join(page)
+def _from_array(array: list[Any]) -> Ref:
+    kind = array[0]
+    if kind == "pages":
+        _, key, length, size = array
+        return Paged(key, size) if length is None else PagedList((Segment(key, length),), size)
+    if kind == "aggregate":
+        return Aggregate(*array[1:])
+    if kind == "segments":
+        return PagedList(tuple(map(Segment._make, array[1])), array[2])
+    raise ValueError(f"This version of queuety-celery does not know refs of the kind {kind!r:.40}.")
 
 
-def fingerprint(refs: Refs, pages: Iterable[Page]) -> str:
-    """Equal for equal mappings, whatever the order of their keys."""
-    texts: dict[str, dict[int, str]] = {}
-    for page in pages:
-        texts.setdefault(page.digest, {})[page.first] = page.text
-    parts = []
-    for key, ref in sorted(refs.items()):
-        if isinstance(ref, str):
-            parts += [key, codec.canonical(ref)]
-        else:
-            whole = ELEMENT_BREAK.join(texts[ref[1]].values())
-            parts += [key, str(ref[2]), codec.canonical(whole)]
-    return digest(*parts)
+_encode = json.JSONEncoder(separators=(",", ":"), default=_as_array, check_circular=False).encode
+_decode = json.JSONDecoder().raw_decode
+
+
+def dumps(refs: Ref | Mapping[str, Any]) -> str:
+    """The stored JSON of a ref, or of a dict with refs in it."""
+    return _encode(refs)
+
+
+def loads(text: str) -> Any:
+    """The ref, or the dict of refs, that `dumps` was given."""
+    return from_parsed(_decode(text)[0])
+
+
+def from_parsed(parsed: Any) -> Any:
+    """As `loads`, for a ref or a dict of refs that was parsed as part of a larger JSON text."""
+    if type(parsed) is dict:
+        return {key: _from_array(ref) if type(ref) is list else ref for key, ref in parsed.items()}
+    return _from_array(parsed) if type(parsed) is list else parsed
 
 
 def inline_elements(text: str) -> list[str]:
@@ -119,15 +82,11 @@ def list_length(ref: Ref) -> int | None:
     """The length of the list that `ref` stands for; None if it is not a list."""
     if isinstance(ref, str):
         return len(inline_elements(ref)) if ref.startswith("[") else None
-    return ref[2] if ref[0] == PAGES else None
-
-
-def aggregate_ref(visit: Visit, *, settled: bool) -> Ref:
-    return [AGGREGATE, visit.run_id, visit.number, settled, visit.key]
+    return ref.length if isinstance(ref, PagedList) else None
 
 
 def writes_to_output(writes: Refs) -> str:
-    return _WRITES + json.dumps(writes, separators=(",", ":"))
+    return _WRITES + dumps(writes)
 
 
 def holds_writes(output: str) -> bool:
@@ -135,5 +94,5 @@ def holds_writes(output: str) -> bool:
 
 
 def output_to_writes(output: str) -> Refs:
-    writes: Refs = json.loads(output[1:])
+    writes: Refs = loads(output[1:])
     return writes

@@ -7,7 +7,7 @@ from ..definition.options import MAX_DEFERRALS
 from ..engine.claim import Grant
 from ..errors import AttemptTimeout, PermanentError, RetryAfter
 from ..records import Deferred, Failed, Failure, Held
-from ..values.refs import Packer
+from ..values.packing import Packer
 
 logger = logging.getLogger("queuety")
 

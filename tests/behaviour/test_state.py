@@ -13,7 +13,7 @@ from django.contrib.auth.models import User
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from django_queuety.models import WorkflowRun
+from django_queuety.models import Value, WorkflowRun
 from django_queuety.testing import drain
 from queuety_celery import (
     END,
@@ -191,7 +191,7 @@ def test_a_key_that_nobody_reads_is_never_loaded():
         drain()
         status = workflow_status(run_id)
         assert "big" in status.state
-    big_digest = status._run.state["big"][1]
+    big_digest = Value.objects.get(text__startswith='"xxx').digest
     assert not [query for query in queries if "FROM queuety_value" in query["sql"] and big_digest in query["sql"]]
     with CaptureQueriesContext(connection) as queries:
         assert len(status.state["big"]) == 10_000

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from queuety_celery import LimitExceeded, ReadOnlyState, UnstorableValue
 from queuety_celery.values import codec
 from queuety_celery.values.frozen import freeze
-from queuety_celery.values.refs import Packer, fingerprint
+from queuety_celery.values.packing import Packer, fingerprint
 
 LIMIT = 10**6
 packer = Packer(LIMIT, 10**9, "")

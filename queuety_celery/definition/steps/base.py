@@ -9,7 +9,8 @@ from ...errors import InvalidOutput
 from ...records import Ref, Refs, Succeeded, Visit
 from ...settings import Settings
 from ...values import codec
-from ...values.refs import NEXT_STEP, Packer, output_to_writes, writes_to_output
+from ...values.packing import Packer
+from ...values.refs import NEXT_STEP, output_to_writes, writes_to_output
 from ..completion import Rule
 from ..handlers import Handler
 from ..options import Options

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import InvalidOutput
-from ...records import Refs, Succeeded, Visit
+from ...records import Aggregate, Refs, Succeeded, Visit
 from ...settings import Settings
-from ...values.refs import Packer, aggregate_ref, list_length
+from ...values.packing import Packer
+from ...values.refs import list_length
 from .base import Node, Opening
 
 
@@ -43,7 +44,7 @@ class ForEach(Node):
         return Succeeded(index, packer.text(returned, "output"))
 
     def close(self, visit: Visit, outputs: Callable[[], Iterable[str]], *, settled: bool = True) -> Refs:
-        return {self.result_key: aggregate_ref(visit, settled=settled)}
+        return {self.result_key: Aggregate(visit.run_id, visit.number, settled, visit.key)}
 
     def interim(self, visit: Visit) -> Refs:
         return self.close(visit, list, settled=False) if visit.opened else {}
