@@ -14,8 +14,9 @@ from queuety_celery.settings import Settings
 
 from . import signals
 from .connections import close_thread, connection_tidier, contain_errors
+from .managers import database_alias
 from .models import WorkflowRun
-from .store.stores import Pool, PrivateStore, SharedStore, database_alias, write_transaction
+from .store.stores import Pool, PrivateStore, SharedStore, write_transaction
 
 _SIGNALS = {
     EventKind.COMPLETED: signals.workflow_completed,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning, register
 from django.db import connections
@@ -16,14 +17,14 @@ from queuety_celery.settings import Settings
 from queuety_celery.tasks import START_TASK
 from queuety_celery.transport.broker import celery_app
 
-from .store.stores import database_alias
+from .managers import database_alias
 
 _SQLITE_DEFAULT_TIMEOUT = 5
 
 
 @register("queuety")
 def check_setup(**_: Any) -> list[CheckMessage]:
-    return [*_settings(), *_middleware(), *_workflows(), *_celery(), *_schedule(), *_sqlite()]
+    return [*_settings(), *_middleware(), *_workflows(), *_celery(), *_schedule(), *_sqlite(), *_tenants()]
 
 
 def _settings() -> Iterator[CheckMessage]:
@@ -124,3 +125,26 @@ def _sqlite() -> Iterator[CheckMessage]:
             hint=f'Put this in DATABASES["{connection.alias}"]["OPTIONS"]: {{{", ".join(fixes)}}}',
             id="queuety.W003",
         )
+
+
+def _tenants() -> Iterator[CheckMessage]:
+    if not apps.is_installed("django_tenants"):
+        return
+    if getattr(settings, "HAS_MULTI_TYPE_TENANTS", False):
+        public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+        kinds = getattr(settings, "TENANT_TYPES", {})
+        lists = {f"TENANT_TYPES[{name!r}]['APPS']": kind["APPS"] for name, kind in kinds.items() if name != public}
+        shared = f"TENANT_TYPES[{public!r}]['APPS']"
+    else:
+        lists, shared = {"TENANT_APPS": getattr(settings, "TENANT_APPS", ())}, "SHARED_APPS"
+    # django-tenants knows an app by either of these names.
+    config = apps.get_app_config("django_queuety")
+    names = {config.name, f"{type(config).__module__}.{type(config).__name__}"}
+    for setting, listed in lists.items():
+        if names.intersection(listed):
+            yield Error(
+                f"django_queuety is in {setting}, so tenants get workflow tables of their own, which no worker reads.",
+                hint=f"List it only in {shared}, and drop any queuety_* tables from the tenants' schemas. "
+                'Give a run its tenant with dispatch(context={"tenant": ...}) and a middleware.',
+                id="queuety.E005",
+            )

@@ -10,6 +10,7 @@ from django.db import models
 from queuety_celery.records import BranchStatus, RunStatus
 
 from .fields import InstantField
+from .managers import PrimaryModel
 
 
 def _run_key(related_name: str, *, null: bool = False, db_index: bool = False) -> Any:
@@ -24,7 +25,7 @@ def _run_key(related_name: str, *, null: bool = False, db_index: bool = False) -
     )
 
 
-class WorkflowRun(models.Model):
+class WorkflowRun(PrimaryModel):
     name = models.CharField("workflow", max_length=200)
     status = models.CharField(max_length=10, choices=[(status.value, status.value) for status in RunStatus])
     task_id = models.CharField(max_length=36)
@@ -74,7 +75,7 @@ class WorkflowRun(models.Model):
         return f"{self.name} #{self.pk}"
 
 
-class StepRun(models.Model):
+class StepRun(PrimaryModel):
     """One visit to a step."""
 
     run = _run_key("steps")
@@ -119,7 +120,7 @@ class StepRun(models.Model):
         return self.name
 
 
-class Branch(models.Model):
+class Branch(PrimaryModel):
     """Written when a branch's first attempt ends. `workflow_branches` also lists those that have no row yet."""
 
     run = _run_key("branches")
@@ -148,7 +149,7 @@ class Branch(models.Model):
         return f"Branch {self.index} of run #{self.run_id}"
 
 
-class FailedAttempt(models.Model):
+class FailedAttempt(PrimaryModel):
     run = _run_key("failed_attempts")
     visit = models.IntegerField()
     index = models.IntegerField()
@@ -168,7 +169,7 @@ class FailedAttempt(models.Model):
         return f"Attempt {self.number} of branch {self.index}"
 
 
-class Value(models.Model):
+class Value(PrimaryModel):
     """A page of an immutable value, or a definition. `run` is the root of the family that shares it."""
 
     run = _run_key("stored_values")
@@ -186,7 +187,7 @@ class Value(models.Model):
         return self.digest
 
 
-class Claim(models.Model):
+class Claim(PrimaryModel):
     token = models.CharField(max_length=32)
     run = _run_key("claims", db_index=True)
     visit = models.IntegerField()
@@ -206,7 +207,7 @@ class Claim(models.Model):
         return f"Claim of {self.holder}"
 
 
-class Letter(models.Model):
+class Letter(PrimaryModel):
     run = _run_key("letters", db_index=True)
     sender = _run_key("+", db_index=True)
     notice = models.CharField(max_length=10)
@@ -219,7 +220,7 @@ class Letter(models.Model):
         return self.notice
 
 
-class Budget(models.Model):
+class Budget(PrimaryModel):
     key = models.CharField(max_length=40)
     next_start = InstantField()
     next_turn = InstantField()

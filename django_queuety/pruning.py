@@ -19,9 +19,10 @@ from queuety_celery.errors import RunNotFound, UsageError
 from queuety_celery.records import FINISHED, Notice, RunStatus
 from queuety_celery.status import checked_id
 
+from .managers import database_alias
 from .models import Branch, Budget, Claim, FailedAttempt, Letter, StepRun, Value, WorkflowRun
 from .store.session import translated_errors
-from .store.stores import database_alias, write_transaction
+from .store.stores import write_transaction
 
 _RUNS_PER_CHUNK = 400
 # A value's row is a page of a quarter of a megabyte.

@@ -11,7 +11,8 @@ from queuety_celery.errors import UsageError
 from queuety_celery.worker.context import Current, StepInfo, running
 from queuety_celery.worker.inline import Inline
 
-from .store.stores import AfterCommit, database_alias
+from .managers import database_alias
+from .store.stores import AfterCommit
 
 
 def drain(advance: timedelta | None = None) -> None:

@@ -24,6 +24,8 @@ hypothesis_settings.load_profile("seeded")
 def _belongs_in_this_pass(item):
     """`make test` makes a pass for each database."""
     folder = item.path.relative_to(Path(__file__).parent).parts[0]
+    if marker := item.get_closest_marker("on_databases"):
+        return settings.TEST_DATABASE in marker.args
     if folder == "behaviour" or item.get_closest_marker("every_database"):
         return True
     return ("postgres" if folder == "workers" else "sqlite") == settings.TEST_DATABASE

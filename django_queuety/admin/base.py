@@ -14,8 +14,8 @@ from django.utils.safestring import SafeString
 from queuety_celery.errors import RunNotFound
 from queuety_celery.status import checked_id
 
+from ..managers import database_alias
 from ..store.session import translated_errors
-from ..store.stores import database_alias
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]

@@ -11,7 +11,6 @@ from django.utils.html import format_html
 from django.utils.text import Truncator
 
 from ..models import Branch, StepRun
-from ..store.stores import database_alias
 from ..templatetags.queuety_admin import badge
 from .base import ReadOnlyAdmin, id_in
 from .step_pages import branch_page
@@ -49,7 +48,7 @@ class BranchAdmin(ReadOnlyAdmin):
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Branch]:
         branches: QuerySet[Branch] = super().get_queryset(request)
-        return branches.using(database_alias()).filter(run__pruned=False).defer("output", "details")
+        return branches.filter(run__pruned=False).defer("output", "details")
 
     def get_ordering(self, request: HttpRequest) -> tuple[str, ...]:
         # By id, finding an old run's branches could mean passing all the newer ones.

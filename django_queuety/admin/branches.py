@@ -15,7 +15,6 @@ from queuety_celery.records import BranchRow, BranchStatus, StepStatus, Visit
 from queuety_celery.status import branch_rows, moment
 
 from ..models import Branch, FailedAttempt
-from ..store.stores import database_alias
 from .excerpts import start_of
 from .masking import BranchKeys
 from .previews import Preview
@@ -65,7 +64,7 @@ class Failures:
 
 
 def _stored(visit: Visit, status: BranchStatus | None = None) -> QuerySet[Branch]:
-    rows = Branch.objects.using(database_alias()).filter(run_id=visit.run_id, visit=visit.number).order_by("index")
+    rows = Branch.objects.filter(run_id=visit.run_id, visit=visit.number).order_by("index")
     if status is None:
         return rows
     if status is BranchStatus.PENDING and not visit.queued:
@@ -98,7 +97,7 @@ def _rows_at(visit: Visit, indexes: Sequence[int]) -> list[BranchRow]:
 
 
 def failed_attempts(visit: Visit) -> QuerySet[FailedAttempt]:
-    return FailedAttempt.objects.using(database_alias()).filter(run_id=visit.run_id, visit=visit.number)
+    return FailedAttempt.objects.filter(run_id=visit.run_id, visit=visit.number)
 
 
 def _latest_tracebacks(visit: Visit, indexes: Sequence[int]) -> dict[int, str]:

@@ -12,7 +12,6 @@ from queuety_celery.records import Aggregate, Paged, PagedList, Ref, Refs
 from queuety_celery.values import refs
 
 from ..models import Value
-from ..store.stores import database_alias
 from .excerpts import EXCERPT_LENGTH, Excerpt, closed, excerpt, start_of
 from .masking import is_secret, masked
 
@@ -59,7 +58,7 @@ class Previews:
     """Previews of one family's values. Ask for all that a page needs before showing any: the first reads them all."""
 
     def __init__(self, family: int) -> None:
-        self._pages = Value.objects.using(database_alias()).filter(run_id=family)
+        self._pages = Value.objects.filter(run_id=family)
         self._digests: set[str] = set()
         self._elements: set[tuple[str, int]] = set()
 

@@ -15,7 +15,6 @@ from django.utils.html import format_html
 from queuety_celery.status import unclaimed_queue
 
 from ..models import StepRun, WorkflowRun
-from ..store.stores import database_alias
 from ..templatetags import queuety_admin as show
 from .base import ReadOnlyAdmin, id_in
 
@@ -74,7 +73,7 @@ class RunChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
         runs = list(self.result_list.annotate(error_start=Substr("error", 1, _ERROR_LENGTH)))
-        steps = StepRun.objects.using(database_alias())
+        steps = StepRun.objects.all()
         wanted = [Q(run_id=run.pk, number__in={run.visit, run.fan_out_visit or run.visit}) for run in runs]
         counters = steps.only("run_id", "number", "name", "status", "total", "succeeded", "failed", "places")
         rows = counters.filter(Q(*wanted, _connector=Q.OR)) if runs else []
@@ -98,7 +97,7 @@ class RunListAdmin(ReadOnlyAdmin):
 
     def get_queryset(self, request: HttpRequest) -> Runs:
         runs: Runs = super().get_queryset(request)
-        return runs.using(database_alias()).filter(pruned=False).defer("state", "context", "journey", "error")
+        return runs.filter(pruned=False).defer("state", "context", "journey", "error")
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return RunChangeList

@@ -18,7 +18,6 @@ from queuety_celery.status import moment, workflow_status
 from queuety_celery.values import refs
 
 from ..models import StepRun, WorkflowRun
-from ..store.stores import database_alias
 from ..templatetags.queuety_admin import counted
 from .operations import OPERATIONS, Operation
 from .previews import Preview
@@ -108,13 +107,13 @@ def _state_entry(subject: Subject, key: str, ref: Ref) -> StateEntry:
 
 
 def _tolerated(run: Run) -> list[Tolerated]:
-    steps = StepRun.objects.using(database_alias()).filter(run_id=run.id, status=StepStatus.SUCCEEDED, failed__gt=0)
+    steps = StepRun.objects.filter(run_id=run.id, status=StepStatus.SUCCEEDED, failed__gt=0)
     # `retry_failed` takes the latest of a step's visits.
     latest: dict[str, StepRun] = {}
     for step in steps.only("name", "number", "mode", "failed").order_by("-number")[:STEPS_SHOWN]:
         latest.setdefault(step.name, step)
     keys = {rerun_key(run, step.number): step for step in latest.values()}
-    linked = WorkflowRun.objects.using(database_alias()).filter(idempotency__in=keys, pruned=False)
+    linked = WorkflowRun.objects.filter(idempotency__in=keys, pruned=False)
     reruns = {rerun.idempotency: rerun for rerun in linked.only("name", "status", "idempotency")}
     # The losers of a race are not work left undone, so only ALL_SETTLED gets the button.
     return [

@@ -11,7 +11,6 @@ from queuety_celery.records import RunStatus, StepStatus, Track
 from queuety_celery.values import refs
 
 from ..models import StepRun
-from ..store.stores import database_alias
 from ..templatetags.queuety_admin import counted, duration
 from .branches import Failures, failures
 from .masking import BranchKeys
@@ -115,7 +114,7 @@ def timeline(subject: Subject, until: int | None) -> Timeline:
     run = subject.run
     last = min(until or run.visits, run.visits)
     earlier = max(last - STEPS_SHOWN, 0)
-    steps = StepRun.objects.using(database_alias()).filter(run_id=run.id, number__gt=earlier, number__lte=last)
+    steps = StepRun.objects.filter(run_id=run.id, number__gt=earlier, number__lte=last)
     rows = list(steps.defer("state", "writes", "messages").order_by("number"))
     now = datetime.now(UTC)
     start = min((row.started_at for row in rows), default=now)

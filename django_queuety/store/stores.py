@@ -13,14 +13,14 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 from django.apps import apps
-from django.db import connections, router, transaction
+from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import UsageError
 from queuety_celery.store import Reader, Transaction
 
-from ..models import WorkflowRun
+from ..managers import database_alias
 from .reader import SqlReader
 from .session import Conflict, Session, translated_errors
 from .transaction import SqlTransaction
@@ -34,11 +34,6 @@ _CONNECT_SECONDS = 5
 # For the rest of the statement that carries a value.
 _PACKET_MARGIN = 128 * 1024
 _packet_bytes: dict[str, int] = {}
-
-
-def database_alias() -> str:
-    """Reads go here too: a replica could show a step that has already been closed."""
-    return router.db_for_write(WorkflowRun)
 
 
 def _session(connection: BaseDatabaseWrapper, cursor: Any) -> Session:

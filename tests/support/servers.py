@@ -11,11 +11,17 @@ import subprocess
 import tempfile
 import threading
 from pathlib import Path
+from unittest import mock
 from urllib.parse import urlsplit
 
 import psycopg
+import pymysql
 import pytest
 import redis
+from django.core.management import call_command
+from django.db import connection
+
+from testproject.environment import database_settings
 
 from .ledger import wait_until
 
@@ -32,8 +38,9 @@ def free_port():
 
 
 def _program(name):
-    # Debian keeps PostgreSQL's programs off the PATH.
-    found = shutil.which(name) or max(glob.glob(f"/usr/lib/postgresql/*/bin/{name}"), default=None)
+    # Debian keeps the servers' programs off an ordinary user's PATH.
+    elsewhere = glob.glob(f"/usr/lib/postgresql/*/bin/{name}") + glob.glob(f"/usr/sbin/{name}")
+    found = shutil.which(name) or max(elsewhere, default=None)
     if not found:
         raise NotInstalled(f"a private server needs {name}, which is not installed")
     return found
@@ -120,12 +127,67 @@ class Postgres(_Server):
         with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self.url):
             return True
 
+    def execute(self, sql):
+        with psycopg.connect(self.url, autocommit=True, options="-c default_transaction_read_only=off") as client:
+            cursor = client.execute(sql)
+            return cursor.fetchall() if cursor.description else []
+
     def drop_connections(self):
-        with psycopg.connect(self.url) as connection:
-            connection.execute(
-                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-                "WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
-            )
+        self.execute(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        )
+
+
+class MariaDB(_Server):
+    """It offers TLS. `url` logs in as an ordinary user, whom `read_only` binds; `execute` runs as root."""
+
+    user = "mysql" if os.geteuid() == 0 else None
+    # Its configuration files would point it at the machine's own data.
+    _OPTIONS = ("--no-defaults", "--innodb-log-file-size=8M", "--innodb-flush-log-at-trx-commit=2")
+
+    @property
+    def url(self):
+        return f"mariadb://site@{LOOPBACK}:{self.port}/site"
+
+    def _prepare(self):
+        if self.user:
+            shutil.chown(self.directory, self.user)
+        (self.directory / "init.sql").write_text(
+            "CREATE DATABASE IF NOT EXISTS site CHARACTER SET utf8mb4;\n"
+            f"CREATE USER IF NOT EXISTS site@'{LOOPBACK}';\n"
+            f"GRANT ALL ON site.* TO site@'{LOOPBACK}';\n"
+        )
+        install = [_program("mariadb-install-db"), *self._OPTIONS, f"--datadir={self.directory}/data", "--skip-test-db"]
+        certify = [_program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+        for command in (
+            [*install, "--auth-root-authentication-method=normal"],
+            [*certify, "-keyout", "key.pem", "-out", "cert.pem"],
+        ):
+            subprocess.run(command, cwd=self.directory, user=self.user, check=True, capture_output=True)
+
+    def _command(self):
+        files = {
+            "datadir": "data",
+            "socket": "socket",
+            "init-file": "init.sql",
+            "ssl-key": "key.pem",
+            "ssl-cert": "cert.pem",
+        }
+        paths = [f"--{option}={self.directory / name}" for option, name in files.items()]
+        return [_program("mariadbd"), *self._OPTIONS, *paths, f"--bind-address={LOOPBACK}", f"--port={self.port}"]
+
+    def _answers(self):
+        with contextlib.suppress(pymysql.OperationalError):
+            return self.execute("SELECT 1")
+
+    def execute(self, sql):
+        with pymysql.connect(host=LOOPBACK, port=self.port, user="root") as client, client.cursor() as cursor:
+            cursor.execute(sql)
+            return cursor.fetchall()
+
+    def drop_connections(self):
+        self.execute("KILL CONNECTION USER site")
 
 
 @contextlib.contextmanager
@@ -136,6 +198,17 @@ def private(kind):
             yield server
     except NotInstalled as problem:
         pytest.skip(str(problem))
+
+
+@contextlib.contextmanager
+def private_database(kind, *apps):
+    """A private server that is the default database of this process and its workers, with our tables and the apps'."""
+    with private(kind) as server:
+        connection.close()
+        with mock.patch.dict(connection.settings_dict, database_settings(server.url)), contextlib.closing(connection):
+            for app in ("django_queuety", *apps):
+                call_command("migrate", app, verbosity=0)
+            yield server
 
 
 class Relay:

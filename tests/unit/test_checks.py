@@ -1,8 +1,10 @@
 import contextlib
 import sys
+from unittest import mock
 
 import pytest
 from celery import Celery
+from django.apps import apps
 from django.core import checks
 from django.db import connections
 
@@ -146,4 +148,34 @@ def test_sqlite_settings_that_will_lock(monkeypatch, options, fix):
     monkeypatch.setitem(connections["default"].settings_dict, "OPTIONS", options)
     assert only_problem("W003").endswith(f'DATABASES["default"]["OPTIONS"]: {fix}')
     monkeypatch.setitem(connections["default"].settings_dict, "NAME", ":memory:")
+    assert problems() == []
+
+
+@pytest.fixture
+def with_tenants(settings):
+    settings.TENANT_APPS = ["testproject.backfill"]
+    # Installed for real, it would insist on PostgreSQL.
+    is_installed = apps.is_installed
+    with mock.patch.object(apps, "is_installed", lambda name: name == "django_tenants" or is_installed(name)):
+        yield settings
+
+
+@pytest.mark.parametrize("entry", ["django_queuety", "django_queuety.apps.QueuetyConfig"])
+def test_the_app_may_not_be_a_tenant_app(with_tenants, entry):
+    assert problems() == []
+    with_tenants.TENANT_APPS = ["testproject.backfill", entry]
+    text = only_problem("E005")
+    assert "is in TENANT_APPS" in text and "only in SHARED_APPS" in text
+
+
+def test_nor_an_app_of_one_type_of_tenant(with_tenants):
+    with_tenants.HAS_MULTI_TYPE_TENANTS, with_tenants.PUBLIC_SCHEMA_NAME = True, "common"
+    with_tenants.TENANT_TYPES = {"common": {"APPS": ["django_queuety"]}, "shop": {"APPS": []}}
+    assert problems() == []
+    with_tenants.TENANT_TYPES["shop"]["APPS"].append("django_queuety")
+    assert "is in TENANT_TYPES['shop']['APPS']" in only_problem("E005")
+
+
+def test_a_setting_of_that_name_means_nothing_without_django_tenants(settings):
+    settings.TENANT_APPS = ["django_queuety"]
     assert problems() == []

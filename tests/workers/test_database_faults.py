@@ -7,14 +7,13 @@ from unittest import mock
 import pytest
 from django.conf import settings
 from django.contrib.auth.models import Group
-from django.core.management import call_command
 from django.db import connection
 
 from django_queuety.models import Branch, Claim
 from queuety_celery import workflow
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import DatabaseUnavailable
-from testproject.environment import database_settings, service_url
+from testproject.environment import service_url
 
 from ..support import rough_handlers
 from ..support.faults import SABOTAGED, Fault, Switches
@@ -29,17 +28,13 @@ from ..support.recovery import (
     fan_out,
     outputs,
 )
-from ..support.servers import LOOPBACK, Postgres, Redis, Relay, private
+from ..support.servers import LOOPBACK, Postgres, Redis, Relay, private, private_database
 
 
 @pytest.fixture
 def own_postgres(transactional_db):
-    """A server that is the default database of this process and its workers."""
-    with private(Postgres) as server:
-        connection.close()
-        with mock.patch.dict(connection.settings_dict, database_settings(server.url)), contextlib.closing(connection):
-            call_command("migrate", "django_queuety", verbosity=0)
-            yield server
+    with private_database(Postgres) as server:
+        yield server
 
 
 def restart(database, away=0):

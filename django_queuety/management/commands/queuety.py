@@ -14,9 +14,9 @@ from queuety_celery import QueuetyError, RunNotFound, RunStatus, UsageError, Wor
 from queuety_celery.status import checked_id
 
 from ... import pruning
+from ...managers import database_alias
 from ...models import WorkflowRun
 from ...store.session import translated_errors
-from ...store.stores import database_alias
 from .. import display
 from ..arguments import add_actions, json_value
 from ..waiting import wait_for
@@ -75,7 +75,7 @@ class Command(BaseCommand):
         options = self._options
         if not 0 < options["limit"] <= _MAX_LISTED:
             raise UsageError(f"--limit is a number from 1 to {_MAX_LISTED:,}.")
-        rows = WorkflowRun.objects.using(database_alias()).filter(pruned=False).order_by("-pk")
+        rows = WorkflowRun.objects.filter(pruned=False).order_by("-pk")
         if not options["children"]:
             rows = rows.filter(parent=None)
         if options["status"]:
