@@ -14,9 +14,7 @@ from celery import Celery, current_app
 from django.conf import settings as django_settings
 from django.db import connections
 from django.test import override_settings
-
-from queuety_celery.definition.options import Options
-from queuety_celery.transport.broker import Broker
+from kombu.exceptions import ChannelError
 
 _CHECKOUT = Path(__file__).parent.parent
 
@@ -132,8 +130,15 @@ class Rig:
         return worker
 
     def queue_length(self, name: str = "default") -> int:
-        with Broker(self.app) as broker:
-            return broker.depth(Options(queue=self.queue(name)).route)
+        """How many messages wait in the queue, not counting prefetched ones."""
+        with self.app.connection_for_write() as connection:
+            # On Redis declaring creates nothing, and a passive declare overlooks `global_keyprefix`.
+            passive = connection.transport.driver_type != "redis"
+            connection.ensure_connection(max_retries=0)
+            try:
+                return connection.default_channel.queue_declare(self.queue(name), passive=passive).message_count
+            except ChannelError:  # nothing has been sent to it yet
+                return 0
 
     def _delete_queues(self) -> None:
         with self.app.connection_for_write() as connection:

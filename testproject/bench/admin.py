@@ -167,7 +167,10 @@ def main() -> None:
     parser.add_argument("--database", choices=("postgres", "mariadb", "sqlite"), default="postgres")
     parser.add_argument("--runs", type=int, default=100_000)
     parser.add_argument("--branches", type=int, default=1_000_000)
+    parser.add_argument("--small", action="store_true", help="a quick check, not a measurement")
     arguments = parser.parse_args()
+    if arguments.small:
+        arguments.runs, arguments.branches = 1000, 1000
     if arguments.runs < 100 or not 500 <= arguments.branches <= 1_000_000:
         parser.error("--runs is at least 100, and --branches from 500 to 1000000")
     with scratch_database(arguments.database):

@@ -4,6 +4,7 @@ import argparse
 import time
 from uuid import uuid4
 
+from celery import current_app
 from django.core.management import call_command
 from django.db import connection
 
@@ -18,20 +19,29 @@ _SEEDS_PER_INSERT = 2000
 _SWEEPS = 200
 
 
+_order = workflow("order").then(child_steps.look_up).compensate_with(child_steps.forget).then(child_steps.double)
+_completing = workflow("orders").for_each("items", _order, reducer=child_steps.add_up)
+
+
+def _table() -> list[str]:
+    return [f"{row:<1000}" for row in range(STATE_BYTES // 1000)]
+
+
+def complete_children(count: int) -> float:
+    table = _table()
+
+    def job() -> None:
+        run_id = _completing.dispatch({"items": range(count), "table": table})
+        while not (run := workflow_status(run_id)).status.finished:
+            time.sleep(0.05)
+        check(run.state.get("sum"), 2 * sum(item % len(table) for item in range(count)))
+
+    return seconds(job)
+
+
 def measure_children(sizes: list[int], repeats: int) -> None:
-    order = workflow("order").then(child_steps.look_up).compensate_with(child_steps.forget).then(child_steps.double)
-    completing = workflow("orders").for_each("items", order, reducer=child_steps.add_up)
-    waiting = workflow("held orders").for_each("items", order.wait_for_signal("never"))
-    table = [f"{row:<1000}" for row in range(STATE_BYTES // 1000)]
-
-    def complete(count: int) -> float:
-        def job() -> None:
-            run_id = completing.dispatch({"items": range(count), "table": table})
-            while not (run := workflow_status(run_id)).status.finished:
-                time.sleep(0.05)
-            check(run.state.get("sum"), 2 * sum(item % len(table) for item in range(count)))
-
-        return seconds(job)
+    waiting = workflow("held orders").for_each("items", _order.wait_for_signal("never"))
+    table = _table()
 
     def cancel(count: int) -> float:
         from django_queuety.models import WorkflowRun
@@ -54,8 +64,8 @@ def measure_children(sizes: list[int], repeats: int) -> None:
         "Two-step children that read a 5 MB parent state", "", "children", "time", "each", "against the first"
     )
     with stage():
-        complete(20)
-        for name, measure in {"run to the end": complete, "cancel and undo": cancel}.items():
+        complete_children(20)
+        for name, measure in {"run to the end": complete_children, "cancel and undo": cancel}.items():
             first = None
             for count in sizes:
                 duration = median_of(repeats, lambda: measure(count))  # noqa: B023
@@ -83,11 +93,9 @@ def seed_waiting_runs(count: int) -> None:
 
 
 def measure_sweeps(count: int) -> None:
-    from queuety_celery.api import sweep
-
     def timed_sweep() -> float:
         started = time.perf_counter()
-        sweep()
+        current_app.tasks["queuety.sweep"].run()
         return time.perf_counter() - started
 
     print_heading(f"One sweep, the median of {_SWEEPS}", "waiting runs", "time")
@@ -105,7 +113,10 @@ def main() -> None:
     parser.add_argument("--children", type=int, nargs="*", default=[1000, 10_000], metavar="N")
     parser.add_argument("--waiting", type=int, default=100_000, metavar="N", help="3 or more")
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--small", action="store_true", help="a quick check, not a measurement")
     arguments = parser.parse_args()
+    if arguments.small:
+        arguments.children, arguments.waiting = [10, 100], 1000
     with scratch_database():
         measure_children(arguments.children, arguments.repeats)
         call_command("flush", interactive=False)

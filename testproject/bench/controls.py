@@ -16,9 +16,7 @@ from ..providers.workflows import best_quote, best_quote_async
 from . import controls_work, work
 from .contenders import celery_result
 from .database import scratch_database
-from .stage import REDIS_BACKEND, check, median_of, print_heading, print_row, seconds, shown, stage
-
-PATIENCE = 600
+from .stage import PATIENCE, REDIS_BACKEND, check, median_of, print_heading, print_row, seconds, shown, stage, wait_for
 
 
 def measure_links(count: int) -> None:
@@ -61,13 +59,6 @@ def measure_rates(duration: int) -> None:
                 achieved = (len(times) - 1) / (times[-1] - times[0])
                 most = max(bisect.bisect_left(times, start + 1) - number for number, start in enumerate(times))
                 print_row(f"{per_second}/s", runs, f"{achieved:.3g}/s", f"{achieved / per_second:.1%}", most)
-
-
-def wait_for(condition) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        check(time.monotonic() < deadline, True)
-        time.sleep(0.005)
 
 
 def seconds_to_stop(flow, head_start: float) -> float:

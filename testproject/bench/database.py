@@ -10,6 +10,11 @@ from django.db import connection
 
 from ..environment import service_url, why_unavailable
 
+_END_OTHER_SESSIONS = (
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+    "WHERE datname = %s AND usename = current_user AND pid <> pg_backend_pid()"
+)
+
 
 @contextmanager
 def scratch_database(kind: str = "postgres") -> Iterator[None]:
@@ -20,13 +25,13 @@ def scratch_database(kind: str = "postgres") -> Iterator[None]:
         name = f"{directory}/bench.sqlite3" if kind == "sqlite" else f"queuety_bench_{os.getpid()}"
         os.environ["DATABASE_URL"] = f"sqlite:///{name}" if kind == "sqlite" else service_url(kind)
         django.setup()
-        from queuety_celery.backend import get_backend
-
         original = connection.settings_dict["NAME"]
         connection.settings_dict["TEST"]["NAME"] = name
         connection.creation.create_test_db(verbosity=0, autoclobber=True)
         try:
             yield
         finally:
-            get_backend().close_idle(0)
+            if kind == "postgres":  # which will not drop a database that the engine's idle connections still use
+                with connection.cursor() as cursor:
+                    cursor.execute(_END_OTHER_SESSIONS, [name])
             connection.creation.destroy_test_db(original, verbosity=0)

@@ -15,8 +15,6 @@ from . import work
 from .contenders import TIMEOUT
 from .stage import check, median_of, print_heading, print_row, seconds, shown, stage
 
-SIZES = (10, 10_000, 100_000)
-
 
 def _command(*arguments: object) -> dict:
     printed = io.StringIO()
@@ -69,9 +67,10 @@ def _prune(items: int) -> float:
     return seconds(lambda: check(_command("prune", "--older-than", 0)["runs"], 1))
 
 
-def measure() -> None:
+def measure(small: bool) -> None:
+    sizes = (10, 100) if small else (10, 10_000, 100_000)
     title = "Each way in (medians of three; commands without Django's start-up)"
-    print_heading(title, "", *(f"{items:,} items" for items in SIZES))
+    print_heading(title, "", *(f"{items:,} items" for items in sizes))
     with stage() as rig:
         _from_python(100)
         jobs = {
@@ -81,6 +80,6 @@ def measure() -> None:
             "`drain()`": _drained,
         }
         for label, job in jobs.items():
-            print_row(label, *(shown(median_of(3, partial(seconds, partial(job, items)))) for items in SIZES))
+            print_row(label, *(shown(median_of(3, partial(seconds, partial(job, items)))) for items in sizes))
         for label, timed in {"`queuety status`": _status, "`queuety prune`": _prune}.items():
-            print_row(label, *(shown(median_of(3, partial(timed, items))) for items in SIZES))
+            print_row(label, *(shown(median_of(3, partial(timed, items))) for items in sizes))

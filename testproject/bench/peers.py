@@ -11,7 +11,8 @@ from .stage import DJANGO_BACKEND, REDIS_BACKEND, check, print_heading, print_ro
 
 US, REDIS, CHUNKS, DBOS = "queuety-celery", "chord, Redis", "chunks, Redis", "DBOS"
 DJANGO, REUSED = "chord, django-db", "django-db, connection reused"
-CONTENDERS = (US, REDIS, DJANGO, REUSED, DBOS, CHUNKS)
+PGQUEUER = "pgqueuer"
+CONTENDERS = (US, REDIS, DJANGO, REUSED, DBOS, PGQUEUER, CHUNKS)
 Medians = dict[str, dict[str, float]]
 
 
@@ -36,15 +37,17 @@ class Job(NamedTuple):
     left_out: tuple[str, ...] = ()
 
 
-LARGE = Job("10,000 no-op items", partial(fan_outs, runs=1, items=10_000), 3, left_out=(DJANGO, REUSED, DBOS))
-JOBS = (
-    LARGE,
-    Job("1,000 no-op items", partial(fan_outs, runs=1, items=1000), 3),
-    Job("100 runs of 10 items", partial(fan_outs, runs=100, items=10), 3),
-    Job("one run of 10 items", partial(fan_outs, runs=1, items=10), 31),
-    Job("100 steps in a row", partial(steps, count=100), 7, "start_steps"),
-    Job("200 items of 20 ms (ideal 2 s)", partial(naps, lengths=[0.02] * 200), 3, "start_naps"),
-)
+def jobs(small: bool) -> tuple[Job, ...]:
+    """The first is the headline."""
+    many, some, few, slow = (200, 20, 4, 10) if small else (10_000, 1000, 100, 200)
+    return (
+        Job(f"{many:,} no-op items", partial(fan_outs, runs=1, items=many), 3, left_out=(DJANGO, REUSED, DBOS)),
+        Job(f"{some:,} no-op items", partial(fan_outs, runs=1, items=some), 3),
+        Job(f"{few} runs of 10 items", partial(fan_outs, runs=few, items=10), 3),
+        Job("one run of 10 items", partial(fan_outs, runs=1, items=10), 3 if small else 31),
+        Job(f"{few} steps in a row", partial(steps, count=few), 7, "start_steps"),
+        Job(f"{slow} items of 20 ms (ideal {slow / 100:g} s)", partial(naps, lengths=[0.02] * slow), 3, "start_naps"),
+    )
 
 
 def _measure(medians: Medians, jobs: tuple[Job, ...], contenders: dict[str, object]) -> None:
@@ -60,12 +63,12 @@ def _measure(medians: Medians, jobs: tuple[Job, ...], contenders: dict[str, obje
         medians[job.title] |= {name: statistics.median(own) for name, own in times.items()}
 
 
-def compare(jobs: tuple[Job, ...] = JOBS, *, slow_peers: bool = True) -> Medians:
+def compare(jobs: tuple[Job, ...], *, other_peers: bool = True) -> Medians:
     medians: Medians = defaultdict(dict)
     with stage(REDIS_BACKEND):
         _measure(medians, jobs, {US: Queuety(), REDIS: Chord(), CHUNKS: Chunks()})
-    if slow_peers:
-        from . import dbos_peer  # installed only with the bench extra
+    if other_peers:
+        from . import dbos_peer, pgqueuer_peer  # installed only with the bench extra
 
         with stage(DJANGO_BACKEND):
             _measure(medians, jobs, {DJANGO: Chord()})
@@ -73,6 +76,8 @@ def compare(jobs: tuple[Job, ...] = JOBS, *, slow_peers: bool = True) -> Medians
             _measure(medians, jobs, {REUSED: Chord()})
         with dbos_peer.running() as dbos:
             _measure(medians, jobs, {DBOS: dbos})
+        with stage(workers=0) as rig, pgqueuer_peer.running(rig) as pgqueuer:
+            _measure(medians, jobs, {PGQUEUER: pgqueuer})
 
     print_heading("Beside the peers (median time, and how many times ours)", "job", *CONTENDERS)
     for title, times in medians.items():

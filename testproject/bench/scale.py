@@ -1,17 +1,13 @@
-"""Time and memory at ten times the size, what an idle worker costs, and how long a run's lock is held. Linux only."""
+"""Time and memory at ten times the size, and what an idle worker costs. Linux only."""
 
 import os
 import re
-import statistics
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from django.db import connection
 
 from queuety_celery import workflow
-from queuety_celery.worker import slot
-from queuety_celery.worker.process import this_process
 
 from ..rig import Rig
 from . import work
@@ -33,10 +29,10 @@ def _cpu_seconds(pids: list[int]) -> float:
     return sum(int(own[11]) + int(own[12]) for own in fields) / os.sysconf("SC_CLK_TCK")
 
 
-def _growth() -> None:
+def _growth(size: int) -> None:
     print_heading("Ten times the size", "items", "reducer", "time", "per item", "largest worker process", "dispatcher")
     for reducer in (None, work.add_up):
-        for items in (100_000, 1_000_000):
+        for items in (size, 10 * size):
             with stage() as rig:
                 Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
                 flow = workflow("scale").for_each("items", work.noop, reducer=reducer)
@@ -59,7 +55,7 @@ def _transactions() -> int:
         return cursor.fetchone()[0]
 
 
-def _idle_cost(period: float = 30) -> None:
+def _idle_cost(period: float) -> None:
     with stage() as rig:
         time.sleep(3)
         pids = _worker_pids(rig)
@@ -70,41 +66,7 @@ def _idle_cost(period: float = 30) -> None:
     print_row("an idle worker, Celery's own work included", f"{share:.1%} of a core, {queries:.1f} queries a second")
 
 
-class _TimedStore:
-    def __init__(self, store) -> None:
-        self._store = store
-        self.durations: list[float] = []
-
-    def __getattr__(self, name: str):
-        return getattr(self._store, name)
-
-    def write(self, transaction, after_commit):
-        started = time.perf_counter()
-        result = self._store.write(transaction)
-        self.durations.append(time.perf_counter() - started)
-        after_commit(result)
-        return result
-
-
-def _lock_time(title: str, items: int, **options) -> None:
-    """One slot, in this process, so that a transaction's time holds no wait for the lock."""
-    with stage(workers=0) as rig:
-        station = this_process(rig.app).station
-        store = _TimedStore(station.engine.store)
-        station = replace(station, engine=replace(station.engine, store=store))
-        run_id = workflow("lock").for_each("items", work.noop, **options).dispatch({"items": range(items)})
-        while slot.work(station, run_id, None, "bench"):
-            pass
-        check(wait_for_end(run_id).progress.succeeded, items)
-    ceiling = items / sum(store.durations)
-    print_row(
-        title, f"{shown(statistics.median(store.durations))}, so at most {ceiling:,.0f} items a second in one run"
-    )
-
-
-def measure() -> None:
-    _growth()
+def measure(small: bool) -> None:
+    _growth(1000 if small else 100_000)
     print_heading("Overheads", "what", "measured")
-    _idle_cost()
-    _lock_time("the run's lock, to report one item and claim one", 2000, max_batch=1)
-    _lock_time("the run's lock, for batches of quick items", 100_000)
+    _idle_cost(2 if small else 30)

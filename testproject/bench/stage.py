@@ -10,6 +10,7 @@ from pathlib import Path
 from ..environment import service_url, why_unavailable
 from ..rig import Rig
 
+PATIENCE = 600
 REDIS_BACKEND = {"CELERY_RESULT_BACKEND": service_url("redis"), "CELERY_RESULT_EXTENDED": False}
 DJANGO_BACKEND = {"CELERY_RESULT_BACKEND": "django-db", "CELERY_RESULT_EXTENDED": False}
 
@@ -27,6 +28,13 @@ def stage(settings: dict = REDIS_BACKEND, *, broker="redis", workers=1, slots=2,
 def check(got: object, expected: object) -> None:
     if got != expected:
         raise SystemExit(f"Wrong result: {got!r}, not {expected!r}.")
+
+
+def wait_for(condition: Callable[[], object], every: float = 0.005) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        check(time.monotonic() < deadline, True)
+        time.sleep(every)
 
 
 def seconds(job: Callable[[], None]) -> float:

@@ -4,6 +4,8 @@ import os
 import time
 
 from celery import shared_task
+from django.apps import apps
+from django.db.models import F
 
 from queuety_celery import PermanentError, workflow
 
@@ -30,6 +32,11 @@ def fail_some(state, item, index):
     if item >= state["first_failure"] and not os.path.exists(state["repaired"]):
         time.sleep(0.002)
         raise PermanentError("broken on purpose")
+    return item
+
+
+def add_point(state, item, index):
+    apps.get_model("backfill", "Account").objects.filter(pk=item).update(points=F("points") + 1)
     return item
 
 

@@ -1,0 +1,63 @@
+"""Measures one row of the cluster benchmark on a database and workers of its own, and prints the result as JSON."""
+
+import json
+import statistics
+import sys
+from contextlib import ExitStack
+
+from .cluster_rows import CHORD, OURS, PGQUEUER, Row, rows
+from .contenders import Chord, Queuety
+from .database import scratch_database
+from .distant import distant_servers
+from .stage import REDIS_BACKEND, stage
+
+# A contender gets fewer items if it would take longer than this, and no more repeats once it has.
+_MOST_SECONDS = 40
+_LONG_ENOUGH_TO_JUDGE = 3
+
+
+def _warm_up(row: Row, contender: object) -> int:
+    """Gives how many items the contender should get."""
+    count = min(row.all_slots * (1 if row.item_seconds >= 1 else 4), row.count)
+    row.job(contender, count)  # imports, connections and threads
+    if row.is_latency:
+        return row.count
+    # A short run overstates the time for each item, so a contender that seems too slow gets a longer one.
+    while (duration := row.job(contender, count)) / count * row.count > _MOST_SECONDS:
+        if duration > _LONG_ENOUGH_TO_JUDGE + 2 * row.item_seconds or count == row.count:
+            rounds = int(count / duration * _MOST_SECONDS / row.all_slots)
+            return max(rounds, 1) * row.all_slots
+        count = min(3 * count, row.count)
+    return row.count
+
+
+def _take_turns(row: Row, contenders: dict[str, object]) -> dict[str, tuple[int, float]]:
+    counts = {name: _warm_up(row, contender) for name, contender in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(row.repeats):
+        for name, contender in contenders.items():
+            if sum(times[name]) + max(times[name], default=0) < _MOST_SECONDS:
+                times[name].append(row.job(contender, counts[name]))
+    return {name: (counts[name], statistics.median(times[name])) for name in contenders}
+
+
+def measure(row: Row, names: list[str]) -> dict[str, object]:
+    with ExitStack() as stack:
+        stack.enter_context(scratch_database())
+        distance = stack.enter_context(distant_servers()) if row.distant else None
+        settings = REDIS_BACKEND
+        if distance:
+            settings = settings | dict.fromkeys(("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND"), distance.redis_url)
+        rig = stack.enter_context(stage(settings, workers=row.workers, slots=row.slots, pool=row.pool))
+        contenders = {OURS: Queuety(**row.options), CHORD: Chord()}
+        if PGQUEUER in names:
+            from . import pgqueuer_peer  # installed only with the bench extra
+
+            contenders[PGQUEUER] = stack.enter_context(pgqueuer_peer.running(rig))
+        timings = _take_turns(row, {name: contenders[name] for name in names})
+        return {"timings": timings, "added": distance and distance.added}
+
+
+if __name__ == "__main__":
+    order = json.loads(sys.argv[1])
+    print(json.dumps(measure(rows(**order["sizes"])[order["row"]], order["contenders"])))
