@@ -1,4 +1,5 @@
 from importlib import import_module
+from typing import Any
 
 from django.apps import AppConfig
 from django.core.signals import setting_changed
@@ -8,6 +9,12 @@ from django.utils.module_loading import autodiscover_modules
 
 from queuety_celery.backend import install
 from queuety_celery.values import codec
+
+
+def _evaluate(lazy: Any) -> Any:
+    """A lazy value pickles as the call that it puts off, and shows that call in no other public way."""
+    _, (function, args, kwargs, *_) = lazy.__reduce__()
+    return function(*args, **kwargs)
 
 
 class QueuetyConfig(AppConfig):
@@ -23,7 +30,7 @@ class QueuetyConfig(AppConfig):
         setting_changed.connect(backend.setting_changed)
         codec.simplify.register(QuerySet, iter)
         # Not every lazy value is a text, and one that is not must not be stored as its repr.
-        codec.simplify.register(Promise, lambda lazy: lazy._proxy____cast())
+        codec.simplify.register(Promise, _evaluate)
         import_module("django_queuety.tasks")  # for projects that do not autodiscover tasks; it imports the others
         import_module("django_queuety.checks")
         autodiscover_modules("workflows")

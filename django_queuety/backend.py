@@ -9,6 +9,8 @@ from django.conf import settings
 from django.db import connections
 from django.utils import timezone
 
+from queuety_celery import threads
+from queuety_celery.errors import PermanentError
 from queuety_celery.records import Event, EventKind
 from queuety_celery.settings import Settings
 
@@ -52,7 +54,13 @@ class DjangoBackend:
         return connection_tidier()
 
     def atomic(self) -> AbstractContextManager[object]:
-        return write_transaction(connections[database_alias()])
+        connection = connections[database_alias()]
+        if connection.vendor == "sqlite" and threads.is_green():
+            # A greenlet that waits for SQLite's write lock blocks the thread, and so the greenlet that holds the lock.
+            raise PermanentError(
+                "A gevent worker cannot run atomic=True handlers on SQLite. Use queue= to send them to another pool."
+            )
+        return write_transaction(connection)
 
     def contain_errors(self) -> AbstractContextManager[object]:
         return contain_errors(database_alias())

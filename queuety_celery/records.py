@@ -215,6 +215,11 @@ class Visit:
     def untaken(self) -> int:
         return self.end - self.cursor
 
+    @property
+    def group_id(self) -> str:
+        """Of its branch tasks, in Celery."""
+        return f"{self.key}-{self.run_id}-{self.started_at * 1e6:.0f}"
+
     def branch_key(self, index: int) -> str:
         return f"{self.key}-{index}"
 

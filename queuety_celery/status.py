@@ -16,7 +16,8 @@ from .definition.stored import definition_of
 from .errors import ResultTimeout, RunNotFound, UsageError, WorkflowCancelled, WorkflowFailed
 from .records import BranchRow, BranchStatus, Run, RunStatus, StepStatus, Visit
 from .store import Reader
-from .transport.broker import BRANCH_TASK, celery_app, queue_name
+from .transport.broker import celery_app
+from .transport.routing import BRANCH_TASK, queue_name
 from .values import codec
 from .values.loading import Values
 from .values.state import State

@@ -10,10 +10,11 @@ from . import api
 from .backend import get_backend
 from .engine.sweep import Sweeper, Swept
 from .errors import DatabaseUnavailable
-from .transport.broker import BRANCH_TASK, PROBE_TASK, Broker
-from .worker import slot
-from .worker.lifecycle import BranchRequest
+from .transport.broker import PROBE_TASK, Broker
+from .transport.routing import BRANCH_TASK
+from .worker import lifecycle, slot  # noqa: F401 (lifecycle connects to the worker's signals)
 from .worker.process import this_process
+from .worker.request import BranchRequest
 
 START_TASK = "queuety.start"
 # Whatever the project's defaults, these leave nothing in the result backend: a run has one entry of its own.

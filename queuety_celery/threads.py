@@ -19,6 +19,12 @@ def is_green() -> bool:
     return monkey is not None and bool(monkey.is_module_patched("threading"))
 
 
+def is_eventlet() -> bool:
+    """Whether eventlet has patched this process. Its threads are then greenlets, ours too."""
+    patcher = sys.modules.get("eventlet.patcher")
+    return patcher is not None and bool(patcher.is_monkey_patched("thread"))
+
+
 def is_exiting() -> bool:
     """Whether this pool process has been told to end, as at a hard time limit. It may be killed at any moment."""
     # Only recent versions of billiard have a public name for this.

@@ -71,13 +71,12 @@ def announce(turn: Turn) -> None:
 
 
 def _send(turn: Turn, route: str, count: int) -> list[Message]:
-    # A revoked id stays blocked for hours, so no id is used twice.
     messages = [Message(str(uuid4()), route) for _ in range(count)]
     if messages:
         visit = turn.visit
         visit.messages = (*visit.messages, *messages)[-_MAX_REMEMBERED:]
         turn.run.stale_at = None
-        turn.effects.groups.append(Group(turn.run.id, visit.key, messages))
+        turn.effects.groups.append(Group(turn.run.id, visit.group_id, messages))
     return messages
 
 

@@ -51,6 +51,7 @@ def _retry_cleanup(turn: Turn) -> None:
 
 def _reopen(visit: Visit) -> None:
     visit.status, visit.finished_at, visit.reviving = StepStatus.OPEN, None, True
+    visit.started_at += 0.001  # for a new group id, since the old one may be revoked
     visit.missing_since = visit.quiet_until = None
 
 

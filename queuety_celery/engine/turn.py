@@ -73,7 +73,8 @@ class Turn:
         self.effects.events.append(Event(kind, self.run.id, self.run.name, error, step, index))
 
     def revoke_messages(self) -> None:
-        self.effects.revoked += [message.id for message in self.visit.messages]
+        if self.visit.messages:
+            self.effects.revoked.append(self.visit.group_id)
         self.visit.messages = ()
 
     def tell_parent(self) -> None:

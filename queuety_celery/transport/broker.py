@@ -5,24 +5,25 @@ import contextvars
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from celery import Celery, current_app
 from kombu.exceptions import ChannelError
 
 from .. import threads
-from ..definition.options import celery_options
 from ..records import Message
+from .routing import BRANCH_TASK, Destination, destination
 
 logger = logging.getLogger("queuety")
 T = TypeVar("T")
 
-BRANCH_TASK = "queuety.branch"
 PROBE_TASK = "queuety.probe"
-# Celery's own `revoke` also writes each id to the result backend, from every worker's main loop.
+# Celery's own `revoke` knows no groups, and writes each id to the result backend from every worker's main loop.
 REVOKE_COMMAND = "queuety_revoke"
 _SOCKET_SECONDS = 5
+# By driver type. Other transports may pass what they do not know to a library that refuses it.
+_TIMEOUT_OPTIONS = {"redis": ("socket_timeout", "socket_connect_timeout"), "amqp": ("read_timeout", "write_timeout")}
 _CALLER_SECONDS = 0.25
 _MAX_BACKLOG = 1000
 
@@ -35,16 +36,28 @@ class Group(NamedTuple):
     messages: Sequence[Message]
 
 
+class TaskMessage(NamedTuple):
+    """One of our tasks, to go where the branch tasks of `route` go, whatever Celery's routes say of its name."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    route: str
+    group_id: str | None = None
+    task_id: str | None = None  # by default a new one
+
+
+class _NoResult:
+    """Stands in for `AsyncResult`, which would set up the result backend."""
+
+    def __init__(self, task_id: str) -> None:
+        self.id = task_id
+
+
 def celery_app() -> Celery:
-    app: Celery = current_app._get_current_object()  # type: ignore[attr-defined]
+    """The current app itself, since the proxy would mean another app in another thread."""
+    app: Celery = current_app.amqp.app
     return app
-
-
-def queue_name(app: Celery, route: str) -> str | None:
-    """None if the project routes branch tasks by exchange and routing key, which may reach any queues."""
-    options = celery_options(route)
-    queue = options.get("queue") or app.amqp.router.route(options, BRANCH_TASK).get("queue")
-    return queue and str(getattr(queue, "name", queue))
 
 
 class Broker:
@@ -53,6 +66,7 @@ class Broker:
     def __init__(self, app: Celery) -> None:
         self._app = app
         self._producer: Any = None
+        self._declared: set[str] = set()  # the routes whose queues this connection has declared
 
     def __enter__(self) -> "Broker":
         return self
@@ -62,21 +76,31 @@ class Broker:
             self._producer.connection.release()
 
     def send(self, group: Group) -> None:
-        # Celery's group.apply_async() would subscribe to each member in the result backend.
-        for position, message in enumerate(group.messages):
-            self._send_task(
-                BRANCH_TASK,
-                (group.run_id, message.route),
-                message.route,
-                task_id=message.id,
-                group_id=group.group_id,
-                group_index=position,
-            )
+        self.send_tasks(
+            [
+                TaskMessage(BRANCH_TASK, (group.run_id, m.route), {}, m.route, group.group_id, m.id)
+                for m in group.messages
+            ]
+        )
 
     def probe(self, route: str, cutoff: float) -> None:
-        self._send_task(PROBE_TASK, (route, cutoff), route)
+        self.send_tasks([TaskMessage(PROBE_TASK, (route, cutoff), {}, route)])
 
-    def revoke(self, task_ids: Sequence[str]) -> None:
+    def send_tasks(self, messages: Sequence[TaskMessage]) -> None:
+        """Send them in order, to Redis in one round trip where kombu can. After a reconnection some may go twice."""
+        destinations = [destination(self._app, message.route) for message in messages]
+
+        def publish(producer: Any) -> None:
+            batches = len(messages) > 1 and hasattr(producer, "batch")  # kombu 5.7
+            with producer.batch() if batches else contextlib.nullcontext():
+                for message, to in zip(messages, destinations, strict=True):
+                    self._publish(producer, message, to)
+
+        self._connected(publish)
+
+    def revoke(self, group_ids: Sequence[str]) -> None:
+        """Have the workers that are online discard these groups' messages. Never send to such a group again."""
+
         def broadcast(producer: Any) -> None:
             if self._app.conf.worker_enable_remote_control and producer.connection.supports_exchange_type("fanout"):
                 mailbox = self._app.control.Mailbox(
@@ -85,42 +109,49 @@ class Broker:
                     connection=producer.connection,
                     serializer=self._app.conf.task_serializer,
                 )
-                mailbox.abcast(REVOKE_COMMAND, {"task_ids": list(task_ids)})
+                mailbox.abcast(REVOKE_COMMAND, {"group_ids": list(group_ids)})
 
         self._connected(broadcast)
 
     def depth(self, route: str) -> int | None:
         """How many messages wait in the route's queue, if that is known, not counting prefetched ones."""
-        if not (queue := queue_name(self._app, route)):
+        if (queue := destination(self._app, route).queue) is None:
             return None
 
         def count(producer: Any) -> int:
-            # On Redis declaring creates nothing, and a passive declare overlooks `global_keyprefix`.
-            passive = producer.connection.transport.driver_type != "redis"
+            if producer.connection.transport.driver_type == "redis":
+                # Declaring creates nothing there, and a passive declare overlooks `global_keyprefix`.
+                return int(producer.channel.queue_declare(queue.name).message_count)
             with producer.connection.channel() as channel:
                 try:
-                    return int(channel.queue_declare(queue, passive=passive).message_count)
+                    return int(channel.queue_declare(queue.name, passive=True).message_count)
                 except ChannelError:  # nothing has been sent to it since the broker lost it
                     return 0
 
         return self._connected(count)
 
-    def _send_task(self, name: str, args: tuple[Any, ...], route: str, **ids: Any) -> None:
-        self._connected(
-            lambda producer: self._app.send_task(
-                name,
-                args,
-                # A probe must go where the branch tasks go, whatever the project's routes say of its name.
-                route_name=BRANCH_TASK,
-                producer=producer,
-                retry=False,
-                ignore_result=True,
-                add_to_parent=False,
-                expires=None,
-                **ids,
-                **{"priority": self._app.conf.task_default_priority} | celery_options(route),
-            )
+    def _publish(self, producer: Any, message: TaskMessage, to: Destination) -> None:
+        # `send_task` is what tracers wrap. A Celery group would subscribe to each member in the result backend.
+        self._app.send_task(
+            message.name,
+            message.args,
+            dict(message.kwargs),
+            task_id=message.task_id,
+            group_id=message.group_id,
+            producer=producer,
+            retry=False,
+            ignore_result=True,
+            add_to_parent=False,
+            # The rest only spare Celery and kombu work that they would repeat for every message.
+            router=to,  # type: ignore[arg-type]
+            task_type=self._app.tasks[BRANCH_TASK],
+            result_cls=_NoResult,  # type: ignore[arg-type]
+            argsrepr=repr(message.args),
+            kwargsrepr=repr(message.kwargs),
+            declare=[] if message.route in self._declared else None,
         )
+        if to.queue is not None and to.queue.can_cache_declaration:
+            self._declared.add(message.route)
 
     def _connected(self, work: Callable[[Any], T]) -> T:
         if self._producer is not None:
@@ -130,12 +161,11 @@ class Broker:
             broken, self._producer = self._producer, None
             with contextlib.suppress(Exception):
                 broken.connection.collect()
-        timeouts = dict.fromkeys(
-            ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout"), _SOCKET_SECONDS
-        )
-        connection = self._app.connection_for_write(
-            transport_options=timeouts | {"max_retries": 0} | dict(self._app.conf.broker_transport_options)
-        )
+        self._declared.clear()
+        connection: Any = self._app.connection_for_write()
+        timeouts = _TIMEOUT_OPTIONS.get(connection.get_transport_cls().driver_type, ())
+        defaults = dict.fromkeys(timeouts, _SOCKET_SECONDS) | {"max_retries": 0}
+        connection.transport_options = defaults | connection.transport_options
         # Each address of a failover list gets one try.
         connection.ensure_connection(max_retries=max(len(connection.alt) - 1, 0), interval_start=0, interval_step=0)
         self._producer = self._app.amqp.Producer(connection, auto_declare=False)

@@ -12,6 +12,7 @@ from .hand import Hand
 from .interrupts import Guard
 from .job import Job
 from .line import Line
+from .pool_process import child_limits
 
 _MAX_REPORT_BYTES = 4 * 1024 * 1024
 _LONGEST_SLICE = 0.8
@@ -55,7 +56,7 @@ class Batch:
                     break
             elif outcome.failure.permanent:
                 spare_failures -= 1
-            if size > _MAX_REPORT_BYTES or spare_failures < 0 or self._job.fatal:
+            if size > _MAX_REPORT_BYTES or spare_failures < 0 or self._job.fatal or child_limits.reached():
                 break
         if hand.outcomes:
             seconds = time.monotonic() - began - self._slept

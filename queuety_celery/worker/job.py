@@ -26,6 +26,7 @@ from . import failures, interrupts
 from .context import Current, StepInfo, running
 from .hand import Hand
 from .interrupts import Guard
+from .pool_process import child_limits
 from .station import Station
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
@@ -173,6 +174,7 @@ class Job:
     def _enter(self, hand: Hand, held: Held) -> Current:
         current = Current(self._info, hand.is_cancelled, held.branch if self._node.fans_out else None, held.attempt)
         running.set(current)
+        child_limits.count_attempt()
         return current
 
     def _pack(self, index: int, returned: Any) -> Succeeded:

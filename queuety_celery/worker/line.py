@@ -11,6 +11,7 @@ from ..engine.claim import Ask, Grant
 from ..engine.core import Engine, Exchange
 from ..records import MissingHandler, Report
 from .hand import Hand
+from .pool_process import child_limits
 from .station import Station
 
 # After this long a slot goes back to Celery, so that other tasks and a shutdown get their turn.
@@ -35,7 +36,7 @@ class Line:
 
     @property
     def wants_more(self) -> bool:
-        if self.closed or threads.is_exiting():
+        if self.closed or threads.is_exiting() or child_limits.reached():
             return False
         return time.monotonic() < self.started + min(self._slice_seconds * self._share, self.time_limit / 2)
 

@@ -21,6 +21,7 @@ from ..transport.results import report_outcomes
 from .hand import Hand
 from .keeper import Keeper, Watchdog
 from .pace import Pace
+from .pool_file import pool_file
 from .station import Station
 
 logger = logging.getLogger("queuety")
@@ -33,6 +34,12 @@ _MAX_DISTANT_ALARMS = 200
 
 def holder_name(pid: int) -> str:
     return f"{socket.gethostname()[:200]}:{pid}"
+
+
+def expire_lost_leases() -> None:
+    """End the leases of the tasks that this worker's main process has seen die."""
+    for task_id, pid in pool_file.lost_tasks():
+        get_backend().background_store.read(lambda reader: reader.mark_lost(task_id, holder_name(pid)))  # noqa: B023
 
 
 class _Duty:
@@ -97,8 +104,12 @@ class Process:
             part(swept)
             return swept.more
 
+        def sweep_database() -> bool:
+            expire_lost_leases()
+            return sweep(sweeper.sweep_database)
+
         self._duties = [
-            _Duty(self.app, "sweeper", lambda: sweep(sweeper.sweep_database), is_chosen),
+            _Duty(self.app, "sweeper", sweep_database, is_chosen),
             _Duty(self.app, "queue check", lambda: sweep(sweeper.sweep_queues), is_chosen),
             _Duty(self.app, "result reporter", lambda: report_outcomes(self.app, store), is_chosen),
         ]

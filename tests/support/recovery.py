@@ -4,7 +4,7 @@ from unittest import mock
 
 from django_queuety.models import Claim, FailedAttempt
 from queuety_celery import workflow, workflow_result
-from queuety_celery.transport.broker import publisher
+from queuety_celery.transport.broker import REVOKE_COMMAND, publisher
 
 from . import handlers
 from .invariants import check_invariants
@@ -25,6 +25,12 @@ def fan_out(items, **options):
 def dispatch_unannounced(items, **options):
     with mock.patch.object(publisher, "publish"):
         return fan_out(items, **options)
+
+
+def revoked_groups(rig):
+    """How many groups of messages the rig's one worker knows to be revoked."""
+    replies = rig.app.control.broadcast(REVOKE_COMMAND, {"group_ids": []}, reply=True, limit=1)
+    return sum(answer["revoked_groups"] for reply in replies for answer in reply.values())
 
 
 def outputs(run_id):

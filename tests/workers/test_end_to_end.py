@@ -26,6 +26,7 @@ from testproject.rig import Process
 from ..support.handlers import ALWAYS, follow, scripted, step, summarise
 from ..support.invariants import check_invariants
 from ..support.ledger import wait_until
+from ..support.recovery import revoked_groups
 from ..support.runs import statuses
 
 fan_out = workflow("w").for_each("items", scripted, reducer=summarise, name="branches")
@@ -137,16 +138,15 @@ def _lose_a_race_behind_another_task(rig, ledger, *worker_arguments):
     return run_id, worker
 
 
-def _revoked_ids(rig):
-    return [task_id for ids in (rig.app.control.inspect(timeout=0.5).revoked() or {}).values() for task_id in ids]
-
-
 def test_a_worker_discards_the_losers_revoked_messages(rig_on_each_broker, ledger):
     run_id, worker = _lose_a_race_behind_another_task(rig_on_each_broker, ledger)
-    wait_until(lambda: len(_revoked_ids(rig_on_each_broker)) >= 3)
+    wait_until(lambda: revoked_groups(rig_on_each_broker))
     ledger.open_gate("unblock")
     wait_until(lambda: worker.log.count("Discarding revoked task: queuety.branch") >= 3)
     assert result(run_id)["after"]
+    inspect = rig_on_each_broker.app.control.inspect(limit=1, timeout=30)
+    assert list(inspect.revoked().values()) == [[]], "Celery's own revoked set is left to the project"
+    wait_until(lambda: list(inspect.reserved().values()) == [[]], what="the worker to forget the messages")
     assert ledger.starts(step="branches") == {0: 1}
 
 
@@ -165,7 +165,7 @@ def test_a_retry_after_revocation_works_on_the_same_live_worker(rig_on_each_brok
     run_id = flow.dispatch({"items": [{"broken_until": "fixed"}, {}, {}, {}]})
     with pytest.raises(WorkflowFailed):
         result(run_id)
-    wait_until(lambda: _revoked_ids(rig_on_each_broker))
+    wait_until(lambda: revoked_groups(rig_on_each_broker))
     ledger.open_gate("fixed")
     retry_workflow(run_id)
     assert result(run_id)["outputs"] == [0, 1, 2, 3]

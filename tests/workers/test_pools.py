@@ -28,7 +28,7 @@ from ..support.recovery import (
 
 POOLS = {
     "prefork": ("prefork",),
-    "max_tasks_per_child": ("prefork", "--max-tasks-per-child=1"),
+    "max_tasks_per_child": ("prefork", "--max-tasks-per-child=50"),
     "autoscale": ("prefork", "--autoscale=3,1"),
     "autoscale from 0": ("prefork", "--autoscale=3,0"),
     "threads": ("threads",),

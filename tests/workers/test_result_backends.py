@@ -18,6 +18,7 @@ from testproject.environment import service_url
 
 from ..support import handlers
 from ..support.ledger import wait_until
+from ..support.recovery import revoked_groups
 from ..support.servers import Relay
 
 QUICK = {"SWEEP_SECONDS": 0.1}
@@ -43,7 +44,7 @@ def cancel_one_that_waits_in_a_busy_worker(rig, worker, ledger):
     ledger.wait_for("start", run=blocker)
     cancelled = fan_out.dispatch({"items": [1]})
     cancel_workflow(cancelled)
-    wait_until(lambda: any((rig.app.control.inspect(limit=1).revoked() or {}).values()), what="the revocation")
+    wait_until(lambda: revoked_groups(rig), what="the revocation")
     ledger.open_gate("blocker")
     wait_until(lambda: "Discarding revoked task" in worker.log, what="the revoked message")
     return blocker, cancelled
