@@ -67,5 +67,5 @@ def contain_errors(alias: str) -> Iterator[None]:
             raise
         except BaseException as error:
             raised = error
-    if raised:
+    if raised is not None:
         raise raised

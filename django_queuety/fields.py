@@ -2,11 +2,16 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from django.db import models
+from django.db.models.expressions import Col
+
+from queuety_celery.values import tracebacks
 
 if TYPE_CHECKING:
     _Field = models.Field[Any, Any]
+    _TextField = models.TextField[str, str]
 else:
     _Field = models.Field
+    _TextField = models.TextField
 
 
 class InstantField(_Field):
@@ -24,3 +29,35 @@ class InstantField(_Field):
     def get_prep_value(self, value: Any) -> Any:
         value = self.to_python(value)
         return value.timestamp() if isinstance(value, datetime) else value
+
+
+class _TracebackColumn(Col):
+    """Selects an attempt's messages together with their template, so that lookups search both."""
+
+    def as_sql(self, compiler: Any, connection: Any) -> tuple[str, Any]:
+        quote = connection.ops.quote_name
+        column, _ = super().as_sql(compiler, connection)
+        table = column.rpartition(".")[0] or quote(self.target.model._meta.db_table)
+        template = (
+            f"SELECT page.{quote('text')} FROM queuety_run owner_run JOIN queuety_value page "
+            f"ON page.run_id = COALESCE(owner_run.root_id, owner_run.id) WHERE owner_run.id = {table}.run_id "
+            f"AND page.digest = SUBSTR({column}, 2, {tracebacks.DIGEST_LENGTH})"
+        )
+        shared = f"'{tracebacks.SHARED}'"
+        messages = f"SUBSTR({column}, {tracebacks.DIGEST_LENGTH + 2})"
+        parts = [
+            *(shared, f"COALESCE(({template}), '')"),
+            *(shared, f"REPLACE({messages}, '{tracebacks.ERROR_MESSAGE}', {table}.error_message)"),
+        ]
+        whole = f"CONCAT({', '.join(parts)})" if connection.vendor == "mysql" else " || ".join(parts)
+        return f"(CASE WHEN SUBSTR({column}, 1, 1) = {shared} THEN {whole} ELSE {column} END)", ()
+
+
+class TracebackField(_TextField):
+    """Reads as a whole traceback, whether the row holds one or refers to a template that it shares."""
+
+    def get_col(self, alias: str, output_field: Any = None) -> Col:
+        return _TracebackColumn(alias, self, output_field)
+
+    def from_db_value(self, value: str | None, *_: object) -> str | None:
+        return value and tracebacks.from_selected(value)

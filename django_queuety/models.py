@@ -9,7 +9,7 @@ from django.db import models
 
 from queuety_celery.records import BranchStatus, RunStatus
 
-from .fields import InstantField
+from .fields import InstantField, TracebackField
 from .managers import PrimaryModel
 
 
@@ -157,7 +157,7 @@ class FailedAttempt(PrimaryModel):
     task_id = models.CharField(max_length=255, null=True)
     error_type = models.CharField(max_length=255)
     error_message = models.TextField()
-    traceback = models.TextField()
+    traceback = TracebackField()
     failed_at = InstantField()
 
     class Meta:

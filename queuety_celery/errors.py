@@ -1,5 +1,7 @@
 """Every exception that the package raises, or that a handler raises to steer it."""
 
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 # Anything longer is a timestamp that was taken for a delay.
@@ -87,7 +89,7 @@ class PermanentError(QueuetyError):
 
     def __init__(self, message: str, details: Any = None) -> None:
         super().__init__(message)
-        self.details = details
+        object.__setattr__(self, "details", details)  # a subclass may be a frozen dataclass
 
 
 class UnstorableValue(PermanentError, TypeError):
@@ -106,17 +108,34 @@ class ReadOnlyState(PermanentError, TypeError):
     """A handler tried to change its state in place."""
 
 
+def _seconds_in(delay: float | str) -> float:
+    try:
+        return float(delay)
+    except ValueError:
+        moment = parsedate_to_datetime(delay.decode("latin-1") if isinstance(delay, bytes) else str(delay))
+    # HTTP dates are in GMT, though the oldest of their three forms does not say so.
+    return max((moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds(), 0)
+
+
 class RetryAfter(QueuetyError):
-    """Raise from a handler to run its branch again later, at no cost in attempts."""
+    """Raise from a handler to run its branch again later, at no cost in attempts.
+
+    It takes seconds, or the text of a Retry-After header, which may be an HTTP date.
+    """
 
     seconds: float = 0
 
-    def __init__(self, seconds: float) -> None:
-        # float() also takes the text of a Retry-After header.
-        self.seconds = float(seconds)
-        if not 0 <= self.seconds <= _LONGEST_DEFERRAL:
-            raise UsageError(f"RetryAfter needs a number of seconds from 0 to a year, not {seconds!r}.")
-        super().__init__(self.seconds)
+    def __init__(self, seconds: float | str) -> None:
+        try:
+            delay = _seconds_in(seconds)
+        except (TypeError, ValueError, OverflowError):
+            delay = -1
+        if not 0 <= delay <= _LONGEST_DEFERRAL:
+            raise UsageError(
+                f"RetryAfter needs a number of seconds from 0 to a year, or an HTTP date within one, not {seconds!r}."
+            )
+        object.__setattr__(self, "seconds", delay)  # a subclass may be a frozen dataclass
+        super().__init__(delay)
 
     def __str__(self) -> str:
         return f"asked to run again after {self.seconds:g} s"

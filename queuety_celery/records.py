@@ -3,6 +3,7 @@
 Users' values stay out of reprs, because error trackers record the repr of every local variable.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple, TypeAlias
@@ -226,14 +227,34 @@ class Visit:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """Why an attempt failed. Every field survives a trip through JSON."""
+
     error_type: str
     message: str
-    traceback: str = ""
-    details: str | None = None
+    traceback: str = ""  # a template, as `values.tracebacks` describes
+    details: str | None = field(default=None, repr=False)
     permanent: bool = False
+    traceback_messages: Sequence[str] = ()  # what fills the template
 
     def __str__(self) -> str:
         return f"{self.error_type}: {self.message}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AttemptInfo:
+    """What the log and Sentry are told about an attempt."""
+
+    run_id: int
+    workflow: str
+    step: str
+    index: int
+    number: int
+    max_attempts: int
+    tolerates_failure: bool = False  # the step is ALL_SETTLED, and one more failure would not pass its limit
+
+    @property
+    def is_last(self) -> bool:
+        return self.number >= self.max_attempts
 
 
 @dataclass(slots=True, kw_only=True)

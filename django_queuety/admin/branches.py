@@ -7,8 +7,7 @@ from datetime import datetime
 from itertools import islice
 from typing import NamedTuple
 
-from django.db.models import Max, QuerySet, TextField
-from django.db.models.functions import Right
+from django.db.models import Max, QuerySet
 
 from queuety_celery.definition.steps import Call
 from queuety_celery.records import BranchRow, BranchStatus, StepStatus, Visit
@@ -103,10 +102,8 @@ def failed_attempts(visit: Visit) -> QuerySet[FailedAttempt]:
 def _latest_tracebacks(visit: Visit, indexes: Sequence[int]) -> dict[int, str]:
     attempts = failed_attempts(visit).filter(index__in=indexes)
     latest = [pk for _, pk in attempts.values_list("index").annotate(Max("id"))]
-    ends = attempts.filter(id__in=latest).values_list(
-        "index", Right("traceback", _TRACEBACK_END + 1, output_field=TextField())
-    )
-    return {index: f"…{text[1:]}" if len(text) > _TRACEBACK_END else text for index, text in ends}
+    texts = attempts.filter(id__in=latest).values_list("index", "traceback")
+    return {index: f"…{text[-_TRACEBACK_END:]}" if len(text) > _TRACEBACK_END else text for index, text in texts}
 
 
 def _shown(subject: Subject, visit: Visit, rows: Sequence[BranchRow]) -> list[ShownBranch]:

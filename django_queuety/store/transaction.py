@@ -20,6 +20,7 @@ from queuety_celery.records import (
     Visit,
 )
 from queuety_celery.store import DuplicateKey, Locked
+from queuety_celery.values import tracebacks
 
 from .reader import OF_VISIT, UNFINISHED, SqlReader
 from .session import Session, Statement, marks
@@ -182,14 +183,20 @@ class SqlTransaction(SqlReader):
             dialect.on_duplicate.format('run_id, visit, "index"') + " " + ", ".join(assignments),
         )
 
-    def add_failed_attempts(self, visit: Visit, attempts: Sequence[FailedAttempt], now: float) -> None:
+    def add_failed_attempts(self, family: int, visit: Visit, attempts: Sequence[FailedAttempt], now: float) -> None:
+        templates = {attempt.failure.traceback for attempt in attempts}
+        pages = {template: tracebacks.template_page(template) for template in templates if template}
+        self.add_pages(family, sorted(pages.values()))  # in one order, since sibling runs insert the same ones
+        rows = []
+        for index, number, task_id, why in attempts:
+            traceback = tracebacks.row_text(why, pages[why.traceback]) if why.traceback else ""
+            rows.append(
+                (visit.run_id, visit.number, index, number, task_id, why.error_type, why.message, traceback, now)
+            )
         self._db.insert_rows(
             'queuety_failed_attempt (run_id, visit, "index", "number", task_id, error_type, error_message, '
             "traceback, failed_at)",
-            [
-                (visit.run_id, visit.number, index, number, task_id, why.error_type, why.message, why.traceback, now)
-                for index, number, task_id, why in attempts
-            ],
+            rows,
         )
 
     def _update_queued(self, visit: Visit, assignments: str) -> None:

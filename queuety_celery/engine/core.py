@@ -1,6 +1,5 @@
 """The engine: takes a turn on a run, and carries out its effects once the turn has committed."""
 
-import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,6 @@ from .claim import Ask, Grant, claim
 from .count import count_reports
 from .turn import MAX_ADDRESSEES, Effects, Turn
 
-logger = logging.getLogger("queuety")
 T = TypeVar("T")
 
 
@@ -127,8 +125,6 @@ class Engine:
 
     def _carry_out(self, effects: Effects, pending: deque[int] | None) -> None:
         self.deliver(effects)
-        for level, message in effects.log:
-            logger.log(level, "%s", message)
         for event in effects.events:
             get_backend().notify(event)
         if pending is not None:

@@ -1,10 +1,10 @@
 """The counting callback: store each outcome once, and add it to its visit's counters."""
 
-import logging
 from collections.abc import Sequence
 
 from ..definition.steps import Call
 from ..records import (
+    AttemptInfo,
     BranchRow,
     BranchStatus,
     Claim,
@@ -104,7 +104,7 @@ class Tally:
         if self._first_time_successes and self._task_id:
             tx.add_successes(visit, self._task_id, self._first_time_successes)
         tx.put_branches(visit, self._rows)
-        tx.add_failed_attempts(visit, self._failed_attempts, self._turn.now)
+        tx.add_failed_attempts(self._turn.run.family, visit, self._failed_attempts, self._turn.now)
 
 
 def count_reports(turn: Turn, reports: Sequence[Report]) -> int:
@@ -126,7 +126,7 @@ def reap(turn: Turn, token: str) -> bool:
 def _count(turn: Turn, claim: Claim, report: Report) -> int:
     visit = turn.visit_number(claim.visit)
     tally = Tally(turn, visit, claim.task_id)
-    succeeded, failed = visit.succeeded, visit.failed
+    succeeded = visit.succeeded
     # An outcome counts only while the claim holds its branch, so a report may safely be repeated.
     holding = {held.branch: held for held in claim.held}
     for outcome in report.outcomes:
@@ -144,7 +144,7 @@ def _count(turn: Turn, claim: Claim, report: Report) -> int:
     if report.outcomes:
         visit.missing_since = None
         if isinstance(report.outcomes[0], Failed) and report.outcomes[0].lost:
-            _log_loss(turn, visit, claim, final=visit.failed > failed)
+            _note_loss(turn, visit, claim)
     visit.places -= claim.places - report.places
     claim.held = tuple(held for branch, held in holding.items() if branch in report.keep)
     claim.places = report.places
@@ -170,9 +170,18 @@ def _count_setback(turn: Turn, visit: Visit, tally: Tally, held: Held, outcome: 
         tally.fail(held, outcome.failure, retry_in=call.options.delay_after(held.attempt))
 
 
-def _log_loss(turn: Turn, visit: Visit, claim: Claim, *, final: bool) -> None:
-    message = (
-        f"Run {turn.run.id} ({turn.run.name}), step {visit.name}: worker lost ({claim.holder}) "
-        f"while it held {len(claim.held)} branch(es), from index {claim.held[0].branch}."
-    )
-    turn.effects.log.append((logging.ERROR if final else logging.WARNING, message))
+def _note_loss(turn: Turn, visit: Visit, claim: Claim) -> None:
+    call = turn.node_of(visit).work(claim.held[0].branch)
+    assert isinstance(call, Call)
+    attempts = [
+        AttemptInfo(
+            run_id=turn.run.id,
+            workflow=turn.run.name,
+            step=visit.name,
+            index=held.branch,
+            number=held.attempt,
+            max_attempts=call.options.max_attempts,
+        )
+        for held in claim.held
+    ]
+    turn.effects.lost.append((attempts, claim.holder))

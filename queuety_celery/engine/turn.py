@@ -8,7 +8,7 @@ from typing import Any
 from ..backend import get_backend
 from ..definition.steps import Call, Node
 from ..definition.workflow import Definition
-from ..records import BranchStatus, Claim, Event, EventKind, Notice, Run, RunStatus, StepStatus, Visit
+from ..records import AttemptInfo, BranchStatus, Claim, Event, EventKind, Notice, Run, RunStatus, StepStatus, Visit
 from ..settings import Settings
 from ..store import Transaction
 from ..transport.broker import Group
@@ -26,7 +26,7 @@ class Effects:
     events: list[Event] = field(default_factory=list)
     addressees: list[int] = field(default_factory=list)
     alarms: dict[int, float] = field(default_factory=dict)  # seconds until each run is due
-    log: list[tuple[int, str]] = field(default_factory=list)
+    lost: list[tuple[list[AttemptInfo], str]] = field(default_factory=list)  # each with the worker that held them
 
 
 @dataclass(slots=True, kw_only=True)

@@ -56,7 +56,7 @@ class Batch:
                     break
             elif outcome.failure.permanent:
                 spare_failures -= 1
-            if size > _MAX_REPORT_BYTES or spare_failures < 0 or self._job.fatal or child_limits.reached():
+            if size > _MAX_REPORT_BYTES or spare_failures < 0 or self._job.fatal is not None or child_limits.reached():
                 break
         if hand.outcomes:
             seconds = time.monotonic() - began - self._slept

@@ -1,22 +1,19 @@
-"""Turning what a handler raised into an outcome, and logging it."""
+"""Turning what a handler raised into an outcome."""
 
-import logging
-import traceback
+import asyncio
+from contextlib import suppress
+from typing import cast
 
+from .. import threads
 from ..definition.options import MAX_DEFERRALS
-from ..engine.claim import Grant
-from ..errors import AttemptTimeout, PermanentError, RetryAfter
-from ..records import Deferred, Failed, Failure, Held
+from ..errors import AttemptTimeout, PermanentError, RetryAfter, Stopped
+from ..records import Deferred, Failed, Failure
 from ..values.packing import Packer
-
-logger = logging.getLogger("queuety")
-
-_MAX_MESSAGE = 4_000
-_MAX_TRACEBACK = 40_000
+from .exceptions import Description, is_a, leaves, message_of, original
 
 
-def timeout_of(grant: Grant) -> AttemptTimeout:
-    return AttemptTimeout(f"timed out: the attempt passed its timeout of {grant.call.options.timeout:g} s")
+def timed_out(seconds: float | None) -> AttemptTimeout:
+    return AttemptTimeout(f"timed out: the attempt passed its timeout of {seconds:g} s")
 
 
 def async_on_gevent() -> PermanentError:
@@ -24,48 +21,48 @@ def async_on_gevent() -> PermanentError:
     return PermanentError("A gevent worker cannot run async handlers. Use queue= to send them to another pool.")
 
 
-def outcome_of(error: BaseException, held: Held, packer: Packer | None = None) -> Failed | Deferred:
-    if isinstance(error, RetryAfter) and held.deferrals < MAX_DEFERRALS:
-        return Deferred(held.branch, error.seconds)
-    permanent = isinstance(error, PermanentError)
-    details = None
-    if isinstance(error, PermanentError) and error.details is not None and packer:
-        try:
-            details = packer.text(error.details, "details")
-        except Exception as problem:
-            details = packer.text(f"The details could not be stored: {problem}", "details")
-    described = traceback.TracebackException.from_exception(error)
-    message = str(described)
-    if isinstance(error, RetryAfter):
+def is_fatal(error: BaseException) -> bool:
+    """Whether it must reach the pool once the attempt is on record, as KeyboardInterrupt must."""
+    return threads.is_exiting() or not all(
+        is_a(leaf, Exception | asyncio.CancelledError | Stopped) or type(leaf) is SystemExit for leaf in leaves(error)
+    )
+
+
+def outcome_of(error: BaseException, branch: int, deferrals: int, packer: Packer | None = None) -> Failed | Deferred:
+    """A group, such as a TaskGroup raises, counts as `RetryAfter` or `PermanentError` if all its members do."""
+    error = original(error)
+    raised = leaves(error)
+    delay = _delay_asked_by(raised)
+    if delay is not None and deferrals < MAX_DEFERRALS:
+        return Deferred(branch, delay)
+    if is_a(error, PermanentError):
+        raised = [error]
+    permanent = all(is_a(one, PermanentError) for one in raised)
+    described = Description(error)
+    message = described.message
+    if delay is not None:
         message += f", but the branch has already been put off {MAX_DEFERRALS} times"
     failure = Failure(
-        storable(type(error).__name__, 150),
-        storable(message, _MAX_MESSAGE),
-        storable("".join(described.format()), _MAX_TRACEBACK),
-        details,
-        permanent,
+        described.type_name,
+        message,
+        traceback=described.template(),
+        traceback_messages=described.messages(),
+        details=_details(cast(PermanentError, raised[0]), packer) if permanent and packer else None,
+        permanent=permanent,
     )
-    return Failed(held.branch, failure)
+    return Failed(branch, failure)
 
 
-def storable(text: str, limit: int) -> str:
-    """`text` without what a text column refuses, and cut in the middle if it is long."""
-    if len(text) > limit:
-        text = f"{text[: limit // 2]} … {text[-limit // 2 :]}"
-    return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
+def _delay_asked_by(raised: list[BaseException]) -> float | None:
+    if all(is_a(one, RetryAfter) for one in raised):
+        with suppress(Exception):  # a subclass may have skipped the check of its seconds
+            return max(RetryAfter(cast(RetryAfter, one).seconds).seconds for one in raised)
+    return None
 
 
-def log(error: BaseException, grant: Grant, held: Held) -> None:
-    is_last = isinstance(error, PermanentError) or held.attempt >= grant.call.options.max_attempts
-    logger.log(
-        logging.ERROR if is_last else logging.WARNING,
-        "Run %s (%s), step %s, branch %s: attempt %s of %s failed with %s.",
-        grant.run.id,
-        grant.run.name,
-        grant.visit.name,
-        held.branch,
-        held.attempt,
-        grant.call.options.max_attempts,
-        type(error).__name__,
-        exc_info=error,
-    )
+def _details(error: PermanentError, packer: Packer) -> str | None:
+    try:
+        details = error.details
+        return None if details is None else packer.text(details, "details")
+    except Exception as problem:
+        return packer.text(f"The details could not be stored: {message_of(problem)}", "details")

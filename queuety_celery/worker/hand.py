@@ -3,8 +3,9 @@
 import time
 
 from .. import threads
+from ..definition.completion import ForEachMode
 from ..engine.claim import Grant
-from ..records import Held, Outcome, Report
+from ..records import AttemptInfo, Held, Outcome, Report
 from .interrupts import Guard
 
 # After this long a batch starts nothing more, which is how a pause, a cancel or a decided race reaches it.
@@ -23,12 +24,26 @@ class Hand:
         self.guard: Guard | None = None
         self.stalled = False  # the watchdog has taken what had not started
         self.cancelled = False
+        self.final_failures = 0
         self.lost = False  # its outcomes can no longer count
         self.timed_out = False  # the watchdog has recorded a timeout without waiting for the handler
         self.cancelled_by: type[BaseException] | None = None  # why its async attempts were cancelled
 
     def is_cancelled(self) -> bool:
         return self.cancelled or self.timed_out
+
+    def attempt_info(self, held: Held) -> AttemptInfo:
+        grant = self.grant
+        settles = grant.node.rule.mode == ForEachMode.ALL_SETTLED
+        return AttemptInfo(
+            run_id=grant.run.id,
+            workflow=grant.run.name,
+            step=grant.visit.name,
+            index=held.branch,
+            number=held.attempt,
+            max_attempts=grant.call.options.max_attempts,
+            tolerates_failure=settles and self.final_failures < grant.spare_failures,
+        )
 
     def seconds_to_start(self, position: int) -> float:
         """How long the branch at this position must wait for its rate limit."""

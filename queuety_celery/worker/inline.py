@@ -17,6 +17,8 @@ from ..records import RunStatus
 from ..transport.broker import celery_app
 from ..transport.results import backend_is_the_database, report_outcomes
 from . import slot
+from .exceptions import is_a
+from .failure_log import FailureLog
 from .keeper import Watchdog
 from .pace import Pace
 from .station import Station
@@ -33,17 +35,19 @@ class Inline:
     def __init__(self, *, raises_assertions: bool) -> None:
         self._store = get_backend().shared_store
         self._engine = Engine(self._store, self.collect, inline=True)
+        self._failure_log = FailureLog()
         self._station = Station(
             engine=self._engine,
             atomic_engine=self._engine,
-            watchdog=Watchdog(lambda hand: None),
+            watchdog=Watchdog(lambda hand: None, self._failure_log),
+            failure_log=self._failure_log,
             keeper=None,
             pace=Pace(warm_up=_UNBATCHED_BRANCHES),
             holder="inline",
             on_error=self._note_error,
         )
         self._raises_assertions = raises_assertions
-        self._assertion: AssertionError | None = None
+        self._assertion: BaseException | None = None
         self._ready: dict[int, None] = {}
         # The seconds that have been skipped, and by that clock each run's earliest timer.
         self._clock = 0.0
@@ -52,6 +56,8 @@ class Inline:
         self._activity = 0
 
     def collect(self, effects: Effects) -> None:
+        for attempts, worker in effects.lost:
+            self._failure_log.record_lost(attempts, worker)
         self._activity += len(effects.groups) + len(effects.events) + len(effects.addressees)
         self._ready |= dict.fromkeys([group.run_id for group in effects.groups] + effects.addressees)
         for run_id, seconds in effects.alarms.items():
@@ -62,8 +68,8 @@ class Inline:
                 heapq.heappush(self._timers, (due, run_id))
 
     def _note_error(self, error: BaseException) -> None:
-        if self._raises_assertions and isinstance(error, AssertionError):
-            self._assertion = self._assertion or error
+        if self._raises_assertions and self._assertion is None and is_a(error, AssertionError):
+            self._assertion = error
 
     @contextmanager
     def activated(self) -> Iterator[None]:
@@ -73,6 +79,7 @@ class Inline:
         finally:
             _active.reset(token)
             self._station.watchdog.stop()
+            self._failure_log.flush(force=True)
         app = celery_app()
         # Any other backend is a server, which a test without a broker may not have either.
         while (backend_is_the_database(app) or app.conf.task_store_eager_result) and report_outcomes(app, self._store):
@@ -86,7 +93,7 @@ class Inline:
                 run_id = next(iter(self._ready))
                 del self._ready[run_id]
                 self._activity += slot.work(self._station, run_id, None, str(uuid4()))
-                if self._assertion:
+                if self._assertion is not None:
                     raise self._assertion
             else:
                 self._skip_earliest_wait()
@@ -144,3 +151,7 @@ def deliver(effects: Effects) -> None:
             inline.work()
     else:
         publish(effects)
+        for attempts, worker in effects.lost:  # found by `sweep()`
+            failure_log = FailureLog()
+            failure_log.record_lost(attempts, worker)
+            failure_log.flush(force=True)

@@ -12,13 +12,14 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType, TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from asgiref.sync import async_to_sync
 from billiard.pool import SIG_SOFT_TIMEOUT, soft_timeout_sighandler
 
 from .. import threads
 from ..errors import Stopped
+from .forks import ForkBarrier
 
 T = TypeVar("T")
 # Ignored by default, and used by neither Celery nor, unlike SIGALRM, applications.
@@ -43,6 +44,7 @@ class Guard:
     thread: int
     stop: Stopped | None = None
     raised: bool = False
+    ended: bool = False  # the slot is recording the attempt's failure, so the watchdog must not
 
 
 _armed: Guard | None = None
@@ -104,8 +106,19 @@ def whereabouts(guard: Guard) -> TracebackType | None:
 def run_coroutine(coroutine: Coroutine[Any, Any, T], guard: Guard | None) -> T:
     """It runs in another thread, which a signal would leave running, so it is stopped by cancelling it."""
 
-    async def watched() -> T:
-        task = asyncio.create_task(coroutine)
+    barrier = ForkBarrier()
+    raised: list[BaseException] = []  # not passed through a future, which takes a falsy exception for none
+
+    async def caught() -> T | None:
+        try:
+            with barrier:
+                return await coroutine
+        except BaseException as error:
+            raised.append(error)
+            return None
+
+    async def watched() -> T | None:
+        task = asyncio.create_task(caught())
         while guard and not task.done():
             await asyncio.wait([task], timeout=_LOOK_SECONDS)
             if guard.stop:
@@ -114,7 +127,10 @@ def run_coroutine(coroutine: Coroutine[Any, Any, T], guard: Guard | None) -> T:
                 raise guard.stop
         return await task
 
-    return async_to_sync(watched)()
+    returned = async_to_sync(watched)()
+    if raised:
+        raise raised[0]
+    return cast(T, returned)
 
 
 @contextmanager

@@ -3,11 +3,10 @@
 import asyncio
 import inspect
 import pkgutil
-import sys
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from types import CoroutineType
 from typing import Any
@@ -17,15 +16,18 @@ from asgiref.sync import sync_to_async
 from .. import threads
 from ..backend import get_backend, packer_for
 from ..engine.claim import Grant
-from ..errors import Interrupted, Stopped
+from ..errors import Interrupted
 from ..records import Failed, Held, Outcome, Ref, Succeeded
 from ..values import codec
 from ..values.loading import Values
 from ..values.state import State
-from . import failures, interrupts
+from . import failures, interrupts, sentry
 from .context import Current, StepInfo, running
+from .exceptions import is_a, message_of, original, storable, traceback_of
+from .forks import ForkBarrier
 from .hand import Hand
 from .interrupts import Guard
+from .middleware import Nested
 from .pool_process import child_limits
 from .station import Station
 
@@ -79,6 +81,8 @@ class Job:
         )
         # An atomic handler has a transaction of its own, which must see its errors as it does on a worker.
         self._contains_errors = station.inline and not grant.call.options.atomic
+        self._uses_sentry = sentry.is_active()
+        self._fork_barrier = ForkBarrier()
         # What must reach the pool, such as KeyboardInterrupt, once the attempt is on record.
         self.fatal: BaseException | None = None
         if station.inline and grant.call.handler.is_async:
@@ -94,8 +98,8 @@ class Job:
         try:
             return load()
         except Exception as error:
-            problem = f"workers cannot import {path} ({type(error).__name__}: {error})"
-            raise HandlerMissing(failures.storable(problem, 1000)) from error
+            problem = f"workers cannot import {path} ({type(error).__name__}: {message_of(error)})"
+            raise HandlerMissing(storable(problem, 1000)) from error
 
     def _load(self, ref: Ref) -> Any:
         if isinstance(ref, str) or not _in_event_loop():
@@ -105,23 +109,30 @@ class Job:
 
     def attempt(self, hand: Hand, held: Held, item_text: str) -> Outcome:
         """Call the handler once. Run this in a context of its own."""
+        if not self._uses_sentry:
+            return self._attempt(hand, held, item_text)
+        with sentry.AttemptScope(hand.attempt_info(held)):
+            return self._attempt(hand, held, item_text)
+
+    def _attempt(self, hand: Hand, held: Held, item_text: str) -> Outcome:
         current = self._enter(hand, held)
         guard = hand.guard
         try:
             if guard is None and not self._middleware and not self._contains_errors:
                 return self._call(held.branch, item_text)
-            with self._wrapped(current, contain=self._contains_errors):
+            with Nested(self._managers(current, contain=self._contains_errors)):
                 if guard is None:
                     return self._call(held.branch, item_text)
                 success = interrupts.armed(guard, self._call, held.branch, item_text, guard)
                 if time.monotonic() > guard.deadline:
-                    raise failures.timeout_of(hand.grant)
+                    raise failures.timed_out(hand.grant.call.options.timeout)
                 return success
         except BaseException as error:
             return self.failed(error, hand, held)
 
     def _call(self, index: int, item_text: str, guard: Guard | None = None) -> Succeeded:
-        returned = self._handler(*self._node.arguments(self._state, codec.decode(item_text), index))
+        with self._fork_barrier:
+            returned = self._handler(*self._node.arguments(self._state, codec.decode(item_text), index))
         if type(returned) is CoroutineType:  # from behind a synchronous decorator
             if threads.is_green():
                 returned.close()
@@ -132,44 +143,48 @@ class Job:
     async def attempt_async(self, hand: Hand, held: Held, item_text: str) -> Outcome:
         """Call an async handler once. Run this as a task of its own."""
         current = self._enter(hand, held)
-        try:
-            async with self._contained():
-                with self._wrapped(current, contain=False):
-                    return await self._call_in_time(held.branch, item_text)
-        except BaseException as error:
-            if isinstance(error, asyncio.CancelledError) and hand.cancelled_by:
-                error = hand.cancelled_by().with_traceback(error.__traceback__)
-            return self.failed(error, hand, held)
+        with sentry.AttemptScope(hand.attempt_info(held)) if self._uses_sentry else nullcontext():
+            try:
+                return await self._call_contained(current, held.branch, item_text)
+            except BaseException as error:
+                if is_a(error, asyncio.CancelledError) and hand.cancelled_by:
+                    error = hand.cancelled_by().with_traceback(traceback_of(error))
+                return self.failed(error, hand, held)
 
     async def _call_in_time(self, index: int, item_text: str) -> Succeeded:
         limit = self._grant.call.options.timeout
         started = time.monotonic()
         try:
             async with asyncio.timeout(limit) as timer:
-                returned = self._handler(*self._node.arguments(self._state, codec.decode(item_text), index))
-                if inspect.isawaitable(returned):
-                    returned = await returned
+                with self._fork_barrier:
+                    returned = self._handler(*self._node.arguments(self._state, codec.decode(item_text), index))
+                    if inspect.isawaitable(returned):
+                        returned = await returned
         except TimeoutError as error:
             if timer.expired():
-                raise failures.timeout_of(self._grant) from error.__cause__
+                raise failures.timed_out(limit) from error.__cause__
             raise
         if limit and time.monotonic() > started + limit:  # it blocked the loop, or swallowed the cancellation
-            raise failures.timeout_of(self._grant)
+            raise failures.timed_out(limit)
         # Outside the time limit, because the slot's thread may be busy with a neighbour.
         return self._pack(index, returned) if _is_plain(returned) else await sync_to_async(self._pack)(index, returned)
 
-    @asynccontextmanager
-    async def _contained(self) -> AsyncIterator[None]:
+    async def _call_contained(self, current: Current, index: int, item_text: str) -> Succeeded:
         """Keeps a database error from breaking a test's transaction. Savepoints nest, so only for one at a time."""
-        if not self._contains_errors or self._grant.call.options.per_slot > 1:
-            yield
-            return
-        stack = ExitStack()
-        await sync_to_async(stack.enter_context)(get_backend().contain_errors())
+        savepoint, raised = None, None
+        if self._contains_errors and self._grant.call.options.per_slot == 1:
+            savepoint = Nested([get_backend().contain_errors()])
+            await sync_to_async(savepoint.__enter__)()
         try:
-            yield
-        finally:
-            await sync_to_async(stack.__exit__)(*sys.exc_info())
+            with Nested(self._managers(current, contain=False)):
+                success = await self._call_in_time(index, item_text)
+        except BaseException as error:
+            raised = error
+        if savepoint:  # outside the except block, where asgiref would test the exception's truth
+            await sync_to_async(savepoint.__exit__)(None, raised, None)
+        if raised is not None:
+            raise raised
+        return success
 
     def _enter(self, hand: Hand, held: Held) -> Current:
         current = Current(self._info, hand.is_cancelled, held.branch if self._node.fans_out else None, held.attempt)
@@ -180,28 +195,23 @@ class Job:
     def _pack(self, index: int, returned: Any) -> Succeeded:
         return self._node.pack(index, returned, self._packer, self._grant.definition.positions)
 
-    @contextmanager
-    def _wrapped(self, current: Current, *, contain: bool) -> Iterator[None]:
-        raised = None
-        with ExitStack() as stack:
-            if contain:
-                stack.enter_context(get_backend().contain_errors())
-            for factory in self._middleware:
-                stack.enter_context(factory(current))
-            try:
-                yield
-            except BaseException as error:
-                raised = error
-                raise
-        if raised:  # a middleware that swallows an error has not made the attempt succeed
-            raise raised
+    def _managers(self, current: Current, *, contain: bool) -> Iterator[AbstractContextManager[object]]:
+        if contain:
+            yield get_backend().contain_errors()
+        for factory in self._middleware:
+            yield factory(current)
 
     def failed(self, error: BaseException, hand: Hand, held: Held) -> Outcome:
+        with hand.mutex:
+            if hand.guard:
+                hand.guard.ended = True
+        error = original(error)
         self._station.on_error(error)
-        is_handlers_own = isinstance(error, Exception | asyncio.CancelledError | Stopped) or type(error) is SystemExit
-        if not is_handlers_own or threads.is_exiting():
+        if failures.is_fatal(error):
             self.fatal = error
-        outcome = failures.outcome_of(error, held, self._packer)
-        if isinstance(outcome, Failed) and not isinstance(error, Interrupted) and not hand.timed_out:
-            failures.log(error, self._grant, held)
+        outcome = failures.outcome_of(error, held.branch, held.deferrals, self._packer)
+        if isinstance(outcome, Failed) and not is_a(error, Interrupted) and not hand.timed_out:
+            attempt = hand.attempt_info(held)
+            self._station.failure_log.record(error, outcome.failure, attempt)
+            hand.final_failures += outcome.failure.permanent or attempt.is_last
         return outcome

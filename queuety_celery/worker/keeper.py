@@ -8,9 +8,10 @@ from collections.abc import Callable, Collection
 from .. import threads
 from ..backend import get_backend
 from ..errors import AttemptTimeout, DatabaseUnavailable, Interrupted
-from ..records import Held, StepStatus
+from ..records import Failed, Held, StepStatus
 from ..store import Store
 from . import failures, interrupts
+from .failure_log import FailureLog
 from .hand import Hand
 from .interrupts import Guard
 
@@ -25,8 +26,9 @@ _UNWIND_SECONDS = 0.1
 class Watchdog:
     """Notices stalled batches and attempts to stop. It never waits for the database."""
 
-    def __init__(self, flush: Callable[[Hand], None]) -> None:
+    def __init__(self, flush: Callable[[Hand], None], failure_log: FailureLog) -> None:
         self._flush = flush
+        self._failure_log = failure_log
         self._hands: set[Hand] = set()
         self._last_used = 0.0
         self._asleep = True
@@ -65,7 +67,7 @@ class Watchdog:
             flush = len(grant.held) > 1 and not hand.stalled and now > hand.start_by
             if guard and guard.stop is None:
                 if now > guard.deadline:
-                    guard.stop = failures.timeout_of(grant)
+                    guard.stop = failures.timed_out(grant.call.options.timeout)
                 elif hand.lost and grant.call.options.interrupt:
                     guard.stop = Interrupted("another branch has decided the step")
             hand.stalled |= flush
@@ -78,15 +80,16 @@ class Watchdog:
 
     def _give_up(self, hand: Hand, held: Held, guard: Guard) -> None:
         """Record the timeout of a handler that is still running. It keeps its place until it returns."""
-        error = failures.timeout_of(hand.grant).with_traceback(interrupts.whereabouts(guard))
-        outcome = failures.outcome_of(error, held)
+        error = failures.timed_out(hand.grant.call.options.timeout).with_traceback(interrupts.whereabouts(guard))
+        outcome = failures.outcome_of(error, held.branch, held.deferrals)
+        assert isinstance(outcome, Failed)
         with hand.mutex:
-            if hand.guard is not guard or hand.timed_out:
+            if hand.guard is not guard or guard.ended or hand.timed_out:
                 return
             hand.timed_out = hand.stalled = True
             hand.outcomes.append(outcome)
         self._flush(hand)
-        failures.log(error, hand.grant, held)
+        self._failure_log.record(error, outcome.failure, hand.attempt_info(held))
 
 
 class Keeper:

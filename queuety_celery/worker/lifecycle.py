@@ -48,6 +48,7 @@ class Sweeping(bootsteps.StartStopStep):
     def stop(self, parent: Any) -> None:
         if not isinstance(parent.pool, PreforkPool):
             this_process(parent.app).stop_sweeping()
+            this_process(parent.app).failure_log.flush(force=True)
 
     terminate = stop
 
@@ -76,6 +77,12 @@ def _sweep_before_leaving(**_: Any) -> None:
     if abs(time.time() - pool_file.last_sweep_ms / 1000) >= get_backend().settings.sweep_seconds:
         this_process(celery_app()).sweep_now(_LAST_SWEEP_SECONDS)
         pool_file.last_sweep_ms = int(time.time() * 1000)
+
+
+@signals.worker_process_shutdown.connect
+def _log_counted_failures(**_: Any) -> None:
+    if not threads.is_exiting():
+        this_process(celery_app()).failure_log.flush(force=True)
 
 
 @signals.worker_shutdown.connect

@@ -18,6 +18,7 @@ from ..engine.turn import Effects
 from ..errors import DatabaseUnavailable, RunNotFound, SetupError
 from ..transport.broker import Broker
 from ..transport.results import report_outcomes
+from .failure_log import FailureLog
 from .hand import Hand
 from .keeper import Keeper, Watchdog
 from .pace import Pace
@@ -82,10 +83,12 @@ class Process:
         self.app = app
         self.pid = os.getpid()
         self.background_engine = Engine(backend.background_store, self._deliver)
+        self.failure_log = FailureLog()
         self.station = Station(
             engine=Engine(backend.slot_store, self._deliver),
             atomic_engine=Engine(backend.atomic_store, self._deliver),
-            watchdog=Watchdog(self._flush_soon),
+            watchdog=Watchdog(self._flush_soon, self.failure_log),
+            failure_log=self.failure_log,
             keeper=Keeper(backend.background_store),
             pace=Pace(),
             holder=holder_name(self.pid),
@@ -132,6 +135,8 @@ class Process:
 
     def _deliver(self, effects: Effects) -> None:
         publish(effects)
+        for attempts, worker in effects.lost:
+            self.failure_log.record_lost(attempts, worker)
         # The sweeper would find these too, but up to a sweep late.
         imminent = 2 * get_backend().settings.sweep_seconds
         for run_id, seconds in effects.alarms.items():
@@ -159,6 +164,7 @@ class Process:
                 with contextlib.suppress(RunNotFound, DatabaseUnavailable):
                     engine.tend(run_id)
         self.station.cache.expire()
+        self.failure_log.flush()
         get_backend().close_thread()
         get_backend().close_idle(_IDLE_CONNECTION_SECONDS)
         now = time.monotonic()

@@ -41,7 +41,7 @@ def work(station: Station, run_id: int, route: str | None, task_id: str, time_li
         return False
     finally:
         line.hang_up()
-    if job and job.fatal:
+    if job and job.fatal is not None:
         raise job.fatal
     if threads.is_exiting():  # a handler has caught the exception that was to end this process
         raise SystemExit(1)

@@ -13,6 +13,7 @@ from ..errors import DatabaseUnavailable
 from ..records import RunStatus, Standing, StepStatus
 from ..store import Reader
 from ..values.loading import Cache
+from .failure_log import FailureLog
 from .hand import START_WINDOW, Hand
 from .keeper import Keeper, Watchdog
 from .pace import Pace
@@ -29,6 +30,7 @@ class Station:
     keeper: Keeper | None
     pace: Pace
     holder: str
+    failure_log: FailureLog
     cache: Cache = field(default_factory=Cache)
     on_error: Callable[[BaseException], None] = lambda error: None
 

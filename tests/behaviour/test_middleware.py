@@ -1,15 +1,11 @@
 from contextlib import contextmanager
 
 import pytest
-import sentry_sdk
 from django.contrib.auth.models import Group
-from sentry_sdk.integrations.dedupe import DedupeIntegration
-from sentry_sdk.integrations.logging import LoggingIntegration
 
 from django_queuety.testing import drain
 from queuety_celery import (
     PermanentError,
-    RetryAfter,
     current,
     retry_workflow,
     workflow,
@@ -96,12 +92,6 @@ def add_group(state):
     Group.objects.create(name="half done")
 
 
-def throttled_once(state):
-    if not seen:
-        seen.append("throttled")
-        raise RetryAfter(1)
-
-
 lucky = workflow("lucky").for_each("items", second_time_lucky)
 
 
@@ -170,40 +160,3 @@ def test_no_handler_runs_without_its_middleware(use):
     retry_workflow(run_id)
     drain()
     assert workflow_result(run_id)["items_results"]["succeeded"] == 1
-
-
-@pytest.fixture
-def sentry_events():
-    events = []
-
-    class InMemory(sentry_sdk.Transport):
-        def capture_envelope(self, envelope):
-            events.extend(filter(None, [envelope.get_event()]))
-
-    client = sentry_sdk.Client(
-        dsn="",
-        transport=InMemory(),
-        default_integrations=False,
-        integrations=[LoggingIntegration(event_level=40), DedupeIntegration()],
-    )
-    with sentry_sdk.isolation_scope() as scope:
-        scope.set_client(client)
-        yield events
-    client.close()
-
-
-def test_without_middleware_sentry_hears_of_the_last_attempt(sentry_events):
-    run(workflow("hopeless").for_each("items", second_time_lucky, max_attempts=1))
-    run(lucky)
-    assert [event["exception"]["values"][-1]["value"] for event in sentry_events] == ["not yet"]
-
-
-def test_the_sentry_middleware_reports_each_failed_attempt_once_with_its_tags(use, sentry_events):
-    use("tests.support.sentry.report_to_sentry")
-    run(workflow("throttled").then(throttled_once))
-    ids = [run(workflow("hopeless").for_each("items", second_time_lucky, max_attempts=1)), run(lucky)]
-    assert [event["tags"] for event in sentry_events] == [
-        {"workflow": name, "step": "second_time_lucky", "run_id": run_id}
-        for name, run_id in zip(["hopeless", "lucky"], ids, strict=True)
-    ]
-    assert sentry_events[0]["contexts"]["branch"] == {"index": 0, "attempt": 1}

@@ -1,10 +1,21 @@
-"""The Sentry middleware of the manual."""
+"""The manual's middleware that reports every failed attempt, and the one that it used to give."""
 
 from contextlib import contextmanager
 
 import sentry_sdk
 
 from queuety_celery import RetryAfter
+
+
+@contextmanager
+def report_every_attempt(attempt):
+    try:
+        yield
+    except RetryAfter:
+        raise
+    except Exception:
+        sentry_sdk.capture_exception()
+        raise
 
 
 @contextmanager

@@ -1,0 +1,115 @@
+"""Reporting to Sentry, in a project that has set up sentry-sdk 2 or 3. This module never imports it first."""
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+from .. import threads
+from ..records import AttemptInfo
+from .exceptions import Description
+
+# The attribute that marks a log record whose subject is reported from here, and must not become a second event.
+REPORTED = "_queuety_reported"
+_OURS = frozenset({"queuety_celery", "django_queuety"})
+_PLUMBING = sys.stdlib_module_names | {"asgiref"}
+
+# The exceptions that have been sent during this attempt, by the handler or a middleware.
+_sent: ContextVar[list[BaseException] | None] = ContextVar("queuety_sent_to_sentry", default=None)
+
+
+def _sdk() -> Any:
+    return sys.modules.get("sentry_sdk")
+
+
+def is_active() -> bool:
+    """Ask once for each batch, and enter an `AttemptScope` only if so."""
+    sdk = _sdk()
+    if not (hasattr(sdk, "get_client") and sdk.get_client().is_active()):
+        return False
+    _install(sdk.Scope.get_global_scope())
+    return True
+
+
+@cache
+def _install(global_scope: Any) -> None:
+    global_scope.add_event_processor(_process)
+
+
+def _process(event: dict[str, Any], hint: dict[str, Any]) -> dict[str, Any] | None:
+    if getattr(hint.get("log_record"), REPORTED, False):
+        return None
+    if (sent := _sent.get()) is not None and hint.get("exc_info"):
+        sent.append(hint["exc_info"][1])
+    for part in ("exception", "threads"):
+        for value in (event.get(part) or {}).get("values", ()):
+            if isinstance(stack := value.get("stacktrace"), dict):
+                _drop_our_variables(stack.get("frames", []))
+    return event
+
+
+def _drop_our_variables(frames: list[dict[str, Any]]) -> None:
+    """Our frames hold items, state and outputs, and so do those that we call, such as the JSON encoder's."""
+    is_ours = False
+    for frame in frames:
+        package = (frame.get("module") or "").partition(".")[0]
+        is_ours = package in _OURS or (is_ours and package in _PLUMBING)
+        if is_ours:
+            frame.pop("vars", None)
+
+
+class AttemptScope:
+    """Gives an attempt its own user, tags and breadcrumbs, as Sentry does for a Celery task.
+
+    Put it outside all middleware, and record the attempt's failure before leaving it.
+    """
+
+    def __init__(self, attempt: AttemptInfo) -> None:
+        self._attempt = attempt
+        self._isolation = _sdk().isolation_scope()
+
+    def __enter__(self) -> None:
+        attempt, scope = self._attempt, self._isolation.__enter__()
+        scope.clear_breadcrumbs()
+        scope.set_tag("workflow", attempt.workflow)
+        scope.set_tag("step", attempt.step)
+        scope.set_tag("run_id", attempt.run_id)
+        scope.set_context("branch", {"index": attempt.index, "attempt": attempt.number})
+        self._token = _sent.set([])
+
+    def __exit__(self, *_: object) -> None:
+        _sent.reset(self._token)
+        self._isolation.__exit__(None, None, None)
+
+
+class Reporter:
+    """Sends events from any thread. Make it in the thread that runs handlers, and call it only if `is_active()`."""
+
+    def __init__(self) -> None:
+        self._hub = sys.modules["gevent"].get_hub() if threads.is_green() else None
+
+    def send_error(self, error: BaseException, attempt: AttemptInfo) -> None:
+        sent = _sent.get()
+        if sent is None:
+            # A copy, because it may be sent after it is logged, and Sentry drops an exception that it has seen.
+            self._send_apart(attempt, partial(_sdk().capture_exception, Description(error).exc_info(copy=True)))
+        elif all(one is not error for one in sent):
+            _sdk().capture_exception(Description(error).exc_info())
+
+    def send_message(self, message: str, topic: str, attempt: AttemptInfo) -> None:
+        """Sentry groups the messages of one topic and step."""
+        fingerprint = ["queuety", topic, attempt.workflow, attempt.step]
+        event = {"level": "error", "message": message, "fingerprint": fingerprint}
+        self._send_apart(attempt, partial(_sdk().capture_event, event))
+
+    def _send_apart(self, attempt: AttemptInfo, capture: Callable[[], object]) -> None:
+        def send() -> None:
+            with AttemptScope(attempt):
+                capture()
+
+        if self._hub is None or self._hub is sys.modules["gevent"].get_hub():
+            send()
+        else:
+            # Sentry starts its sender on first use. As a greenlet of a background thread, that would never run.
+            self._hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn, send)
