@@ -3,7 +3,7 @@
 from unittest import mock
 
 from django_queuety.models import Claim, FailedAttempt
-from queuety_celery import workflow, workflow_result
+from queuety_celery import workflow, workflow_result, workflow_status
 from queuety_celery.transport.broker import REVOKE_COMMAND, publisher
 
 from . import handlers
@@ -51,3 +51,14 @@ def check_unharmed(run_id, ledger, total):
     assert outputs(run_id) == list(range(total))
     assert ledger.starts(run=run_id, step="scripted") == dict.fromkeys(range(total), 1)
     assert failed_attempts(run_id) == []
+
+
+def let_workers_catch_up():
+    """Returns once a free slot has passed the messages sent so far, and a sweeper the timers that were due."""
+    workflow_result(workflow("catch up").delay(seconds=0.3).then(handlers.step).dispatch(), PATIENCE)
+
+
+def wait_for_end(run_id):
+    """The run's status, once it has finished in any way."""
+    wait_until(lambda: workflow_status(run_id).status.finished, PATIENCE, f"run {run_id} to finish")
+    return workflow_status(run_id)

@@ -1,0 +1,1 @@
+"""The app that django-tenants needs for its tenants."""
