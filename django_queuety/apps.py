@@ -8,7 +8,7 @@ from django.utils.functional import Promise
 from django.utils.module_loading import autodiscover_modules
 
 from queuety_celery.backend import install
-from queuety_celery.values import codec
+from queuety_celery.values.plain import simplify
 
 
 def _evaluate(lazy: Any) -> Any:
@@ -28,9 +28,9 @@ class QueuetyConfig(AppConfig):
         backend = DjangoBackend()
         install(backend)
         setting_changed.connect(backend.setting_changed)
-        codec.simplify.register(QuerySet, iter)
+        simplify.register(QuerySet, iter)
         # Not every lazy value is a text, and one that is not must not be stored as its repr.
-        codec.simplify.register(Promise, _evaluate)
+        simplify.register(Promise, _evaluate)
         import_module("django_queuety.tasks")  # for projects that do not autodiscover tasks; it imports the others
         import_module("django_queuety.checks")
         autodiscover_modules("workflows")

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Protocol
 
 from .errors import SetupError
-from .records import Event
+from .records import Event, Refs
 from .settings import Settings
 from .store import Store
 from .values.packing import Packer
@@ -67,5 +67,5 @@ def get_backend() -> Backend:
     return _backend
 
 
-def packer_for(store: Store) -> Packer:
-    return Packer(get_backend().settings.max_value_bytes, *store.text_limit())
+def packer_for(store: Store, state: Refs | None = None) -> Packer:
+    return Packer(get_backend().settings.max_value_bytes, *store.text_limit(), state=state or {})

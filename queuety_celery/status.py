@@ -91,7 +91,7 @@ class WorkflowStatus:
 
     @cached_property
     def state(self) -> State:
-        return State(self._run.state, values_of(self._run, frozen=True).load)
+        return State(self._run.state, values_of(self._run, frozen=True).shared)
 
 
 def unclaimed_queue(route: str | None, places: int) -> str | None:

@@ -8,11 +8,10 @@ import base64
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import singledispatch
 from itertools import islice
 from json.encoder import encode_basestring_ascii as _quote
 from typing import Any
@@ -20,6 +19,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from ..errors import LimitExceeded, UnstorableValue
+from .plain import Refused, is_numpy_scalar, plain
 
 MAX_DEPTH = 100
 _LONGEST_RUN = 1000
@@ -29,56 +29,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _MARKER = '"$'
 
 
-class _Refused(Exception):
-    """Unwinds the walk, collecting the path to the value at fault."""
-
-    def __init__(self, problem: str) -> None:
-        self.problem = problem
-        self.path: list[object] = []
-
-
 class _TooLarge(Exception):
     pass
 
 
 class _TooDeep(Exception):
     pass
-
-
-@singledispatch
-def simplify(value: Any) -> Any:
-    """The storable value that stands for `value`. The Django app registers its own types here."""
-    kind = type(value).__name__
-    article = "an" if kind[0] in "AEIOaeio" else "a"
-    fix = "pass its primary key" if hasattr(value, "pk") else "convert it to a dict, list, str or number"
-    raise _Refused(f"is {article} {kind}: {fix}")
-
-
-def _in_stable_order(values: Iterable[Any]) -> list[Any]:
-    # A set's own order changes from process to process, which would defeat idempotency keys.
-    try:
-        return sorted(values)
-    except TypeError:
-        return sorted(values, key=repr)
-
-
-_SIMPLIFIERS: dict[type, Callable[[Any], Any]] = {
-    str: str.__str__,
-    int: int.__int__,
-    float: float.__float__,
-    bytes: lambda value: bytes(memoryview(value)),
-    bytearray: bytes,
-    memoryview: bytes,
-    Mapping: lambda value: dict(value.items()),
-    list: iter,
-    tuple: iter,
-    range: iter,
-    MappingView: iter,
-    set: _in_stable_order,
-    frozenset: _in_stable_order,
-}
-for _kind, _convert in _SIMPLIFIERS.items():
-    simplify.register(_kind, _convert)
 
 
 def _b64(raw: bytes) -> str:
@@ -96,8 +52,7 @@ def _unpack_str(packed: str) -> str:
 
 def _pack_moment(moment: datetime | time) -> list[Any]:
     zone = moment.tzinfo.key if isinstance(moment.tzinfo, ZoneInfo) else None
-    text = datetime.isoformat(moment) if isinstance(moment, datetime) else time.isoformat(moment)
-    return [text, zone, moment.fold]
+    return [moment.isoformat(), zone, moment.fold]
 
 
 def _moment_reader(kind: type[datetime] | type[time]) -> Callable[[list[Any]], datetime | time]:
@@ -109,15 +64,14 @@ def _moment_reader(kind: type[datetime] | type[time]) -> Callable[[list[Any]], d
     return read
 
 
-# datetime comes before date, of which it is a subclass. A subclass's own way to print itself is never used.
-_TAGGED: tuple[tuple[type, str, Callable[[Any], Any]], ...] = (
-    (datetime, "$:datetime", _pack_moment),
-    (date, "$:date", date.isoformat),
-    (time, "$:time", _pack_moment),
-    (timedelta, "$:timedelta", lambda span: [span.days, span.seconds, span.microseconds]),
-    (Decimal, "$:decimal", Decimal.__str__),
-    (UUID, "$:uuid", UUID.__str__),
-)
+_TAGGED: dict[type, tuple[str, Callable[[Any], Any]]] = {
+    datetime: ("$:datetime", _pack_moment),
+    date: ("$:date", date.isoformat),
+    time: ("$:time", _pack_moment),
+    timedelta: ("$:timedelta", lambda span: [span.days, span.seconds, span.microseconds]),
+    Decimal: ("$:decimal", str),
+    UUID: ("$:uuid", str),
+}
 _READERS: dict[str, Callable[[Any], Any]] = {
     "$:datetime": _moment_reader(datetime),
     "$:date": date.fromisoformat,
@@ -164,14 +118,10 @@ def _text(value: Any, depth: int, room: int) -> str:
         return _tagged("$:bytes", _b64(value))
     if kind is list or _is_stream(value):
         return "[" + ",".join(map(",".join, _runs(value, depth, room))) + "]"
-    for tagged_kind, tag, pack in _TAGGED:
-        if isinstance(value, tagged_kind) and not isinstance(value, Enum):
-            return _tagged(tag, pack(value))
-    return _text(_simpler(value), depth, room)
-
-
-def _simpler(value: Any) -> Any:
-    return value.value if isinstance(value, Enum) else simplify(value)
+    if kind in _TAGGED:
+        tag, pack = _TAGGED[kind]
+        return _tagged(tag, pack(value))
+    return _text(plain(value), depth, room)
 
 
 def _key(key: Any) -> str:
@@ -181,9 +131,9 @@ def _key(key: Any) -> str:
         return _quote("$" + key if key[:1] == "$" else key)
     if type(key) is int:
         return f'"$#{key}"' if -_BIG < key < _BIG else f'"$#{key:#x}"'
-    if isinstance(key, Enum | str | int) and not isinstance(key, bool):
-        return _key(_simpler(key))
-    raise _Refused(f"has a key of type {type(key).__name__}: keys must be str or int")
+    if (isinstance(key, Enum | str | int) and not isinstance(key, bool)) or is_numpy_scalar(key):
+        return _key(plain(key))
+    raise Refused(f"has a key of type {type(key).__name__}: keys must be str or int")
 
 
 def _object(mapping: dict[Any, Any], depth: int, room: int) -> str:
@@ -194,7 +144,7 @@ def _object(mapping: dict[Any, Any], depth: int, room: int) -> str:
         name = _key(key)
         try:
             member = f"{name}:{_text(value, depth + 1, room)}"
-        except _Refused as refusal:
+        except Refused as refusal:
             refusal.path.append(key)
             raise
         room -= len(member) + 1
@@ -221,7 +171,7 @@ def _runs(values: Iterable[Any], depth: int, room: int) -> Iterator[list[str]]:
             for value in run:
                 try:
                     texts.append(_text(value, depth + 1, room - size))
-                except _Refused as refusal:
+                except Refused as refusal:
                     refusal.path.append(position + len(texts))
                     raise
                 size += len(texts[-1]) + 1
@@ -236,7 +186,7 @@ def _runs(values: Iterable[Any], depth: int, room: int) -> Iterator[list[str]]:
 
 
 def _explained(problem: Exception, name: str, max_bytes: int) -> Exception:
-    if isinstance(problem, _Refused):
+    if isinstance(problem, Refused):
         steps = (
             f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{step!r}]"
             for step in reversed(problem.path)
@@ -255,7 +205,7 @@ def encode(value: Any, name: str, max_bytes: int) -> str:
         text = _text(value, 0, max_bytes)
         if len(text) > max_bytes:
             raise _TooLarge
-    except (_Refused, _TooLarge, _TooDeep) as problem:
+    except (Refused, _TooLarge, _TooDeep) as problem:
         raise _explained(problem, name, max_bytes) from None
     return text
 
@@ -267,16 +217,25 @@ def as_elements(value: Any) -> Iterable[Any] | None:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable | Enum):
         return None
     try:
-        return as_elements(_simpler(value))
-    except _Refused:
+        return as_elements(plain(value))
+    except Refused:
         return None
+
+
+def as_dict(values: Mapping[Any, Any], name: str) -> dict[Any, Any]:
+    """The members of a mapping that is stored key by key."""
+    try:
+        members: dict[Any, Any] = values if type(values) is dict else plain(values)
+    except Refused as problem:
+        raise _explained(problem, name, 0) from None
+    return members
 
 
 def encode_elements(values: Iterable[Any], name: str, max_bytes: int) -> Iterator[list[str]]:
     """The texts of a list's elements, in runs."""
     try:
         yield from _runs(values, 0, max_bytes)
-    except (_Refused, _TooLarge, _TooDeep) as problem:
+    except (Refused, _TooLarge, _TooDeep) as problem:
         raise _explained(problem, name, max_bytes) from None
 
 
@@ -304,6 +263,12 @@ def decode_all(texts: Iterable[str]) -> list[Any]:
     return values
 
 
-def canonical(text: str) -> str:
-    """A form of comma-separated texts in which equal dicts are equal whatever their order."""
-    return json.dumps(json.loads(f"[{text}]"), sort_keys=True) if "{" in text else text
+def canonical(pages: Sequence[str]) -> Iterator[str]:
+    """A form of a value's pages in which equal dicts are equal whatever their order, in pieces of a page at most."""
+    has_dicts = any("{" in page for page in pages)
+    start, separator, end = ("[", ", ", "]") if has_dicts else ("", ",\n", "")
+    yield start
+    for number, page in enumerate(pages):
+        yield separator if number else ""
+        yield json.dumps(json.loads(f"[{page}]"), sort_keys=True)[1:-1] if has_dicts else page
+    yield end

@@ -6,23 +6,29 @@ from typing import Any
 
 from ..records import Ref, Refs
 from .frozen import refuse_change
+from .shared import SharedValue
 
 
 class State(Mapping[str, Any]):
     """A read-only mapping that loads each value when it is first used."""
 
-    __slots__ = ("_load", "_loaded", "_refs")
+    __slots__ = ("_load", "_loaded", "_refs", "_shared")
     __setitem__ = __delitem__ = __ior__ = refuse_change
     clear = pop = popitem = setdefault = update = refuse_change
 
-    def __init__(self, refs: Refs, load: Callable[[Ref], Any]) -> None:
+    def __init__(
+        self, refs: Refs, load: Callable[[Ref], SharedValue], shared: dict[str, SharedValue] | None = None
+    ) -> None:
         self._refs = refs
         self._load = load
+        self._shared = {} if shared is None else shared
         self._loaded: dict[str, Any] = {}
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._loaded:
-            self._loaded[key] = self._load(self._refs[key])
+            if key not in self._shared:
+                self._shared[key] = self._load(self._refs[key])
+            self._loaded[key] = self._shared[key].get()
         return self._loaded[key]
 
     def __contains__(self, key: object) -> bool:
@@ -40,6 +46,10 @@ class State(Mapping[str, Any]):
     def copy(self) -> dict[str, Any]:
         return dict(self)
 
+    def __json__(self) -> dict[str, Any]:
+        """kombu's JSON serializer calls this, so the state can be an argument of a task."""
+        return dict(self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         return copy.deepcopy(dict(self), memo)
 
@@ -49,3 +59,8 @@ class State(Mapping[str, Any]):
     def __repr__(self) -> str:
         # Keys only: error trackers record the repr of every local variable.
         return f"<State with keys {list(self._refs)}>"
+
+
+def for_attempt(state: State) -> State:
+    """A step's state for one attempt. It loads nothing twice, and shows nothing that earlier attempts changed."""
+    return State(state._refs, state._load, state._shared)

@@ -20,7 +20,8 @@ from ..errors import Interrupted
 from ..records import Failed, Held, Outcome, Ref, Succeeded
 from ..values import codec
 from ..values.loading import Values
-from ..values.state import State
+from ..values.shared import SharedValue
+from ..values.state import State, for_attempt
 from . import failures, interrupts, sentry
 from .context import Current, StepInfo, running
 from .exceptions import is_a, message_of, original, storable, traceback_of
@@ -66,17 +67,18 @@ class Job:
             self._import(path, lambda: pkgutil.resolve_name(path))  # noqa: B023
             for path in get_backend().settings.middleware
         ]
-        self._packer = station.patiently(lambda: packer_for(station.engine.store))
+        self._packer = station.patiently(lambda: packer_for(station.engine.store, visit.state))
         self._values = Values(station.read, run.family, frozen=True, cache=station.cache)
         self._state = State(visit.state, self._load)
         self.item_text = self._values.item_texts(visit.items)
+        context = cache(lambda: self._load(run.context))
         self._info = StepInfo(
             run_id=run.id,
             workflow=run.name,
             run_created_at=get_backend().as_datetime(run.created_at),
             step=visit.name,
             error=run.journey.cause,
-            context=cache(lambda: self._load(run.context)),
+            context=lambda: context().get(),
             key=visit.branch_key,
         )
         # An atomic handler has a transaction of its own, which must see its errors as it does on a worker.
@@ -101,11 +103,11 @@ class Job:
             problem = f"workers cannot import {path} ({type(error).__name__}: {message_of(error)})"
             raise HandlerMissing(storable(problem, 1000)) from error
 
-    def _load(self, ref: Ref) -> Any:
+    def _load(self, ref: Ref) -> SharedValue:
         if isinstance(ref, str) or not _in_event_loop():
-            return self._values.load(ref)
+            return self._values.shared(ref)
         with ThreadPoolExecutor(1) as thread:  # Django refuses to connect inside an event loop
-            return thread.submit(self._values.load, ref).result()
+            return thread.submit(self._values.shared, ref).result()
 
     def attempt(self, hand: Hand, held: Held, item_text: str) -> Outcome:
         """Call the handler once. Run this in a context of its own."""
@@ -132,7 +134,7 @@ class Job:
 
     def _call(self, index: int, item_text: str, guard: Guard | None = None) -> Succeeded:
         with self._fork_barrier:
-            returned = self._handler(*self._node.arguments(self._state, codec.decode(item_text), index))
+            returned = self._handler(*self._node.arguments(for_attempt(self._state), codec.decode(item_text), index))
         if type(returned) is CoroutineType:  # from behind a synchronous decorator
             if threads.is_green():
                 returned.close()
@@ -157,7 +159,9 @@ class Job:
         try:
             async with asyncio.timeout(limit) as timer:
                 with self._fork_barrier:
-                    returned = self._handler(*self._node.arguments(self._state, codec.decode(item_text), index))
+                    returned = self._handler(
+                        *self._node.arguments(for_attempt(self._state), codec.decode(item_text), index)
+                    )
                     if inspect.isawaitable(returned):
                         returned = await returned
         except TimeoutError as error:

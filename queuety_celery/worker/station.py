@@ -12,7 +12,7 @@ from ..engine.core import Engine
 from ..errors import DatabaseUnavailable
 from ..records import RunStatus, Standing, StepStatus
 from ..store import Reader
-from ..values.loading import Cache
+from ..values.cache import Cache
 from .failure_log import FailureLog
 from .hand import START_WINDOW, Hand
 from .keeper import Keeper, Watchdog
