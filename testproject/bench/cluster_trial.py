@@ -1,10 +1,12 @@
 """Measures one row of the cluster benchmark on a database and workers of its own, and prints the result as JSON."""
 
 import json
+import re
 import statistics
 import sys
 from contextlib import ExitStack
 
+from ..rig import Rig
 from .cluster_rows import CHORD, OURS, PGQUEUER, Row, rows
 from .contenders import Chord, Queuety
 from .database import scratch_database
@@ -24,7 +26,7 @@ def _warm_up(row: Row, contender: object) -> int:
         return row.count
     # A short run overstates the time for each item, so a contender that seems too slow gets a longer one.
     while (duration := row.job(contender, count)) / count * row.count > _MOST_SECONDS:
-        if duration > _LONG_ENOUGH_TO_JUDGE + 2 * row.item_seconds or count == row.count:
+        if duration > _LONG_ENOUGH_TO_JUDGE + 4 * row.item_seconds or count == row.count:
             rounds = int(count / duration * _MOST_SECONDS / row.all_slots)
             return max(rounds, 1) * row.all_slots
         count = min(3 * count, row.count)
@@ -41,6 +43,13 @@ def _take_turns(row: Row, contenders: dict[str, object]) -> dict[str, tuple[int,
     return {name: (counts[name], statistics.median(times[name])) for name in contenders}
 
 
+def _show_complaints(rig: Rig) -> None:
+    """A figure means little if the workers were in trouble, as when the database refused connections."""
+    for process in rig.processes:
+        if lines := re.findall(r"^\[.*: (?:WARNING|ERROR|CRITICAL)/.*", process.log, re.MULTILINE):
+            print(f"A worker logged {len(lines)} warnings or errors. The last: {lines[-1][:300]}", file=sys.stderr)
+
+
 def measure(row: Row, names: list[str]) -> dict[str, object]:
     with ExitStack() as stack:
         stack.enter_context(scratch_database())
@@ -49,6 +58,7 @@ def measure(row: Row, names: list[str]) -> dict[str, object]:
         if distance:
             settings = settings | dict.fromkeys(("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND"), distance.redis_url)
         rig = stack.enter_context(stage(settings, workers=row.workers, slots=row.slots, pool=row.pool))
+        stack.callback(_show_complaints, rig)
         contenders = {OURS: Queuety(**row.options), CHORD: Chord()}
         if PGQUEUER in names:
             from . import pgqueuer_peer  # installed only with the bench extra

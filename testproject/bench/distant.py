@@ -41,23 +41,20 @@ class Distance(NamedTuple):
     added: Added
 
 
-def _median_seconds(action: Callable[[], object]) -> float:
-    times = []
-    for _ in range(_SAMPLES):
-        started = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+def _seconds(action: Callable[..., object], *arguments: object) -> float:
+    started = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - started
 
 
 def _time_query(sql: str) -> float:
     with connection.cursor() as cursor:
-        return _median_seconds(lambda: cursor.execute(sql))
+        return statistics.median(_seconds(cursor.execute, sql) for _ in range(_SAMPLES))
 
 
 def _time_ping(url: str) -> float:
     with redis.Redis.from_url(url) as client:
-        return _median_seconds(client.ping)
+        return statistics.median(_seconds(client.ping) for _ in range(_SAMPLES))
 
 
 def _slow_down_flushes() -> float:
@@ -66,15 +63,22 @@ def _slow_down_flushes() -> float:
     database = connection.ops.quote_name(connection.settings_dict["NAME"])
     with connection.cursor() as cursor:
         cursor.execute("CREATE TABLE bench_flushes ()")
-        before = _time_query(write)
         cursor.execute(f"ALTER DATABASE {database} SET commit_delay = {FLUSH_MICROSECONDS}")
         cursor.execute(f"ALTER DATABASE {database} SET commit_siblings = 0")
     connection.close()
-    return _time_query(write) - before
+    added = []
+    with connection.cursor() as cursor:
+        for _ in range(_SAMPLES):  # in turns, since a disk's own time drifts
+            cursor.execute("SET commit_delay = 0")
+            quick = _seconds(cursor.execute, write)
+            cursor.execute("RESET commit_delay")
+            added.append(_seconds(cursor.execute, write) - quick)
+    return statistics.median(added)
 
 
 @contextmanager
-def _relayed(*addresses: str) -> Iterator[list[int]]:
+def relayed(*addresses: str) -> Iterator[list[int]]:
+    """A loopback port for each HOST:PORT, on which round trips take longer."""
     delay = str(ROUND_TRIP_SECONDS - _RELAY_SECONDS)
     command = [sys.executable, "-I", Path(__file__).with_name("relay.py"), delay, *addresses]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as relay:
@@ -97,7 +101,7 @@ def distant_servers() -> Iterator[Distance]:
     flush = _slow_down_flushes()
     query, ping = _time_query("SELECT 1"), _time_ping(near_redis.geturl())
     addresses = f"{near['HOST']}:{near['PORT'] or 5432}", f"{near_redis.hostname}:{near_redis.port or 6379}"
-    with _relayed(*addresses) as (postgres_port, redis_port):
+    with relayed(*addresses) as (postgres_port, redis_port):
         login, at, _ = near_redis.netloc.rpartition("@")
         redis_url = near_redis._replace(netloc=f"{login}{at}127.0.0.1:{redis_port}").geturl()
         connection.close()

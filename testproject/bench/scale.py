@@ -56,6 +56,7 @@ def _transactions() -> int:
 
 
 def _idle_cost(period: float) -> None:
+    connection.close()  # or the server would add its earlier queries to the statistics during the period
     with stage() as rig:
         time.sleep(3)
         pids = _worker_pids(rig)
