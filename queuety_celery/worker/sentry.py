@@ -1,5 +1,6 @@
 """Reporting to Sentry, in a project that has set up sentry-sdk 2 or 3. This module never imports it first."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -14,6 +15,7 @@ from .exceptions import Description
 REPORTED = "_queuety_reported"
 _OURS = frozenset({"queuety_celery", "django_queuety"})
 _PLUMBING = sys.stdlib_module_names | {"asgiref"}
+_IMPORTED_BY = os.getpid()
 
 # The exceptions that have been sent during this attempt, by the handler or a middleware.
 _sent: ContextVar[list[BaseException] | None] = ContextVar("queuety_sent_to_sentry", default=None)
@@ -29,7 +31,19 @@ def is_active() -> bool:
     if not (hasattr(sdk, "get_client") and sdk.get_client().is_active()):
         return False
     _install(sdk.Scope.get_global_scope())
+    if (pid := os.getpid()) != _IMPORTED_BY:
+        _prime_sender(pid)
     return True
+
+
+@cache
+def _prime_sender(pid: int) -> None:
+    """Once in each forked process, give the SDK's sending queue a job that can wait.
+
+    If the parent has sent anything, as Celery's does when a child dies, the queue still counts the parent's thread as
+    waiting. The first job wakes only that, and stays in the queue until a second comes.
+    """
+    _sdk().flush(timeout=0.001)
 
 
 @cache
