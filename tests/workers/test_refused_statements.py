@@ -68,6 +68,10 @@ def test_atomic_branches_write_once_across_a_spell_on_a_read_only_server(read_on
     assert outputs(run_id) == points() == list(range(10))
 
 
+# It goes on "due to statement timeout", but can say "due to user request" if several statements were sent together.
+TIMED_OUT = "canceling statement"
+
+
 def give_text(state, megabytes, index):
     handlers.follow({})
     # PostgreSQL compresses such text, slowly: about a second for 40 MB.
@@ -85,9 +89,9 @@ def impatient_worker(make_rig):
 def test_an_output_that_can_never_be_stored_in_time_fails_its_run_in_the_words_of_the_database(ledger, atomic):
     flow = workflow("large").for_each("items", give_text, atomic=atomic, max_attempts=1)
     ended = wait_for_end(flow.dispatch({"items": [40]}))
-    assert ended.status == "failed" and "statement timeout" in ended.error
+    assert ended.status == "failed" and TIMED_OUT in ended.error
     (branch,) = workflow_branches(ended.id)
-    assert branch.status == "failed" and "statement timeout" in branch.error_message
+    assert branch.status == "failed" and TIMED_OUT in branch.error_message
     assert outputs(fan_out(range(3))) == [0, 1, 2]
     check_at_rest(ledger)
 
@@ -97,6 +101,6 @@ def test_its_neighbours_in_a_batch_keep_their_results(ledger):
     flow = workflow("large").for_each("items", give_text, mode="all_settled", max_attempts=2, backoff=[0])
     run_id = flow.dispatch({"items": [0] * 50 + [40] + [0] * 10})
     (failure,) = workflow_result(run_id, PATIENCE)["items_results"]["failures"]
-    assert failure["index"] == 50 and "statement timeout" in failure["error_message"]
+    assert failure["index"] == 50 and TIMED_OUT in failure["error_message"]
     assert {count for index, count in ledger.starts().items() if index != 50} == {1}
     check_at_rest(ledger)
