@@ -8,6 +8,7 @@ from django.db import connection, transaction
 
 from queuety_celery import cancel_workflow, workflow, workflow_result, workflow_status
 
+from ..support import handlers
 from ..support.ledger import wait_until
 from ..support.recovery import ENDLESS_LEASE, PATIENCE, check_at_rest, check_unharmed, fan_out
 from ..support.servers import MariaDB, private_database
@@ -21,6 +22,7 @@ def _other_driver(monkeypatch):
 
 
 def name_driver(state):
+    handlers.follow({})
     return {"driver": connection.Database.__name__}
 
 
