@@ -10,7 +10,7 @@ from queuety_celery import cancel_workflow, workflow, workflow_result, workflow_
 
 from ..support import handlers
 from ..support.ledger import wait_until
-from ..support.recovery import ENDLESS_LEASE, PATIENCE, check_at_rest, check_unharmed, fan_out
+from ..support.recovery import ENDLESS_LEASE, PATIENCE, check_at_rest, check_unharmed, fan_out, let_workers_catch_up
 from ..support.servers import MariaDB, private_database
 
 OTHER_DRIVER = {"postgres": "psycopg2", "mariadb": "pymysql"}.get(settings.TEST_DATABASE)
@@ -71,3 +71,14 @@ def test_a_worker_on_pymysql_connects_with_the_ssl_context_in_its_options(make_r
         assert workflow_result(workflow("tls").then(name_driver).dispatch(), PATIENCE) == {"driver": "pymysql"}
         check_unharmed(fan_out(range(20)), ledger, 20)
         check_at_rest(ledger)
+
+
+@pytest.mark.on_databases("mariadb")
+def test_a_gevent_worker_on_pymysql_keeps_each_connection_in_its_own_thread(make_rig, ledger):
+    # PyMySQL uses Python's sockets, and gevent's version of those belongs to the thread that made it.
+    worker = make_rig(QUEUETY=ENDLESS_LEASE).worker(pool="gevent", slots=4)
+    for _ in range(3):
+        check_unharmed(fan_out([{"sleep": 0.05}] * 20), ledger, 20)
+        let_workers_catch_up()
+    assert "Cannot switch to a different thread" not in worker.log
+    check_at_rest(ledger)
