@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from functools import cached_property
+from typing import TypeVar
 
 from django.conf import settings
 from django.db import connections
@@ -11,28 +12,34 @@ from django.utils import timezone
 
 from queuety_celery import threads
 from queuety_celery.errors import PermanentError
-from queuety_celery.records import Event, EventKind
+from queuety_celery.records import Notification, NotificationKind
 from queuety_celery.settings import Settings
 
 from . import signals
-from .connections import close_thread, connection_tidier, contain_errors
+from .connections import CallersConnections, WorkerConnections, as_current_tenant, close_thread
 from .managers import database_alias
 from .models import WorkflowRun
-from .store.stores import Pool, PrivateStore, SharedStore, write_transaction
+from .store.atomic import SqlAtomicWriter
+from .store.pool import Pool
+from .store.stores import AfterCommit, InlineStore, PrivateStore, SharedStore, write_transaction
+
+T = TypeVar("T")
 
 _SIGNALS = {
-    EventKind.COMPLETED: signals.workflow_completed,
-    EventKind.FAILED: signals.workflow_failed,
-    EventKind.CANCELLED: signals.workflow_cancelled,
-    EventKind.BRANCH_FAILED: signals.branch_failed,
+    NotificationKind.COMPLETED: signals.workflow_completed,
+    NotificationKind.FAILED: signals.workflow_failed,
+    NotificationKind.CANCELLED: signals.workflow_cancelled,
+    NotificationKind.BRANCH_FAILED: signals.branch_failed,
 }
 
 
 class DjangoBackend:
+    """Owns the process's stores and its pool of connections."""
+
     def __init__(self) -> None:
         self._pool = Pool()
         self.shared_store = SharedStore()
-        self.atomic_store = SharedStore(commits_at_once=True)
+        self.inline_store = InlineStore()
         self.slot_store = PrivateStore(self._pool, bounded=True)
         self.background_store = PrivateStore(self._pool, bounded=False)
 
@@ -50,25 +57,43 @@ class DjangoBackend:
     def close_thread(self) -> None:
         close_thread()
 
-    def connection_tidier(self) -> Callable[[float, bool], None]:
-        return connection_tidier()
+    def care_for_worker_connections(self) -> WorkerConnections:
+        return WorkerConnections()
 
-    def atomic(self) -> AbstractContextManager[object]:
+    def care_for_callers_connections(self) -> CallersConnections:
+        return CallersConnections()
+
+    def as_current_tenant(self, function: Callable[[], T]) -> Callable[[], T]:
+        return as_current_tenant(function)
+
+    def atomic(self, on_commit: Callable[[], None]) -> AbstractContextManager[object]:
         connection = connections[database_alias()]
         if connection.vendor == "sqlite" and threads.is_green():
             # A greenlet that waits for SQLite's write lock blocks the thread, and so the greenlet that holds the lock.
             raise PermanentError(
                 "A gevent worker cannot run atomic=True handlers on SQLite. Use queue= to send them to another pool."
             )
-        return write_transaction(connection)
+        return write_transaction(connection, on_commit)
 
-    def contain_errors(self) -> AbstractContextManager[object]:
-        return contain_errors(database_alias())
+    def atomic_writer(self, schema: str | None) -> SqlAtomicWriter:
+        return SqlAtomicWriter(schema)
+
+    def act_as_if_committed(self) -> bool:
+        # They stay in the list, spent, because captureOnCommitCallbacks remembers positions in it.
+        waiting = [entry[1] for entry in connections[database_alias()].run_on_commit]
+        ours = [callback for callback in waiting if isinstance(callback, AfterCommit) and not callback.spent]
+        for callback in ours:
+            callback()
+        return bool(ours)
 
     def as_datetime(self, seconds: float) -> datetime:
         moment = datetime.fromtimestamp(seconds, UTC)
         return moment if settings.USE_TZ else timezone.make_naive(moment, timezone.get_default_timezone())
 
-    def notify(self, event: Event) -> None:
-        where = {"step": event.step, "index": event.index} if event.kind is EventKind.BRANCH_FAILED else {}
-        _SIGNALS[event.kind].send_robust(WorkflowRun, run_id=event.run_id, name=event.name, error=event.error, **where)
+    def has_receivers(self, kind: NotificationKind) -> bool:
+        return _SIGNALS[kind].has_listeners(WorkflowRun)
+
+    def notify(self, notification: Notification) -> None:
+        kind, run_id, name, error, step, _, index = notification
+        where = {"step": step, "index": index} if kind is NotificationKind.BRANCH_FAILED else {}
+        _SIGNALS[kind].send_robust(WorkflowRun, run_id=run_id, name=name, error=error, **where)

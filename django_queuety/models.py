@@ -26,6 +26,8 @@ def _run_key(related_name: str, *, null: bool = False, db_index: bool = False) -
 
 
 class WorkflowRun(PrimaryModel):
+    """One execution of a workflow."""
+
     name = models.CharField("workflow", max_length=200)
     status = models.CharField(max_length=10, choices=[(status.value, status.value) for status in RunStatus])
     task_id = models.CharField(max_length=36)
@@ -34,18 +36,18 @@ class WorkflowRun(PrimaryModel):
     path = models.CharField(max_length=100)
     state = models.TextField()
     context = models.TextField()
-    journey = models.TextField()
+    flow = models.TextField()
     error = models.TextField(null=True)
     current_step = models.CharField(max_length=200)
-    visit = models.IntegerField()
-    visits = models.IntegerField()
+    step_number = models.IntegerField()
+    step_count = models.IntegerField()
     transitions = models.IntegerField()
-    fan_out_visit = models.IntegerField(null=True)
+    fan_out_number = models.IntegerField(null=True)
     fingerprint = models.CharField(max_length=80)
     idempotency = models.CharField(max_length=40, null=True)
     root = _run_key("descendants", null=True, db_index=True)
     parent = _run_key("children", null=True)
-    parent_visit = models.IntegerField(null=True)
+    parent_step = models.IntegerField(null=True)
     parent_index = models.IntegerField(null=True)
     source = _run_key("reruns", null=True)
     created_at = InstantField()
@@ -55,6 +57,8 @@ class WorkflowRun(PrimaryModel):
     route = models.CharField(max_length=204, null=True)
     stale_at = InstantField(null=True)
     report_due = models.BigIntegerField(null=True, db_index=True)
+    problem = models.TextField(null=True)
+    problem_since = InstantField(null=True)
     pruned = models.BooleanField()
 
     class Meta:
@@ -76,7 +80,7 @@ class WorkflowRun(PrimaryModel):
 
 
 class StepRun(PrimaryModel):
-    """One visit to a step."""
+    """One pass through a step."""
 
     run = _run_key("steps")
     number = models.IntegerField()
@@ -94,19 +98,26 @@ class StepRun(PrimaryModel):
     opened = models.BooleanField()
     undo_before = models.IntegerField(null=True)
     total = models.IntegerField()
+    original_total = models.IntegerField(null=True)
     cursor = models.IntegerField()
     end = models.IntegerField()
     succeeded = models.IntegerField()
     failed = models.IntegerField()
     queued = models.IntegerField()
-    places = models.IntegerField()
+    in_flight = models.IntegerField()
     winner = models.IntegerField(null=True)
     next_due = InstantField(null=True)
     wake_at = InstantField(null=True)
     quiet_until = InstantField(null=True)
+    rate_queue = models.CharField(max_length=40, null=True)
     missing_since = InstantField(null=True)
     reviving = models.BooleanField()
-    messages = models.TextField()
+    range_size = models.IntegerField(null=True)
+    oldest_range = models.BigIntegerField()
+    next_range = models.BigIntegerField()
+    take_from = models.BigIntegerField(null=True)
+    refill_at = models.BigIntegerField(null=True)
+    group_id = models.CharField(max_length=32)
     resends = models.IntegerField()
     started_at = InstantField()
     finished_at = InstantField(null=True)
@@ -115,6 +126,7 @@ class StepRun(PrimaryModel):
         db_table = "queuety_step"
         default_permissions = ()
         constraints = [models.UniqueConstraint(fields=["run", "number"], name="queuety_step_number")]
+        indexes = [models.Index(fields=["rate_queue", "quiet_until"], name="queuety_step_rate_queue")]
 
     def __str__(self) -> str:
         return self.name
@@ -129,8 +141,8 @@ class Branch(PrimaryModel):
     status = models.CharField(max_length=10, choices=[(status.value, status.value) for status in BranchStatus])
     attempts = models.IntegerField()
     deferrals = models.IntegerField()
-    alone = models.BooleanField()
-    due_at = InstantField()  # 0 unless it waits out a backoff
+    isolated = models.BooleanField()
+    due_at = InstantField()  # 0 unless it is pending
     task_id = models.CharField(max_length=255, null=True)
     child = _run_key("+", null=True)
     output = models.TextField(null=True)
@@ -187,48 +199,96 @@ class Value(PrimaryModel):
         return self.digest
 
 
-class Claim(PrimaryModel):
-    token = models.CharField(max_length=32)
-    run = _run_key("claims", db_index=True)
-    visit = models.IntegerField()
-    held = models.TextField()
-    places = models.IntegerField()
-    task_id = models.CharField(max_length=255)
-    holder = models.CharField(max_length=255)
-    expires_at = InstantField()
+class Range(PrimaryModel):
+    """Branches that wait for a slot, are leased to one, or have been reported and wait to be counted."""
+
+    pk = models.CompositePrimaryKey("run", "step_number", "number")
+    run = _run_key("ranges")
+    step_number = models.IntegerField()
+    number = models.BigIntegerField()
+    state = models.CharField(max_length=10)
+    route = models.CharField(max_length=204)
+    first = models.IntegerField()
+    size = models.IntegerField()
+    listed = models.TextField(null=True)
+    token = models.CharField(max_length=32, null=True)
+    task_id = models.CharField(max_length=255, null=True)
+    holder = models.CharField(max_length=255, null=True)
+    expires_at = InstantField(null=True)
     overdue = models.BooleanField()
+    succeeded = models.IntegerField()
+    report = models.TextField(null=True)
 
     class Meta:
-        db_table = "queuety_claim"
+        db_table = "queuety_range"
         default_permissions = ()
-        constraints = [models.UniqueConstraint(fields=["token"], name="queuety_claim_token")]
+        indexes = [
+            models.Index(fields=["run", "step_number", "state", "number"], name="queuety_range_state"),
+            models.Index(fields=["expires_at"], name="queuety_range_expiry"),
+        ]
 
     def __str__(self) -> str:
-        return f"Claim of {self.holder}"
+        return f"Range {self.number} of run #{self.run_id}"
 
 
-class Letter(PrimaryModel):
-    run = _run_key("letters", db_index=True)
+class Winner(PrimaryModel):
+    """A place in a race with `atomic=True`, taken in the transaction of the handler that wins it."""
+
+    run = _run_key("+")
+    step_number = models.IntegerField()
+    place = models.IntegerField()
+
+    class Meta:
+        db_table = "queuety_winner"
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["run", "step_number", "place"], name="queuety_winner_place")]
+
+    def __str__(self) -> str:
+        return f"Place {self.place}"
+
+
+class RunEvent(PrimaryModel):
+    """Something that `sender` has told `run`, which has yet to read it."""
+
+    run = _run_key("events", db_index=True)
     sender = _run_key("+", db_index=True)
-    notice = models.CharField(max_length=10)
+    kind = models.CharField(max_length=10)
+    time = InstantField(null=True)
 
     class Meta:
-        db_table = "queuety_letter"
+        db_table = "queuety_run_event"
         default_permissions = ()
 
     def __str__(self) -> str:
-        return self.notice
+        return self.kind
 
 
-class Budget(PrimaryModel):
+class RateLimit(PrimaryModel):
+    """What one `rate_key`, or one step run's `rate_limit`, has allowed so far."""
+
     key = models.CharField(max_length=40)
-    next_start = InstantField()
-    next_turn = InstantField()
+    last_start = InstantField()
+    held_until = InstantField()
 
     class Meta:
-        db_table = "queuety_budget"
+        db_table = "queuety_rate_limit"
         default_permissions = ()
-        constraints = [models.UniqueConstraint(fields=["key"], name="queuety_budget_key")]
+        constraints = [models.UniqueConstraint(fields=["key"], name="queuety_rate_limit_key")]
 
     def __str__(self) -> str:
         return self.key
+
+
+class NamedLock(PrimaryModel):
+    """A row to lock for something that has no row of its own, with the time at which it was last done."""
+
+    name = models.CharField(max_length=40)
+    stamp = InstantField()
+
+    class Meta:
+        db_table = "queuety_named_lock"
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["name"], name="queuety_named_lock_name")]
+
+    def __str__(self) -> str:
+        return self.name

@@ -16,25 +16,26 @@ from django.db.models.functions import Coalesce
 
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import RunNotFound, UsageError
-from queuety_celery.records import FINISHED, Notice, RunStatus
+from queuety_celery.records import FINISHED, RunEventKind, RunStatus
 from queuety_celery.status import checked_id
 
 from .managers import database_alias
-from .models import Branch, Budget, Claim, FailedAttempt, Letter, StepRun, Value, WorkflowRun
-from .store.session import translated_errors
+from .models import Branch, FailedAttempt, NamedLock, Range, RateLimit, RunEvent, StepRun, Value, Winner, WorkflowRun
+from .store.errors import translated_errors
 from .store.stores import write_transaction
 
 _RUNS_PER_CHUNK = 400
 # A value's row is a page of a quarter of a megabyte.
 _ROWS_PER_CHUNK: dict[type[models.Model], int] = {
-    Letter: 5000,
+    RunEvent: 5000,
+    Winner: 5000,
     Branch: 5000,
     FailedAttempt: 2000,
     StepRun: 2000,
     Value: 500,
 }
-# Far more than clocks differ. A budget whose times have passed is the same as none.
-_BUDGET_IDLE_SECONDS = 24 * 3600
+# Far more than clocks differ. A rate limit or a lock whose times have passed is the same as none.
+_IDLE_SECONDS = 24 * 3600
 _MAX_DAYS = 1_000_000
 
 _UNFINISHED = ~Q(status__in=sorted(FINISHED))
@@ -100,8 +101,9 @@ def prune(older_than_days: float, *, include_failed: bool = False, dry_run: bool
             result.spared += len(obstacles)
             result.runs += sum(runs.count() for runs in _members(doomed)) if dry_run else _erase(doomed)
         if not dry_run:
-            idle = now - _BUDGET_IDLE_SECONDS
-            _delete_in_chunks(_rows(Budget).filter(next_start__lt=idle, next_turn__lt=idle), _RUNS_PER_CHUNK)
+            idle = now - _IDLE_SECONDS
+            _delete_in_chunks(_rows(RateLimit).filter(last_start__lt=idle, held_until__lt=idle), _RUNS_PER_CHUNK)
+            _delete_in_chunks(_rows(NamedLock).filter(stamp__lt=idle), _RUNS_PER_CHUNK)
     return result
 
 
@@ -114,7 +116,7 @@ def _retire(roots: Collection[int], spare: _Spare) -> dict[int, str]:
         with write_transaction(connections[alias]):
             for runs in _members(doomed):
                 runs.update(pruned=True, idempotency=None, due_at=None, route=None, report_due=None)
-            # That waited for any turn in progress and holds every lock, so this look is final.
+            # That waited for any transaction in progress and holds every lock, so this look is final.
             late = _obstacles(doomed, [*spare, (Q(pruned=False), "has just begun")])
             if not late:
                 break
@@ -128,10 +130,10 @@ def _unmarked(roots: Collection[int]) -> list[int]:
 
 
 def _obstacles(roots: Collection[int], spare: _Spare) -> dict[int, str]:
-    orders = _rows(Letter).exclude(notice=Notice.FINISHED)
+    orders = _rows(RunEvent).exclude(kind__in=[RunEventKind.FINISHED, RunEventKind.EARLIER_TURN])
     conditions = [
         (_UNFINISHED, "has not finished"),
-        (_pointed_at_by(_rows(Claim), "run"), "still has branches running"),
+        (_pointed_at_by(_rows(Range), "run"), "still has branches running"),
         (_pointed_at_by(orders, "run"), "has yet to act on an order from its parent"),
         *_protections(),
         *spare,

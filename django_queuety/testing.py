@@ -5,14 +5,10 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from django.db import connections
-
+from queuety_celery.backend import get_backend
 from queuety_celery.errors import UsageError
-from queuety_celery.worker.context import Current, StepInfo, running
+from queuety_celery.worker.current import Current, StepInfo, running
 from queuety_celery.worker.inline import Inline
-
-from .managers import database_alias
-from .store.stores import AfterCommit
 
 
 def drain(advance: timedelta | None = None) -> None:
@@ -25,22 +21,12 @@ def drain(advance: timedelta | None = None) -> None:
         raise UsageError(f"advance must be a timedelta that is not negative, not {advance!r}.")
     inline = Inline(raises_assertions=True)
     with inline.activated():
-        _act_as_if_committed()
+        get_backend().act_as_if_committed()
         if advance:
             inline.pass_time(advance.total_seconds())
         inline.work_on_everything(skip_waits=True)
-        while _act_as_if_committed():
+        while get_backend().act_as_if_committed():
             inline.work_on_everything(skip_waits=True)
-
-
-def _act_as_if_committed() -> bool:
-    """Carry out the effects, such as signals, of calls that were made inside the test's transaction."""
-    # They stay in the list, spent, because captureOnCommitCallbacks remembers positions in it.
-    waiting = [entry[1] for entry in connections[database_alias()].run_on_commit]
-    ours = [callback for callback in waiting if isinstance(callback, AfterCommit) and not callback.spent]
-    for callback in ours:
-        callback()
-    return bool(ours)
 
 
 @contextmanager

@@ -30,7 +30,9 @@ from .errors import (
     RetryAfter,
     RunNotFound,
     SetupError,
+    StatementFailed,
     UnknownWorkflow,
+    UnreadableRun,
     UnstorableValue,
     UsageError,
     WaitOver,
@@ -39,7 +41,7 @@ from .errors import (
 )
 from .records import BranchStatus, RunStatus
 from .status import BranchInfo, Progress, WorkflowStatus, workflow_branches, workflow_result, workflow_status
-from .worker.context import Current, current
+from .worker.current import Current, current
 
 __all__ = [
     "END",
@@ -66,9 +68,11 @@ __all__ = [
     "RunNotFound",
     "RunStatus",
     "SetupError",
+    "StatementFailed",
     "Step",
     "StepOptions",
     "UnknownWorkflow",
+    "UnreadableRun",
     "UnstorableValue",
     "UsageError",
     "WaitOver",

@@ -2,27 +2,27 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 from uuid import UUID
 
-from .backend import get_backend, packer_for
+from .backend import packer_for
 from .definition import registry
 from .definition.workflow import Definition
 from .engine import control, waits
-from .engine.core import Engine
-from .engine.dispatch import Overlap, Request, dispatch, rerun_failures
+from .engine.abandoning import cancel_unreadable
+from .engine.dispatch import Overlap, Request, dispatch, dispatch_rerun
 from .engine.sweep import Sweeper, Swept
-from .errors import UsageError
+from .errors import DatabaseUnavailable, UnreadableRun, UsageError
 from .status import checked_id
+from .transport import messages
 from .transport.broker import Broker, celery_app
 from .transport.results import report_outcomes
-from .worker import inline
+from .worker.caller import caller_engine
 
 logger = logging.getLogger("queuety")
 
-
-def _engine() -> Engine:
-    return Engine(get_backend().shared_store, inline.deliver)
+SWEEP_LIMIT = 500
 
 
 def _mapping(value: object, name: str) -> Mapping[str, Any]:
@@ -48,7 +48,7 @@ def dispatch_definition(
         idempotency_key=None if idempotency_key is None else str(idempotency_key),
         skip_overlap=skip_overlap,
     )
-    return dispatch(_engine(), request)
+    return dispatch(caller_engine(), request)
 
 
 def start_workflow(
@@ -72,38 +72,53 @@ def start_workflow(
 
 def retry_workflow(run_id: int) -> None:
     """Resume a failed run at its failed step, with fresh attempts for the branches that have not succeeded."""
-    _engine().turn(checked_id(run_id), control.retry)
+    caller_engine().steer(checked_id(run_id), control.retry)
 
 
 def retry_failed(run_id: int, step: str | None = None) -> int:
     """Start a linked run over the items that failed in a completed run, and return its id."""
-    return _engine().turn(checked_id(run_id), lambda turn: rerun_failures(turn, step))
+    return caller_engine().steer(checked_id(run_id), lambda txn: dispatch_rerun(txn, step))
 
 
 def cancel_workflow(run_id: int) -> bool:
-    return _engine().turn(checked_id(run_id), control.cancel)
+    engine, run_id = caller_engine(), checked_id(run_id)
+    try:
+        return engine.steer(run_id, control.cancel)
+    except UnreadableRun as problem:
+        return engine.transact(partial(cancel_unreadable, run_id=run_id, problem=problem))
 
 
 def pause_workflow(run_id: int) -> bool:
-    return _engine().turn(checked_id(run_id), control.pause)
+    return caller_engine().steer(checked_id(run_id), control.pause)
 
 
 def resume_workflow(run_id: int) -> bool:
-    return _engine().turn(checked_id(run_id), control.resume)
+    return caller_engine().steer(checked_id(run_id), control.resume)
 
 
 def signal_workflow(run_id: int, signal: str, payload: Any = None, *, token: str | None = None) -> bool:
     """Whether the signal ended a wait or was kept for the first one. False means that it came too late."""
-    engine = _engine()
+    engine = caller_engine()
     ref, pages = packer_for(engine.store).value(payload, "payload")
-    return engine.turn(checked_id(run_id), lambda turn: waits.deliver_signal(turn, signal, ref, pages, token))
+    return engine.steer(checked_id(run_id), lambda txn: waits.deliver_signal(txn, signal, ref, pages, token))
 
 
 def sweep() -> Swept:
     """Do once what every worker does each `SWEEP_SECONDS`."""
-    engine, app = _engine(), celery_app()
+    engine, app = caller_engine(), celery_app()
+    sweeper, swept = Sweeper(engine, SWEEP_LIMIT), Swept()
+    sweeper.sweep_ranges(swept)
+    sweeper.sweep_runs(swept, newest=False)
+    routes, cutoff = sweeper.stale_routes()
     with Broker(app) as broker:
-        swept = Sweeper(engine, broker).sweep()
+        for route in routes:
+            try:
+                if sweeper.check_route(route, cutoff, swept, is_empty=broker.depth(route) == 0):
+                    broker.send_tasks([messages.probe(route, cutoff)])
+            except DatabaseUnavailable:
+                raise
+            except Exception as error:
+                logger.warning("Could not check a queue (%r). Waiting runs will be announced later.", error)
     while report_outcomes(app, engine.store):
         pass
     return swept

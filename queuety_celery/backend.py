@@ -3,16 +3,30 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import datetime
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from .errors import SetupError
-from .records import Event, Refs
+from .records import Notification, NotificationKind, Refs
 from .settings import Settings
-from .store import Store
+from .store import AtomicWriter, Store
 from .values.packing import Packer
+
+T = TypeVar("T")
+
+
+class ConnectionCare(Protocol):
+    """Keeps what one attempt does to the handlers' database connections away from the next."""
+
+    @property
+    def savepoint(self) -> Callable[[], AbstractContextManager[object]] | None:
+        """What to put around each attempt, if a database error could break a transaction outside it."""
+
+    def after_attempt(self, was_stopped: bool) -> None: ...
 
 
 class Backend(Protocol):
+    """The framework that stores runs and owns the handlers' connections."""
+
     @property
     def settings(self) -> Settings: ...
 
@@ -21,8 +35,8 @@ class Backend(Protocol):
         """Uses the calling thread's own connection, and so joins its transaction."""
 
     @property
-    def atomic_store(self) -> Store:
-        """Like `shared_store`, for the last statements of an `atomic=True` handler's transaction."""
+    def inline_store(self) -> Store:
+        """Like `shared_store`, but it does not wait for that transaction to commit."""
 
     @property
     def slot_store(self) -> Store:
@@ -38,19 +52,23 @@ class Backend(Protocol):
     def close_thread(self) -> None:
         """Close the connections that users' code has opened in this thread."""
 
-    def connection_tidier(self) -> Callable[[float, bool], None]:
-        """A function to call after each attempt in this thread, with its duration and whether it was stopped."""
+    def care_for_worker_connections(self) -> AbstractContextManager[ConnectionCare]: ...
+    def care_for_callers_connections(self) -> AbstractContextManager[ConnectionCare]: ...
+    def as_current_tenant(self, function: Callable[[], T]) -> Callable[[], T]:
+        """For another thread to call with its connections in the schemas that this context has chosen."""
 
-    def atomic(self) -> AbstractContextManager[object]:
-        """A transaction on the shared store's connection."""
+    def atomic(self, on_commit: Callable[[], None]) -> AbstractContextManager[object]:
+        """A transaction on the handlers' connection. `on_commit` is called before the handler's own callbacks."""
 
-    def contain_errors(self) -> AbstractContextManager[object]:
-        """Keeps a handler's database error from breaking a transaction around it, such as a test's."""
+    def atomic_writer(self, schema: str | None) -> AtomicWriter: ...
+    def act_as_if_committed(self) -> bool:
+        """Carry out the effects of the calls that were made in this thread's transaction; False if there are none."""
 
     def as_datetime(self, seconds: float) -> datetime:
         """In the form that the project's own queries take."""
 
-    def notify(self, event: Event) -> None: ...
+    def has_receivers(self, kind: NotificationKind) -> bool: ...
+    def notify(self, notification: Notification) -> None: ...
 
 
 _backend: Backend | None = None

@@ -27,9 +27,9 @@ from .definition.steps import (
     Child,
     Delay,
     ForEach,
-    Node,
     Parallel,
     Reduce,
+    StepSpec,
     Then,
     Wait,
     WaitForSignal,
@@ -113,11 +113,11 @@ class Workflow:
         result_key = _state_key(f"{items_key}_results" if result_key is None else result_key, "result_key")
         rule = _rule(mode, quorum, max_failures, max_failure_percent)
         extended, work, default_name = self._work(handler, "handle_item", given)
-        nodes: list[Node] = [ForEach(name="", works=(work,), rule=rule, items_key=items_key, result_key=result_key)]
+        specs: list[StepSpec] = [ForEach(name="", works=(work,), rule=rule, items_key=items_key, result_key=result_key)]
         if reducer is not None:
             shared = {key: value for key, value in given.items() if key in _REDUCER_OPTIONS}
-            nodes.append(Reduce(name="", works=(self._call(reducer, "reduce", shared),), result_key=result_key))
-        return extended._add(name, default_name, *nodes)
+            specs.append(Reduce(name="", works=(self._call(reducer, "reduce", shared),), result_key=result_key))
+        return extended._add(name, default_name, *specs)
 
     def delay(
         self, seconds: float = 0, minutes: float = 0, hours: float = 0, days: float = 0, name: str | None = None
@@ -204,7 +204,7 @@ class Workflow:
     def _with(self, **changes: Any) -> "Workflow":
         return replace(self, _definition=replace(self._definition, **changes))
 
-    def _add(self, name: str | None, default: str, *nodes: Node) -> "Workflow":
+    def _add(self, name: str | None, default: str, *specs: StepSpec) -> "Workflow":
         taken = self._definition.positions
         if name is None:
             stem = name = default[: MAX_NAME_LENGTH - 10]
@@ -214,9 +214,9 @@ class Workflow:
                 name = f"{stem}_{number}"
         elif _name(name, "A step's name") in taken or name == END:
             raise DefinitionError(f"The step name {name!r} is taken in workflow {self.name!r}. Pass another name=.")
-        return self._with(steps=(*self._definition.steps, *(replace(node, name=name) for node in nodes)))
+        return self._with(steps=(*self._definition.steps, *(replace(spec, name=name) for spec in specs)))
 
-    def _hook(self, handler: StepLike, given: Mapping[str, Any], where: str) -> Node:
+    def _hook(self, handler: StepLike, given: Mapping[str, Any], where: str) -> StepSpec:
         call = self._call(handler, "handle", checked(given, where))
         return Then(name=call.handler.name, works=(call,))
 

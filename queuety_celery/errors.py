@@ -82,6 +82,18 @@ class DatabaseUnavailable(QueuetyError):
     """The database could not do this now; the same call may work later."""
 
 
+class StatementFailed(QueuetyError):
+    """The database was reached and refused a statement, as at its `statement_timeout` or with a full disk."""
+
+
+class UnreadableRun(QueuetyError):
+    """What is stored of a run is damaged, or was written by a newer version."""
+
+    def __init__(self, message: str, needs_newer_code: bool = False) -> None:
+        super().__init__(message)
+        self.needs_newer_code = needs_newer_code  # to be cancelled properly
+
+
 class PermanentError(QueuetyError):
     """Raise from a handler to fail its branch without using the remaining attempts."""
 

@@ -2,7 +2,7 @@
 
 import heapq
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -13,15 +13,17 @@ from typing import Any
 from .backend import get_backend
 from .definition.steps import Call, Reduce, Wait
 from .definition.stored import definition_of
-from .errors import ResultTimeout, RunNotFound, UsageError, WorkflowCancelled, WorkflowFailed
-from .records import BranchRow, BranchStatus, Run, RunStatus, StepStatus, Visit
+from .errors import ResultTimeout, RunNotFound, UnreadableRun, UsageError, WorkflowCancelled, WorkflowFailed
+from .records import BranchRow, BranchStatus, Run, RunStatus, StepId, StepRun, StepStatus
 from .store import Reader
 from .transport.broker import celery_app
 from .transport.routing import BRANCH_TASK, queue_name
 from .values import codec
 from .values.loading import Values
 from .values.state import State
+from .worker.current import running
 
+_LONG_WAIT_SECONDS = 1
 _BYTES_PER_READ = 4 * 1024 * 1024
 
 
@@ -61,10 +63,10 @@ class Progress:
         return self.succeeded + self.failed + self.superseded
 
     @classmethod
-    def of(cls, visit: Visit) -> "Progress":
-        superseded = visit.unfinished if visit.status is StepStatus.SUCCEEDED else 0
+    def of(cls, step: StepRun) -> "Progress":
+        superseded = step.unfinished if step.status is StepStatus.SUCCEEDED else 0
         return cls(
-            step=visit.name, total=visit.total, succeeded=visit.succeeded, failed=visit.failed, superseded=superseded
+            step=step.name, total=step.total, succeeded=step.succeeded, failed=step.failed, superseded=superseded
         )
 
 
@@ -94,28 +96,33 @@ class WorkflowStatus:
         return State(self._run.state, values_of(self._run, frozen=True).shared)
 
 
-def unclaimed_queue(route: str | None, places: int) -> str | None:
-    if not route or places:
+def unclaimed_queue(route: str | None, step: StepRun) -> str | None:
+    """`step` is the run's current one, as `live_steps` gives it."""
+    if not route or step.in_flight:
         return None
     return queue_name(celery_app(), route) or f"(whichever {BRANCH_TASK} is routed to)"
 
 
-def _notice(run: Run, visit: Visit, reader: Reader) -> str | None:
-    if run.status is not RunStatus.RUNNING or visit.status is not StepStatus.OPEN:
+def _notice(run: Run, step: StepRun, reader: Reader) -> str | None:
+    if run.problem and not run.status.finished:
+        return f"Workers cannot go on with this run. {run.problem}"
+    if run.status is not RunStatus.RUNNING or step.status is not StepStatus.OPEN:
         return None
-    if visit.missing_since is not None:
-        works = definition_of(run, reader).node(visit.track, visit.position).works
+    if step.missing_since is not None:
+        works = definition_of(run, reader).spec(step.track, step.position).works
         paths = " or ".join(work.handler.dotted_path for work in works if isinstance(work, Call))
         return f"Workers cannot import {paths}. Restart them with the code that has it; their logs say more."
-    if queue := unclaimed_queue(run.route, visit.places):
+    if queue := unclaimed_queue(run.route, step):
         return (
-            f"No worker has picked up step {visit.name!r} yet. It waits on the queue {queue!r}: "
+            f"No worker has picked up step {step.name!r} yet. It waits on the queue {queue!r}: "
             "check that a worker is running and consumes that queue."
         )
-    for row in reader.due_branches(visit, None, 1) if visit.next_due and not visit.places else ():
+    if step.quiet_until and not step.in_flight and step.quiet_until > reader.now() + _LONG_WAIT_SECONDS:
+        return f"Step {step.name!r} waits for its rate limit until {moment(step.quiet_until):%H:%M:%S} UTC."
+    for row in reader.due_branches(step, None, 1) if step.next_due and not step.in_flight else ():
         if row.error_type:
             return (
-                f"Step {visit.name!r} will try again at {moment(row.due_at):%H:%M:%S} UTC. "
+                f"Step {step.name!r} will try again at {moment(row.due_at):%H:%M:%S} UTC. "
                 f"An attempt failed with {row.error_type}: {row.error_message}"
             )
     return None
@@ -124,20 +131,21 @@ def _notice(run: Run, visit: Visit, reader: Reader) -> str | None:
 def workflow_status(run_id: int) -> WorkflowStatus:
     run = load_run(run_id)
 
-    def read(reader: Reader) -> tuple[Visit, Visit | None, Wait | None, str | None]:
-        visit = reader.visit(run.id, run.visit)
-        if visit is None:
+    def read(reader: Reader) -> tuple[StepRun, StepRun | None, Wait | None, str | None]:
+        current, latest_fan_out = StepId(run.id, run.step_number), StepId(run.id, run.fan_out_number or 0)
+        steps = reader.live_steps({current, latest_fan_out})
+        if (step := steps.get(current)) is None:
             raise RunNotFound(run.id)
-        fan_out: Visit | None = visit
-        if run.fan_out_visit != run.visit:
-            fan_out = reader.visit(run.id, run.fan_out_visit) if run.fan_out_visit else None
-        wait = None
-        if run.status in (RunStatus.WAITING, RunStatus.PAUSED) and visit.status is StepStatus.OPEN and visit.unfinished:
-            work = definition_of(run, reader).node(visit.track, visit.position).work(0)
-            wait = work if isinstance(work, Wait) else None
-        return visit, fan_out, wait, _notice(run, visit, reader)
+        fan_out, wait = steps.get(latest_fan_out), None
+        try:
+            if not run.status.finished:
+                work = definition_of(run, reader).spec(step.track, step.position).work(0)
+                wait = work if isinstance(work, Wait) and step.status is StepStatus.OPEN and step.unfinished else None
+            return step, fan_out, wait, _notice(run, step, reader)
+        except UnreadableRun as problem:
+            return step, fan_out, None, f"This process cannot read the run. {problem}"
 
-    visit, fan_out, wait, notice = get_backend().shared_store.read(read)
+    step, fan_out, wait, notice = get_backend().shared_store.read(read)
     return WorkflowStatus(
         id=run.id,
         name=run.name,
@@ -150,11 +158,11 @@ def workflow_status(run_id: int) -> WorkflowStatus:
         finished_at=moment(run.finished_at),
         parent_id=run.parent_id,
         source_id=run.source_id,
-        ending=None if run.status.finished else run.journey.ending,
+        ending=None if run.status.finished else run.flow.ending,
         waiting_for=wait.signal if wait else None,
-        wait_token=visit.key if wait and wait.signal else None,
-        wakes_at=moment(visit.wake_at) if wait else None,
-        unclaimed_queue=unclaimed_queue(run.route, visit.places),
+        wait_token=step.key if wait and wait.signal else None,
+        wakes_at=moment(step.wake_at) if wait else None,
+        unclaimed_queue=unclaimed_queue(run.route, step),
         notice=notice,
         _run=run,
     )
@@ -164,6 +172,11 @@ def workflow_result(run_id: int, timeout: float | None = None) -> dict[str, Any]
     """Wait for the run to finish, and return its final state."""
     started = time.monotonic()
     while not (run := load_run(run_id)).status.finished:
+        if running.get(None) is not None:
+            raise UsageError(
+                f"Run {run.id} has not finished, and a handler that waits for it holds a slot which it may need. "
+                "Make it a child workflow, with then(child) or for_each(items_key, child)."
+            )
         if get_backend().shared_store.in_transaction():
             raise UsageError(
                 f"Run {run.id} has not finished, and waiting inside a transaction could last for ever. "
@@ -200,22 +213,22 @@ class BranchInfo:
 def workflow_branches(
     run_id: int, step: str | None = None, status: BranchStatus | str | None = None
 ) -> Iterator[BranchInfo]:
-    """The branches of the run's latest fan-out, or of the latest visit to `step`, by index."""
+    """The branches of the run's latest fan-out, or of the latest pass through `step`, by index."""
     run = load_run(run_id)
     store = get_backend().shared_store
     if status is not None and status not in list(BranchStatus):
         raise UsageError(f"A branch's status is one of {', '.join(BranchStatus)}; not {status!r}.")
     if step is None:
-        visit = store.read(lambda reader: reader.visit(run.id, run.fan_out_visit or 0))
+        found = store.read(lambda reader: reader.step(run.id, run.fan_out_number or 0))
     else:
-        visits = store.read(lambda reader: reader.visits(run.id, step))
-        visit = next((visit for visit in visits if visit.kind != Reduce.kind), None)
-        if visit is None and step not in (names := store.read(lambda reader: definition_of(run, reader)).positions):
+        passes = store.read(lambda reader: reader.steps(run.id, step))
+        found = next((one for one in passes if one.kind != Reduce.kind), None)
+        if found is None and step not in (names := store.read(lambda reader: definition_of(run, reader)).positions):
             raise UsageError(f"Run {run.id} has no step named {step!r}. Its steps are: {', '.join(names)}.")
-    if visit is None:
+    if found is None:
         return iter(())
     values = values_of(run, frozen=False)
-    item_text = values.item_texts(visit.items)
+    item_text = values.item_texts(found.items)
     return (
         BranchInfo(
             index=row.index,
@@ -230,13 +243,13 @@ def workflow_branches(
             child_id=row.child_id,
             branch_id=row.id,
         )
-        for row in branch_rows(visit, None if status is None else BranchStatus(status))
+        for row in branch_rows(found, None if status is None else BranchStatus(status))
     )
 
 
-def _stored_rows(visit: Visit, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
+def _stored_rows(step: StepRun, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
     limit = 1  # outputs may be huge
-    while rows := get_backend().shared_store.read(methodcaller("branches", visit, status, start, limit)):
+    while rows := get_backend().shared_store.read(methodcaller("branches", step, status, start, limit)):
         yield from rows
         if len(rows) < limit:
             return
@@ -245,35 +258,46 @@ def _stored_rows(visit: Visit, status: BranchStatus | None, start: int) -> Itera
 
 
 def branch_rows(
-    visit: Visit,
+    step: StepRun,
     status: BranchStatus | None = None,
     start: int = 0,
-    stored_rows: Callable[[Visit, BranchStatus | None, int], Iterator[BranchRow]] = _stored_rows,
+    stored_rows: Callable[[StepRun, BranchStatus | None, int], Iterator[BranchRow]] = _stored_rows,
 ) -> Iterator[BranchRow]:
-    """Every branch of the visit from index `start`: stored, in a slot's hands, or not yet taken."""
+    """Every branch of the step run from index `start`: stored, in a slot's hands, or not yet taken."""
     store = get_backend().shared_store
-    decided = visit.status is StepStatus.SUCCEEDED
+    decided = step.status is StepStatus.SUCCEEDED
     unfinished = (BranchStatus.PENDING, BranchStatus.RUNNING)
 
     def shown(stored: BranchStatus) -> BranchStatus:
         return BranchStatus.SUPERSEDED if decided and stored in unfinished else stored
 
-    sources: list[Iterator[BranchRow]] = []
-    if status in (None, shown(BranchStatus.RUNNING)) and visit.places:
-        # Claims are read before rows, so a branch that ends in between is seen twice rather than never.
-        held = (
-            BranchRow(index=held.branch, status=BranchStatus.RUNNING, attempts=held.attempt, task_id=claim.task_id)
-            for claim in store.read(lambda reader: reader.claims_on(visit))
-            for held in claim.held
-            if held.branch >= start
-        )
-        sources.append(iter(sorted(held, key=attrgetter("index"))))
-    if status in (None, shown(BranchStatus.PENDING)):
-        untaken = range(max(visit.cursor, start), visit.end)
-        sources.append(BranchRow(index=index, status=BranchStatus.PENDING) for index in untaken)
-    stored = [None] if status is None else [kind for kind in BranchStatus if shown(kind) is status]
-    sources = [stored_rows(visit, kind, start) for kind in stored] + sources
+    # Ranges are read before rows, so a branch that ends in between is seen twice rather than never.
+    in_ranges = store.read(lambda reader: reader.ranges(step)) if step.oldest_range < step.next_range else []
+    held = {
+        attempt.branch: (attempt.number, one.task_id)
+        for one in in_ranges
+        if not one.is_free
+        for attempt in one.attempts
+    }
+
+    def as_it_is(row: BranchRow) -> BranchRow:
+        if row.status is BranchStatus.PENDING and row.index in held:
+            row.status, (row.attempts, row.task_id) = BranchStatus.RUNNING, held[row.index]
+        row.status, row.due_at = shown(row.status), max(row.due_at, 0)
+        return row
+
+    stored: list[BranchStatus | None] = [None]
+    sources: list[Iterable[BranchRow]] = []
+    if status is not None:
+        stored = [kind for kind in BranchStatus if shown(kind) is status]
+    if status is None or not set(stored).isdisjoint(unfinished):
+        # Those that have no row, or none that shows where they are.
+        ranged = sorted(attempt.branch for one in in_ranges for attempt in one.attempts if attempt.branch >= start)
+        uncut = range(max(step.cursor, start), step.end if status is not BranchStatus.RUNNING else 0)
+        sources += [(BranchRow(index=index, status=BranchStatus.PENDING) for index in each) for each in (ranged, uncut)]
+        if status is not None and ranged:  # any of them may have ended since, and its row then has the last word
+            sources.insert(0, store.read(lambda reader: reader.branches_at(step, ranged)))
+    sources = [stored_rows(step, kind, start) for kind in stored] + sources
     for _, versions in groupby(heapq.merge(*sources, key=attrgetter("index")), attrgetter("index")):
-        row = next(versions)
-        row.status = shown(row.status)
-        yield row
+        if status in (None, (row := as_it_is(next(versions))).status):
+            yield row

@@ -2,26 +2,32 @@
 
 A store obeys and decides nothing, and sees values only as text.
 
-Lock order: one run's row; then that run's visits, claims and branches; then a rate budget. No transaction locks
-two runs that others can see.
+Lock order: one run's row; then that run's steps, ranges and branches. No transaction locks two runs that others can
+see. `Leases` locks no run, and never waits for a range that it does not hold.
 """
 
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from .records import (
+    Attempt,
     BranchRow,
     BranchStatus,
-    Budget,
-    Claim,
     FailedAttempt,
-    Letter,
-    Notice,
+    Holder,
+    Outlook,
     Page,
+    Range,
+    RateLimit,
+    Report,
     Run,
+    RunEvent,
+    RunEventKind,
+    RunOutcome,
     Standing,
+    StepId,
+    StepRun,
     Succeeded,
-    Visit,
 )
 
 T = TypeVar("T")
@@ -31,116 +37,229 @@ class DuplicateKey(Exception):
     """Another run has this idempotency key."""
 
 
+class RunBusy(Exception):
+    """Another transaction holds the run's lock, and the caller would not wait."""
+
+
 class Locked(NamedTuple):
     run: Run
-    visit: Visit  # its current one
+    step: StepRun  # its current one
     now: float
-    claims: list[Claim]  # those of the given tokens that still stand
+    has_events: bool
+
+
+class Taken(NamedTuple):
+    ranges: Sequence[Range] = ()
+    wants_refill: bool = False  # one of them is the step's `refill_at`
+
+
+class Expired(NamedTuple):
+    """A step run with leases that have ended, or reports that have waited."""
+
+    step: StepId
+    age: float
+    has_unmarked_lease: bool
+    can_be_counted: bool
 
 
 class Reader(Protocol):
-    """Single statements that need no run's lock."""
+    """Queries that change nothing."""
 
     def now(self) -> float: ...
     def run(self, run_id: int) -> Run | None: ...
     def run_with_key(self, idempotency: str) -> Run | None: ...
     def unfinished_twin(self, name: str, fingerprint_start: str) -> int | None: ...
     def unfinished_runs(self) -> list[int]: ...
-    def visit(self, run_id: int, number: int) -> Visit | None: ...
-    def visits(self, run_id: int, name: str | None = None) -> list[Visit]:
+    def step(self, run_id: int, number: int) -> StepRun | None: ...
+    def run_and_step(self, step: StepId) -> tuple[Run, StepRun] | None: ...
+    def steps(self, run_id: int, name: str | None = None) -> list[StepRun]:
         """Newest first."""
 
-    def claims_on(self, visit: Visit) -> list[Claim]: ...
-    def branches(self, visit: Visit, status: BranchStatus | None, start: int, limit: int) -> list[BranchRow]:
+    def live_steps(self, wanted: Collection[StepId]) -> dict[StepId, StepRun]:
+        """For people: with the leases in `in_flight`, and the successes that are yet to be counted in `succeeded`."""
+
+    def ranges(self, step: StepRun) -> list[Range]:
+        """By number."""
+
+    def branches(self, step: StepRun, status: BranchStatus | None, start: int, limit: int) -> list[BranchRow]:
         """By index, from index `start`."""
 
-    def due_branches(self, visit: Visit, now: float | None, limit: int) -> list[BranchRow]:
+    def branches_at(self, step: StepRun, indexes: Collection[int]) -> list[BranchRow]:
+        """By index."""
+
+    def due_branches(self, step: StepRun, now: float | None, limit: int) -> list[BranchRow]:
         """Queued rows, earliest first: those due by `now`, or all."""
 
-    def outputs(self, visit: Visit, start: int, stop: int) -> Sequence[tuple[int, int, str]]:
+    def outputs(self, step: StepRun, start: int, stop: int) -> Sequence[tuple[int, int, str]]:
         """The index, id and output of the successes in this range of indexes, in order."""
 
     def pages(self, family: int, digest: str, element: int, limit: int) -> list[Page]:
         """In order, from the page that holds `element`."""
 
-    # The keeper's
-    def renew(self, tokens: Collection[str], seconds: float) -> None: ...
-    def standings(self, tokens: Collection[str]) -> dict[str, Standing]: ...
+    def rate_limit(self, key: str) -> RateLimit: ...
+    def outlook(self, step: StepId) -> Outlook: ...
+    def leased_with(self, run_id: int, token: str) -> list[Range]: ...
+    def standings(self, leased: Collection[Range]) -> dict[tuple[StepId, int], Standing]:
+        """By step and number, for those that are still leased."""
 
-    # The sweeper's
-    def expired_claims(self, limit: int) -> list[Claim]: ...
-    def mark_overdue(self, tokens: Collection[str], grace: float) -> None: ...
-    def mark_lost(self, task_id: str, holder: str) -> None: ...
-    def due_runs(self, limit: int) -> list[int]:
-        """Runs whose due time has come, or that have letters."""
+    def schema(self) -> str | None:
+        """Where the tables are, on a database on which a handler can change where they are looked for."""
 
     def stale_routes(self) -> list[str]: ...
-    def stale_runs(self, route: str, cutoff: float, limit: int) -> list[int]: ...
-    def unreported_runs(self, limit: int) -> list[Run]: ...
-    def postpone_report(self, run: Run) -> None:
+    def stale_runs(self, route: str, cutoff: float, limit: int) -> Sequence[tuple[int, float]]:
+        """Their ids and `stale_at`, oldest first."""
+
+    def unreported_runs(self, limit: int) -> list[RunOutcome]: ...
+    def due_runs(self, limit: int, *, newest: bool) -> list[int]:
+        """Runs with a timer that is due or an event to read. Those that are locked or put off are left out."""
+
+    def expired_ranges(self, lookback: float, limit: int) -> list[Expired]:
+        """Oldest first, from that many seconds ago. Runs that are put off are left out."""
+
+
+class Leases(Protocol):
+    """What slots and background threads change without the run's lock. Each call is safe to repeat."""
+
+    def report(
+        self,
+        step: StepId,
+        family: int,
+        reported: Sequence[tuple[Range, Report]],
+        *,
+        store: bool,
+        offer: bool,
+        leaving: bool,
+    ) -> str | None:
+        """End those of the leases that still stand, and leave their reports to be counted.
+
+        store: write the successes' rows now, which is right only if they are sure to count.
+        offer: for each lease that ends, offer the next ready range.
+        leaving: if that has offered any, return the group id that a wake-up for it needs.
+        """
+
+    def take(self, step: StepId, holder: Holder, route: str | None, count: int, group_id: str | None) -> Taken:
+        """Lease the first offered ranges, if the step allows it and, where one is given, still has that group id."""
+
+    def renew(self, leased: Collection[Range]) -> None: ...
+    def mark_overdue(self, step: StepId, grace: float) -> None: ...
+    def mark_lost(self, task_id: str, process: str) -> None: ...
+    def book_starts(self, key: str, interval: float, count: int, lookahead: float) -> float | None:
+        """Seconds until the first of `count` evenly spaced starts; None, and no booking, if that is too far off."""
+
+    def hold_starts(self, key: str, seconds: float) -> None: ...
+    def put_off(self, run_id: int, problem: str) -> bool:
+        """Leave a run alone for a time that grows while the problem lasts. True if this problem is new."""
+
+    def mark_reported(self, runs: Sequence[RunOutcome]) -> int:
+        """Clear each run's `report_due` if it is still as given, and otherwise see that it is set.
+
+        Returns how many were not locked.
+        """
+
+    def postpone_report(self, run: RunOutcome) -> None:
         """Leave the run out of `unreported_runs` for a few seconds."""
 
-    def mark_reported(self, run: Run) -> None:
-        """Clear the run's `report_due` if it is still as in `run`; otherwise see that it is set."""
+
+class AtomicWriter(Protocol):
+    """The last statements of an `atomic=True` handler's transaction.
+
+    They update no row that anyone else does, so they work at any isolation level.
+    """
+
+    def store_success(self, leased: Range, family: int, attempt: Attempt, success: Succeeded) -> bool:
+        """False if the lease has ended. Otherwise it cannot end until the transaction does."""
+
+    def take_winning_place(self, step: StepId, first: int, last: int) -> int | None:
+        """The first of these places in a race that nobody has, if there is one."""
 
 
 class Transaction(Reader, Protocol):
-    """Runs, visits and budgets that it hands out or is given are saved at the commit, if they have changed."""
+    """Runs, steps and new ranges that it hands out or is given are saved at the commit, if they have changed."""
 
-    def lock(self, run_id: int, tokens: Sequence[str] = (), *, wait: bool = True) -> Locked | None:
-        """None if the run does not exist, or is busy and not waited for."""
+    @property
+    def reads_old_snapshot(self) -> bool:
+        """Whether this is a user's transaction that may not see what slots have done since it began."""
 
-    def lock_visit(self, run_id: int, number: int) -> Visit: ...
-    def lock_claim(self, token: str) -> Claim | None: ...
-    def lock_budget(self, key: str) -> Budget: ...
+    def lock(self, run_id: int, *, wait: bool, with_ranges: StepRun | None = None) -> Locked | None:
+        """None if the run does not exist. `with_ranges` only saves `ranges` a round trip."""
 
+    def lock_step(self, run_id: int, number: int) -> StepRun: ...
+    def lock_name(self, name: str) -> float:
+        """Hold a lock of this name until the commit. Returns the time that `stamp_name` last gave it."""
+
+    def stamp_name(self, name: str, time: float) -> None: ...
     def add_run(self, run: Run) -> None:
         """Sets `run.id`, or raises `DuplicateKey`."""
 
-    def add_visit(self, visit: Visit) -> None: ...
+    def add_step(self, step: StepRun) -> None: ...
     def add_pages(self, family: int, pages: Sequence[Page]) -> None: ...
-    def add_claim(self, claim: Claim) -> None: ...
-    def shrink_claim(self, claim: Claim) -> None: ...
-    def drop_claim(self, claim: Claim) -> None: ...
+    def lock_unread(self, run_id: int, *, wait: bool) -> bool:
+        """Lock a run without reading it, and say whether it is there to be cancelled."""
 
-    def next_due(self, visit: Visit) -> float | None: ...
-    def add_successes(self, visit: Visit, task_id: str, successes: Sequence[Succeeded]) -> None:
-        """Insert branches that succeeded at their first attempt: the hot path."""
+    def abandon(self, run_id: int, error: str) -> None:
+        """Cancel it, delete its ranges and events, and tell its parent and children."""
 
-    def put_branches(self, visit: Visit, rows: Sequence[BranchRow]) -> None:
+    def has_event(self, run_id: int, kind: RunEventKind) -> bool: ...
+
+    def add_range(self, new: Range) -> None: ...
+    def offer(self, step: StepRun, route: str, count: int) -> None: ...
+    def take_offered(self, step: StepRun, holder: Holder, route: str | None, count: int) -> Sequence[Range]: ...
+    def lock_free_ranges(self, step: StepRun) -> set[int]: ...
+    def lock_range(self, known: Range) -> Range | None:
+        """As it is now; None if it is gone or another transaction holds it."""
+
+    def shrink_range(self, leased: Range) -> None: ...
+    def drop_ranges(self, step: StepRun, dropped: Sequence[Range]) -> None: ...
+    def last_in_rate_queue(self, step: StepRun, queue: str) -> tuple[int, float] | None:
+        """The run id and `quiet_until` of the other step that waits longest."""
+
+    def next_due(self, step: StepRun) -> float | None: ...
+    def add_successes(self, step: StepRun, task_id: str, successes: Sequence[Succeeded]) -> None:
+        """Insert branches that succeeded at their first attempt."""
+
+    def put_branches(self, step: StepRun, rows: Sequence[BranchRow]) -> None:
         """Insert or update. A row keeps its task and child unless given others, and its error until it succeeds."""
 
-    def add_failed_attempts(self, family: int, visit: Visit, attempts: Sequence[FailedAttempt], now: float) -> None: ...
-    def supersede_queued(self, visit: Visit) -> None: ...
-    def hasten_queued(self, visit: Visit) -> None: ...
-    def revive(self, visit: Visit, status: BranchStatus, limit: int) -> int:
+    def set_due(self, step: StepRun, indexes: Collection[int], due_at: float) -> None: ...
+    def add_failed_attempts(
+        self, family: int, step: StepRun, attempts: Sequence[FailedAttempt], now: float
+    ) -> None: ...
+    def supersede_queued(self, step: StepRun) -> None: ...
+    def hasten_queued(self, step: StepRun, seconds: float) -> None: ...
+    def revive(self, step: StepRun, status: BranchStatus, limit: int) -> int:
         """Queue up to `limit` rows of this status that have used attempts, with none used; say how many."""
 
-    def copy_failures(self, source: Visit, target: Visit) -> None:
-        """Queue a row in `target` for each failed branch of `source`."""
+    def copy_branches(self, source: StepRun, target: StepRun, statuses: Collection[BranchStatus]) -> int:
+        """Queue a row in `target` for each row of `source` with one of these statuses; say how many.
 
-    def letters(self, run_id: int, limit: int) -> list[Letter]:
-        """Take the oldest letters to this run."""
+        Each keeps its child, unless that succeeded.
+        """
 
-    def send(self, notice: Notice, sender_id: int, run_id: int) -> None: ...
-    def send_to_children(self, notice: Notice, visit: Visit, statuses: Collection[BranchStatus]) -> None: ...
-    def addressees(self, sender_id: int, limit: int) -> list[int]: ...
+    def take_events(self, run_id: int, limit: int) -> list[RunEvent]:
+        """Remove and return the oldest events for this run."""
+
+    def send(self, run_id: int, event: RunEvent) -> None: ...
+    def send_to_children(self, kind: RunEventKind, step: StepRun, statuses: Collection[BranchStatus]) -> None: ...
+    def recipients(self, sender_id: int, limit: int) -> list[int]: ...
     def settled_children(self, run_ids: Collection[int]) -> list[Run]:
-        """Those that have finished and have no letter waiting."""
+        """Those that have finished and have no event waiting."""
 
     def failed_children(self, run_id: int, after: int, limit: int) -> list[Run]:
         """By id, from the first above `after`."""
 
-    def branches_at(self, visit: Visit, indexes: Collection[int]) -> list[BranchRow]: ...
+    def has_unfinished_children(self, run_id: int) -> bool: ...
     def has_work_under_way(self, run_id: int) -> bool:
-        """Whether the run has a claim, an unfinished child, or a child that has yet to read its letters."""
+        """Whether the run has a range, an unfinished child, or a child that has yet to read its events."""
 
 
 class Store(Protocol):
-    def read(self, work: Callable[[Reader], T]) -> T: ...
-    def write(self, work: Callable[[Transaction], T], after_commit: Callable[[T], None] | None = None) -> T:
-        """Run `work` in a transaction; perhaps again, after a deadlock."""
+    """One way to reach the database. Each `work` may be called again, after a deadlock."""
 
+    def read(self, work: Callable[[Reader], T]) -> T: ...
+    def lease(self, work: Callable[[Leases], T]) -> T:
+        """On PostgreSQL each call that gives a result is one round trip and commits, with the calls before it."""
+
+    def write(self, work: Callable[[Transaction], T], after_commit: Callable[[T], None] | None = None) -> T: ...
     def in_transaction(self) -> bool: ...
     def text_limit(self) -> tuple[int, str]:
         """The longest text that the database takes, and the name of that limit."""

@@ -1,7 +1,8 @@
 """The Celery tasks. Messages carry ids only."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from celery import Task, shared_task
@@ -10,13 +11,18 @@ from . import api
 from .backend import get_backend
 from .engine.sweep import Sweeper, Swept
 from .errors import DatabaseUnavailable
-from .transport.broker import PROBE_TASK, Broker
+from .records import Notification, NotificationKind
+from .store import Reader
+from .transport import messages
+from .transport.messages import BACKLOG_TASK, NOTIFY_TASK, PROBE_TASK, WakeUp
+from .transport.publisher import publisher
 from .transport.routing import BRANCH_TASK
-from .worker import lifecycle, slot  # noqa: F401 (lifecycle connects to the worker's signals)
+from .worker import lifecycle  # noqa: F401 (it connects to the worker's signals)
 from .worker.process import this_process
 from .worker.request import BranchRequest
 
 START_TASK = "queuety.start"
+_BACKLOG_RUNS = 100
 # Whatever the project's defaults, these leave nothing in the result backend: a run has one entry of its own.
 QUIET: dict[str, Any] = {
     "ignore_result": True,
@@ -29,17 +35,49 @@ QUIET: dict[str, Any] = {
 # A project's base class could wrap many attempts in one transaction or tenant; MIDDLEWARE wraps each.
 # Leases recover lost work, so a late acknowledgement would only bring redeliveries.
 @shared_task(name=BRANCH_TASK, base=Task, bind=True, acks_late=False, Request=BranchRequest, **QUIET)
-def branch(task: Any, run_id: int, route: str) -> None:
-    time_limit = min(task.soft_time_limit or math.inf, task.time_limit or math.inf)
-    conf = task.app.conf
-    time_limit = min(time_limit, conf.task_soft_time_limit or math.inf, conf.task_time_limit or math.inf)
-    slot.work(this_process(task.app).station, run_id, route, task.request.id, time_limit)
+def branch(task: Any, run_id: int, route: str, step: int | None = None, sent_at: float | None = None) -> None:
+    conf, request = task.app.conf, task.request
+    limits = (task.soft_time_limit, task.time_limit, conf.task_soft_time_limit, conf.task_time_limit)
+    time_limit = min(limit or math.inf for limit in limits)
+    this_process(task.app).serve(WakeUp(run_id, route, request.group, step), request.id, sent_at, time_limit)
 
 
 @shared_task(name=PROBE_TASK, bind=True, **QUIET)
 def probe(task: Any, route: str, cutoff: float) -> None:
-    with Broker(task.app) as broker:
-        Sweeper(this_process(task.app).background_engine, broker).resend(route, cutoff, Swept())
+    """Whatever was sent to this queue before `cutoff` and has not started is not coming."""
+    if Sweeper(this_process(task.app).engine, api.SWEEP_LIMIT).resend(route, cutoff, Swept()):
+        publisher.publish([messages.probe(route, cutoff)], wait=False)
+
+
+@shared_task(name=BACKLOG_TASK, bind=True, **QUIET)
+def backlog(task: Any, route: str) -> None:
+    """Process some of the runs that came due together. It then queues behind their work, and so cannot bury others'."""
+    sweeper, swept = Sweeper(this_process(task.app).engine, _BACKLOG_RUNS), Swept()
+    sweeper.sweep_runs(swept, newest=False)
+    if swept.more:
+        sweeper.claim_backlog(renew=True)
+        publisher.publish([messages.backlog(route)], wait=False)
+    else:
+        sweeper.release_backlog()
+
+
+@shared_task(name=NOTIFY_TASK, bind=True, **QUIET)
+def notify(task: Any, ids: Sequence[tuple[str, int, int | None, int | None]]) -> None:
+    """Call the project's receivers for changes that a background thread has made."""
+    for kind, run_id, number, index in ids:
+        if found := this_process(task.app).read(partial(_notification, NotificationKind(kind), run_id, number, index)):
+            get_backend().notify(found)
+
+
+def _notification(
+    kind: NotificationKind, run_id: int, number: int | None, index: int | None, reader: Reader
+) -> Notification | None:
+    if (run := reader.run(run_id)) is None:
+        return None
+    if number is None or index is None or (step := reader.step(run_id, number)) is None:
+        return Notification(kind, run.id, run.name, run.error if kind is NotificationKind.FAILED else None)
+    errors = [f"{row.error_type}: {row.error_message}" for row in reader.branches(step, None, index, 1)]
+    return Notification(kind, run.id, run.name, next(iter(errors), None), step.name, number, index)
 
 
 # Nothing but its message records a start, so that must outlive a dead worker and half an hour without the database.

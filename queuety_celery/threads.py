@@ -41,21 +41,26 @@ def new_lock() -> _thread.LockType:
     return lock
 
 
-class Bell:
+def native_id() -> int:
+    """Of the operating system's thread, which greenlets share."""
+    return int(_original("get_ident")())
+
+
+class Signal:
     """Wakes one waiter, or lets the next wait return at once."""
 
     def __init__(self) -> None:
-        self._silent = new_lock()
-        self._silent.acquire()
+        self._unset = new_lock()
+        self._unset.acquire()
 
-    def ring(self) -> None:
-        try:  # noqa: SIM105 (suppress() is slower, and this is rung for every message)
-            self._silent.release()
+    def set(self) -> None:
+        try:  # noqa: SIM105 (suppress() is slower, and this is set for every message)
+            self._unset.release()
         except RuntimeError:
             pass
 
     def wait(self, seconds: float | None) -> bool:
-        return self._silent.acquire(timeout=-1 if seconds is None else max(seconds, 0))
+        return self._unset.acquire(timeout=-1 if seconds is None else max(seconds, 0))
 
 
 class Loop:
@@ -64,7 +69,7 @@ class Loop:
     def __init__(self, name: str, tick: Callable[[], float | None]) -> None:
         self._name = name
         self._tick = tick
-        self._bell = Bell()
+        self._signal = Signal()
         self._started = new_lock()
         self._stopped = False
 
@@ -73,11 +78,11 @@ class Loop:
         if self._started.acquire(blocking=False):
             _original("start_new_thread")(self._run, ())
         else:
-            self._bell.ring()
+            self._signal.set()
 
     def stop(self) -> None:
         self._stopped = True
-        self._bell.ring()
+        self._signal.set()
 
     def _run(self) -> None:
         while not self._stopped:
@@ -86,4 +91,4 @@ class Loop:
             except Exception:
                 logger.exception("The %s thread met an error and will carry on.", self._name)
                 pause = 1
-            self._bell.wait(pause)
+            self._signal.wait(pause)

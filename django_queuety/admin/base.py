@@ -15,7 +15,7 @@ from queuety_celery.errors import RunNotFound
 from queuety_celery.status import checked_id
 
 from ..managers import database_alias
-from ..store.session import translated_errors
+from ..store.errors import translated_errors
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]

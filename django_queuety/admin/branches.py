@@ -1,4 +1,4 @@
-"""Reading one visit's branches: a page of them, and their failures by error type."""
+"""Reading one step run's branches: a page of them, and their failures by error type."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from django.db.models import Max, QuerySet
 
 from queuety_celery.definition.steps import Call
-from queuety_celery.records import BranchRow, BranchStatus, StepStatus, Visit
+from queuety_celery.records import BranchRow, BranchStatus, StepRun, StepStatus
 from queuety_celery.status import branch_rows, moment
 
 from ..models import Branch, FailedAttempt
@@ -62,11 +62,11 @@ class Failures:
     examined: int | None  # if that was not all of them
 
 
-def _stored(visit: Visit, status: BranchStatus | None = None) -> QuerySet[Branch]:
-    rows = Branch.objects.filter(run_id=visit.run_id, visit=visit.number).order_by("index")
+def _stored(step_run: StepRun, status: BranchStatus | None = None) -> QuerySet[Branch]:
+    rows = Branch.objects.filter(run_id=step_run.run_id, visit=step_run.number).order_by("index")
     if status is None:
         return rows
-    if status is BranchStatus.PENDING and not visit.queued:
+    if status is BranchStatus.PENDING and not step_run.queued:
         return rows.none()
     # Only a pending branch has a due time. Saying so lets the status index give the order.
     return rows.filter(status=status) if status is BranchStatus.PENDING else rows.filter(status=status, due_at=0)
@@ -84,63 +84,63 @@ def _cut_rows(rows: QuerySet[Branch], limit: int) -> Iterator[BranchRow]:
         )
 
 
-def _first_rows(visit: Visit, status: BranchStatus | None, start: int, limit: int) -> list[BranchRow]:
-    def read_stored(visit: Visit, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
-        return _cut_rows(_stored(visit, status).filter(index__gte=start), limit)
+def _first_rows(step_run: StepRun, status: BranchStatus | None, start: int, limit: int) -> list[BranchRow]:
+    def read_stored(step_run: StepRun, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
+        return _cut_rows(_stored(step_run, status).filter(index__gte=start), limit)
 
-    return list(islice(branch_rows(visit, status, start, read_stored), limit))
-
-
-def _rows_at(visit: Visit, indexes: Sequence[int]) -> list[BranchRow]:
-    return list(_cut_rows(_stored(visit).filter(index__in=indexes), len(indexes)))
+    return list(islice(branch_rows(step_run, status, start, read_stored), limit))
 
 
-def failed_attempts(visit: Visit) -> QuerySet[FailedAttempt]:
-    return FailedAttempt.objects.filter(run_id=visit.run_id, visit=visit.number)
+def _rows_at(step_run: StepRun, indexes: Sequence[int]) -> list[BranchRow]:
+    return list(_cut_rows(_stored(step_run).filter(index__in=indexes), len(indexes)))
 
 
-def _latest_tracebacks(visit: Visit, indexes: Sequence[int]) -> dict[int, str]:
-    attempts = failed_attempts(visit).filter(index__in=indexes)
+def failed_attempts(step_run: StepRun) -> QuerySet[FailedAttempt]:
+    return FailedAttempt.objects.filter(run_id=step_run.run_id, visit=step_run.number)
+
+
+def _latest_tracebacks(step_run: StepRun, indexes: Sequence[int]) -> dict[int, str]:
+    attempts = failed_attempts(step_run).filter(index__in=indexes)
     latest = [pk for _, pk in attempts.values_list("index").annotate(Max("id"))]
     texts = attempts.filter(id__in=latest).values_list("index", "traceback")
     return {index: f"…{text[-_TRACEBACK_END:]}" if len(text) > _TRACEBACK_END else text for index, text in texts}
 
 
-def _shown(subject: Subject, visit: Visit, rows: Sequence[BranchRow]) -> list[ShownBranch]:
-    node, previews = subject.node(visit), subject.previews
-    keys = BranchKeys.of(node)
+def _shown(subject: Subject, step_run: StepRun, rows: Sequence[BranchRow]) -> list[ShownBranch]:
+    spec, previews = subject.spec(step_run), subject.previews
+    keys = BranchKeys.of(spec)
     item_key = subject.masking_key(keys.item)
-    tracebacks = _latest_tracebacks(visit, [row.index for row in rows if row.error_type])
+    tracebacks = _latest_tracebacks(step_run, [row.index for row in rows if row.error_type])
     return [
         ShownBranch(
             row=row,
-            item=None if visit.items is None else previews.item(visit.items, row.index, item_key),
-            handler=work.handler.name if isinstance(work := node.work(row.index), Call) else None,
+            item=None if step_run.items is None else previews.item(step_run.items, row.index, item_key),
+            handler=work.handler.name if isinstance(work := spec.work(row.index), Call) else None,
             output=None if row.output is None else previews.output(row.output, keys.output),
             details=None if row.details is None else previews.value(row.details),
             traceback=tracebacks.get(row.index, ""),
-            due_at=moment(row.due_at) if row.due_at and visit.status is StepStatus.OPEN else None,
+            due_at=moment(row.due_at) if row.due_at and step_run.status is StepStatus.OPEN else None,
         )
         for row in rows
     ]
 
 
-def one_branch(subject: Subject, visit: Visit, index: int) -> ShownBranch | None:
-    rows = [row for row in _first_rows(visit, None, index, 1) if row.index == index]
-    return next(iter(_shown(subject, visit, rows)), None)
+def one_branch(subject: Subject, step_run: StepRun, index: int) -> ShownBranch | None:
+    rows = [row for row in _first_rows(step_run, None, index, 1) if row.index == index]
+    return next(iter(_shown(subject, step_run, rows)), None)
 
 
-def branch_page(subject: Subject, visit: Visit, status: BranchStatus | None, start: int) -> BranchPage:
-    rows = _first_rows(visit, status, start, PAGE_SIZE + 1)
-    return BranchPage(_shown(subject, visit, rows[:PAGE_SIZE]), rows[-1].index if len(rows) > PAGE_SIZE else None)
+def branch_page(subject: Subject, step_run: StepRun, status: BranchStatus | None, start: int) -> BranchPage:
+    rows = _first_rows(step_run, status, start, PAGE_SIZE + 1)
+    return BranchPage(_shown(subject, step_run, rows[:PAGE_SIZE]), rows[-1].index if len(rows) > PAGE_SIZE else None)
 
 
-def error_page(subject: Subject, visit: Visit, error_type: str, start: int) -> BranchPage:
+def error_page(subject: Subject, step_run: StepRun, error_type: str, start: int) -> BranchPage:
     """The failed branches of one error type. A page may be short and still have a next one."""
-    by_type, unexamined = _by_error_type(_stored(visit, BranchStatus.FAILED).filter(index__gte=start))
+    by_type, unexamined = _by_error_type(_stored(step_run, BranchStatus.FAILED).filter(index__gte=start))
     indexes = by_type.get(error_type, [])
     next_start = indexes[PAGE_SIZE] if len(indexes) > PAGE_SIZE else unexamined
-    return BranchPage(_shown(subject, visit, _rows_at(visit, indexes[:PAGE_SIZE])), next_start)
+    return BranchPage(_shown(subject, step_run, _rows_at(step_run, indexes[:PAGE_SIZE])), next_start)
 
 
 def _by_error_type(rows: QuerySet[Branch]) -> tuple[dict[str, list[int]], int | None]:
@@ -153,23 +153,23 @@ def _by_error_type(rows: QuerySet[Branch]) -> tuple[dict[str, list[int]], int | 
     return by_type, examined[-1][0] if len(examined) > FAILURES_EXAMINED else None
 
 
-def failures(subject: Subject, visit: Visit) -> list[Failures]:
+def failures(subject: Subject, step_run: StepRun) -> list[Failures]:
     """The branches that are out of attempts, and then those that wait out a backoff."""
     sources = {}
-    if visit.failed:
-        sources[BranchStatus.FAILED] = _stored(visit, BranchStatus.FAILED)
-    if visit.queued:
-        backing_off = _stored(visit, BranchStatus.PENDING).filter(due_at__gt=0)
+    if step_run.failed:
+        sources[BranchStatus.FAILED] = _stored(step_run, BranchStatus.FAILED)
+    if step_run.queued:
+        backing_off = _stored(step_run, BranchStatus.PENDING).filter(due_at__gt=0)
         sources[BranchStatus.PENDING] = backing_off.order_by("due_at", "index")
-    found = (_grouped(subject, visit, status, rows) for status, rows in sources.items())
+    found = (_grouped(subject, step_run, status, rows) for status, rows in sources.items())
     return [one for one in found if one.groups]
 
 
-def _grouped(subject: Subject, visit: Visit, status: BranchStatus, rows: QuerySet[Branch]) -> Failures:
+def _grouped(subject: Subject, step_run: StepRun, status: BranchStatus, rows: QuerySet[Branch]) -> Failures:
     by_type, unexamined = _by_error_type(rows)
     commonest = sorted(by_type, key=lambda error_type: -len(by_type[error_type]))[:_ERROR_TYPES_SHOWN]
     wanted = [index for error_type in commonest for index in by_type[error_type][:_EXAMPLES_SHOWN]]
-    examples = _shown(subject, visit, _rows_at(visit, wanted))
+    examples = _shown(subject, step_run, _rows_at(step_run, wanted))
     return Failures(
         status=status,
         groups=[

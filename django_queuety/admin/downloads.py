@@ -9,7 +9,7 @@ from typing import Any
 from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
-from queuety_celery.records import Aggregate, BranchRow, BranchStatus, Ref, Visit
+from queuety_celery.records import Aggregate, BranchRow, BranchStatus, Ref, StepRun
 from queuety_celery.status import branch_rows, values_of
 from queuety_celery.values import codec, refs
 
@@ -63,26 +63,26 @@ def value_json(subject: Subject, ref: Ref, key: str = "") -> Iterable[str]:
         return [_text(None, key)]
     if isinstance(ref, Aggregate):
         owner = Subject(ref.run_id)
-        return branches_json(owner, owner.visit(ref.number), None)
+        return branches_json(owner, owner.step(ref.number), None)
     if length := refs.list_length(ref):
         element = values.item_texts(ref)
         return _array(_text(codec.decode(element(index))) for index in range(length))
     return [_text(values.load(ref))]
 
 
-def branches_json(subject: Subject, visit: Visit, status: BranchStatus | None) -> Iterator[str]:
-    return _array(_branch_texts(subject, visit, branch_rows(visit, status)))
+def branches_json(subject: Subject, step_run: StepRun, status: BranchStatus | None) -> Iterator[str]:
+    return _array(_branch_texts(subject, step_run, branch_rows(step_run, status)))
 
 
-def branch_json(subject: Subject, visit: Visit, index: int) -> list[str]:
-    rows = takewhile(lambda row: row.index == index, islice(branch_rows(visit, None, index), 1))
-    return list(_branch_texts(subject, visit, rows))
+def branch_json(subject: Subject, step_run: StepRun, index: int) -> list[str]:
+    rows = takewhile(lambda row: row.index == index, islice(branch_rows(step_run, None, index), 1))
+    return list(_branch_texts(subject, step_run, rows))
 
 
-def _branch_texts(subject: Subject, visit: Visit, rows: Iterable[BranchRow]) -> Iterator[str]:
+def _branch_texts(subject: Subject, step_run: StepRun, rows: Iterable[BranchRow]) -> Iterator[str]:
     values = values_of(subject.run, frozen=False)
-    item_text = values.item_texts(visit.items)
-    keys = BranchKeys.of(subject.node(visit))
+    item_text = values.item_texts(step_run.items)
+    keys = BranchKeys.of(subject.spec(step_run))
     for row in rows:
         # Each is encoded alone, since a value may already be nested as deep as the codec allows.
         members = {

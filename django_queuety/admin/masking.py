@@ -5,7 +5,7 @@ from typing import Any
 
 from django.views.debug import get_default_exception_reporter_filter
 
-from queuety_celery.definition.steps import Child, ForEach, Node
+from queuety_celery.definition.steps import Child, ForEach, StepSpec
 from queuety_celery.definition.stored import definition_of
 from queuety_celery.records import Run
 from queuety_celery.store import Reader
@@ -28,8 +28,8 @@ class BranchKeys:
     output: str = ""
 
     @classmethod
-    def of(cls, node: Node) -> "BranchKeys":
-        return cls(node.items_key, node.result_key) if isinstance(node, ForEach) else cls()
+    def of(cls, spec: StepSpec) -> "BranchKeys":
+        return cls(spec.items_key, spec.result_key) if isinstance(spec, ForEach) else cls()
 
 
 def secret_origins(run: Run, reader: Reader) -> dict[str, str]:
@@ -37,9 +37,9 @@ def secret_origins(run: Run, reader: Reader) -> dict[str, str]:
     definition = definition_of(replace(run, path=""), reader)
     origins: dict[str, str] = {}
     for number in map(int, run.path.split("/")[1:]):
-        for node in definition.steps:
-            work = node.work(0)
-            if isinstance(work, Child) and work.number == number and is_secret(key := BranchKeys.of(node).item):
+        for spec in definition.steps:
+            work = spec.work(0)
+            if isinstance(work, Child) and work.number == number and is_secret(key := BranchKeys.of(spec).item):
                 origins["item"] = key
         definition = definition.children[number]
     return origins

@@ -7,7 +7,7 @@ from queuety_celery import api
 from queuety_celery.definition.steps import Reduce, Wait
 from queuety_celery.engine import transitions
 from queuety_celery.engine.control import retry_obstacle
-from queuety_celery.records import RunStatus, Track, Visit
+from queuety_celery.records import RunStatus, StepRun, Track
 
 from ..templatetags.queuety_admin import counted
 from .subject import Subject
@@ -20,8 +20,8 @@ class Operation:
     permission: str
     statuses: tuple[RunStatus, ...]
     perform: Callable[[int], bool]
-    # What it would do to a run with one of `statuses`, at its current visit; None if it does not apply after all.
-    forecast: Callable[[Subject, Visit], str | None]
+    # What it would do to a run with one of `statuses`, at its current step run; None if it does not apply after all.
+    forecast: Callable[[Subject, StepRun], str | None]
     irreversible: bool = False
 
     def refusal(self, status: str) -> str:
@@ -37,10 +37,10 @@ def _retry(run_id: int) -> bool:
     return True
 
 
-def _retry_forecast(subject: Subject, visit: Visit) -> str | None:
-    if retry_obstacle(subject.run, visit):
+def _retry_forecast(subject: Subject, step_run: StepRun) -> str | None:
+    if retry_obstacle(subject.run, step_run):
         return None
-    sentences = [_retried_work(subject, visit)]
+    sentences = [_retried_work(subject, step_run)]
     if subject.definition.deadline_seconds is not None and not transitions.cleanup_failed(subject.run):
         sentences.append("The deadline starts afresh.")
     if subject.run.parent_id:
@@ -48,26 +48,26 @@ def _retry_forecast(subject: Subject, visit: Visit) -> str | None:
     return " ".join(sentences)
 
 
-def _retried_work(subject: Subject, visit: Visit) -> str:
-    node = subject.node(visit)
+def _retried_work(subject: Subject, step_run: StepRun) -> str:
+    spec = subject.spec(step_run)
     if transitions.cleanup_failed(subject.run):
-        what = "its children's failed compensations and hooks" if visit.track is Track.MAIN else visit.name
+        what = "its children's failed compensations and hooks" if step_run.track is Track.MAIN else step_run.name
         return f"Re-runs {what}, then the rest of the cleanup."
-    if not visit.opened:
-        return f"Tries again to start {visit.name}, with the same state."
-    if isinstance(node.work(0), Wait):
-        return f"Waits again at {visit.name}."
-    if isinstance(node, Reduce):
-        return f"Re-runs only the reducer of {visit.name}; keeps the branches' results."
-    if not node.fans_out:
-        return f"Re-runs {visit.name}; keeps what earlier steps did."
-    kinds = {kind: count for kind, count in (("failed", visit.failed), ("unfinished", visit.unfinished)) if count}
+    if not step_run.opened:
+        return f"Tries again to start {step_run.name}, with the same state."
+    if isinstance(spec.work(0), Wait):
+        return f"Waits again at {step_run.name}."
+    if isinstance(spec, Reduce):
+        return f"Re-runs only the reducer of {step_run.name}; keeps the branches' results."
+    if not spec.fans_out:
+        return f"Re-runs {step_run.name}; keeps what earlier steps did."
+    kinds = {kind: count for kind, count in (("failed", step_run.failed), ("unfinished", step_run.unfinished)) if count}
     which = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no"
-    branches = "branch" if visit.failed + visit.unfinished == 1 else "branches"
-    return f"Re-runs {which} {branches}; keeps {counted(visit.succeeded, 'result')}."
+    branches = "branch" if step_run.failed + step_run.unfinished == 1 else "branches"
+    return f"Re-runs {which} {branches}; keeps {counted(step_run.succeeded, 'result')}."
 
 
-def _cancel_forecast(subject: Subject, visit: Visit) -> str | None:
+def _cancel_forecast(subject: Subject, step_run: StepRun) -> str | None:
     if not transitions.may_go_on(subject.run):
         return None
     definition = subject.definition
@@ -97,7 +97,7 @@ OPERATIONS = {
             permission="pause",
             statuses=(RunStatus.PAUSED,),
             perform=api.resume_workflow,
-            forecast=lambda subject, visit: f"Carries on at {visit.name}.",
+            forecast=lambda subject, step_run: f"Carries on at {step_run.name}.",
         ),
         Operation(
             name="pause",
@@ -105,7 +105,7 @@ OPERATIONS = {
             permission="pause",
             statuses=(RunStatus.RUNNING, RunStatus.WAITING),
             perform=api.pause_workflow,
-            forecast=lambda subject, visit: "Starts nothing more until you resume; running branches finish.",
+            forecast=lambda subject, step_run: "Starts nothing more until you resume; running branches finish.",
         ),
         Operation(
             name="cancel",

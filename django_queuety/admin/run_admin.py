@@ -122,12 +122,12 @@ class WorkflowRunAdmin(BulkActionsAdmin, RunListAdmin):
         subject, form = Subject(run.pk), BranchFilter(request.GET)
         if not form.is_valid():
             raise Http404("Branches have no such status.")
-        pieces = downloads.branches_json(subject, subject.visit(number), form.cleaned_data["status"])
+        pieces = downloads.branches_json(subject, subject.step(number), form.cleaned_data["status"])
         return downloads.attachment(f"run-{run.pk}-step-{number}", pieces)
 
     def _download_branch(self, request: HttpRequest, run: WorkflowRun, number: int, index: int) -> HttpResponseBase:
         subject = Subject(run.pk)
-        if index > LARGEST_INDEX or not (pieces := downloads.branch_json(subject, subject.visit(number), index)):
+        if index > LARGEST_INDEX or not (pieces := downloads.branch_json(subject, subject.step(number), index)):
             raise Http404("The step has no such branch.")
         return downloads.attachment(f"run-{run.pk}-step-{number}-branch-{index}", pieces)
 

@@ -7,11 +7,13 @@ from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.views.main import SEARCH_VAR, ChangeList
-from django.db.models import Exists, OuterRef, Q, QuerySet, Sum
+from django.db.models import Exists, OuterRef, QuerySet, Sum
 from django.db.models.functions import Substr
 from django.http import HttpRequest
 from django.utils.html import format_html
 
+from queuety_celery.backend import get_backend
+from queuety_celery.records import StepId
 from queuety_celery.status import unclaimed_queue
 
 from ..models import StepRun, WorkflowRun
@@ -74,14 +76,12 @@ class RunChangeList(ChangeList):
         super().get_results(request)
         runs = list(self.result_list.annotate(error_start=Substr("error", 1, _ERROR_LENGTH)))
         steps = StepRun.objects.all()
-        wanted = [Q(run_id=run.pk, number__in={run.visit, run.fan_out_visit or run.visit}) for run in runs]
-        counters = steps.only("run_id", "number", "name", "status", "total", "succeeded", "failed", "places")
-        rows = counters.filter(Q(*wanted, _connector=Q.OR)) if runs else []
-        visits = {(step.run_id, step.number): step for step in rows}
+        wanted = {StepId(run.pk, number) for run in runs for number in (run.step_number, run.fan_out_number) if number}
+        step_runs = get_backend().shared_store.read(lambda reader: reader.live_steps(wanted))
         failed = dict(steps.filter(run_id__in=[run.pk for run in runs]).values_list("run_id").annotate(Sum("failed")))
         for run in runs:
-            run.current = visits.get((run.pk, run.visit))
-            run.fan_out = visits.get((run.pk, run.fan_out_visit))
+            run.current = step_runs.get(StepId(run.pk, run.step_number))
+            run.fan_out = step_runs.get(StepId(run.pk, run.fan_out_number))
             run.failed_branches = failed.get(run.pk, 0)
         self.result_list = runs
 
@@ -93,11 +93,11 @@ class RunListAdmin(ReadOnlyAdmin):
     search_fields = ("name", "error")
     search_help_text = "A run's id or task id, or words from its workflow's name or its error."
     text_lookups = ("status", "status__exact", "name", "started", "failures", "children")
-    id_lookups = ("parent", "parent_visit")
+    id_lookups = ("parent", "parent_step")
 
     def get_queryset(self, request: HttpRequest) -> Runs:
         runs: Runs = super().get_queryset(request)
-        return runs.filter(pruned=False).defer("state", "context", "journey", "error")
+        return runs.filter(pruned=False).defer("state", "context", "flow", "error")
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return RunChangeList
@@ -134,7 +134,7 @@ class RunListAdmin(ReadOnlyAdmin):
         if run.error_start:
             cause = _BEFORE_THE_CAUSE.sub("", run.error_start)
             aside = format_html('<div class="q-aside q-one-line" title="{}">{}</div>', run.error_start, cause)
-        elif run.current and (queue := unclaimed_queue(run.route, run.current.places)):
+        elif run.current and (queue := unclaimed_queue(run.route, run.current)):
             aside = format_html('<div class="q-aside q-attention">no worker yet on queue {}</div>', queue)
         else:
             return str(run.current_step)

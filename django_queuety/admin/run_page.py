@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 from django.apps import apps
 from django.contrib.admin import AdminSite
 from django.db import router
+from django.db.models import Max, Sum
 from django.http import HttpRequest
 from django.template.defaultfilters import filesizeformat
 from django.urls import reverse
 
 from queuety_celery.definition.completion import ForEachMode
+from queuety_celery.definition.steps import ForEach
 from queuety_celery.engine.control import retry_obstacle
-from queuety_celery.engine.dispatch import rerun_key
-from queuety_celery.records import Aggregate, Ref, Run, RunStatus, StepStatus
-from queuety_celery.status import moment, workflow_status
+from queuety_celery.engine.reruns import is_given_up, replacement_key, rerun_key
+from queuety_celery.records import FINISHED, Aggregate, Ref, Run, RunStatus, StepStatus
+from queuety_celery.status import load_run, moment, workflow_status
 from queuety_celery.values import refs
 
 from ..models import StepRun, WorkflowRun
@@ -49,7 +51,7 @@ class StateEntry(NamedTuple):
     handle: str
     size: str
     preview: Preview
-    # The run and the visit, if it is a for_each's results.
+    # The run and the step run, if it is a for_each's results.
     results_of: tuple[int, int] | None
 
 
@@ -65,13 +67,13 @@ def ending_mark(finished_at: datetime | None) -> str:
 
 def run_page(subject: Subject, permissions: set[str], until: int | None) -> dict[str, Any]:
     run = subject.run
-    visit = subject.visit(run.visit)
+    step_run = subject.step(run.step_number)
     status = workflow_status(run.id)
     offers = [
         Offer(operation, forecast)
         for operation in OPERATIONS.values()
         if operation.permission in permissions and run.status in operation.statuses
-        if (forecast := operation.forecast(subject, visit))
+        if (forecast := operation.forecast(subject, step_run))
     ]
     keys = list(run.state)
     return {
@@ -80,11 +82,11 @@ def run_page(subject: Subject, permissions: set[str], until: int | None) -> dict
         "status": status,
         "took": (status.finished_at or datetime.now(UTC)) - status.created_at,
         "deadline": None if run.status.finished else moment(run.deadline),
-        "live": not run.status.finished or visit.places > 0,
+        "live": not run.status.finished or step_run.in_flight > 0,
         "permissions": permissions,
         "offers": offers,
         "ending_mark": ending_mark(moment(run.finished_at)),
-        "retry_obstacle": retry_obstacle(run, visit) if run.status is RunStatus.FAILED else None,
+        "retry_obstacle": retry_obstacle(run, step_run) if run.status is RunStatus.FAILED else None,
         "tolerated": _tolerated(run) if run.status is RunStatus.COMPLETED else [],
         "timeline": timeline(subject, until),
         "state": [_state_entry(subject, key, run.state[key]) for key in keys[:_KEYS_SHOWN]],
@@ -107,20 +109,24 @@ def _state_entry(subject: Subject, key: str, ref: Ref) -> StateEntry:
 
 
 def _tolerated(run: Run) -> list[Tolerated]:
-    steps = StepRun.objects.filter(run_id=run.id, status=StepStatus.SUCCEEDED, failed__gt=0)
-    # `retry_failed` takes the latest of a step's visits.
-    latest: dict[str, StepRun] = {}
-    for step in steps.only("name", "number", "mode", "failed").order_by("-number")[:STEPS_SHOWN]:
-        latest.setdefault(step.name, step)
-    keys = {rerun_key(run, step.number): step for step in latest.values()}
-    linked = WorkflowRun.objects.filter(idempotency__in=keys, pruned=False)
-    reruns = {rerun.idempotency: rerun for rerun in linked.only("name", "status", "idempotency")}
-    # The losers of a race are not work left undone, so only ALL_SETTLED gets the button.
-    return [
-        Tolerated(step.name, step.failed, reruns.get(key))
-        for key, step in keys.items()
-        if key in reruns or step.mode == ForEachMode.ALL_SETTLED
-    ]
+    steps = StepRun.objects.filter(run_id=run.id, status=StepStatus.SUCCEEDED, failed__gt=0, kind=ForEach.kind)
+    # `retry_failed` takes all the passes through a step.
+    failing = steps.values_list("name", "mode").annotate(last=Max("number"), failures=Sum("failed")).order_by("-last")
+    linked = {
+        rerun.idempotency: rerun
+        for rerun in WorkflowRun.objects.filter(root=run.family, source=run.id, pruned=False).only(
+            "name", "status", "idempotency"
+        )
+    }
+    found = []
+    for name, mode, last, failed in failing[:STEPS_SHOWN]:
+        key = rerun_key(run, last)
+        while (rerun := linked.get(key)) and rerun.status in FINISHED and is_given_up(load_run(rerun.pk)):
+            key = replacement_key(key, rerun.pk)
+        # The losers of a race are not work left undone, so only ALL_SETTLED gets the button.
+        if rerun or mode == ForEachMode.ALL_SETTLED:
+            found.append(Tolerated(name, failed, rerun))
+    return found
 
 
 def task_result_url(site: AdminSite, request: HttpRequest, task_id: str) -> str | None:

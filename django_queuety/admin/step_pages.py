@@ -25,51 +25,51 @@ class BranchFilter(forms.Form):
 
 
 def step_page(subject: Subject, number: int, query: QueryDict) -> dict[str, Any]:
-    visit = subject.visit(number)
+    step_run = subject.step(number)
     form = BranchFilter(query)
     form.full_clean()
     status, error = form.cleaned_data.get("status"), form.cleaned_data.get("error")
     start = form.cleaned_data.get("start") or 0
     if error:
-        status, page = BranchStatus.FAILED, branches.error_page(subject, visit, error, start)
+        status, page = BranchStatus.FAILED, branches.error_page(subject, step_run, error, start)
     else:
-        page = branches.branch_page(subject, visit, status, start)
+        page = branches.branch_page(subject, step_run, status, start)
     # Only then are the indexes consecutive, so that the page before can be worked out.
-    consecutive = status is None and visit.end == visit.total
+    consecutive = status is None and step_run.end == step_run.total
     return {
-        "title": f"Step {visit.name}",
+        "title": f"Step {step_run.name}",
         "subject": subject,
         "run": subject.run,
-        "visit": visit,
-        "outline": outline(subject, subject.node(visit), visit.track),
-        "step_status": step_status(subject, visit.status),
+        "step_run": step_run,
+        "outline": outline(subject, subject.spec(step_run), step_run.track),
+        "step_status": step_status(subject, step_run.status),
         "form": form,
         "chosen_status": status,
         "chosen_error": error,
         "start": start,
-        "tabs": segments(visit),
-        "failures": [found for found in branches.failures(subject, visit) if found.status is BranchStatus.FAILED],
+        "tabs": segments(step_run),
+        "failures": [found for found in branches.failures(subject, step_run) if found.status is BranchStatus.FAILED],
         "page": page,
         "previous_start": max(start - branches.PAGE_SIZE, 0) if start and consecutive else None,
-        "examined": branches.FAILURES_EXAMINED if error and visit.failed > branches.FAILURES_EXAMINED else None,
+        "examined": branches.FAILURES_EXAMINED if error and step_run.failed > branches.FAILURES_EXAMINED else None,
     }
 
 
 def branch_page(subject: Subject, number: int, index: int) -> dict[str, Any]:
-    visit = subject.visit(number)
-    branch = branches.one_branch(subject, visit, index) if index <= LARGEST_INDEX else None
+    step_run = subject.step(number)
+    branch = branches.one_branch(subject, step_run, index) if index <= LARGEST_INDEX else None
     if branch is None:
         raise Http404("The step has no such branch.")
-    work = subject.node(visit).work(index)
-    attempts = list(branches.failed_attempts(visit).filter(index=index).order_by("-id")[: _ATTEMPTS_SHOWN + 1])
+    work = subject.spec(step_run).work(index)
+    attempts = list(branches.failed_attempts(step_run).filter(index=index).order_by("-id")[: _ATTEMPTS_SHOWN + 1])
     return {
-        "title": f"Branch {index} of {visit.name}",
+        "title": f"Branch {index} of {step_run.name}",
         "subject": subject,
         "run": subject.run,
-        "visit": visit,
+        "step_run": step_run,
         "branch": branch,
         "outline": {"does": describe_work(subject, work), "controls": controls_of(work)},
-        "key": visit.branch_key(index),
+        "key": step_run.branch_key(index),
         "attempts": attempts[:_ATTEMPTS_SHOWN],
         "has_earlier_attempts": len(attempts) > _ATTEMPTS_SHOWN,
     }

@@ -3,17 +3,19 @@
 from django.http import Http404
 
 from queuety_celery.backend import get_backend
-from queuety_celery.definition.steps import Node
+from queuety_celery.definition.steps import StepSpec
 from queuety_celery.definition.stored import definition_of
-from queuety_celery.records import Track, Visit
+from queuety_celery.records import StepId, StepRun, Track
 from queuety_celery.status import load_run
 
-from ..models import StepRun
+from .. import models
 from .masking import secret_origins
 from .previews import Previews
 
 
 class Subject:
+    """Owns a run, its definition and the previews of its values, for one request."""
+
     def __init__(self, run_id: int) -> None:
         self.run = run = load_run(run_id)
         self._read = get_backend().shared_store.read
@@ -25,14 +27,19 @@ class Subject:
     def __str__(self) -> str:
         return f"{self.run.name} #{self.run.id}"
 
-    def visit(self, number: int) -> Visit:
-        visit = self._read(lambda reader: reader.visit(self.run.id, number)) if number <= self.run.visits else None
-        if visit is None:
+    def step(self, number: int) -> StepRun:
+        wanted = StepId(self.run.id, number)
+        step_run = (
+            self._read(lambda reader: reader.live_steps([wanted])).get(wanted)
+            if number <= self.run.step_count
+            else None
+        )
+        if step_run is None:
             raise Http404("The run has no such step.")
-        return visit
+        return step_run
 
-    def node(self, visit: Visit | StepRun) -> Node:
-        return self.definition.node(Track(visit.track), visit.position)
+    def spec(self, step_run: StepRun | models.StepRun) -> StepSpec:
+        return self.definition.spec(Track(step_run.track), step_run.position)
 
     def masking_key(self, state_key: str) -> str:
         """The key that decides whether this part of the state is secret."""

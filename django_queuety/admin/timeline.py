@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from queuety_celery.definition.completion import ForEachMode, Rule
 from queuety_celery.definition.options import Options
-from queuety_celery.definition.steps import Call, Child, ForEach, Node, Reduce, Wait, Work
+from queuety_celery.definition.steps import Call, Child, ForEach, Reduce, StepSpec, Wait, Work
 from queuety_celery.records import RunStatus, StepStatus, Track
 from queuety_celery.values import refs
 
@@ -90,17 +90,17 @@ def _describe_rule(rule: Rule) -> str:
     return f"all settled, tolerating {'at most ' + ' and '.join(limits) if limits else 'any failures'}"
 
 
-def outline(subject: Subject, node: Node, track: Track = Track.MAIN) -> Outline:
-    first, *others = map(controls_of, node.works)
-    does = ", ".join(dict.fromkeys(describe_work(subject, work) for work in node.works))
+def outline(subject: Subject, spec: StepSpec, track: Track = Track.MAIN) -> Outline:
+    first, *others = map(controls_of, spec.works)
+    does = ", ".join(dict.fromkeys(describe_work(subject, work) for work in spec.works))
     return Outline(
-        name=node.name,
-        kind=_ROLES.get(track, "reducer" if isinstance(node, Reduce) else node.kind),
-        does=f"{does} over {node.items_key}" if isinstance(node, ForEach) else does,
-        rule=_describe_rule(node.rule) if node.fans_out else None,
+        name=spec.name,
+        kind=_ROLES.get(track, "reducer" if isinstance(spec, Reduce) else spec.kind),
+        does=f"{does} over {spec.items_key}" if isinstance(spec, ForEach) else does,
+        rule=_describe_rule(spec.rule) if spec.fans_out else None,
         controls=[control for control in first if all(control in other for other in others)],
-        fans_out=node.fans_out,
-        has_children=isinstance(node.work(0), Child),
+        fans_out=spec.fans_out,
+        has_children=isinstance(spec.work(0), Child),
     )
 
 
@@ -112,36 +112,40 @@ def step_status(subject: Subject, stored: str) -> str:
 def timeline(subject: Subject, until: int | None) -> Timeline:
     """The steps up to number `until`, or the latest."""
     run = subject.run
-    last = min(until or run.visits, run.visits)
+    last = min(until or run.step_count, run.step_count)
     earlier = max(last - STEPS_SHOWN, 0)
     steps = StepRun.objects.filter(run_id=run.id, number__gt=earlier, number__lte=last)
-    rows = list(steps.defer("state", "writes", "messages").order_by("number"))
+    rows = list(steps.defer("state", "writes").order_by("number"))
+    for row in rows:
+        if row.oldest_range < row.next_range:
+            live = subject.step(row.number)
+            row.succeeded, row.in_flight = live.succeeded, live.in_flight
     now = datetime.now(UTC)
     start = min((row.started_at for row in rows), default=now)
     span = max(max((row.finished_at or now for row in rows), default=now) - start, timedelta(milliseconds=1))
     troubled = [row.number for row in rows if row.failed or row.queued][-_STEPS_WITH_FAILURES_SHOWN:]
 
     def taken(row: StepRun) -> TakenStep:
-        node = subject.node(row)
+        spec = subject.spec(row)
         took = (row.finished_at or now) - row.started_at
         width = max(took / span, 0.02)
         winning_item = None
         if row.mode in _RACES and row.winner is not None and row.items:
-            key = subject.masking_key(BranchKeys.of(node).item)
+            key = subject.masking_key(BranchKeys.of(spec).item)
             winning_item = subject.previews.item(refs.loads(row.items), row.winner, key)
         return TakenStep(
             row=row,
-            outline=outline(subject, node, Track(row.track)),
+            outline=outline(subject, spec, Track(row.track)),
             status=step_status(subject, row.status),
             took=took,
             offset=f"{min((row.started_at - start) / span, 1 - width):.2%}",
             width=f"{width:.2%}",
             winning_item=winning_item,
-            failures=failures(subject, subject.visit(row.number)) if row.number in troubled else [],
+            failures=failures(subject, subject.step(row.number)) if row.number in troubled else [],
         )
 
-    is_latest = last == run.visits
-    ahead: tuple[Node, ...] = ()
+    is_latest = last == run.step_count
+    ahead: tuple[StepSpec, ...] = ()
     if rows and is_latest and rows[-1].track == Track.MAIN and run.status is not RunStatus.COMPLETED:
         ahead = subject.definition.steps[rows[-1].position + 1 :]
-    return Timeline(list(map(taken, rows)), [outline(subject, node) for node in ahead], earlier, is_latest)
+    return Timeline(list(map(taken, rows)), [outline(subject, spec) for spec in ahead], earlier, is_latest)

@@ -1,27 +1,58 @@
-"""The statements that need no run's lock. `queuety_celery.store.Reader` describes them."""
+"""The queries that change nothing. `queuety_celery.store.Reader` describes them."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
+from itertools import compress
 from typing import Any
 
 from queuety_celery.definition.options import is_name
-from queuety_celery.records import BranchRow, BranchStatus, Claim, Page, Run, RunStatus, Standing, StepStatus, Visit
+from queuety_celery.records import (
+    BranchRow,
+    BranchStatus,
+    Outlook,
+    Page,
+    Range,
+    RangeState,
+    RateLimit,
+    Run,
+    RunOutcome,
+    RunStatus,
+    Standing,
+    StepId,
+    StepRun,
+    StepStatus,
+)
+from queuety_celery.store import Expired
 
-from .session import Session, marks
-from .tables import BRANCHES, CLAIMS, RUNS, VISITS, R, Table
+from .session import Rows, Session, Statement, numbers
+from .tables import BRANCHES, RANGES, RUNS, STEPS, R, Table
 
 UNFINISHED = "status IN ('running', 'waiting', 'paused')"
-OF_VISIT = "run_id = %s AND visit = %s"
+OF_STEP = "run_id = %s AND visit = %s"
+# The ranges of the step run `s`. The lower bound spares the index entries of deleted ones.
+_RANGES_OF_S = (
+    'FROM queuety_range g WHERE g.run_id = s.run_id AND g.step_number = s."number" AND g."number" >= s.oldest_range'
+)
+_IS_PUT_OFF = "EXISTS (SELECT 1 FROM queuety_run r WHERE r.id = {} AND r.problem IS NOT NULL)"
+# A busy run's own slots count its reports sooner than this.
+_REPORT_PATIENCE = 0.25
+_CONDITIONS_PER_QUERY = 200
 
 
 class SqlReader:
     def __init__(self, session: Session) -> None:
         self._db = session
         self._now = session.dialect.now
+        # Added to a query so that it sees the latest rows, where a transaction would otherwise read its snapshot.
+        self._latest = ""
         # A whole number, so that PostgreSQL can compare it with an index.
         self._microseconds = f"CAST({self._now} * 1e6 AS {'SIGNED' if session.vendor == 'mysql' else 'BIGINT'})"
 
     def _select(self, table: Table[R], where: str, *params: Any) -> list[R]:
-        return [table.load(row) for row in self._db.rows(f"{table.select} WHERE {where}", params)]
+        return [table.load(row) for row in self._rows(f"{table.select} WHERE {where}", params)]
+
+    def _rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
+        return self._db.rows(sql + self._latest, params)
 
     def now(self) -> float:
         return float(self._db.column(f"SELECT {self._now}")[0])
@@ -34,91 +65,158 @@ class SqlReader:
 
     def unfinished_twin(self, name: str, fingerprint_start: str) -> int | None:
         sql = f"SELECT id FROM queuety_run WHERE name = %s AND {UNFINISHED} AND fingerprint LIKE %s LIMIT 1"
-        return next(iter(self._db.column(sql, [name, f"{fingerprint_start}%"])), None)
+        return next(iter(self._db.column(sql + self._latest, [name, f"{fingerprint_start}%"])), None)
 
     def unfinished_runs(self) -> list[int]:
         return self._db.column(f"SELECT id FROM queuety_run WHERE {UNFINISHED} ORDER BY id")
 
-    def visit(self, run_id: int, number: int) -> Visit | None:
-        return next(iter(self._select(VISITS, 'run_id = %s AND "number" = %s', run_id, number)), None)
+    def step(self, run_id: int, number: int) -> StepRun | None:
+        return next(iter(self._select(STEPS, 'run_id = %s AND "number" = %s', run_id, number)), None)
 
-    def visits(self, run_id: int, name: str | None = None) -> list[Visit]:
+    def steps(self, run_id: int, name: str | None = None) -> list[StepRun]:
         if name is None:
-            return self._select(VISITS, 'run_id = %s ORDER BY "number" DESC', run_id)
+            return self._select(STEPS, 'run_id = %s ORDER BY "number" DESC', run_id)
         if not is_name(name):  # PostgreSQL would refuse even to look for a NUL
             return []
-        named = self._select(VISITS, 'run_id = %s AND name = %s ORDER BY "number" DESC', run_id, name)
-        return [visit for visit in named if visit.name == name]  # MariaDB ignores case
+        named = self._select(STEPS, 'run_id = %s AND name = %s ORDER BY "number" DESC', run_id, name)
+        return [step for step in named if step.name == name]  # MariaDB ignores case
 
-    def claims_on(self, visit: Visit) -> list[Claim]:
-        return self._select(CLAIMS, OF_VISIT, visit.run_id, visit.number)
+    def run_and_step(self, step: StepId) -> tuple[Run, StepRun] | None:
+        runs, steps = self._db.rows_of_each(
+            [
+                (f"{RUNS.select} WHERE id = %s AND NOT pruned", [step.run_id]),
+                (f'{STEPS.select} WHERE run_id = %s AND "number" = %s', step),
+            ]
+        )
+        return (RUNS.load(runs[0]), STEPS.load(steps[0])) if runs and steps else None
 
-    def branches(self, visit: Visit, status: BranchStatus | None, start: int, limit: int) -> list[BranchRow]:
+    def live_steps(self, wanted: Collection[StepId]) -> dict[StepId, StepRun]:
+        if not wanted:
+            return {}
+        which = " OR ".join(f'(run_id = {run_id:d} AND "number" = {number:d})' for run_id, number in wanted)
+        rows = self._db.rows(
+            f"SELECT {STEPS.columns}, (SELECT SUM(g.succeeded) {_RANGES_OF_S} AND g.state = 'reported'), "
+            f"(SELECT COUNT(*) {_RANGES_OF_S} AND g.state = 'leased') FROM queuety_step s WHERE {which}"
+        )
+        steps = list(map(STEPS.load, rows))
+        for step, (*_, uncounted, leases) in zip(steps, rows, strict=True):
+            step.succeeded += int(uncounted or 0)
+            step.in_flight += leases
+        return {step.id: step for step in steps}
+
+    @staticmethod
+    def _ranges_query(step: StepRun) -> Statement:
+        where = 'run_id = %s AND step_number = %s AND "number" >= %s ORDER BY "number"'
+        return f"{RANGES.select} WHERE {where}", [*step.id, step.oldest_range]
+
+    def ranges(self, step: StepRun) -> list[Range]:
+        return list(map(RANGES.load, self._db.rows(*self._ranges_query(step))))
+
+    def branches(self, step: StepRun, status: BranchStatus | None, start: int, limit: int) -> list[BranchRow]:
         which = "" if status is None else f"AND status = '{status}'"
         if status not in (None, BranchStatus.PENDING):
             which += " AND due_at = 0"  # true of them all, and it lets the status index give the order
-        where = f'{OF_VISIT} {which} AND "index" >= %s ORDER BY "index" LIMIT %s'
-        return self._select(BRANCHES, where, visit.run_id, visit.number, start, limit)
+        where = f'{OF_STEP} {which} AND "index" >= %s ORDER BY "index" LIMIT %s'
+        return self._select(BRANCHES, where, step.run_id, step.number, start, limit)
 
-    def due_branches(self, visit: Visit, now: float | None, limit: int) -> list[BranchRow]:
-        where = f"{OF_VISIT} AND status = 'pending' AND due_at <= %s ORDER BY due_at, \"index\" LIMIT %s"
-        return self._select(BRANCHES, where, visit.run_id, visit.number, 1e300 if now is None else now, limit)
+    def branches_at(self, step: StepRun, indexes: Collection[int]) -> list[BranchRow]:
+        where = f'{OF_STEP} AND "index" IN ({numbers(indexes)}) ORDER BY "index"'
+        return self._select(BRANCHES, where, *step.id) if indexes else []
 
-    def outputs(self, visit: Visit, start: int, stop: int) -> Sequence[tuple[Any, ...]]:
-        return self._db.rows(
-            f"SELECT \"index\", id, output FROM queuety_branch WHERE {OF_VISIT} AND status = 'succeeded' "
+    def due_branches(self, step: StepRun, now: float | None, limit: int) -> list[BranchRow]:
+        where = f"{OF_STEP} AND status = 'pending' AND due_at BETWEEN 0 AND %s ORDER BY due_at, \"index\" LIMIT %s"
+        return self._select(BRANCHES, where, step.run_id, step.number, 1e300 if now is None else now, limit)
+
+    def outputs(self, step: StepRun, start: int, stop: int) -> Sequence[tuple[Any, ...]]:
+        return self._rows(
+            f"SELECT \"index\", id, output FROM queuety_branch WHERE {OF_STEP} AND status = 'succeeded' "
             'AND due_at = 0 AND "index" >= %s AND "index" < %s ORDER BY "index"',
-            [visit.run_id, visit.number, start, stop],
+            [step.run_id, step.number, start, stop],
         )
 
     def pages(self, family: int, digest: str, element: int, limit: int) -> list[Page]:
-        rows = self._db.rows(
+        rows = self._rows(
             'SELECT "first", "last", "text" FROM queuety_value '
             'WHERE run_id = %s AND digest = %s AND "last" >= %s ORDER BY "last" LIMIT %s',
             [family, digest, element, limit],
         )
         return [Page(digest, *row) for row in rows]
 
-    def renew(self, tokens: Collection[str], seconds: float) -> None:
-        listed = sorted(tokens)
-        self._db.count(
-            f"UPDATE queuety_claim SET expires_at = {self._now} + %s, overdue = FALSE WHERE token IN ({marks(listed)})",
-            [seconds, *listed],
-        )
+    def rate_limit(self, key: str) -> RateLimit:
+        rows = self._db.rows('SELECT last_start, held_until FROM queuety_rate_limit WHERE "key" = %s', [key])
+        return RateLimit(*rows[0]) if rows else RateLimit()
 
-    def standings(self, tokens: Collection[str]) -> dict[str, Standing]:
-        listed = list(tokens)
+    def outlook(self, step: StepId) -> Outlook:
+        states = ", ".join(f"EXISTS (SELECT 1 {_RANGES_OF_S} AND g.state = '{state}')" for state in RangeState)
         rows = self._db.rows(
-            "SELECT c.token, s.status, r.status FROM queuety_claim c JOIN queuety_run r ON r.id = c.run_id "
-            f'JOIN queuety_step s ON s.run_id = c.run_id AND s."number" = c.visit WHERE c.token IN ({marks(listed)})',
-            listed,
+            f'SELECT take_from IS NOT NULL, "cursor" < "end" OR next_due <= {self._now}, {states} '
+            'FROM queuety_step s WHERE run_id = %s AND "number" = %s',
+            step,
         )
-        return {token: Standing(StepStatus(step), RunStatus(run)) for token, step, run in rows}
+        accepting, has_uncut_work, *present = rows[0] if rows else (False, False)
+        return Outlook(bool(accepting), bool(has_uncut_work), frozenset(compress(RangeState, present)))
 
-    def expired_claims(self, limit: int) -> list[Claim]:
-        return self._select(CLAIMS, f"expires_at <= {self._now} LIMIT %s", limit)
-
-    def mark_overdue(self, tokens: Collection[str], grace: float) -> None:
-        listed = sorted(tokens)
-        self._db.count(
-            f"UPDATE queuety_claim SET overdue = TRUE, expires_at = {self._now} + %s "
-            f"WHERE token IN ({marks(listed)}) AND NOT overdue AND expires_at <= {self._now}",
-            [grace, *listed],
+    def leased_with(self, run_id: int, token: str) -> list[Range]:
+        return self._select(
+            RANGES, "run_id = %s AND token = %s AND state = 'leased' ORDER BY \"number\"", run_id, token
         )
 
-    def mark_lost(self, task_id: str, holder: str) -> None:
-        self._db.count(
-            "UPDATE queuety_claim SET overdue = TRUE, expires_at = 0 WHERE task_id = %s AND holder = %s",
-            [task_id, holder],
-        )
+    def standings(self, leased: Collection[Range]) -> dict[tuple[StepId, int], Standing]:
+        by_step: dict[StepId, list[int]] = defaultdict(list)
+        for one in leased:
+            by_step[one.step_id].append(one.number)
+        conditions = [
+            f'(g.run_id = {run_id:d} AND g.step_number = {number:d} AND g."number" IN ({numbers(own)}))'
+            for (run_id, number), own in by_step.items()
+        ]
+        return {
+            (StepId(run_id, step_number), number): Standing(StepStatus(step), RunStatus(run))
+            for start in range(0, len(conditions), _CONDITIONS_PER_QUERY)
+            for run_id, step_number, number, step, run in self._db.rows(
+                'SELECT g.run_id, g.step_number, g."number", s.status, r.status FROM queuety_range g '
+                'JOIN queuety_step s ON s.run_id = g.run_id AND s."number" = g.step_number '
+                f"JOIN queuety_run r ON r.id = g.run_id "
+                f"WHERE {' OR '.join(conditions[start : start + _CONDITIONS_PER_QUERY])}"
+            )
+        }
 
-    def due_runs(self, limit: int) -> list[int]:
+    def schema(self) -> str | None:
+        if self._db.vendor != "postgresql":
+            return None
+        sql = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = 'queuety_run'::regclass"
+        return str(self._db.column(sql)[0])
+
+    def expired_ranges(self, lookback: float, limit: int) -> list[Expired]:
         # The time is a subquery so that PostgreSQL reads it once, and can use the index.
-        # The lower bound makes it do so even on a table that it has yet to analyse.
-        sql = f"SELECT id FROM queuety_run WHERE due_at BETWEEN 0 AND (SELECT {self._now}) ORDER BY due_at LIMIT %s"
-        due = self._db.column(sql, [limit])
-        addressed = self._db.column("SELECT run_id FROM queuety_letter ORDER BY id LIMIT %s", [limit])
-        return list(dict.fromkeys(due + addressed))
+        now = f"(SELECT {self._now})"
+        rows = self._db.rows(
+            f"SELECT run_id, step_number, {now} - MIN(expires_at), "
+            "MAX(CASE WHEN state = 'leased' AND NOT overdue THEN 1 ELSE 0 END), "
+            "MAX(CASE WHEN state = 'reported' OR overdue THEN 1 ELSE 0 END) "
+            f"FROM queuety_range g WHERE expires_at BETWEEN {now} - %s AND {now} GROUP BY run_id, step_number "
+            f"HAVING (MIN(expires_at) < {now} - {_REPORT_PATIENCE} OR MIN(state) = 'leased') "
+            f"AND NOT {_IS_PUT_OFF.format('g.run_id')} ORDER BY 3 DESC LIMIT %s",
+            [lookback, limit],
+        )
+        return [
+            Expired(StepId(run_id, number), float(age), bool(unmarked), bool(countable))
+            for run_id, number, age, unmarked, countable in rows
+        ]
+
+    def due_runs(self, limit: int, *, newest: bool) -> list[int]:
+        order = "DESC" if newest else ""
+        # The lower bound makes PostgreSQL use the index even on a table that it has yet to analyse.
+        due = self._db.column(
+            f"SELECT id FROM queuety_run WHERE due_at BETWEEN 0 AND (SELECT {self._now}) ORDER BY due_at {order} "
+            f"LIMIT %s{self._db.skip_locked and self._db.dialect.for_update + self._db.skip_locked}",
+            [limit],
+        )
+        with_events = self._db.column(
+            f"SELECT run_id FROM queuety_run_event e GROUP BY run_id HAVING NOT {_IS_PUT_OFF.format('e.run_id')} "
+            f"ORDER BY MIN(id) {order} LIMIT %s",
+            [limit],
+        )
+        return list(dict.fromkeys(due + with_events))
 
     def stale_routes(self) -> list[str]:
         # One index probe for each route, however long its backlog.
@@ -132,19 +230,14 @@ class SqlReader:
                 stale.append(route)
         return stale
 
-    def stale_runs(self, route: str, cutoff: float, limit: int) -> list[int]:
-        sql = "SELECT id FROM queuety_run WHERE route = %s AND stale_at <= %s ORDER BY stale_at LIMIT %s"
-        return self._db.column(sql, [route, cutoff, limit])
+    def stale_runs(self, route: str, cutoff: float, limit: int) -> Rows:
+        sql = "SELECT id, stale_at FROM queuety_run WHERE route = %s AND stale_at <= %s ORDER BY stale_at LIMIT %s"
+        return self._db.rows(sql, [route, cutoff, limit])
 
-    def unreported_runs(self, limit: int) -> list[Run]:
-        return self._select(RUNS, f"report_due <= (SELECT {self._microseconds}) ORDER BY report_due LIMIT %s", limit)
-
-    def postpone_report(self, run: Run) -> None:
-        self._db.count(f"UPDATE queuety_run SET report_due = {self._microseconds} + 5000000 WHERE id = %s", [run.id])
-
-    def mark_reported(self, run: Run) -> None:
-        self._db.count(
-            "UPDATE queuety_run SET report_due = CASE WHEN report_due = %s THEN NULL "
-            "ELSE COALESCE(report_due, %s) END WHERE id = %s",
-            [run.report_due, (run.report_due or 0) + 1, run.id],
+    def unreported_runs(self, limit: int) -> list[RunOutcome]:
+        rows = self._db.rows(
+            "SELECT id, name, status, error, task_id, report_due FROM queuety_run "
+            f"WHERE report_due <= (SELECT {self._microseconds}) ORDER BY report_due LIMIT %s",
+            [limit],
         )
+        return [RunOutcome(run_id, name, RunStatus(status), *rest) for run_id, name, status, *rest in rows]

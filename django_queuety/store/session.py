@@ -1,27 +1,31 @@
 """Sending SQL to one connection, and what differs between the databases."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
-from django import db
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from queuety_celery.errors import DatabaseUnavailable, LimitExceeded, SetupError
+from queuety_celery.errors import LimitExceeded, SetupError
 
 Statement: TypeAlias = tuple[str, Sequence[Any]]
+Rows: TypeAlias = Sequence[tuple[Any, ...]]
 
+READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
 _ROWS_PER_INSERT = 200
 # A statement with more text than this is sent at once, so that large values do not pile up.
 _WAITING_BYTES = 128 * 1024
+_packet_bytes: dict[str, int] = {}
 
 
 class Dialect(NamedTuple):
     begin: str
     now: str
-    for_update: str
+    greatest: str
+    for_update: str  # weak enough for a project's foreign keys to our rows, and for `for_share`
+    for_delete: str
+    for_share: str  # keeps a row from being deleted
     ignore_duplicate: str
     on_duplicate: str  # takes the key's columns
     incoming: str  # in `on_duplicate`, a column of the row that was to be inserted
@@ -30,24 +34,21 @@ class Dialect(NamedTuple):
 _STANDARD = ("ON CONFLICT DO NOTHING", "ON CONFLICT ({}) DO UPDATE SET", 'EXCLUDED."{}"')
 _DIALECTS = {
     "postgresql": Dialect(
-        "BEGIN ISOLATION LEVEL READ COMMITTED", "date_part('epoch', clock_timestamp())", " FOR UPDATE", *_STANDARD
+        "BEGIN ISOLATION LEVEL READ COMMITTED",
+        "date_part('epoch', clock_timestamp())",
+        "GREATEST",
+        *(" FOR NO KEY UPDATE", " FOR UPDATE", " FOR KEY SHARE"),
+        *_STANDARD,
     ),
-    "sqlite": Dialect("BEGIN IMMEDIATE", "((julianday('now') - 2440587.5) * 86400.0)", "", *_STANDARD),
+    "sqlite": Dialect("BEGIN IMMEDIATE", "((julianday('now') - 2440587.5) * 86400.0)", "MAX", "", "", "", *_STANDARD),
     "mysql": Dialect(
         "BEGIN",
         "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)",
-        " FOR UPDATE",
-        "ON DUPLICATE KEY UPDATE id = id",
-        "ON DUPLICATE KEY UPDATE",
-        'VALUES("{}")',
+        "GREATEST",
+        *(" FOR UPDATE", " FOR UPDATE", " LOCK IN SHARE MODE"),
+        *("ON DUPLICATE KEY UPDATE id = id", "ON DUPLICATE KEY UPDATE", 'VALUES("{}")'),
     ),
 }
-
-
-def dialect_of(connection: BaseDatabaseWrapper) -> Dialect:
-    if connection.vendor not in _DIALECTS:
-        raise SetupError(f"django_queuety needs PostgreSQL, MariaDB, MySQL or SQLite, not {connection.display_name}.")
-    return _DIALECTS[connection.vendor]
 
 
 @lru_cache(512)
@@ -59,31 +60,48 @@ def marks(values: Sequence[object]) -> str:
     return ", ".join(["%s"] * len(values))
 
 
+def numbers(values: Collection[int]) -> str:
+    return ", ".join([f"{value:d}" for value in values])
+
+
 def _text_bytes(params: Sequence[Any]) -> int:
     return sum([len(param) for param in params if type(param) is str])
 
 
-class Session:
-    """On PostgreSQL, writes wait and travel with the next statement, which saves most of the round trips."""
+def known_packet_bytes(alias: str) -> int | None:
+    return _packet_bytes.get(alias)
 
-    def __init__(self, connection: BaseDatabaseWrapper, cursor: Any, packet_bytes: int | None) -> None:
+
+class Session:
+    """Owns one cursor. On PostgreSQL, writes wait and travel with the next statement, which saves round trips."""
+
+    def __init__(self, connection: BaseDatabaseWrapper, cursor: Any, schema: str | None = None) -> None:
         self.connection = connection
         self.vendor = connection.vendor
-        self.dialect = dialect_of(connection)
+        if self.vendor not in _DIALECTS:
+            name = connection.display_name
+            raise SetupError(f"django_queuety needs PostgreSQL, MariaDB, MySQL or SQLite, not {name}.")
+        self.dialect = _DIALECTS[self.vendor]
+        if self.vendor == "mysql" and connection.alias not in _packet_bytes:
+            cursor.execute("SELECT @@max_allowed_packet")
+            _packet_bytes[connection.alias] = cursor.fetchone()[0]
         self._cursor = cursor
-        self._packet_bytes = packet_bytes
-        self._pipelines = self.vendor == "postgresql" and not connection.settings_dict["OPTIONS"].get(
-            "server_side_binding"
-        )
+        self._schema = schema
+        self._packet_bytes = _packet_bytes[connection.alias] if self.vendor == "mysql" else None
+        self.skip_locked = " SKIP LOCKED" if connection.features.has_select_for_update_skip_locked else ""
+        options = connection.settings_dict["OPTIONS"]
+        self.pipelines = self.vendor == "postgresql" and not options.get("server_side_binding")
         # psycopg2 keeps only the last statement's result.
-        self._keeps_results = self._pipelines and connection.Database.__name__ == "psycopg"  # type: ignore[attr-defined]
+        self.keeps_results = self.pipelines and connection.Database.__name__ == "psycopg"  # type: ignore[attr-defined]
+        # Outside a transaction, PostgreSQL makes one of the statements that are sent together. This goes before them.
+        self.preamble: str | None = None
         self._statements: list[str] = []
         self._params: list[Any] = []
 
     def write(self, sql: str, params: Sequence[Any] = ()) -> None:
         self._statements.append(sql)
         self._params += params
-        if not self._pipelines or _text_bytes(params) > _WAITING_BYTES:
+        if not self.pipelines or (self.preamble is None and _text_bytes(params) > _WAITING_BYTES):
             self.flush()
 
     def flush(self, results: int = 1) -> None:
@@ -92,36 +110,47 @@ class Session:
             return
         statements, params = self._statements, self._params
         self._statements, self._params = [], []
+        if self.preamble:
+            statements.insert(0, self.preamble)
         sql = ";".join(statements)
+        if self._schema:
+            sql = sql.replace(" queuety_", f" {self._schema.replace('%', '%%')}.queuety_")
         if self._packet_bytes:
             sql = _with_backticks(sql)
             if _text_bytes(params) > self._packet_bytes:
                 # Sent, it would drop the connection and look like an outage for ever.
                 raise LimitExceeded("The run's state has too many keys for the database's max_allowed_packet.")
         self._cursor.execute(sql, params)
-        if self._keeps_results:
+        if self.keeps_results:
             for _ in statements[results:]:
                 self._cursor.nextset()
 
     def roll_back(self) -> bool:
         """Abandon the transaction, if there is one, and say whether the connection still works."""
-        self._statements, self._params = [], []
+        self._statements, self._params, self.preamble = [], [], None
         try:
-            self.connection.connection.rollback()
-            self._cursor.execute("SELECT 1")
-            self._cursor.fetchall()
+            if self.vendor == "sqlite":
+                self.connection.connection.rollback()
+            elif self.vendor == "postgresql":
+                # psycopg2's own rollback() knows nothing of our BEGIN. Ours avoids a warning if there was none.
+                is_idle = self.connection.connection.info.transaction_status == 0
+                self._cursor.execute("SELECT 1" if is_idle else "ROLLBACK")
+            else:
+                self._cursor.execute("ROLLBACK")
         except Exception:
             return False
         return True
 
-    def rows(self, sql: str, params: Sequence[Any] = ()) -> Sequence[tuple[Any, ...]]:
-        self.count(sql, params)
-        rows: Sequence[tuple[Any, ...]] = self._cursor.fetchall()
+    def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
+        self._statements.append(sql)
+        self._params += params
+        self.flush()
+        rows: Rows = self._cursor.fetchall()
         return rows
 
-    def rows_of_each(self, queries: Sequence[Statement]) -> list[Sequence[tuple[Any, ...]]]:
+    def rows_of_each(self, queries: Sequence[Statement]) -> list[Rows]:
         """Run the queries one after another, in a single round trip where that is possible."""
-        if not self._keeps_results:
+        if not self.keeps_results:
             return [self.rows(*query) for query in queries]
         for sql, params in queries:
             self._statements.append(sql)
@@ -163,35 +192,30 @@ class Session:
             values = ", ".join([row_marks] * len(chunk))
             self.write(f"INSERT INTO {into} VALUES {values} {suffix}", list(chain.from_iterable(chunk)))
 
+    def update_unlocked(
+        self,
+        table: str,
+        scope: str,
+        key: str,
+        *,
+        where: Statement,
+        assignments: Statement,
+        limit: int | None = None,
+        returning: str | None = None,
+    ) -> Rows:
+        """Update the first rows by `key` that match and that nobody has locked. `scope` and `key` identify a row.
 
-class Conflict(DatabaseUnavailable):
-    """A deadlock or the like: the transaction is gone, and trying again at once should work."""
-
-
-def _code(error: db.Error) -> object:
-    cause = error.__cause__
-    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or next(iter(error.args), "")
-
-
-@contextmanager
-def translated_errors(connection: BaseDatabaseWrapper) -> Iterator[None]:
-    try:
-        with connection.wrap_database_errors:
-            yield
-    except db.Error as error:
-        code = _code(error)
-        if code in ("42P01", 1146) or str(code).startswith("no such table"):
-            option = "" if connection.alias == db.DEFAULT_DB_ALIAS else f" --database {connection.alias}"
-            raise SetupError(f"The workflow tables do not exist. Run `manage.py migrate{option}`.") from error
-        # Only the first line: the rest may quote the statement, and so the state.
-        summary = str(error).partition("\n")[0]
-        if (
-            code in ("40P01", "40001", 1020, 1205, 1213)
-            or str(code).endswith("is locked")
-            or "table is locked" in str(code)
-        ):
-            raise Conflict(summary) from error
-        # The last two: ended for idling in a transaction, and connected to a demoted primary.
-        if isinstance(error, db.OperationalError | db.InterfaceError) or code in ("25P03", "25006"):
-            raise DatabaseUnavailable(summary) from error
-        raise
+        `returning` starts with `key`, and holds no column that is assigned.
+        """
+        lock = f"{self.dialect.for_update}{self.skip_locked}"
+        first = f"FROM {table} WHERE {scope} AND {where[0]} ORDER BY {key}{f' LIMIT {limit}' if limit else ''}{lock}"
+        update = f"UPDATE {table} SET {assignments[0]} WHERE {scope} AND {key}"
+        if self.vendor == "postgresql":
+            sql, params = f"{update} = ANY(ARRAY(SELECT {key} {first}))", [*assignments[1], *where[1]]
+            if returning:
+                return self.rows(f"{sql} RETURNING {returning}", params)
+            self.write(sql, params)
+            return []
+        if rows := self.rows(f"SELECT {returning or key} {first}", where[1]):
+            self.write(f"{update} IN ({numbers([row[0] for row in rows])})", assignments[1])
+        return rows

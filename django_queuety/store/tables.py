@@ -2,33 +2,45 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import astuple, fields
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from queuety_celery.errors import UnreadableRun
 from queuety_celery.records import (
+    Attempt,
     BranchRow,
     BranchStatus,
-    Budget,
-    Claim,
-    Held,
-    Journey,
-    Message,
+    Deferred,
+    Failed,
+    Failure,
+    FlowState,
+    Hook,
+    Outcome,
+    Pass,
+    Range,
+    RangeState,
+    Report,
+    Rerun,
     Run,
     RunStatus,
+    StepRun,
     StepStatus,
-    Stop,
+    Stored,
+    Succeeded,
+    Superseded,
     Track,
-    Visit,
 )
 from queuety_celery.values import refs
 
 from .session import Statement
 
-R = TypeVar("R", Run, Visit, Claim, Budget, BranchRow)
+R = TypeVar("R", Run, StepRun, Range, BranchRow)
 
 
 class Column(NamedTuple):
+    """How a field that is not a plain value is stored."""
+
     dump: Callable[[Any], Any]
     load: Callable[[Any], Any]
 
@@ -36,34 +48,61 @@ class Column(NamedTuple):
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 _REFS = Column(refs.dumps, refs.loads)
 _BOOL = Column(bool, bool)
-_NO_JOURNEY = Journey()
+_NO_FLOW_STATE = FlowState()
 
 
-def _dump_journey(journey: Journey) -> str:
-    if journey == _NO_JOURNEY:
+def dump_flow_state(flow: FlowState) -> str:
+    """Defaults are left out, so that older code can read whatever does not use what it lacks."""
+    if flow is _NO_FLOW_STATE:
         return "{}"
-    return refs.dumps({field.name: getattr(journey, field.name) for field in fields(journey)})
+    values = ((field.name, getattr(flow, field.name)) for field in fields(flow))
+    return refs.dumps({name: value for name, value in values if value != getattr(_NO_FLOW_STATE, name)})
 
 
-def _load_journey(text: str) -> Journey:
+def _load_flow_state(text: str) -> FlowState:
     if text == "{}":
-        return _NO_JOURNEY
+        return _NO_FLOW_STATE
     parts = json.loads(text)
-    if parts["cleanup"] is not None:
-        parts["cleanup"] = tuple(Stop(Track(track), position) for track, position in parts["cleanup"])
-    parts["signals"] = refs.from_parsed(parts["signals"])
-    parts["written"] = tuple(parts["written"])
-    parts["ending"] = parts["ending"] and RunStatus(parts["ending"])
-    return Journey(**parts)
+    if parts.get("cleanup") is not None:
+        parts["cleanup"] = tuple(Hook(Track(track), position) for track, position in parts["cleanup"])
+    if rerun := parts.get("rerun"):
+        parts["rerun"] = Rerun(*rerun)._replace(passes=tuple(map(Pass._make, Rerun(*rerun).passes)))
+    parts["signals"] = refs.from_parsed(parts.get("signals", {}))
+    parts["written"] = tuple(parts.get("written", ()))
+    parts["ending"] = parts.get("ending") and RunStatus(parts["ending"])
+    return FlowState(**parts)
 
 
-def _dump_held(held: tuple[Held, ...]) -> str:
-    # A branch that has never been taken before needs only its index.
-    return _to_json([one if one.has_row else one.branch for one in held])
+def load_attempts(text: str) -> tuple[Attempt, ...]:
+    return tuple(map(Attempt._make, json.loads(text)))
 
 
-def _load_held(text: str) -> tuple[Held, ...]:
-    return tuple([Held(one) if type(one) is int else Held(*one) for one in json.loads(text)])
+def dump_report(report: Report) -> str:
+    """A line of JSON, and then a line for each output, which would grow if it were quoted."""
+    outcomes: list[Any] = []
+    outputs = []
+    for outcome in report.outcomes:
+        if isinstance(outcome, Succeeded):
+            outputs.append(outcome.output)
+            outcomes.append(["succeeded", outcome.branch])
+        elif isinstance(outcome, Failed):
+            outcomes.append(["failed", outcome.branch, astuple(outcome.failure), outcome.lost])
+        else:
+            outcomes.append([type(outcome).__name__.lower(), *outcome])
+    return "\n".join([_to_json([report.number, report.token, report.stalled, outcomes]), *outputs])
+
+
+def _load_report(text: str) -> Report:
+    lines = iter(text.split("\n"))
+    number, token, stalled, outcomes = json.loads(next(lines))
+    readers: dict[str, Callable[..., Outcome]] = {
+        "succeeded": lambda branch: Succeeded(branch, next(lines)),
+        "failed": lambda branch, failure, lost: Failed(branch, Failure(*failure), lost),
+        "stored": Stored,
+        "superseded": Superseded,
+        "deferred": Deferred,
+    }
+    return Report(number, token, tuple([readers[kind](*rest) for kind, *rest in outcomes]), stalled)
 
 
 def _quoted(names: Sequence[str]) -> str:
@@ -71,6 +110,8 @@ def _quoted(names: Sequence[str]) -> str:
 
 
 class Table(Generic[R]):
+    """Maps one kind of record to the table whose columns have its fields' names."""
+
     def __init__(self, name: str, record: type[R], key: Sequence[str], **converted: Column) -> None:
         self.name = name
         self._record: type[R] = record
@@ -86,9 +127,12 @@ class Table(Generic[R]):
 
     def load(self, row: Sequence[Any]) -> R:
         values = dict(zip(self._names, row, strict=False))
-        for name, column in self._converted.items():
-            if values[name] is not None:
-                values[name] = column.load(values[name])
+        try:
+            for name, column in self._converted.items():
+                if values[name] is not None:
+                    values[name] = column.load(values[name])
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UnreadableRun(f"Its stored {name} cannot be read ({type(error).__name__}).") from error
         return self._record(**values)
 
     def dump(self, name: str, value: Any) -> Any:
@@ -125,12 +169,12 @@ RUNS = Table(
     status=Column(str, RunStatus),
     state=_REFS,
     context=_REFS,
-    journey=Column(_dump_journey, _load_journey),
+    flow=Column(dump_flow_state, _load_flow_state),
     pruned=_BOOL,
 )
-VISITS = Table(
+STEPS = Table(
     "queuety_step",
-    Visit,
+    StepRun,
     ["run_id", "number"],
     track=Column(str, Track),
     status=Column(str, StepStatus),
@@ -139,8 +183,14 @@ VISITS = Table(
     items=_REFS,
     opened=_BOOL,
     reviving=_BOOL,
-    messages=Column(_to_json, lambda text: tuple([Message(*parts) for parts in json.loads(text)])),
 )
-CLAIMS = Table("queuety_claim", Claim, ["token"], held=Column(_dump_held, _load_held), overdue=_BOOL)
-BUDGETS = Table("queuety_budget", Budget, ["key"])
-BRANCHES = Table("queuety_branch", BranchRow, ["id"], status=Column(str, BranchStatus), alone=_BOOL)
+RANGES = Table(
+    "queuety_range",
+    Range,
+    ["run_id", "step_number", "number"],
+    state=Column(str, RangeState),
+    listed=Column(_to_json, load_attempts),
+    overdue=_BOOL,
+    report=Column(dump_report, _load_report),
+)
+BRANCHES = Table("queuety_branch", BranchRow, ["id"], status=Column(str, BranchStatus), isolated=_BOOL)

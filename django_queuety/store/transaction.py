@@ -1,47 +1,56 @@
 """The statements made under a run's lock. `queuety_celery.store.Transaction` describes them."""
 
 from collections.abc import Collection, Sequence
-from itertools import chain
+from itertools import groupby
 from typing import Any
 
 from django.db import IntegrityError
 
+from queuety_celery.errors import UnreadableRun
 from queuety_celery.records import (
     BranchRow,
     BranchStatus,
-    Budget,
-    Claim,
     FailedAttempt,
-    Letter,
-    Notice,
+    FlowState,
+    Holder,
     Page,
+    Range,
     Run,
+    RunEvent,
+    RunEventKind,
+    RunStatus,
+    StepId,
+    StepRun,
     Succeeded,
-    Visit,
 )
-from queuety_celery.store import DuplicateKey, Locked
+from queuety_celery.store import DuplicateKey, Locked, RunBusy
 from queuety_celery.values import tracebacks
 
-from .reader import OF_VISIT, UNFINISHED, SqlReader
-from .session import Session, Statement, marks
-from .tables import BRANCHES, BUDGETS, CLAIMS, RUNS, VISITS, R, Table
+from . import branch_rows
+from .leases import of_step, take_offered
+from .reader import OF_STEP, UNFINISHED, SqlReader
+from .session import Rows, Session, Statement, marks, numbers
+from .tables import RANGES, RUNS, STEPS, R, Table, dump_flow_state
 
-_BRANCH = 'queuety_branch (run_id, visit, "index", status, attempts, deferrals, alone, due_at, task_id'
-_ERROR_COLUMNS = ("error_type", "error_message", "details")
-
-
-def _numbers(values: Collection[int]) -> str:
-    return ", ".join([f"{value:d}" for value in values])
+_EVENT = 'queuety_run_event (run_id, kind, sender_id, "time")'
+_FREE_RANGE = 'queuety_range (run_id, step_number, state, route, overdue, succeeded, "number", "first", "size", listed)'
 
 
 class SqlTransaction(SqlReader):
-    def __init__(self, session: Session) -> None:
+    """Owns the records that one transaction has read or made, and saves those that have changed."""
+
+    def __init__(self, session: Session, *, reads_old_snapshot: bool) -> None:
         super().__init__(session)
-        self._for_update = session.dialect.for_update
+        self.reads_old_snapshot = reads_old_snapshot
+        # A step changes only under its run's lock, so it needs none of its own unless that could show an old version.
+        self._lock_step = session.dialect.for_update if reads_old_snapshot else ""
+        if reads_old_snapshot and session.vendor == "mysql":
+            self._latest = session.dialect.for_share
         self._loaded: list[tuple[Table[Any], Any, tuple[Any, ...]]] = []
-        self._visits: dict[tuple[int, int], Visit] = {}
-        self._new_visits: list[Visit] = []
-        self._budgets: dict[str, Budget] = {}
+        self._steps: dict[StepId, StepRun] = {}
+        self._new_steps: list[StepRun] = []
+        self._new_ranges: list[Range] = []
+        self._range_rows: dict[StepId, Rows] = {}
 
     def _track(self, table: Table[R], record: R) -> R:
         self._loaded.append((table, record, table.snapshot(record)))
@@ -51,51 +60,69 @@ class SqlTransaction(SqlReader):
         for table, record, before in self._loaded:
             if update := table.update(record, before):
                 self._db.write(*update)
-        for visit in self._new_visits:
-            self._db.write(*VISITS.insert(visit))
+        for step in self._new_steps:
+            self._db.write(*STEPS.insert(step))
+        for shared, group in groupby(self._new_ranges, lambda new: (*new.step_id, new.state.value, new.route)):
+            self._insert_ranges(shared, list(group))
 
-    def lock(self, run_id: int, tokens: Sequence[str] = (), *, wait: bool = True) -> Locked | None:
-        lock_run = f"{RUNS.select} WHERE id = %s AND NOT pruned{self._for_update}"
-        can_skip = self._db.connection.features.has_select_for_update_skip_locked
-        if not wait and can_skip and not self._db.rows(f"{lock_run} SKIP LOCKED", [run_id]):
-            return None
+    def _insert_ranges(self, shared: tuple[int, int, str, str], ranges: list[Range]) -> None:
+        if not ranges[0].is_free:
+            for leased in ranges:
+                self._db.write(*RANGES.insert(leased))
+        elif self._db.vendor == "postgresql" and len(ranges) > 2 and not any(new.listed for new in ranges):
+            columns = zip(*[(new.number, new.first, new.size) for new in ranges], strict=True)
+            self._db.write(
+                f"INSERT INTO {_FREE_RANGE} SELECT %s, %s, %s, %s, FALSE, 0, *, NULL "
+                "FROM unnest(%s::int[], %s::int[], %s::int[])",
+                [*shared, *[f"{{{numbers(column)}}}" for column in columns]],
+            )
+        else:
+            rows = [(*shared, False, 0, r.number, r.first, r.size, RANGES.dump("listed", r.listed)) for r in ranges]
+            self._db.insert_rows(_FREE_RANGE, rows)
+
+    def lock(self, run_id: int, *, wait: bool, with_ranges: StepRun | None = None) -> Locked | None:
+        how = self._db.dialect.for_update + ("" if wait else self._db.skip_locked)
         # Later statements see what the lock's last holder committed, and the time after waiting for it.
-        current = f"(SELECT visit FROM queuety_run WHERE id = %s{self._for_update})"
-        queries: list[Statement] = [(lock_run, [run_id]), (self._visit_query(current), [run_id, run_id])]
-        if tokens:
-            queries.append(self._claims_query(tokens))
-        runs, visits, *claims = self._db.rows_of_each(queries)
+        current = f"(SELECT step_number FROM queuety_run WHERE id = %s AND NOT pruned{self._lock_step})"
+        has_events = "EXISTS (SELECT 1 FROM queuety_run_event WHERE run_id = %s)"
+        queries: list[Statement] = [
+            (f"{RUNS.select} WHERE id = %s AND NOT pruned{how}", [run_id]),
+            (self._step_query(current, f", {self._now}, {has_events}"), [run_id] * 3),
+        ]
+        if with_ranges and self._db.keeps_results:
+            queries.append(self._ranges_query(with_ranges))
+        runs, steps, *ranges = self._db.rows_of_each(queries)
         if not runs:
+            if steps:
+                raise RunBusy
             return None
-        run = self._track(RUNS, RUNS.load(runs[0]))
-        return Locked(run, self._track_visit(visits[0]), visits[0][-1], [*map(CLAIMS.load, chain(*claims))])
+        if not steps:
+            raise UnreadableRun("Its current step is missing from the database.")
+        if with_ranges and ranges:
+            self._range_rows[with_ranges.id] = ranges[0]
+        *_, now, has_any = steps[0]
+        return Locked(self._track(RUNS, RUNS.load(runs[0])), self._track_step(steps[0]), now, bool(has_any))
 
-    def _visit_query(self, number: str) -> str:
+    def _step_query(self, number: str, extra: str = "") -> str:
         where = f'run_id = %s AND "number" = {number}'
-        return f"SELECT {VISITS.columns}, {self._now} FROM queuety_step WHERE {where}{self._for_update}"
+        return f"SELECT {STEPS.columns}{extra} FROM queuety_step WHERE {where}{self._lock_step}"
 
-    def _claims_query(self, tokens: Sequence[str]) -> Statement:
-        return f"{CLAIMS.select} WHERE token IN ({marks(tokens)}){self._for_update}", tokens
+    def _track_step(self, row: Sequence[Any]) -> StepRun:
+        step = self._track(STEPS, STEPS.load(row))
+        self._steps[step.id] = step
+        return step
 
-    def _track_visit(self, row: Sequence[Any]) -> Visit:
-        visit = self._track(VISITS, VISITS.load(row))
-        self._visits[visit.run_id, visit.number] = visit
-        return visit
+    def lock_step(self, run_id: int, number: int) -> StepRun:
+        known = self._steps.get(StepId(run_id, number))
+        return known or self._track_step(self._db.rows(self._step_query("%s"), [run_id, number])[0])
 
-    def lock_visit(self, run_id: int, number: int) -> Visit:
-        known = self._visits.get((run_id, number))
-        return known or self._track_visit(self._db.rows(self._visit_query("%s"), [run_id, number])[0])
+    def lock_name(self, name: str) -> float:
+        sql = f"SELECT stamp FROM queuety_named_lock WHERE name = %s{self._db.dialect.for_update}"
+        self._db.insert_rows("queuety_named_lock (name, stamp)", [(name, 0)], self._db.dialect.ignore_duplicate)
+        return float(next(iter(self._db.column(sql, [name])), 0))
 
-    def lock_claim(self, token: str) -> Claim | None:
-        return next(map(CLAIMS.load, self._db.rows(*self._claims_query([token]))), None)
-
-    def lock_budget(self, key: str) -> Budget:
-        while key not in self._budgets:
-            if found := self._select(BUDGETS, f'"key" = %s{self._for_update}', key):
-                self._budgets[key] = self._track(BUDGETS, found[0])
-            else:
-                self._db.write(*BUDGETS.insert(Budget(key), self._db.dialect.ignore_duplicate))
-        return self._budgets[key]
+    def stamp_name(self, name: str, time: float) -> None:
+        self._db.write("UPDATE queuety_named_lock SET stamp = %s WHERE name = %s", [time, name])
 
     def add_run(self, run: Run) -> None:
         try:
@@ -107,174 +134,186 @@ class SqlTransaction(SqlReader):
             raise DuplicateKey from error
         self._track(RUNS, run)
 
-    def add_visit(self, visit: Visit) -> None:
-        self._visits[visit.run_id, visit.number] = visit
-        self._new_visits.append(visit)
+    def add_step(self, step: StepRun) -> None:
+        self._steps[step.id] = step
+        self._new_steps.append(step)
 
     def add_pages(self, family: int, pages: Sequence[Page]) -> None:
-        sql = 'INSERT INTO queuety_value (run_id, digest, "first", "last", "text") VALUES (%s, %s, %s, %s, %s) '
-        for page in pages:
-            self._db.write(sql + self._db.dialect.ignore_duplicate, [family, *page])
+        branch_rows.add_pages(self._db, family, pages)
 
-    def add_claim(self, claim: Claim) -> None:
-        self._db.write(*CLAIMS.insert(claim))
+    def lock_unread(self, run_id: int, *, wait: bool) -> bool:
+        sql = "SELECT 1 FROM queuety_run WHERE id = %s AND NOT pruned AND status NOT IN ('completed', 'cancelled')"
+        return bool(self._db.rows(sql + self._db.dialect.for_update + ("" if wait else self._db.skip_locked), [run_id]))
 
-    def shrink_claim(self, claim: Claim) -> None:
-        sql = "UPDATE queuety_claim SET held = %s, places = %s WHERE token = %s"
-        self._db.write(sql, [CLAIMS.dump("held", claim.held), claim.places, claim.token])
+    def abandon(self, run_id: int, error: str) -> None:
+        now, write = self.now(), self._db.write
+        write(
+            "UPDATE queuety_run SET status = 'cancelled', error = %s, flow = %s, finished_at = %s, report_due = 1, "
+            "due_at = NULL, route = NULL, stale_at = NULL, problem = NULL, problem_since = NULL WHERE id = %s",
+            [error, dump_flow_state(FlowState(ending=RunStatus.CANCELLED)), now, run_id],
+        )
+        write(
+            "UPDATE queuety_step SET status = 'cancelled', finished_at = %s, take_from = NULL, rate_queue = NULL "
+            "WHERE run_id = %s AND status = 'open'",
+            [now, run_id],
+        )
+        for table in ("queuety_range", "queuety_run_event"):
+            write(f"DELETE FROM {table} WHERE run_id = %s", [run_id])
+        tell = f"INSERT INTO {_EVENT} SELECT {{}}, %s, NULL FROM queuety_run WHERE {{}}".format
+        write(tell("parent_id, 'finished'", f"id = %s AND parent_id IN (SELECT id FROM queuety_run WHERE {UNFINISHED})"), [run_id] * 2)
+        write(tell("id, 'abandon'", "parent_id = %s AND status NOT IN ('completed', 'cancelled')"), [run_id] * 2)
 
-    def drop_claim(self, claim: Claim) -> None:
-        self._db.write("DELETE FROM queuety_claim WHERE token = %s", [claim.token])
+    def has_event(self, run_id: int, kind: RunEventKind) -> bool:
+        sql = "SELECT 1 FROM queuety_run_event WHERE run_id = %s AND kind = %s LIMIT 1"
+        return bool(self._rows(sql, [run_id, kind.value]))
 
-    def next_due(self, visit: Visit) -> float | None:
-        sql = f"SELECT due_at FROM queuety_branch WHERE {OF_VISIT} AND status = 'pending' ORDER BY due_at LIMIT 1"
-        return next(iter(self._db.column(sql, [visit.run_id, visit.number])), None)
+    def ranges(self, step: StepRun) -> list[Range]:
+        rows = self._range_rows.pop(step.id, None)
+        return super().ranges(step) if rows is None else list(map(RANGES.load, rows))
 
-    def add_successes(self, visit: Visit, task_id: str, successes: Sequence[Succeeded]) -> None:
-        run_id, number = visit.run_id, visit.number
-        if self._db.vendor != "postgresql" or len(successes) == 1:
-            rows = [(run_id, number, one.branch, "succeeded", 1, 0, False, 0, task_id, one.output) for one in successes]
-            self._db.insert_rows(f"{_BRANCH}, output)", rows)
-            return
-        # Two parameters, whatever the number of rows. No output holds a line break.
+    def add_range(self, new: Range) -> None:
+        self._new_ranges.append(new)
+
+    def offer(self, step: StepRun, route: str, count: int) -> None:
+        where = ("state = 'ready' AND \"number\" >= %s AND route = %s", [step.oldest_range, route])
+        offered = ("state = 'offered'", ())
+        self._db.update_unlocked(
+            RANGES.name, of_step(step.id), '"number"', where=where, assignments=offered, limit=count
+        )
+
+    def take_offered(self, step: StepRun, holder: Holder, route: str | None, count: int) -> Sequence[Range]:
+        return take_offered(self._db, step.id, holder, route, count, ("%s", [step.oldest_range]))[0]
+
+    def lock_free_ranges(self, step: StepRun) -> set[int]:
+        # It waits for a slot that is taking one, so that the lease is there to be seen afterwards.
+        where = f"{of_step(step.id)} AND state IN ('ready', 'offered') AND \"number\" >= {step.oldest_range:d}"
+        return set(self._db.column(f'SELECT "number" FROM queuety_range WHERE {where}{self._db.dialect.for_delete}'))
+
+    def lock_range(self, known: Range) -> Range | None:
+        lock = self._db.dialect.for_delete + self._db.skip_locked
+        return next(iter(self._select(RANGES, f'{of_step(known.step_id)} AND "number" = %s{lock}', known.number)), None)
+
+    def shrink_range(self, leased: Range) -> None:
         self._db.write(
-            f"INSERT INTO {_BRANCH}, output) SELECT %s, %s, i, 'succeeded', 1, 0, FALSE, 0, %s, o "
-            "FROM unnest(%s::int[], string_to_array(%s, chr(10))) AS given (i, o)",
-            [
-                run_id,
-                number,
-                task_id,
-                f"{{{_numbers([one.branch for one in successes])}}}",
-                "\n".join([one.output for one in successes]),
-            ],
+            f'UPDATE queuety_range SET listed = %s, "size" = %s WHERE {of_step(leased.step_id)} AND "number" = %s',
+            [RANGES.dump("listed", leased.listed), leased.size, leased.number],
         )
 
-    def put_branches(self, visit: Visit, rows: Sequence[BranchRow]) -> None:
-        if not rows:
-            return
-        dialect = self._db.dialect
-        new = dialect.incoming.format
-        keeps_error = f"{new('error_type')} IS NULL AND {new('status')} <> 'succeeded'"
-        assignments = [
-            *(f"{name} = {new(name)}" for name in ("status", "attempts", "deferrals", "alone", "due_at", "output")),
-            *(f"{name} = COALESCE({new(name)}, queuety_branch.{name})" for name in ("task_id", "child_id")),
-            *(
-                f"{name} = CASE WHEN {keeps_error} THEN queuety_branch.{name} ELSE {new(name)} END"
-                for name in _ERROR_COLUMNS
-            ),
-        ]
-        self._db.insert_rows(
-            f"{_BRANCH}, child_id, output, {', '.join(_ERROR_COLUMNS)})",
-            [
-                (
-                    *(visit.run_id, visit.number, row.index, row.status.value, row.attempts, row.deferrals, row.alone),
-                    *(
-                        row.due_at,
-                        row.task_id,
-                        row.child_id,
-                        row.output,
-                        row.error_type,
-                        row.error_message,
-                        row.details,
-                    ),
-                )
-                for row in rows
-            ],
-            dialect.on_duplicate.format('run_id, visit, "index"') + " " + ", ".join(assignments),
-        )
+    def drop_ranges(self, step: StepRun, dropped: Sequence[Range]) -> None:
+        listed = numbers([one.number for one in dropped])
+        self._db.write(f'DELETE FROM queuety_range WHERE {of_step(step.id)} AND "number" IN ({listed})')
 
-    def add_failed_attempts(self, family: int, visit: Visit, attempts: Sequence[FailedAttempt], now: float) -> None:
+    def last_in_rate_queue(self, step: StepRun, queue: str) -> tuple[Any, ...] | None:
+        rows = self._db.rows(
+            "SELECT run_id, quiet_until FROM queuety_step WHERE rate_queue = %s AND run_id <> %s "
+            "ORDER BY quiet_until DESC LIMIT 1",
+            [queue, step.run_id],
+        )
+        return rows[0] if rows else None
+
+    def next_due(self, step: StepRun) -> float | None:
+        queued = f"{OF_STEP} AND status = 'pending' AND due_at >= 0"
+        rows = self._rows(f"SELECT due_at FROM queuety_branch WHERE {queued} ORDER BY due_at LIMIT 1", step.id)
+        return rows[0][0] if rows else None
+
+    def add_successes(self, step: StepRun, task_id: str, successes: Sequence[Succeeded]) -> None:
+        branch_rows.add_successes(self._db, step.id, task_id, successes)
+
+    def put_branches(self, step: StepRun, rows: Sequence[BranchRow]) -> None:
+        branch_rows.put_branches(self._db, step.id, rows)
+
+    def set_due(self, step: StepRun, indexes: Collection[int], due_at: float) -> None:
+        sql = f'UPDATE queuety_branch SET due_at = %s WHERE {OF_STEP} AND "index" IN ({numbers(indexes)})'
+        self._db.write(sql, [due_at, *step.id])
+
+    def add_failed_attempts(self, family: int, step: StepRun, attempts: Sequence[FailedAttempt], now: float) -> None:
         templates = {attempt.failure.traceback for attempt in attempts}
         pages = {template: tracebacks.template_page(template) for template in templates if template}
         self.add_pages(family, sorted(pages.values()))  # in one order, since sibling runs insert the same ones
         rows = []
         for index, number, task_id, why in attempts:
             traceback = tracebacks.row_text(why, pages[why.traceback]) if why.traceback else ""
-            rows.append(
-                (visit.run_id, visit.number, index, number, task_id, why.error_type, why.message, traceback, now)
-            )
+            rows.append((step.run_id, step.number, index, number, task_id, why.error_type, why.message, traceback, now))
         self._db.insert_rows(
             'queuety_failed_attempt (run_id, visit, "index", "number", task_id, error_type, error_message, '
             "traceback, failed_at)",
             rows,
         )
 
-    def _update_queued(self, visit: Visit, assignments: str) -> None:
-        sql = f"UPDATE queuety_branch SET {assignments} WHERE {OF_VISIT} AND status = 'pending'"
-        self._db.write(sql, [visit.run_id, visit.number])
+    def _update_queued(self, step: StepRun, assignments: str) -> None:
+        sql = f"UPDATE queuety_branch SET {assignments} WHERE {OF_STEP} AND status = 'pending' AND due_at >= 0"
+        self._db.write(sql, step.id)
 
-    def supersede_queued(self, visit: Visit) -> None:
-        self._update_queued(visit, "status = 'superseded', due_at = 0")
+    def supersede_queued(self, step: StepRun) -> None:
+        self._update_queued(step, "status = 'superseded', due_at = 0")
 
-    def hasten_queued(self, visit: Visit) -> None:
-        self._update_queued(visit, "due_at = 0")
-
-    def revive(self, visit: Visit, status: BranchStatus, limit: int) -> int:
-        ids = self._db.column(
-            f"SELECT id FROM queuety_branch WHERE {OF_VISIT} AND status = %s AND attempts > 0 LIMIT %s"
-            + self._for_update,
-            [visit.run_id, visit.number, status.value, limit],
+    def hasten_queued(self, step: StepRun, seconds: float) -> None:
+        self._update_queued(
+            step, f"due_at = CASE WHEN due_at < {self._now} + {seconds} THEN 0 ELSE due_at - {seconds} END"
         )
-        if ids:
+
+    def revive(self, step: StepRun, status: BranchStatus, limit: int) -> int:
+        sql = f"SELECT id FROM queuety_branch WHERE {OF_STEP} AND status = %s AND due_at >= 0 AND attempts > 0 LIMIT %s"
+        if ids := self._db.column(sql, [*step.id, status.value, limit]):
             self._db.write(
                 "UPDATE queuety_branch SET status = 'pending', attempts = 0, deferrals = 0, due_at = 0 "
-                f"WHERE id IN ({_numbers(ids)})"
+                f"WHERE id IN ({numbers(ids)})"
             )
         return len(ids)
 
-    def copy_failures(self, source: Visit, target: Visit) -> None:
-        self._db.write(
-            f"INSERT INTO {_BRANCH}, child_id) SELECT %s, %s, \"index\", 'pending', 0, 0, alone, 0, NULL, child_id "
-            f"FROM queuety_branch WHERE {OF_VISIT} AND status = 'failed'",
-            [target.run_id, target.number, source.run_id, source.number],
+    def copy_branches(self, source: StepRun, target: StepRun, statuses: Collection[BranchStatus]) -> int:
+        listed = [status.value for status in statuses]
+        return self._db.count(
+            f"INSERT INTO {branch_rows.BRANCH}, child_id) SELECT %s, %s, \"index\", 'pending', 0, 0, isolated, "
+            "0, NULL, CASE WHEN status <> 'succeeded' THEN child_id END "
+            f"FROM queuety_branch WHERE {OF_STEP} AND status IN ({marks(listed)})",
+            [*target.id, *source.id, *listed],
         )
 
-    def branches_at(self, visit: Visit, indexes: Collection[int]) -> list[BranchRow]:
-        if not indexes:
-            return []
-        where = f'{OF_VISIT} AND "index" IN ({_numbers(indexes)}){self._for_update}'
-        return self._select(BRANCHES, where, visit.run_id, visit.number)
+    def take_events(self, run_id: int, limit: int) -> list[RunEvent]:
+        sql = 'SELECT id, kind, sender_id, "time" FROM queuety_run_event WHERE run_id = %s ORDER BY id LIMIT %s'
+        if rows := self._db.rows(sql, [run_id, limit]):
+            self._db.write(f"DELETE FROM queuety_run_event WHERE id IN ({numbers([row[0] for row in rows])})")
+        return [RunEvent(RunEventKind(kind), sender_id, time) for _, kind, sender_id, time in rows]
 
-    def letters(self, run_id: int, limit: int) -> list[Letter]:
-        sql = "SELECT id, notice, sender_id FROM queuety_letter WHERE run_id = %s ORDER BY id LIMIT %s"
-        letters = [Letter(id_, Notice(notice), sender) for id_, notice, sender in self._db.rows(sql, [run_id, limit])]
-        if letters:
-            self._db.write(f"DELETE FROM queuety_letter WHERE id IN ({_numbers([letter.id for letter in letters])})")
-        return letters
+    def send(self, run_id: int, event: RunEvent) -> None:
+        self._db.insert_rows(_EVENT, [(run_id, event.kind.value, event.sender_id, event.time)])
 
-    def send(self, notice: Notice, sender_id: int, run_id: int) -> None:
-        self._db.insert_rows("queuety_letter (notice, sender_id, run_id)", [(notice.value, sender_id, run_id)])
-
-    def send_to_children(self, notice: Notice, visit: Visit, statuses: Collection[BranchStatus]) -> None:
+    def send_to_children(self, kind: RunEventKind, step: StepRun, statuses: Collection[BranchStatus]) -> None:
         listed = [status.value for status in statuses]
         # A run that retries failures also points at the children of the run that it came from.
         self._db.write(
-            "INSERT INTO queuety_letter (notice, sender_id, run_id) SELECT %s, b.run_id, b.child_id "
+            f"INSERT INTO {_EVENT} SELECT b.child_id, %s, b.run_id, NULL "
             "FROM queuety_branch b JOIN queuety_run child ON child.id = b.child_id AND child.parent_id = b.run_id "
             f"WHERE b.run_id = %s AND b.visit = %s AND b.status IN ({marks(listed)})",
-            [notice.value, visit.run_id, visit.number, *listed],
+            [kind.value, *step.id, *listed],
         )
 
-    def addressees(self, sender_id: int, limit: int) -> list[int]:
-        return self._db.column("SELECT run_id FROM queuety_letter WHERE sender_id = %s LIMIT %s", [sender_id, limit])
+    def recipients(self, sender_id: int, limit: int) -> list[int]:
+        return self._db.column("SELECT run_id FROM queuety_run_event WHERE sender_id = %s LIMIT %s", [sender_id, limit])
 
     def settled_children(self, run_ids: Collection[int]) -> list[Run]:
         return self._select(
             RUNS,
-            f"id IN ({_numbers(run_ids)}) AND NOT {UNFINISHED} "
-            "AND NOT EXISTS (SELECT 1 FROM queuety_letter l WHERE l.run_id = queuety_run.id "
-            "AND l.notice <> 'finished') ORDER BY finished_at",
+            f"id IN ({numbers(run_ids)}) AND NOT {UNFINISHED} "
+            "AND NOT EXISTS (SELECT 1 FROM queuety_run_event e WHERE e.run_id = queuety_run.id "
+            "AND e.kind <> 'finished') ORDER BY finished_at",
         )
 
     def failed_children(self, run_id: int, after: int, limit: int) -> list[Run]:
         where = "parent_id = %s AND status = 'failed' AND id > %s ORDER BY id LIMIT %s"
         return self._select(RUNS, where, run_id, after, limit)
 
+    def has_unfinished_children(self, run_id: int) -> bool:
+        return bool(self._rows(f"SELECT 1 FROM queuety_run WHERE parent_id = %s AND {UNFINISHED} LIMIT 1", [run_id]))
+
     def has_work_under_way(self, run_id: int) -> bool:
+        # One statement, since a child reads its event and becomes unfinished in one transaction.
         (busy,) = self._db.column(
-            "SELECT EXISTS (SELECT 1 FROM queuety_claim WHERE run_id = %s) "
-            f"OR EXISTS (SELECT 1 FROM queuety_run WHERE parent_id = %s AND {UNFINISHED}) "
-            "OR EXISTS (SELECT 1 FROM queuety_letter WHERE sender_id = %s AND notice <> 'finished')",
+            f"SELECT EXISTS (SELECT 1 FROM queuety_range WHERE run_id = %s{self._latest}) "
+            f"OR EXISTS (SELECT 1 FROM queuety_run WHERE parent_id = %s AND {UNFINISHED}{self._latest}) "
+            "OR EXISTS (SELECT 1 FROM queuety_run_event WHERE sender_id = %s "
+            f"AND kind NOT IN ('finished', 'turn'){self._latest})",
             [run_id] * 3,
         )
         return bool(busy)

@@ -18,7 +18,7 @@ _THINNEST_SEGMENT = 1.5
 
 
 class Counters(Protocol):
-    """A visit, as a record or as a row."""
+    """A step run, as a record or as a row."""
 
     @property
     def status(self) -> str: ...
@@ -29,7 +29,7 @@ class Counters(Protocol):
     @property
     def failed(self) -> int: ...
     @property
-    def places(self) -> int: ...
+    def in_flight(self) -> int: ...
 
 
 @register.filter
@@ -77,22 +77,22 @@ def badge(status: str) -> SafeString:
 
 
 @register.filter
-def segments(visit: Counters) -> list[tuple[BranchStatus, int]]:
+def segments(step_run: Counters) -> list[tuple[BranchStatus, int]]:
     """How many branches have each status, for those that any has. Part of a slot's batch counts as pending."""
-    counts = {BranchStatus.SUCCEEDED: visit.succeeded, BranchStatus.FAILED: visit.failed}
-    unfinished = visit.total - visit.succeeded - visit.failed
-    if visit.status == StepStatus.SUCCEEDED:
+    counts = {BranchStatus.SUCCEEDED: step_run.succeeded, BranchStatus.FAILED: step_run.failed}
+    unfinished = step_run.total - step_run.succeeded - step_run.failed
+    if step_run.status == StepStatus.SUCCEEDED:
         counts[BranchStatus.SUPERSEDED] = unfinished
     else:
-        running = min(visit.places, unfinished)
+        running = min(step_run.in_flight, unfinished)
         counts |= {BranchStatus.RUNNING: running, BranchStatus.PENDING: unfinished - running}
     return [(status, count) for status, count in counts.items() if count]
 
 
 @register.filter
-def progress_bar(visit: Counters) -> SafeString:
-    parts = segments(visit)
-    widths = [max(100 * count / visit.total, _THINNEST_SEGMENT) for _, count in parts]
+def progress_bar(step_run: Counters) -> SafeString:
+    parts = segments(step_run)
+    widths = [max(100 * count / step_run.total, _THINNEST_SEGMENT) for _, count in parts]
     scale = sum(widths)
     rectangles = (
         (status, f"{sum(widths[:position]) / scale:.2%}", f"{widths[position] / scale:.2%}")

@@ -25,14 +25,22 @@ class Rule:
     max_failures: int | None = None
     max_failure_percent: float | None = None
 
+    @property
+    def is_race(self) -> bool:
+        """Whether a success may come too late to count."""
+        return self.mode in (ForEachMode.FIRST_SUCCESS, ForEachMode.QUORUM)
+
     def enough(self, total: int) -> int:
         """The number of successes at which counting stops."""
         if self.mode == ForEachMode.FIRST_SUCCESS:
             return 1
         return self.quorum or total
 
-    def tolerated(self, total: int) -> int:
-        """The most failures with which the step can still succeed; negative if it never could."""
+    def tolerated(self, total: int, original_total: int | None = None) -> int:
+        """The most failures with which the step can still succeed; negative if it never could.
+
+        A step that runs only the failures of an earlier one takes its percentage of that one's total.
+        """
         if self.mode != ForEachMode.ALL_SETTLED:
             return total - self.enough(total)
         limits = [total]
@@ -40,11 +48,11 @@ class Rule:
             limits.append(self.max_failures)
         if self.max_failure_percent is not None:
             # Exact arithmetic: in floats, 0.29 % of 10,000 is just under 29.
-            limits.append(Fraction(str(self.max_failure_percent)) * total // 100)
+            limits.append(Fraction(str(self.max_failure_percent)) * (original_total or total) // 100)
         return min(limits)
 
-    def decide(self, total: int, succeeded: int, failed: int) -> Verdict:
-        if failed > self.tolerated(total):
+    def decide(self, total: int, succeeded: int, failed: int, original_total: int | None = None) -> Verdict:
+        if failed > self.tolerated(total, original_total):
             return Verdict.FAILED
         if succeeded >= self.enough(total) or succeeded + failed == total:
             return Verdict.SUCCEEDED

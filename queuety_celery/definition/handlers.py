@@ -64,6 +64,12 @@ class Handler:
             return lambda *arguments: getattr(target(), method)(*arguments)
         return target
 
+    def has_become_plain(self) -> bool:
+        """Whether what is now at its path is an ordinary function or method, and not an async one."""
+        target = pkgutil.resolve_name(self.path)
+        function = getattr(target, self.method, None) if inspect.isclass(target) else target
+        return inspect.isfunction(function) and not inspect.iscoroutinefunction(function)
+
 
 def describe(target: Any, method: str) -> tuple[Handler, dict[str, Any]]:
     """Check a user's class or function, and give its description and its `config()`."""

@@ -1,32 +1,35 @@
 """A whole workflow as a value, and its stored form."""
 
 import json
+import re
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from ..errors import SetupError
+from ..errors import UnreadableRun
 from ..records import Track
 from ..values import refs
 from .completion import Rule
 from .handlers import Handler
 from .options import Options
-from .steps import Call, Child, Delay, ForEach, Node, Parallel, Reduce, Then, Wait, WaitForSignal
+from .steps import Call, Child, Delay, ForEach, Parallel, Reduce, StepSpec, Then, Wait, WaitForSignal
 
 FORMAT_VERSION = 1
+# A quotation mark inside a JSON string is escaped, so this matches only keys.
+_HAS_CLEANUP = re.compile(r'"(undo|on_cancel|children)":[\s\[]*\{')
 
 
 @dataclass(frozen=True, kw_only=True)
 class Definition:
     name: str
-    steps: tuple[Node, ...] = ()
+    steps: tuple[StepSpec, ...] = ()
     children: tuple["Definition", ...] = ()
-    on_failure: tuple[Node, ...] = ()
-    on_cancel: tuple[Node, ...] = ()
+    on_failure: tuple[StepSpec, ...] = ()
+    on_cancel: tuple[StepSpec, ...] = ()
     compensate_on_failure: bool = False
     deadline_seconds: float | None = None
 
-    def node(self, track: Track, position: int) -> Node:
+    def spec(self, track: Track, position: int) -> StepSpec:
         if track is Track.MAIN:
             return self.steps[position]
         if track is Track.UNDO:
@@ -34,7 +37,7 @@ class Definition:
         return (self.on_failure if track is Track.ON_FAILURE else self.on_cancel)[position]
 
     @cached_property
-    def _compensations(self) -> dict[int, Node]:
+    def _compensations(self) -> dict[int, StepSpec]:
         return {
             position: Then(name=step.undo.handler.name, works=(step.undo,))
             for position, step in enumerate(self.steps)
@@ -53,14 +56,20 @@ class Definition:
     def compensates(self) -> bool:
         return bool(self._compensations) or any(child.compensates for child in self.children)
 
+    def cleans_up_above(self, path: str) -> bool:
+        """Whether an ancestor of the child at `path` has compensations or on_cancel hooks."""
+        numbers = path.split("/")
+        ancestors = (self.descend("/".join(numbers[:length])) for length in range(1, len(numbers)))
+        return any(ancestor.compensates or ancestor.on_cancel for ancestor in ancestors)
+
     @cached_property
     def depth(self) -> int:
         return max((child.depth + 1 for child in self.children), default=0)
 
     def handlers(self) -> list[Handler]:
         """Every handler that a run of it may call, its children's included."""
-        nodes = (*self.steps, *self._compensations.values(), *self.on_failure, *self.on_cancel)
-        own = [work.handler for node in nodes for work in node.works if isinstance(work, Call)]
+        specs = (*self.steps, *self._compensations.values(), *self.on_failure, *self.on_cancel)
+        own = [work.handler for spec in specs for work in spec.works if isinstance(work, Call)]
         return own + [handler for child in self.children for handler in child.handlers()]
 
     def descend(self, path: str) -> "Definition":
@@ -80,16 +89,27 @@ class Definition:
 
     @classmethod
     def parse(cls, text: str) -> "Definition":
-        version = json.loads(text)["version"]
-        if version != FORMAT_VERSION:
-            raise SetupError(
-                f"This run's definition has format {version}, from a newer queuety-celery. Upgrade this process."
-            )
-        definition: Definition = json.loads(text, object_hook=_load)["workflow"]
+        try:
+            if (version := json.loads(text)["version"]) > FORMAT_VERSION:
+                raise _Unknown(f"the format {version}")
+            definition = json.loads(text, object_hook=_load)["workflow"]
+            if not (isinstance(definition, cls) and definition.steps):
+                raise ValueError("it has no steps")
+        except _Unknown as unknown:
+            raise UnreadableRun(
+                f"Its definition has {unknown}, from a newer queuety-celery. It goes on when a worker is upgraded.",
+                needs_newer_code=_HAS_CLEANUP.search(text) is not None,
+            ) from None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UnreadableRun(f"Its stored definition cannot be read ({type(error).__name__}: {error}).") from error
         return definition
 
 
-# These tags, and the classes' field names, are the stored format.
+class _Unknown(Exception):
+    """Names a part of a stored definition that this version does not have."""
+
+
+# These tags, and the classes' field names and defaults, are the stored format.
 _TYPES: dict[str, type] = {
     "workflow": Definition,
     "call": Call,
@@ -104,11 +124,16 @@ _TAGS = {kind: tag for tag, kind in _TYPES.items()}
 
 
 def _dump(part: Any) -> dict[str, Any]:
-    return {"type": _TAGS[type(part)], **{field.name: getattr(part, field.name) for field in fields(part)}}
+    """Defaults are left out, so that a worker can read any definition that does not use an option which it lacks."""
+    values = ((field, getattr(part, field.name)) for field in fields(part))
+    return {"type": _TAGS[type(part)], **{field.name: value for field, value in values if value != field.default}}
 
 
 def _load(members: dict[str, Any]) -> Any:
     if "type" not in members:
         return members
-    kind = _TYPES[members.pop("type")]
+    if (kind := _TYPES.get(tag := members.pop("type"))) is None:
+        raise _Unknown(f"a part of the type {tag!r:.80}")
+    if unknown := members.keys() - {field.name for field in fields(kind)}:
+        raise _Unknown(f"the option {min(unknown)!r:.80}")
     return kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in members.items()})

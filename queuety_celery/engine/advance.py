@@ -1,70 +1,72 @@
 """Moving a run on as far as it can go without a handler."""
 
 from ..definition.completion import Verdict
-from ..records import BranchStatus, RunStatus, StepStatus, Track, Visit
-from . import stopping, transitions, waits
-from .turn import Turn
-from .visits import close_visit, finish, open_visit
+from ..records import BranchStatus, RunStatus, StepRun, StepStatus, Track
+from . import reruns, stopping, transitions, waits
+from .steps import close_step, finish, open_step
+from .transaction import RunTransaction
 
 _REVIVE_CHUNK = 5000
 
 
-def enter_step(turn: Turn, position: int | None, failures_of: Visit | None = None) -> None:
+def enter_step(txn: RunTransaction, position: int | None) -> None:
+    """Go to the main step at `position`, or with None to the end. A linked run may go elsewhere instead."""
+    position, earlier_pass = reruns.redirect(txn, position)
     if position is None:
-        finish(turn, RunStatus.COMPLETED)
-    elif problem := open_visit(turn, Track.MAIN, position, turn.run.state, failures_of):
-        stopping.fail_step(turn, problem)
+        finish(txn, RunStatus.COMPLETED)
+    elif problem := open_step(txn, Track.MAIN, position, txn.run.state, earlier_pass):
+        stopping.fail_step(txn, problem)
 
 
-def advance(turn: Turn) -> None:
-    while not turn.run.status.finished and _move(turn):
+def advance(txn: RunTransaction) -> None:
+    while not txn.run.status.finished and _move(txn):
         pass
-    if turn.run.status in (RunStatus.RUNNING, RunStatus.WAITING):
-        turn.run.status = RunStatus.WAITING if waits.current_wait(turn) else RunStatus.RUNNING
+    if txn.run.status in (RunStatus.RUNNING, RunStatus.WAITING):
+        txn.run.status = RunStatus.WAITING if waits.current_wait(txn) else RunStatus.RUNNING
 
 
-def _move(turn: Turn) -> bool:
-    run, visit = turn.run, turn.visit
-    if run.deadline is not None and run.deadline <= turn.now and not run.journey.ending:
-        limit = turn.definition.deadline_seconds
-        stopping.stop(turn, RunStatus.FAILED, f"The run missed its deadline: it must complete within {limit:g} s.")
+def _move(txn: RunTransaction) -> bool:
+    run, step = txn.run, txn.step
+    if run.deadline is not None and run.deadline <= txn.now and not run.flow.ending:
+        limit = txn.definition.deadline_seconds
+        stopping.stop(txn, RunStatus.FAILED, f"The run missed its deadline: it must complete within {limit:g} s.")
         return True
-    if visit.reviving:
-        _revive_some(turn, visit)
-    waits.end_if_time_is_up(turn)
+    if step.reviving and not txn.reads_old_snapshot:
+        _revive_some(txn, step)
+    waits.end_if_time_is_up(txn)
     if run.status is RunStatus.PAUSED:
         return False
-    if visit.status is not StepStatus.OPEN:
-        return stopping.begin_cleanup(turn)
-    if visit.reviving:
+    if step.status is not StepStatus.OPEN:
+        return stopping.begin_cleanup(txn)
+    if step.reviving:
         return False
-    verdict = turn.node.rule.decide(visit.total, visit.succeeded, visit.failed)
+    verdict = txn.spec.verdict(step)
     if verdict is Verdict.FAILED:
-        stopping.fail_step(turn, _why_failed(turn))
+        stopping.fail_step(txn, _why_failed(txn))
     elif verdict is Verdict.SUCCEEDED:
-        jump = close_visit(turn)
-        if visit.track is Track.MAIN:
-            enter_step(turn, transitions.next_position(turn.definition, visit.position, jump))
+        jump = close_step(txn)
+        if step.track is Track.MAIN:
+            enter_step(txn, transitions.next_position(txn.definition, step.position, jump))
         else:
-            stopping.continue_cleanup(turn)
+            stopping.continue_cleanup(txn)
     return verdict is not Verdict.UNDECIDED
 
 
-def _revive_some(turn: Turn, visit: Visit) -> None:
-    """Give fresh attempts to the next chunk of a retried visit's branches."""
-    waiting = turn.tx.revive(visit, BranchStatus.PENDING, _REVIVE_CHUNK) if visit.queued else 0
-    failed = turn.tx.revive(visit, BranchStatus.FAILED, _REVIVE_CHUNK) if visit.failed else 0
-    visit.failed -= failed
-    visit.queued += failed
-    visit.reviving = _REVIVE_CHUNK in (waiting, failed)
-    if not visit.reviving:
-        visit.next_due = turn.tx.next_due(visit)
+def _revive_some(txn: RunTransaction, step: StepRun) -> None:
+    """Give fresh attempts to the next chunk of a retried step run's branches."""
+    waiting = txn.db.revive(step, BranchStatus.PENDING, _REVIVE_CHUNK) if step.queued else 0
+    failed = txn.db.revive(step, BranchStatus.FAILED, _REVIVE_CHUNK) if step.failed else 0
+    step.failed -= failed
+    step.queued += failed
+    step.reviving = _REVIVE_CHUNK in (waiting, failed)
+    if not step.reviving:
+        step.next_due = txn.db.next_due(step)
 
 
-def _why_failed(turn: Turn) -> str:
-    visit, node = turn.visit, turn.node
-    reason = node.rule.explain_failure(visit.total, visit.failed)
-    for row in turn.tx.branches(visit, BranchStatus.FAILED, 0, 1):
+def _why_failed(txn: RunTransaction) -> str:
+    step, spec = txn.step, txn.spec
+    reason = spec.rule.explain_failure(step.total, step.failed)
+    for row in txn.db.branches(step, BranchStatus.FAILED, 0, 1):
         error = f"{row.error_type}: {row.error_message}"
-        return f"{reason}. Branch {row.index}: {error}" if node.fans_out else error
+        return f"{reason}. Branch {row.index}: {error}" if spec.fans_out else error
     return reason

@@ -2,117 +2,120 @@
 
 from ..definition.steps import Wait
 from ..errors import InvalidTransition
-from ..records import Notice, Run, RunStatus, StepStatus, Track, Visit
+from ..records import Run, RunEventKind, RunStatus, StepRun, StepStatus, Track
 from . import stopping, transitions, waits
 from .advance import advance, enter_step
-from .announce import announce
-from .turn import Turn
+from .steps import open_step
+from .supply import supply
+from .transaction import RunTransaction
 
 
-def retry_obstacle(run: Run, visit: Visit) -> str | None:
+def retry_obstacle(run: Run, step: StepRun) -> str | None:
     """Why this run cannot be retried, if it cannot. `visit` is its current one."""
     if run.status is not RunStatus.FAILED:
         return f"Run {run.id} is {run.status}; only a failed run can be retried."
-    if run.journey.undone and visit.track is Track.MAIN:
+    if run.flow.undone and step.track is Track.MAIN:
         return f"Run {run.id} was compensated, so there is nothing to resume. Dispatch a new run."
     return None
 
 
-def retry(turn: Turn) -> None:
-    run = turn.run
-    if obstacle := retry_obstacle(run, turn.visit):
+def retry(txn: RunTransaction) -> None:
+    run = txn.run
+    if obstacle := retry_obstacle(run, txn.step):
         raise InvalidTransition(obstacle)
     resume_failed = _retry_cleanup if transitions.cleanup_failed(run) else _retry_step
     run.status, run.finished_at = RunStatus.RUNNING, None
-    turn.mark_unreported()
-    resume_failed(turn)
+    txn.mark_unreported()
+    resume_failed(txn)
 
 
-def _retry_step(turn: Turn) -> None:
-    run, visit = turn.run, turn.visit
-    run.error, run.state = None, visit.state
-    turn.remember(ending=None, cause=None, stopped_at=None, cleanup=None)
-    _start_clock(turn)
-    if not visit.opened or (visit.failed and isinstance(turn.node.work(0), Wait)):
-        enter_step(turn, visit.position)
+def _retry_step(txn: RunTransaction) -> None:
+    run, step = txn.run, txn.step
+    run.error, run.state = None, step.state
+    txn.update_flow(ending=None, cause=None, stopped_at=None, cleanup=None)
+    _start_clock(txn)
+    if not step.opened or (step.failed and isinstance(txn.spec.work(0), Wait)):
+        if problem := open_step(txn, Track.MAIN, step.position, run.state):
+            stopping.fail_step(txn, problem)
     else:
-        _reopen(visit)
+        _reopen(step)
 
 
-def _retry_cleanup(turn: Turn) -> None:
-    run = turn.run
-    run.error = run.journey.cause if run.journey.ending is RunStatus.FAILED else None
-    if turn.visit.track is Track.MAIN:
-        for child in stopping.children_whose_cleanup_failed(turn):
-            turn.tell_child(child, Notice.RETRY)
+def _retry_cleanup(txn: RunTransaction) -> None:
+    run = txn.run
+    run.error = run.flow.cause if run.flow.ending is RunStatus.FAILED else None
+    if txn.step.track is Track.MAIN:
+        for child in stopping.children_whose_cleanup_failed(txn):
+            txn.tell(child.id, RunEventKind.RETRY)
     else:
-        _reopen(turn.visit)
+        _reopen(txn.step)
 
 
-def _reopen(visit: Visit) -> None:
-    visit.status, visit.finished_at, visit.reviving = StepStatus.OPEN, None, True
-    visit.started_at += 0.001  # for a new group id, since the old one may be revoked
-    visit.missing_since = visit.quiet_until = None
+def _reopen(step: StepRun) -> None:
+    step.status, step.finished_at, step.reviving = StepStatus.OPEN, None, True
+    step.missing_since = step.quiet_until = None
 
 
-def begin(turn: Turn, failures_of: Visit | None = None) -> None:
+def begin(txn: RunTransaction) -> None:
     """Take a new run to its first piece of work."""
-    _start_clock(turn)
-    enter_step(turn, failures_of.position if failures_of else 0, failures_of)
-    advance(turn)
-    announce(turn)
+    _start_clock(txn)
+    enter_step(txn, 0)
+    advance(txn)
+    supply(txn)
 
 
-def _start_clock(turn: Turn) -> None:
-    if turn.definition.deadline_seconds is not None:
-        turn.run.deadline = turn.now + turn.definition.deadline_seconds
+def _start_clock(txn: RunTransaction) -> None:
+    if txn.definition.deadline_seconds is not None:
+        txn.run.deadline = txn.now + txn.definition.deadline_seconds
 
 
-def cancel(turn: Turn) -> bool:
-    if not transitions.may_go_on(turn.run):
+def cancel(txn: RunTransaction) -> bool:
+    if not transitions.may_go_on(txn.run):
         return False
-    if turn.visit.track is Track.MAIN:
-        stopping.stop(turn, RunStatus.CANCELLED, stopping.CANCELLED_CAUSE)
+    if txn.step.track is Track.MAIN:
+        stopping.stop(txn, RunStatus.CANCELLED, stopping.CANCELLED_CAUSE)
     else:
         # Its on_failure hooks have begun, and are left to finish first.
-        turn.run.status = RunStatus.RUNNING
-        turn.remember(cancel_next=True)
+        txn.run.status = RunStatus.RUNNING
+        txn.update_flow(cancel_next=True)
     return True
 
 
-def pause(turn: Turn) -> bool:
-    if turn.run.status not in (RunStatus.RUNNING, RunStatus.WAITING):
+def pause(txn: RunTransaction) -> bool:
+    if txn.run.status not in (RunStatus.RUNNING, RunStatus.WAITING):
         return False
-    turn.run.status = RunStatus.PAUSED
-    turn.visit.messages = ()
-    turn.tell_children(Notice.PAUSE)
+    txn.run.status = RunStatus.PAUSED
+    stopping.tell_all_children(txn, RunEventKind.PAUSE)
     return True
 
 
-def resume(turn: Turn) -> bool:
-    if turn.run.status is not RunStatus.PAUSED:
+def resume(txn: RunTransaction) -> bool:
+    if txn.run.status is not RunStatus.PAUSED:
         return False
-    turn.run.status, turn.visit.missing_since = RunStatus.RUNNING, None
-    turn.tell_children(Notice.RESUME)
+    txn.run.status, txn.step.missing_since = RunStatus.RUNNING, None
+    stopping.tell_all_children(txn, RunEventKind.RESUME)
     return True
 
 
-def skip_waiting(turn: Turn) -> bool:
-    """End the run's backoff or delay now, but no timeout. For eager mode and tests."""
-    visit = turn.visit
-    if turn.run.status is RunStatus.WAITING and (wait := waits.current_wait(turn)) and wait.signal is None:
-        visit.wake_at = turn.now
+def skip_waiting(txn: RunTransaction) -> bool:
+    """End the run's delay or its earliest backoff now, but no timeout. For eager mode and tests."""
+    step = txn.step
+    if txn.run.status is RunStatus.WAITING and (wait := waits.current_wait(txn)) and wait.signal is None:
+        step.wake_at = txn.now
         return True
-    if turn.may_start_branches and max(visit.next_due or 0, visit.quiet_until or 0) > turn.now:
-        turn.tx.hasten_queued(visit)
-        visit.next_due, visit.quiet_until = 0 if visit.queued else None, None
+    if txn.may_start_branches and max(step.next_due or 0, step.quiet_until or 0) > txn.now:
+        if step.next_due is not None and step.next_due > txn.now:
+            # With the tenth that backoff adds at random, so that branches which failed together take one leap.
+            txn.db.hasten_queued(step, (step.next_due - txn.now) * 1.1 + 1)
+            step.next_due = txn.db.next_due(step)
+        step.quiet_until = None
         return True
     return False
 
 
-def pass_time(turn: Turn, seconds: float) -> None:
+def pass_time(txn: RunTransaction, seconds: float) -> None:
     """Bring the run's deadline and its wait's end nearer. For tests."""
-    if turn.run.deadline is not None:
-        turn.run.deadline -= seconds
-    if turn.visit.wake_at is not None:
-        turn.visit.wake_at -= seconds
+    if txn.run.deadline is not None:
+        txn.run.deadline -= seconds
+    if txn.step.wake_at is not None:
+        txn.step.wake_at -= seconds

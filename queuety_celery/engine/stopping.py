@@ -4,118 +4,137 @@ from collections.abc import Iterator
 
 from ..definition.completion import Verdict
 from ..definition.steps import Child
-from ..records import BranchStatus, Notice, Run, RunStatus, StepStatus, Track
+from ..definition.stored import root_definition_of
+from ..records import BranchStatus, Run, RunEventKind, RunStatus, StepStatus, Track
 from . import transitions
-from .turn import Turn
-from .visits import finish, merge_writes, open_visit
+from .ranges import stop_supply
+from .steps import finish, merge_writes, open_step
+from .transaction import RunTransaction
 
 CANCELLED_CAUSE = "The run was cancelled."
-MISSING_HANDLER_SECONDS: float = 300
 _CHILDREN_PER_READ = 1000
 
 
-def stop(turn: Turn, ending: RunStatus, cause: str) -> None:
+def stop(txn: RunTransaction, ending: RunStatus, cause: str) -> None:
     """Start no more branches of the current main step. Running ones are still counted when they report."""
-    run, visit = turn.run, turn.visit
+    run, step = txn.run, txn.step
     cancelling = ending is RunStatus.CANCELLED
-    if visit.status is not StepStatus.SUCCEEDED:  # as it is in a child that completed too late to count
-        _halt_visit(turn, StepStatus.CANCELLED if cancelling else StepStatus.FAILED)
-        run.state = run.state | turn.node.interim(visit)
-    if cancelling or transitions.undoes_work(turn.definition, ending):
-        _cancel_children(turn)
+    if step.status is not StepStatus.SUCCEEDED:  # as it is in a child that completed too late to count
+        _halt_step(txn, StepStatus.CANCELLED if cancelling else StepStatus.FAILED)
+        run.state = run.state | txn.spec.interim(step)
+    if cancelling or transitions.undoes_work(txn.definition, ending):
+        tell_all_children(txn, RunEventKind.CANCEL)
     elif run.status is RunStatus.PAUSED:
         # A failed run cannot be resumed, so its children would stay paused for ever.
-        turn.tell_children(Notice.RESUME)
+        tell_all_children(txn, RunEventKind.RESUME)
     run.status, run.finished_at = RunStatus.RUNNING, None
     run.error = None if cancelling else cause
-    turn.remember(ending=ending, cause=cause, stopped_at=visit.number, cleanup=None, cancel_next=False)
+    txn.update_flow(ending=ending, cause=cause, stopped_at=step.number, cleanup=None, cancel_next=False)
 
 
-def _cancel_children(turn: Turn) -> None:
-    """Failed ones too, also where an earlier step tolerated them: they may have done steps that they can undo."""
-    if not turn.definition.children:
+def tell_all_children(txn: RunTransaction, kind: RunEventKind) -> None:
+    """Failed ones too, also where an earlier step tolerated them.
+
+    They may have done steps that they can undo, and their own children may still be running.
+    """
+    statuses = [BranchStatus.RUNNING]
+    if txn.definition.children and (kind is RunEventKind.CANCEL or txn.definition.depth > 1):
+        statuses += [BranchStatus.FAILED, BranchStatus.PENDING]
+        for step in txn.db.steps(txn.run.id):
+            if step.number != txn.step.number and step.failed and isinstance(txn.spec_of(step).work(0), Child):
+                txn.db.send_to_children(kind, step, [BranchStatus.FAILED])
+    txn.tell_children(kind, statuses)
+
+
+def _halt_step(txn: RunTransaction, status: StepStatus) -> None:
+    txn.step.status, txn.step.finished_at = status, txn.now
+    stop_supply(txn, revoke=True)
+
+
+def fail_step(txn: RunTransaction, reason: str) -> None:
+    run, step = txn.run, txn.step
+    if step.track is Track.MAIN:
+        stop(txn, RunStatus.FAILED, f"Step {step.name!r} failed: {reason}")
         return
-    for visit in turn.tx.visits(turn.run.id):
-        if visit.number != turn.visit.number and visit.failed and isinstance(turn.node_of(visit).work(0), Child):
-            turn.tx.send_to_children(Notice.CANCEL, visit, [BranchStatus.FAILED])
-    turn.tell_children(Notice.CANCEL, (BranchStatus.RUNNING, BranchStatus.FAILED, BranchStatus.PENDING))
-
-
-def _halt_visit(turn: Turn, status: StepStatus) -> None:
-    turn.visit.status, turn.visit.finished_at = status, turn.now
-    turn.revoke_messages()
-
-
-def fail_step(turn: Turn, reason: str) -> None:
-    run, visit = turn.run, turn.visit
-    if visit.track is Track.MAIN:
-        stop(turn, RunStatus.FAILED, f"Step {visit.name!r} failed: {reason}")
-        return
-    _halt_visit(turn, StepStatus.FAILED)
-    what = "Compensation" if visit.track is Track.UNDO else f"The {visit.track} hook"
-    run.error = f"{run.journey.cause}\n{what} {visit.name!r} failed: {reason}"
-    if visit.track is Track.ON_FAILURE:
-        continue_cleanup(turn)
+    _halt_step(txn, StepStatus.FAILED)
+    what = "Compensation" if step.track is Track.UNDO else f"The {step.track} hook"
+    run.error = f"{run.flow.cause}\n{what} {step.name!r} failed: {reason}"
+    if step.track is Track.ON_FAILURE:
+        continue_cleanup(txn)
     else:
         # The rest of the cleanup waits for a retry, so that its order is kept.
-        finish(turn, RunStatus.FAILED)
+        finish(txn, RunStatus.FAILED)
 
 
-def handler_missing(turn: Turn, number: int, problem: str) -> None:
-    """A worker could not import a handler. A deploy may be under way, so try again for a while."""
-    visit = turn.visit
-    if visit.number != number or visit.status is not StepStatus.OPEN:
+def handler_missing(txn: RunTransaction, number: int, problem: str, patience: float) -> None:
+    """A worker could not import a handler. A deploy may be under way, so try again for `patience` seconds."""
+    step = txn.step
+    if step.number != number or step.status is not StepStatus.OPEN:
         return
-    visit.missing_since = visit.missing_since or turn.now
-    waited = turn.now - visit.missing_since
-    if waited >= MISSING_HANDLER_SECONDS or not turn.paced:
-        fail_step(turn, problem)
+    step.missing_since = step.missing_since or txn.now
+    waited = txn.now - step.missing_since
+    if waited >= patience:
+        fail_step(txn, problem)
     else:
-        visit.quiet_until = turn.now + min(max(waited / 4, 1), 10)
+        step.quiet_until = txn.now + min(max(waited / 4, 1), 10)
 
 
-def begin_cleanup(turn: Turn) -> bool:
+def begin_cleanup(txn: RunTransaction) -> bool:
     """Plan the cleanup, unless it must first wait for branches that may yet do something to undo."""
-    run, visit, node = turn.run, turn.visit, turn.node
-    if transitions.undoes_work(turn.definition, run.journey.ending):
-        if visit.places or turn.tx.has_work_under_way(run.id):
+    run, step, spec = txn.run, txn.step, txn.spec
+    if txn.reads_old_snapshot:
+        if txn.definition.on_failure or _must_wait_for_work(txn):
             return False
-        if child := next(children_whose_cleanup_failed(turn), None):
+    else:
+        stop_supply(txn)  # in case the run was stopped in such a transaction
+        if _must_wait_for_work(txn) and (step.in_flight or txn.db.has_work_under_way(run.id)):
+            return False
+    if transitions.undoes_work(txn.definition, run.flow.ending):
+        if child := next(children_whose_cleanup_failed(txn), None):
             # As with a compensation of its own, the rest waits for a retry.
-            run.error = f"{run.journey.cause}\nChild run {child.id} could not be undone. {child.error}"
-            finish(turn, RunStatus.FAILED)
+            run.error = f"{run.flow.cause}\nChild run {child.id} could not be undone. {child.error}"
+            finish(txn, RunStatus.FAILED)
             return True
-        if node.undo and visit.status is not StepStatus.SUCCEEDED and node.left_a_mark(visit):
-            verdict = node.rule.decide(visit.total, visit.succeeded, visit.failed)
-            merge_writes(turn, settled=verdict is Verdict.SUCCEEDED)
-    run.journey = transitions.plan_cleanup(run.journey, turn.definition)
-    continue_cleanup(turn)
+        if spec.undo and step.status is not StepStatus.SUCCEEDED and spec.left_a_mark(step):
+            merge_writes(txn, settled=spec.verdict(step) is Verdict.SUCCEEDED)
+    run.flow = transitions.plan_cleanup(run.flow, txn.definition)
+    continue_cleanup(txn)
     return True
 
 
-def children_whose_cleanup_failed(turn: Turn) -> Iterator[Run]:
+def _must_wait_for_work(txn: RunTransaction) -> bool:
+    """Whether a compensation or an on_cancel hook, the run's own or an ancestor's, counts on nothing still running."""
+    run, definition = txn.run, txn.definition
+    if transitions.undoes_work(definition, run.flow.ending):
+        return True
+    return run.flow.ending is RunStatus.CANCELLED and bool(
+        definition.on_cancel or (run.parent_id and root_definition_of(run, txn.db).cleans_up_above(run.path))
+    )
+
+
+def children_whose_cleanup_failed(txn: RunTransaction) -> Iterator[Run]:
     after = 0
-    while turn.definition.children and (failed := turn.tx.failed_children(turn.run.id, after, _CHILDREN_PER_READ)):
+    while txn.definition.children and (failed := txn.db.failed_children(txn.run.id, after, _CHILDREN_PER_READ)):
         yield from filter(transitions.cleanup_failed, failed)
         after = failed[-1].id
 
 
-def continue_cleanup(turn: Turn) -> None:
-    run, journey = turn.run, turn.run.journey
-    if journey.undone and journey.undo:
-        done = turn.visit_number(journey.undo)
-        turn.remember(undo=done.undo_before)
+def continue_cleanup(txn: RunTransaction) -> None:
+    run, flow = txn.run, txn.run.flow
+    if flow.undone and flow.undo:
+        done = txn.step_numbered(flow.undo)
+        txn.update_flow(undo=done.undo_before)
         # A later step, pass or compensation may have overwritten the very keys that say what to undo.
-        open_visit(turn, Track.UNDO, done.position, run.state | done.state | (done.writes or {}))
+        open_step(txn, Track.UNDO, done.position, run.state | done.state | (done.writes or {}))
         return
-    if journey.cleanup:
-        turn.remember(cleanup=journey.cleanup[1:])
-        open_visit(turn, *journey.cleanup[0], run.state)
+    if flow.cleanup:
+        txn.update_flow(cleanup=flow.cleanup[1:])
+        open_step(txn, *flow.cleanup[0], run.state)
         return
-    assert journey.stopped_at is not None and journey.ending is not None
-    turn.visit = turn.visit_number(journey.stopped_at)
-    run.visit, run.current_step = turn.visit.number, turn.visit.name
-    if journey.cancel_next:
-        stop(turn, RunStatus.CANCELLED, CANCELLED_CAUSE)
+    assert flow.stopped_at is not None and flow.ending is not None
+    txn.step = txn.step_numbered(flow.stopped_at)
+    run.step_number, run.current_step = txn.step.number, txn.step.name
+    if flow.cancel_next:
+        stop(txn, RunStatus.CANCELLED, CANCELLED_CAUSE)
     else:
-        finish(turn, journey.ending)
+        finish(txn, flow.ending)

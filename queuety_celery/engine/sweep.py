@@ -1,116 +1,117 @@
 """Finding work that is due, lost or unannounced. Any number of sweepers may run at once."""
 
-import logging
-from collections.abc import Callable
+import math
+import time
 from dataclasses import dataclass
 from functools import partial
 
 from ..backend import get_backend
-from ..errors import DatabaseUnavailable, RunNotFound
+from ..records import Run
 from ..store import Transaction
-from ..transport.broker import Broker
 from ..values.refs import digest
-from .announce import resend
-from .core import Engine
-from .count import reap
-from .turn import Turn
+from .engine import Engine
 
-logger = logging.getLogger("queuety")
-
-_CHUNK = 500
 _FIRST_PROBE_SECONDS = 2
 _LAST_PROBE_SECONDS = 600
+# A commit can show up this long after the time that it wrote, and only now and then much later.
+_LATE_COMMIT_SECONDS = 5
+_FULL_SCAN_SECONDS = 30
+_FOR_EVER = 1e11
+_BACKLOG_LOCK = digest("backlog")
+_BACKLOG_PATIENCE = 5
 
 
 @dataclass(slots=True)
 class Swept:
-    reaped: int = 0  # claims of lost workers
-    due: int = 0  # runs with a timer or a letter
-    resent: int = 0  # runs whose messages were replaced
+    reaped: int = 0  # step runs with a lease that had run out, or a report that nobody had counted
+    due: int = 0  # runs with a timer or an event
+    resent: int = 0  # runs whose wake-ups were replaced
     more: bool = False
 
 
-def _book_probe(tx: Transaction, route: str, now: float) -> bool:
-    """Whether a probe is due. Each waits as long again as the route's oldest run had when the last one went.
-
-    The time of the last is in the database, so that all sweepers share it and a short-lived one knows it.
-    """
-    oldest = [tx.run(run_id) for run_id in tx.stale_runs(route, now, 1)]
-    if not (oldest and oldest[0] and (since := oldest[0].stale_at)):
-        return False
-    budget = tx.lock_budget(digest("probe", route))
-    last = max(budget.next_start, since)
-    if now < last + min(max(last - since, _FIRST_PROBE_SECONDS), _LAST_PROBE_SECONDS):
-        return False
-    budget.next_start = now
-    return True
-
-
 class Sweeper:
-    def __init__(self, engine: Engine, broker: Broker) -> None:
+    """Processes the runs that the database shows to need it, `limit` at a time for each reason."""
+
+    def __init__(self, engine: Engine, limit: int) -> None:
         self._engine = engine
         self._store = engine.store
-        self._broker = broker
-        self._broker_is_down = False
+        self._limit = limit
+        # While some session holds an old snapshot, the index keeps every range since. These say where to start in it.
+        self._ranges_since = self._full_scan_at = -math.inf
 
-    def sweep(self) -> Swept:
-        swept = Swept()
-        self.sweep_database(swept)
-        self.sweep_queues(swept)
-        return swept
+    def sweep_ranges(self, swept: Swept) -> None:
+        now = time.monotonic()
+        if now > self._full_scan_at:
+            self._ranges_since, self._full_scan_at = now - _FOR_EVER, now + _FULL_SCAN_SECONDS
+        expired = self._store.read(lambda reader: reader.expired_ranges(now - self._ranges_since, 10 * self._limit))
+        self._ranges_since = now - max((one.age for one in expired), default=0) - _LATE_COMMIT_SECONDS
+        # After an outage the sweeper can reach the database before the heartbeats do, so they get time to renew.
+        grace = max(get_backend().settings.renewal_seconds, 1)
+        for one in expired:
+            if one.has_unmarked_lease:
+                self._store.lease(lambda db: db.mark_overdue(one.step, grace))  # noqa: B023
+            if one.can_be_counted:
+                swept.reaped += self._engine.process(*one.step)
 
-    def sweep_database(self, swept: Swept) -> None:
-        expired = self._store.read(lambda reader: reader.expired_claims(_CHUNK))
-        # After an outage the sweeper can reach the database before the keepers do, so they get time to renew.
-        if unmarked := [claim.token for claim in expired if not claim.overdue]:
-            grace = max(get_backend().settings.renewal_seconds, 1)
-            self._store.read(lambda reader: reader.mark_overdue(unmarked, grace))
-        for claim in expired:
-            if claim.overdue:
-                swept.reaped += self._try(claim.run_id, partial(reap, token=claim.token))
-        due = self._store.read(lambda reader: reader.due_runs(_CHUNK))
-        tended = sum(self._try(run_id, lambda turn: True) for run_id in due)
-        swept.due += tended
-        swept.more |= tended >= _CHUNK // 2
+    def sweep_runs(self, swept: Swept, *, newest: bool) -> None:
+        due = self._store.read(lambda reader: reader.due_runs(self._limit, newest=newest))
+        processed = sum(map(self._engine.process, due))
+        swept.due += processed
+        swept.more |= processed >= self._limit // 2
 
-    def sweep_queues(self, swept: Swept) -> None:
-        """A lost message and a queued one look alike, so resend only on evidence.
+    def claim_backlog(self, *, renew: bool = False) -> bool:
+        """Whether no slot has lately been working through the runs that are due. If so, the caller must start one."""
 
-        If the queue is empty, ours was lost or is in a busy worker's prefetch. If it is not, a probe joins it:
-        whatever was sent before the probe and has not started when it does is not coming.
+        def claim(db: Transaction) -> bool:
+            now = db.now()
+            is_free = db.lock_name(_BACKLOG_LOCK) + _BACKLOG_PATIENCE < now
+            if is_free or renew:
+                db.stamp_name(_BACKLOG_LOCK, now)
+            return is_free
+
+        return self._store.write(claim)
+
+    def release_backlog(self) -> None:
+        self._store.write(lambda db: db.stamp_name(_BACKLOG_LOCK, 0))
+
+    def stale_routes(self) -> tuple[list[str], float]:
+        """The routes with wake-ups that have gone unanswered for a while, and the time.
+
+        A lost message and a queued one look alike, so they are replaced only on evidence. If the queue is empty, ours
+        was lost or is in a busy worker's prefetch. If it is not, a probe joins it: whatever was sent before the probe
+        and has not started when it does is not coming.
         """
-        for route in self._store.read(lambda reader: reader.stale_routes()):
-            cutoff = self._store.read(lambda reader: reader.now())
-            try:
-                is_empty = self._broker.depth(route) == 0
-                if not is_empty and self._store.write(partial(_book_probe, route=route, now=cutoff)):
-                    self._broker.probe(route, cutoff)
-            except DatabaseUnavailable:
-                raise
-            except Exception as error:
-                if not self._broker_is_down:
-                    logger.warning("Could not check a queue (%r). Waiting runs will be announced later.", error)
-                self._broker_is_down = True
-                continue
-            self._broker_is_down = False
-            if is_empty:
-                self.resend(route, cutoff, swept)
+        routes = self._store.read(lambda reader: reader.stale_routes())
+        return routes, self._store.read(lambda reader: reader.now()) if routes else 0
 
-    def resend(self, route: str, cutoff: float, swept: Swept) -> None:
-        stale = self._store.read(lambda reader: reader.stale_runs(route, cutoff, _CHUNK))
-        resent = sum(self._try(run_id, partial(resend, route=route, cutoff=cutoff)) for run_id in stale)
+    def check_route(self, route: str, cutoff: float, swept: Swept, *, is_empty: bool) -> bool:
+        """Act on the length of a stale route's queue, and say whether to send a probe."""
+        return self.resend(route, cutoff, swept) if is_empty else self._book_probe(route, cutoff)
+
+    def _book_probe(self, route: str, now: float) -> bool:
+        """Whether a probe is due. Each waits as long again as the route's oldest run had when the last one went.
+
+        The time of the last is in the database, so that all sweepers share it and a short-lived one knows it.
+        """
+
+        def book(db: Transaction) -> bool:
+            for _, since in db.stale_runs(route, now, 1):
+                last = max(db.lock_name(name := digest("probe", route)), since)
+                if now >= last + min(max(last - since, _FIRST_PROBE_SECONDS), _LAST_PROBE_SECONDS):
+                    db.stamp_name(name, now)
+                    return True
+            return False
+
+        return self._store.write(book)
+
+    def resend(self, route: str, cutoff: float, swept: Swept) -> bool:
+        """Replace the route's wake-ups that were overdue at `cutoff`, and say whether more runs wait for that."""
+        stale = self._store.read(lambda reader: reader.stale_runs(route, cutoff, self._limit))
+        is_stale = partial(_is_stale, route=route, cutoff=cutoff)
+        resent = sum(self._engine.process(run_id, resend=is_stale) for run_id, _ in stale)
         swept.resent += resent
-        if resent and len(stale) == _CHUNK:
-            self._broker.probe(route, cutoff)
+        return resent > 0 and len(stale) == self._limit
 
-    def _try(self, run_id: int, action: Callable[[Turn], bool]) -> bool:
-        """One run that is locked or broken must not keep the others waiting."""
-        try:
-            return self._engine.turn(run_id, action, wait=False)
-        except RunNotFound:
-            return False
-        except DatabaseUnavailable:
-            raise
-        except Exception:
-            logger.exception("Could not sweep run %s.", run_id)
-            return False
+
+def _is_stale(run: Run, route: str, cutoff: float) -> bool:
+    return run.route == route and run.stale_at is not None and run.stale_at <= cutoff

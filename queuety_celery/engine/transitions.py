@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..definition.steps import END
 from ..definition.workflow import Definition
-from ..records import Journey, Ref, Run, RunStatus, Stop, Track
+from ..records import FlowState, Hook, Ref, Run, RunStatus, Track
 from ..values import codec
 
 
@@ -19,26 +19,26 @@ def next_position(definition: Definition, position: int, jump: Ref | None) -> in
 
 def may_go_on(run: Run) -> bool:
     """Whether the run can still take a main step, if need be after a retry."""
-    journey = run.journey
-    is_over = run.status is RunStatus.COMPLETED or journey.ending is RunStatus.CANCELLED
-    return not (is_over or journey.undone or journey.cancel_next)
+    flow = run.flow
+    is_over = run.status is RunStatus.COMPLETED or flow.ending is RunStatus.CANCELLED
+    return not (is_over or flow.undone or flow.cancel_next)
 
 
 def cleanup_failed(run: Run) -> bool:
     """Whether the run failed on its way out: in a compensation, an on_cancel hook, or a child's."""
-    journey = run.journey
-    return run.status is RunStatus.FAILED and (journey.cleanup is None or run.visit != journey.stopped_at)
+    flow = run.flow
+    return run.status is RunStatus.FAILED and (flow.cleanup is None or run.step_number != flow.stopped_at)
 
 
 def undoes_work(definition: Definition, ending: RunStatus | None) -> bool:
     return definition.compensates and (ending is RunStatus.CANCELLED or definition.compensate_on_failure)
 
 
-def plan_cleanup(journey: Journey, definition: Definition) -> Journey:
+def plan_cleanup(flow: FlowState, definition: Definition) -> FlowState:
     """Decide what a stopping run must do: undo its visits or not, and then call which hooks."""
-    if journey.ending is RunStatus.CANCELLED:
-        hooks = [Stop(Track.ON_CANCEL, position) for position in range(len(definition.on_cancel))]
+    if flow.ending is RunStatus.CANCELLED:
+        hooks = [Hook(Track.ON_CANCEL, position) for position in range(len(definition.on_cancel))]
     else:
-        hooks = [Stop(Track.ON_FAILURE, position) for position in range(len(definition.on_failure))]
-    undone = journey.undo is not None and undoes_work(definition, journey.ending)
-    return replace(journey, cleanup=tuple(hooks), undone=undone)
+        hooks = [Hook(Track.ON_FAILURE, position) for position in range(len(definition.on_failure))]
+    undone = flow.undo is not None and undoes_work(definition, flow.ending)
+    return replace(flow, cleanup=tuple(hooks), undone=undone)

@@ -1,50 +1,22 @@
-"""Talking to the broker. Nothing here is trusted to arrive, and nothing here may hold up its caller for long."""
+"""Talking to the broker: sending messages, revoking them and measuring queues."""
 
 import contextlib
-import contextvars
-import logging
-import os
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from celery import Celery, current_app
 from kombu.exceptions import ChannelError
 
-from .. import threads
-from ..records import Message
+from .messages import TaskMessage
 from .routing import BRANCH_TASK, Destination, destination
 
-logger = logging.getLogger("queuety")
 T = TypeVar("T")
 
-PROBE_TASK = "queuety.probe"
 # Celery's own `revoke` knows no groups, and writes each id to the result backend from every worker's main loop.
 REVOKE_COMMAND = "queuety_revoke"
 _SOCKET_SECONDS = 5
 # By driver type. Other transports may pass what they do not know to a library that refuses it.
 _TIMEOUT_OPTIONS = {"redis": ("socket_timeout", "socket_connect_timeout"), "amqp": ("read_timeout", "write_timeout")}
-_CALLER_SECONDS = 0.25
-_MAX_BACKLOG = 1000
-
-
-class Group(NamedTuple):
-    """Branch tasks for one visit. They are not tied to items: each lends a slot to whatever is due."""
-
-    run_id: int
-    group_id: str
-    messages: Sequence[Message]
-
-
-class TaskMessage(NamedTuple):
-    """One of our tasks, to go where the branch tasks of `route` go, whatever Celery's routes say of its name."""
-
-    name: str
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    route: str
-    group_id: str | None = None
-    task_id: str | None = None  # by default a new one
 
 
 class _NoResult:
@@ -74,17 +46,6 @@ class Broker:
     def __exit__(self, *_: object) -> None:
         if self._producer is not None:
             self._producer.connection.release()
-
-    def send(self, group: Group) -> None:
-        self.send_tasks(
-            [
-                TaskMessage(BRANCH_TASK, (group.run_id, m.route), {}, m.route, group.group_id, m.id)
-                for m in group.messages
-            ]
-        )
-
-    def probe(self, route: str, cutoff: float) -> None:
-        self.send_tasks([TaskMessage(PROBE_TASK, (route, cutoff), {}, route)])
 
     def send_tasks(self, messages: Sequence[TaskMessage]) -> None:
         """Send them in order, to Redis in one round trip where kombu can. After a reconnection some may go twice."""
@@ -170,61 +131,3 @@ class Broker:
         connection.ensure_connection(max_retries=max(len(connection.alt) - 1, 0), interval_start=0, interval_step=0)
         self._producer = self._app.amqp.Producer(connection, auto_declare=False)
         return work(self._producer)
-
-
-class _Parcel(NamedTuple):
-    app: Celery
-    context: contextvars.Context  # so that tracing sees the caller
-    groups: Sequence[Group]
-    revoked: Sequence[str]
-    sent: threads.Bell
-
-
-class Publisher:
-    """Publishes from a thread of its own, so that a dead broker cannot hang a web request or a slot."""
-
-    def __init__(self) -> None:
-        self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
-
-    def _reset(self) -> None:
-        # A forked child must neither use nor close its parent's sockets, so it keeps them alive.
-        self._inherited = vars(self).copy()
-        self._parcels: deque[_Parcel] = deque(maxlen=_MAX_BACKLOG)
-        self._brokers: dict[Celery, Broker] = {}
-        self._healthy = True
-        self._complained = False
-        self._loop = threads.Loop("publisher", self._send_all)
-
-    def publish(self, groups: Sequence[Group], revoked: Sequence[str]) -> None:
-        parcel = _Parcel(celery_app(), contextvars.copy_context(), groups, revoked, threads.Bell())
-        worth_waiting = self._healthy
-        self._parcels.append(parcel)
-        self._loop.wake()
-        # Waiting lets a short-lived script get its message out before it exits.
-        if worth_waiting and not parcel.sent.wait(_CALLER_SECONDS):
-            self._healthy = False
-
-    def _send_all(self) -> None:
-        while self._parcels:
-            parcel = self._parcels.popleft()
-            try:
-                parcel.context.run(self._send, parcel)
-            except Exception as error:
-                if not self._complained:
-                    logger.warning("Could not publish to the broker (%r). Workers will find the work later.", error)
-                self._healthy, self._complained = False, True
-            else:
-                self._healthy, self._complained = True, False
-            parcel.sent.ring()
-
-    def _send(self, parcel: _Parcel) -> None:
-        broker = self._brokers.get(parcel.app) or self._brokers.setdefault(parcel.app, Broker(parcel.app))
-        for group in parcel.groups:
-            broker.send(group)
-        if parcel.revoked:
-            broker.revoke(parcel.revoked)
-
-
-publisher = Publisher()

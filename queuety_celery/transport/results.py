@@ -7,7 +7,7 @@ from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 
 from ..errors import WorkflowCancelled, WorkflowFailed
-from ..records import Run, RunStatus
+from ..records import RunOutcome, RunStatus
 from ..store import Store
 
 _CHUNK = 200
@@ -19,23 +19,26 @@ def report_outcomes(app: Celery, store: Store) -> bool:
     The run's row stays marked until its entry is written, so a crash or a dead backend only delays it.
     """
     runs = store.read(lambda reader: reader.unreported_runs(_CHUNK))
-    for run in runs:
-        if not isinstance(app.backend, DisabledBackend):
-            try:
+    done: list[RunOutcome] = []
+    try:
+        for run in runs:
+            if not isinstance(app.backend, DisabledBackend):
                 _store_result(app, run)
-            except Exception:
-                # If it is this entry that the backend refuses, the others must not wait behind it.
-                store.read(methodcaller("postpone_report", run))
-                raise
-        store.read(methodcaller("mark_reported", run))
-    return len(runs) == _CHUNK
+            done.append(run)
+    except Exception:
+        # If it is this entry that the backend refuses, the others must not wait behind it.
+        store.lease(methodcaller("postpone_report", runs[len(done)]))
+        raise
+    finally:
+        marked = store.lease(methodcaller("mark_reported", done)) if done else 0
+    return marked == _CHUNK
 
 
 def backend_is_the_database(app: Celery) -> bool:
     return type(app.backend).__module__ == "django_celery_results.backends.database"
 
 
-def _store_result(app: Celery, run: Run) -> None:
+def _store_result(app: Celery, run: RunOutcome) -> None:
     result: object = {"run_id": run.id, "workflow": run.name, "status": run.status.value}
     state: str = states.SUCCESS if run.status is RunStatus.COMPLETED else states.STARTED
     if run.status is RunStatus.FAILED:

@@ -7,7 +7,7 @@ from typing import Any
 from celery import Celery
 from kombu import Queue
 
-from ..definition.options import celery_options
+from ..definition.options import Options, celery_options
 from ..errors import SetupError
 
 BRANCH_TASK = "queuety.branch"
@@ -52,3 +52,9 @@ def queue_name(app: Celery, route: str) -> str | None:
     except SetupError:
         return celery_options(route).get("queue")
     return queue.name if queue else None
+
+
+def own_route(app: Celery) -> str:
+    """A route to a queue that this worker consumes: that of branch tasks if it is one."""
+    consumed, default = app.amqp.queues.consume_from, Options().route
+    return default if not consumed or queue_name(app, default) in consumed else Options(queue=min(consumed)).route

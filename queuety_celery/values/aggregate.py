@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import methodcaller
 from typing import Any
 
-from ..records import BranchStatus, Visit
+from ..records import BranchStatus, StepRun
 from . import codec, refs
 from .frozen import FrozenDict, FrozenList, freeze
 from .pages import Read
@@ -20,23 +20,23 @@ class AggregateBuilder:
     """Reads the branches of one step run, and gives them the shape that reducers see."""
 
     read: Read
-    visit: Visit
+    step: StepRun
     item_text: Callable[[int], str]
     load_output: Callable[[str], Any]
     frozen: bool
 
     def build(self, *, settled: bool) -> dict[str, Any]:
-        visit = self.visit
+        step = self.step
         sequence = FrozenList if self.frozen else list
         results = sequence(self._results())
-        failures = sequence(self._failures() if visit.failed else ())
+        failures = sequence(self._failures() if step.failed else ())
         winner = None
-        if visit.winner is not None:
-            winner = results[bisect.bisect_left(results, visit.winner, key=lambda result: result["index"])]
+        if step.winner is not None:
+            winner = results[bisect.bisect_left(results, step.winner, key=lambda result: result["index"])]
         return self._dict(
-            mode=visit.mode,
-            quorum=visit.quorum,
-            total=visit.total,
+            mode=step.mode,
+            quorum=step.quorum,
+            total=step.total,
             succeeded=len(results),
             failed=len(failures),
             settled=settled,
@@ -56,11 +56,11 @@ class AggregateBuilder:
         return values
 
     def _results(self) -> Iterator[dict[str, Any]]:
-        visit, entry = self.visit, self._dict
+        step, entry = self.step, self._dict
         # A run that retries failures has only some of the list's indexes, and no cursor.
-        stop = visit.cursor or refs.list_length(visit.items or "[]") or 0
+        stop = step.cursor or refs.list_length(step.items or "[]") or 0
         for start in range(0, stop, _OUTPUTS_PER_READ):
-            if rows := self.read(methodcaller("outputs", visit, start, start + _OUTPUTS_PER_READ)):
+            if rows := self.read(methodcaller("outputs", step, start, start + _OUTPUTS_PER_READ)):
                 indexes, ids, texts = zip(*rows, strict=True)
                 items = self._decoded(map(self.item_text, indexes))
                 outputs = map(self.load_output, texts) if refs.holds_writes(texts[0]) else self._decoded(texts)
@@ -71,7 +71,7 @@ class AggregateBuilder:
 
     def _failures(self) -> Iterator[dict[str, Any]]:
         start = 0
-        while rows := self.read(methodcaller("branches", self.visit, BranchStatus.FAILED, start, _FAILURES_PER_READ)):
+        while rows := self.read(methodcaller("branches", self.step, BranchStatus.FAILED, start, _FAILURES_PER_READ)):
             items = self._decoded(self.item_text(row.index) for row in rows)
             all_details = self._decoded(row.details or "null" for row in rows)
             for row, item, details in zip(rows, items, all_details, strict=True):

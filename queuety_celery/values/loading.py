@@ -70,13 +70,13 @@ class Values:
         return freeze(value) if self._frozen else value
 
     def _aggregate(self, ref: Aggregate) -> dict[str, Any]:
-        visit = self._read(lambda reader: reader.visit(ref.run_id, ref.number))
-        if visit is None:
+        step = self._read(lambda reader: reader.step(ref.run_id, ref.number))
+        if step is None:
             raise RunNotFound(ref.run_id)
         builder = AggregateBuilder(
             read=self._read,
-            visit=visit,
-            item_text=self.item_texts(visit.items),
+            step=step,
+            item_text=self.item_texts(step.items),
             load_output=self.output,
             frozen=self._frozen,
         )

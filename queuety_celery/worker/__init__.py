@@ -1,1 +1,6 @@
-"""What runs inside a worker: slots that call handlers, and the threads that look after them."""
+"""What runs inside a Celery worker.
+
+A `slot` is one Celery task at work on one run. Its `run_client` gets it leases, an executor runs their branches, and
+`handler_call` makes each attempt. A process has four kinds of background thread: the `watchdog`, the `heartbeat`,
+`maintenance`, and the outbound ones of `transport`. `inline` stands in for the process in eager mode and `drain()`.
+"""

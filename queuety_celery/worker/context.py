@@ -1,83 +1,80 @@
-"""`current()`: what a handler can learn about the attempt that it is."""
+"""What a slot needs from its surroundings: a worker's process, or the caller's own thread."""
 
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
-from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import TypeVar
 
-from ..errors import UsageError
+from ..backend import ConnectionCare
+from ..engine.engine import Engine
+from ..records import Report
+from ..store import Reader
+from ..transport.messages import WakeUp
+from ..values.cache import Cache
+from .batch_sizing import BatchSizer
+from .failure_log import FailureLog
+from .lease import Assignment, Lease
+from .slices import Slice
+from .watchdog import Watchdog
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class StepInfo:
-    """What all the attempts of one visit share."""
-
-    run_id: int
-    workflow: str
-    run_created_at: datetime
-    step: str
-    error: str | None
-    context: Callable[[], Mapping[str, Any]]
-    key: Callable[[int], str]
-
-
-class Current:
-    __slots__ = ("_info", "_is_cancelled", "attempt", "index")
-
-    def __init__(self, info: StepInfo, is_cancelled: Callable[[], bool], index: int | None, attempt: int) -> None:
-        self._info = info
-        self._is_cancelled = is_cancelled
-        self.index = index
-        self.attempt = attempt
-
-    @property
-    def run_id(self) -> int:
-        return self._info.run_id
-
-    @property
-    def workflow(self) -> str:
-        return self._info.workflow
-
-    @property
-    def run_created_at(self) -> datetime:
-        return self._info.run_created_at
-
-    @property
-    def context(self) -> Mapping[str, Any]:
-        return self._info.context()
-
-    @property
-    def step(self) -> str:
-        return self._info.step
-
-    @property
-    def key(self) -> str:
-        """Globally unique, and the same for every attempt and retry of this branch."""
-        return self._info.key(self.index or 0)
-
-    @property
-    def cancelled(self) -> bool:
-        """Whether the branch has been superseded or its run cancelled."""
-        return self._is_cancelled()
-
-    @property
-    def error(self) -> str | None:
-        """In a hook or a compensation, why the run is stopping."""
-        return self._info.error
-
-    def __repr__(self) -> str:
-        return f"<Current run={self.run_id} step={self.step!r} index={self.index} attempt={self.attempt}>"
+T = TypeVar("T")
 
 
-running: ContextVar[Current] = ContextVar("queuety_current")
+class WorkerContext(ABC):
+    """Owns what the slots of one process share. `process.WorkerProcess` and `inline.Inline` implement it."""
 
+    holder: str  # names the process in its leases
+    missing_handler_patience: float  # seconds for which a handler may be missing before its step fails
+    loads_in_any_thread: bool  # False if only the slot's own thread can see the stored values
 
-def current() -> Current:
-    try:
-        return running.get()
-    except LookupError:
-        raise UsageError(
-            "current() works only inside a handler. To call one directly in a test, "
-            "use django_queuety.testing.fake_current()."
-        ) from None
+    def __init__(self, engine: Engine, batch_sizer: BatchSizer) -> None:
+        self.engine = engine
+        self.batch_sizer = batch_sizer
+        self.cache = Cache()
+        self.failure_log = FailureLog()
+        self.watchdog = Watchdog()
+        self.schema = cache(lambda: self.read(lambda reader: reader.schema()))
+
+    def read(self, work: Callable[[Reader], T]) -> T:
+        return self.patiently(lambda: self.engine.store.read(work))
+
+    @abstractmethod
+    def patiently(self, work: Callable[[], T]) -> T:
+        """Call `work`, which uses the database, and again if that is out of reach."""
+
+    @abstractmethod
+    def new_slice(self, run_id: int, time_limit: float) -> Slice: ...
+
+    @abstractmethod
+    def assignment(self, group_id: str | None, load: Callable[[], Assignment]) -> Assignment:
+        """The step run that wake-ups of this group are for."""
+
+    @abstractmethod
+    def hold(self, lease: Lease) -> None:
+        """Keep the lease alive, and its `lost` and `cancelled` up to date, until it is released."""
+
+    @abstractmethod
+    def release(self, lease: Lease) -> None: ...
+
+    @abstractmethod
+    def report_interim(self, lease: Lease, report: Callable[[], Report]) -> None:
+        """Have the part of a lease that is not running counted. It must not block, since the watchdog calls it."""
+
+    @abstractmethod
+    def process_soon(self, run_id: int, step_number: int | None, *, resend: bool = False) -> None:
+        """Take over a decision for which a slot could not get the run's lock."""
+
+    @abstractmethod
+    def send(self, wake_up: WakeUp) -> None: ...
+
+    @abstractmethod
+    def on_engine_error(self, run_id: int, error: Exception) -> None:
+        """Put the run off, or raise."""
+
+    @abstractmethod
+    def on_handler_error(self, error: BaseException) -> None: ...
+
+    @abstractmethod
+    def connection_care(self) -> AbstractContextManager[ConnectionCare]:
+        """Looks after the handlers' database connections for as long as a slot works."""

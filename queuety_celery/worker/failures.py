@@ -1,15 +1,22 @@
 """Turning what a handler raised into an outcome."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import cast
+from dataclasses import replace
+from typing import TypeVar, cast
 
 from .. import threads
 from ..definition.options import MAX_DEFERRALS
 from ..errors import AttemptTimeout, PermanentError, RetryAfter, Stopped
-from ..records import Deferred, Failed, Failure
+from ..records import Attempt, Deferred, Failed, Failure, Outcome, Report, Succeeded
 from ..values.packing import Packer
-from .exceptions import Description, is_a, leaves, message_of, original
+from .exceptions import Description, is_a, leaves, message_of, original, storable
+
+T = TypeVar("T")
+_FREE_SHUTDOWNS = 10
+# A smaller one was probably refused for another reason, which may pass.
+_LARGE_OUTPUT_BYTES = 100_000
 
 
 def timed_out(seconds: float | None) -> AttemptTimeout:
@@ -51,6 +58,32 @@ def outcome_of(error: BaseException, branch: int, deferrals: int, packer: Packer
         permanent=permanent,
     )
     return Failed(branch, failure)
+
+
+def shutdown_outcome(attempt: Attempt, max_attempts: int) -> Failed | Deferred:
+    """An attempt that a shutdown interrupts is free, unless it must not be repeated or seems to cause shutdowns."""
+    if max_attempts > 1 and attempt.deferrals < _FREE_SHUTDOWNS:
+        return Deferred(attempt.branch, 0)
+    return Failed(attempt.branch, Failure("WorkerShutdown", "the worker was shut down while it ran this branch"))
+
+
+def without_largest_outputs(finished: Sequence[tuple[T, Report]], error: Exception) -> list[tuple[T, Report]] | None:
+    """The same reports, which the database has refused, with a failure in place of each output that may be to blame."""
+    sizes = [_size(one) for _, report in finished for one in report.outcomes if isinstance(one, Succeeded)]
+    if not sizes:
+        return None
+
+    def lighter(outcome: Outcome) -> Outcome:
+        if not isinstance(outcome, Succeeded) or (size := _size(outcome)) < max(sizes) / 2:
+            return outcome
+        message = storable(f"the database refused to store the output, of {size:,} bytes: {error}", 1000)
+        return Failed(outcome.branch, Failure(type(error).__name__, message, permanent=size > _LARGE_OUTPUT_BYTES))
+
+    return [(key, replace(report, outcomes=tuple(map(lighter, report.outcomes)))) for key, report in finished]
+
+
+def _size(success: Succeeded) -> int:
+    return len(success.output) + sum(len(page.text) for page in success.pages)
 
 
 def _delay_asked_by(raised: list[BaseException]) -> float | None:

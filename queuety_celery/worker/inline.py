@@ -2,50 +2,51 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from typing import TypeVar
 from uuid import uuid4
 
-from ..backend import get_backend
+from ..backend import ConnectionCare, get_backend
 from ..engine import control
-from ..engine.core import Engine, publish
-from ..engine.turn import Effects, Turn
-from ..errors import RunNotFound
-from ..records import RunStatus
+from ..engine.engine import Engine
+from ..engine.rate_limits import IgnoredRates
+from ..engine.transaction import Effects, RunTransaction
+from ..errors import RunNotFound, UnreadableRun
+from ..records import Report, RunStatus
 from ..transport.broker import celery_app
+from ..transport.messages import WakeUp
 from ..transport.results import backend_is_the_database, report_outcomes
-from . import slot
+from .batch_sizing import BatchSizer
+from .context import WorkerContext
 from .exceptions import is_a
-from .failure_log import FailureLog
-from .keeper import Watchdog
-from .pace import Pace
-from .station import Station
+from .heartbeat import notice_cancellation
+from .lease import Assignment, Lease
+from .slices import Slice
+from .slot import Slot
 
-# Branches run one to a claim at first, so that small tests do not depend on timing.
+T = TypeVar("T")
+# Branches run one to a range at first, so that small tests do not depend on timing.
 _UNBATCHED_BRANCHES = 200
 _ALL = 2**31 - 1
-# Each leap in time visits every run, so timers that lie this close share one.
+# Each leap in time goes through every run, so timers that lie this close share one.
 _SHORTEST_LEAP = 1
-_active: ContextVar["Inline | None"] = ContextVar("queuety_inline", default=None)
+active: ContextVar["Inline | None"] = ContextVar("queuety_inline", default=None)
 
 
-class Inline:
+class Inline(WorkerContext):
+    """Stands in for the broker and the workers. It owns the runs that have work, and a clock that skips waits."""
+
+    holder = "inline"
+    missing_handler_patience = 0
+    loads_in_any_thread = False
+
     def __init__(self, *, raises_assertions: bool) -> None:
-        self._store = get_backend().shared_store
-        self._engine = Engine(self._store, self.collect, inline=True)
-        self._failure_log = FailureLog()
-        self._station = Station(
-            engine=self._engine,
-            atomic_engine=self._engine,
-            watchdog=Watchdog(lambda hand: None, self._failure_log),
-            failure_log=self._failure_log,
-            keeper=None,
-            pace=Pace(warm_up=_UNBATCHED_BRANCHES),
-            holder="inline",
-            on_error=self._note_error,
-        )
+        self._store = get_backend().inline_store
+        super().__init__(Engine(self._store, self.collect, IgnoredRates()), BatchSizer(warm_up=_UNBATCHED_BRANCHES))
+        self._leases: set[Lease] = set()
         self._raises_assertions = raises_assertions
         self._assertion: BaseException | None = None
         self._ready: dict[int, None] = {}
@@ -56,30 +57,32 @@ class Inline:
         self._activity = 0
 
     def collect(self, effects: Effects) -> None:
-        for attempts, worker in effects.lost:
-            self._failure_log.record_lost(attempts, worker)
-        self._activity += len(effects.groups) + len(effects.events) + len(effects.addressees)
-        self._ready |= dict.fromkeys([group.run_id for group in effects.groups] + effects.addressees)
-        for run_id, seconds in effects.alarms.items():
+        for attempts, process in effects.lost:
+            self.failure_log.record_lost(attempts, process)
+        for notification in effects.notifications:
+            get_backend().notify(notification)
+        self._activity += len(effects.wake_ups) + len(effects.notifications) + len(effects.recipients)
+        self._ready |= dict.fromkeys([wake_up.run_id for wake_up in effects.wake_ups] + effects.recipients)
+        for run_id, seconds in effects.timers.items():
             if seconds <= 0:
                 self._ready[run_id] = None
             elif (due := self._clock + seconds) < self._due.get(run_id, math.inf):
                 self._due[run_id] = due
                 heapq.heappush(self._timers, (due, run_id))
 
-    def _note_error(self, error: BaseException) -> None:
+    def on_handler_error(self, error: BaseException) -> None:
         if self._raises_assertions and self._assertion is None and is_a(error, AssertionError):
             self._assertion = error
 
     @contextmanager
     def activated(self) -> Iterator[None]:
-        token = _active.set(self)
+        token = active.set(self)
         try:
             yield
         finally:
-            _active.reset(token)
-            self._station.watchdog.stop()
-            self._failure_log.flush(force=True)
+            active.reset(token)
+            self.watchdog.stop()
+            self.failure_log.flush(force=True)
         app = celery_app()
         # Any other backend is a server, which a test without a broker may not have either.
         while (backend_is_the_database(app) or app.conf.task_store_eager_result) and report_outcomes(app, self._store):
@@ -92,29 +95,34 @@ class Inline:
             if self._ready:
                 run_id = next(iter(self._ready))
                 del self._ready[run_id]
-                self._activity += slot.work(self._station, run_id, None, str(uuid4()))
+                self._activity += Slot(self, WakeUp(run_id, "", None, None), str(uuid4())).work()
                 if self._assertion is not None:
                     raise self._assertion
-            else:
+            elif not self._find_new_runs():
                 self._skip_earliest_wait()
+
+    def _find_new_runs(self) -> bool:
+        """What a handler dispatches inside a test's transaction never commits, so it has to be looked for."""
+        return get_backend().act_as_if_committed() if self._raises_assertions else False
 
     def _skip_earliest_wait(self) -> None:
         due, run_id = heapq.heappop(self._timers)
         if self._due.get(run_id) != due:
             return
         self._due[run_id] = -math.inf  # or a timeout, which is not skipped, would come round for ever
-        with suppress(RunNotFound):
-            if self._engine.turn(run_id, control.skip_waiting):
+        with suppress(RunNotFound, UnreadableRun):
+            if self.engine.steer(run_id, control.skip_waiting):
                 self._clock = max(self._clock, due)
                 self._ready[run_id] = None
         del self._due[run_id]
 
     def work_on_everything(self, *, skip_waits: bool) -> None:
-        # What a handler dispatches inside a test's transaction never commits, so it has to be looked for.
         before = None
         while before != self._activity:
             before = self._activity
-            outstanding = self._store.read(lambda reader: reader.unfinished_runs() + reader.due_runs(_ALL))
+            outstanding = self._store.read(
+                lambda reader: reader.unfinished_runs() + reader.due_runs(_ALL, newest=False)
+            )
             self.work(outstanding, skip_waits=skip_waits)
 
     def pass_time(self, seconds: float) -> None:
@@ -131,27 +139,46 @@ class Inline:
                     del self._due[run_id]
                     rung.add(run_id)
             for run_id in self._store.read(lambda reader: reader.unfinished_runs()):
-                self._engine.turn(run_id, partial(_age, seconds=self._clock - before, ends_backoff=run_id in rung))
+                with suppress(UnreadableRun):
+                    self.engine.steer(run_id, partial(_age, seconds=self._clock - before, ends_backoff=run_id in rung))
+
+    def patiently(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def new_slice(self, run_id: int, time_limit: float) -> Slice:
+        return Slice()
+
+    def assignment(self, group_id: str | None, load: Callable[[], Assignment]) -> Assignment:
+        return load()
+
+    def hold(self, lease: Lease) -> None:
+        self._leases.add(lease)
+
+    def release(self, lease: Lease) -> None:
+        self._leases.discard(lease)
+        # No heartbeat will notice that this one has decided a race.
+        if self._leases and lease.assignment.spec.rule.is_race:
+            notice_cancellation(self._store, self._leases)
+
+    def report_interim(self, lease: Lease, report: Callable[[], Report]) -> None:
+        pass  # no other slot could take the rest
+
+    def process_soon(self, run_id: int, step_number: int | None, *, resend: bool = False) -> None:
+        pass  # whoever holds the lock is not in this thread, and workers will see to it
+
+    def send(self, wake_up: WakeUp) -> None:
+        self._ready[wake_up.run_id] = None
+
+    def on_engine_error(self, run_id: int, error: Exception) -> None:
+        if not isinstance(error, UnreadableRun):
+            raise error
+        self.engine.put_off(run_id, error)
+
+    def connection_care(self) -> AbstractContextManager[ConnectionCare]:
+        return get_backend().care_for_callers_connections()
 
 
-def _age(turn: Turn, seconds: float, ends_backoff: bool) -> None:
-    control.pass_time(turn, seconds)
-    if ends_backoff and turn.run.status is RunStatus.RUNNING:
-        control.skip_waiting(turn)
-
-
-def deliver(effects: Effects) -> None:
-    """Where the effects of a user's call go: to the loop that is already running, a new eager one, or the broker."""
-    if inline := _active.get():
-        inline.collect(effects)
-    elif celery_app().conf.task_always_eager:
-        inline = Inline(raises_assertions=False)
-        with inline.activated():
-            inline.collect(effects)
-            inline.work()
-    else:
-        publish(effects)
-        for attempts, worker in effects.lost:  # found by `sweep()`
-            failure_log = FailureLog()
-            failure_log.record_lost(attempts, worker)
-            failure_log.flush(force=True)
+def _age(txn: RunTransaction, seconds: float, ends_backoff: bool) -> None:
+    control.pass_time(txn, seconds)
+    if ends_backoff and txn.run.status is RunStatus.RUNNING:
+        control.skip_waiting(txn)

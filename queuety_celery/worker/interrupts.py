@@ -4,22 +4,20 @@ The signal carries no target. Its handler raises only while an attempt is armed,
 exception, once; so a late signal is harmless, and the sender simply repeats it until it lands.
 """
 
-import asyncio
 import signal
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from _thread import LockType
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType, TracebackType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from asgiref.sync import async_to_sync
 from billiard.pool import SIG_SOFT_TIMEOUT, soft_timeout_sighandler
 
 from .. import threads
 from ..errors import Stopped
-from .forks import ForkBarrier
 
 T = TypeVar("T")
 # Ignored by default, and used by neither Celery nor, unlike SIGALRM, applications.
@@ -28,11 +26,11 @@ _SIGNAL = getattr(signal, "SIGURG", None)
 _SHIELDED = (
     "queuety_celery.api.",
     "queuety_celery.values.",
+    "queuety_celery.worker.event_loop.",
     "queuety_celery.worker.interrupts.",
     "django_queuety.store.",
     "logging.",
 )
-_LOOK_SECONDS = 0.01
 
 
 @dataclass(slots=True)
@@ -44,7 +42,8 @@ class Guard:
     thread: int
     stop: Stopped | None = None
     raised: bool = False
-    ended: bool = False  # the slot is recording the attempt's failure, so the watchdog must not
+    # Taken by whichever of the slot and the watchdog records the attempt's failure.
+    reporting: LockType = field(default_factory=threads.new_lock)
 
 
 _armed: Guard | None = None
@@ -56,7 +55,7 @@ def _in_main_thread() -> bool:
 
 def _is_handlers_own(frame: FrameType | None) -> bool:
     while frame and frame.f_code is not armed.__code__:
-        if f"{frame.f_globals.get('__name__')}.".startswith(_SHIELDED):
+        if f"{frame.f_globals.get('__name__')}.".startswith(_SHIELDED) or frame.f_code.co_name == "_run_on_loop":
             return False
         frame = frame.f_back
     return frame is not None
@@ -101,36 +100,6 @@ def whereabouts(guard: Guard) -> TracebackType | None:
         traceback = TracebackType(traceback, frame, frame.f_lasti, frame.f_lineno or 0)
         frame = frame.f_back
     return traceback if frame else None
-
-
-def run_coroutine(coroutine: Coroutine[Any, Any, T], guard: Guard | None) -> T:
-    """It runs in another thread, which a signal would leave running, so it is stopped by cancelling it."""
-
-    barrier = ForkBarrier()
-    raised: list[BaseException] = []  # not passed through a future, which takes a falsy exception for none
-
-    async def caught() -> T | None:
-        try:
-            with barrier:
-                return await coroutine
-        except BaseException as error:
-            raised.append(error)
-            return None
-
-    async def watched() -> T | None:
-        task = asyncio.create_task(caught())
-        while guard and not task.done():
-            await asyncio.wait([task], timeout=_LOOK_SECONDS)
-            if guard.stop:
-                task.cancel()
-                await asyncio.gather(task, return_exceptions=True)
-                raise guard.stop
-        return await task
-
-    returned = async_to_sync(watched)()
-    if raised:
-        raise raised[0]
-    return cast(T, returned)
 
 
 @contextmanager

@@ -13,9 +13,11 @@ from .. import threads
 from ..backend import get_backend
 from ..errors import DatabaseUnavailable, SetupError
 from ..transport.broker import celery_app
+from ..transport.publisher import publisher
 from .pool_file import pool_file
 from .pool_process import child_limits
 from .process import expire_lost_leases, this_process
+from .waiting_tasks import waiting_tasks
 
 logger = logging.getLogger("queuety")
 
@@ -33,6 +35,7 @@ class Sweeping(bootsteps.StartStopStep):
         spawns = isinstance(parent.pool, PreforkPool) and not (
             parent.pool.forking_enable and billiard.get_start_method() == "fork"
         )
+        waiting_tasks.worker = parent
         pool_file.create(inherited=not spawns)
 
     def start(self, parent: Any) -> None:
@@ -49,6 +52,7 @@ class Sweeping(bootsteps.StartStopStep):
         if not isinstance(parent.pool, PreforkPool):
             this_process(parent.app).stop_sweeping()
             this_process(parent.app).failure_log.flush(force=True)
+            publisher.flush()
 
     terminate = stop
 
@@ -80,7 +84,8 @@ def _sweep_before_leaving(**_: Any) -> None:
 
 
 @signals.worker_process_shutdown.connect
-def _log_counted_failures(**_: Any) -> None:
+def _flush(**_: Any) -> None:
+    publisher.flush()
     if not threads.is_exiting():
         this_process(celery_app()).failure_log.flush(force=True)
 

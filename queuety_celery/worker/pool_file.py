@@ -1,4 +1,4 @@
-"""The file through which a worker's processes elect a sweeper and hear of lost tasks.
+"""The file through which a worker's processes elect a sweeper, and hear of lost tasks and of waiting ones.
 
 The main process learns first that a pool process is dead or is about to be killed. It must not wait for the database,
 whose lock that process may hold, and a thread is unsafe in a process that forks. So it writes the task down here.
@@ -6,6 +6,7 @@ whose lock that process may hold, and a thread is unsafe in a process that forks
 
 import atexit
 import contextlib
+import math
 import os
 import struct
 import tempfile
@@ -16,9 +17,11 @@ from .. import threads
 
 _PATH_VARIABLE = "QUEUETY_POOL_FILE"
 
-# Three numbers, each with one writer, and then a ring of tasks.
+# Three numbers and a pair, each with one writer, and then a ring of tasks.
 _NUMBER = struct.Struct("q")
-_WRITTEN, _HANDLED, _LAST_SWEEP, _RING = (position * _NUMBER.size for position in range(4))
+_WRITTEN, _HANDLED, _LAST_SWEEP, _WAITING = (position * _NUMBER.size for position in range(4))
+_PAIR = struct.Struct("qd")
+_RING = _WAITING + _PAIR.size
 _RECORD = struct.Struct("q120p")
 _RING_SIZE = 1024
 
@@ -76,6 +79,16 @@ class PoolFile:
     @last_sweep_ms.setter
     def last_sweep_ms(self, value: int) -> None:
         self._write(_LAST_SWEEP, _NUMBER.pack(value))
+
+    def note_waiting(self, only_run: int, seen_at: float) -> None:
+        with contextlib.suppress(OSError):
+            self._write(_WAITING, _PAIR.pack(only_run, seen_at))
+
+    def waiting(self) -> tuple[int, float]:
+        if self._descriptor is None:
+            return 0, -math.inf
+        only_run, seen_at = _PAIR.unpack(os.pread(self._descriptor, _PAIR.size, _WAITING))
+        return only_run, seen_at
 
     def add_lost_task(self, task: LostTask) -> None:
         # On a full disk the task's leases run out instead.

@@ -1,36 +1,46 @@
-"""One pool process's share of the work: its station, its timers, and the sweeper if it is the one chosen."""
+"""One process of a worker's pool, as its slots see it."""
 
-import contextlib
 import logging
 import os
 import socket
 import time
-from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
+from cachetools import LRUCache
 from celery import Celery
+from celery.exceptions import SoftTimeLimitExceeded
 
 from .. import threads
-from ..backend import get_backend
-from ..engine.core import Engine, publish
-from ..engine.sweep import Sweeper, Swept
-from ..engine.turn import Effects
-from ..errors import DatabaseUnavailable, RunNotFound, SetupError
-from ..transport.broker import Broker
+from ..backend import ConnectionCare, get_backend
+from ..engine.engine import Engine
+from ..engine.transaction import Effects
+from ..errors import DatabaseUnavailable, StatementFailed
+from ..records import Report
+from ..transport import messages
+from ..transport.messages import WakeUp
+from ..transport.publisher import publisher
 from ..transport.results import report_outcomes
-from .failure_log import FailureLog
-from .hand import Hand
-from .keeper import Keeper, Watchdog
-from .pace import Pace
+from ..transport.routing import own_route
+from . import slices
+from .batch_sizing import BatchSizer
+from .context import WorkerContext
+from .heartbeat import Heartbeat
+from .lease import Assignment, Lease
+from .maintenance import Maintenance, OutageLog
 from .pool_file import pool_file
-from .station import Station
+from .slices import SharedSlice, Slice
+from .slot import Slot
+from .waiting_tasks import others_may_wait
 
 logger = logging.getLogger("queuety")
+T = TypeVar("T")
 
+MISSING_HANDLER_SECONDS: float = 300
 _IDLE_CONNECTION_SECONDS = 30
-# A slow rate limit needs its alarms too, or every one of its starts would be late.
-_ALARM_HORIZON_SECONDS = 30
-_MAX_DISTANT_ALARMS = 200
+_STATEMENT_TRIES = 3
+_NOTIFICATIONS_PER_MESSAGE = 1000
 
 
 def holder_name(pid: int) -> str:
@@ -40,140 +50,160 @@ def holder_name(pid: int) -> str:
 def expire_lost_leases() -> None:
     """End the leases of the tasks that this worker's main process has seen die."""
     for task_id, pid in pool_file.lost_tasks():
-        get_backend().background_store.read(lambda reader: reader.mark_lost(task_id, holder_name(pid)))  # noqa: B023
+        get_backend().background_store.lease(lambda db: db.mark_lost(task_id, holder_name(pid)))  # noqa: B023
 
 
-class _Duty:
-    """A recurring job in a thread of its own, so that a dead broker or result backend delays only its own."""
+class WorkerProcess(WorkerContext):
+    """Owns the process's background threads, and carries out the effects of its transactions."""
 
-    def __init__(self, app: Celery, name: str, work: Callable[[], bool], is_chosen: Callable[[], bool]) -> None:
-        self._app = app
-        self._name = name
-        self._work = work
-        self._is_chosen = is_chosen
-        self._complaint: type[Exception] | None = None
-        self._same_outage_until = 0.0
-        self.loop = threads.Loop(name, self._tick)
-        self.round_done = threads.Bell()
+    loads_in_any_thread = True
 
-    def _tick(self) -> float:
-        self._app.set_current()
-        if not self._is_chosen():
-            return get_backend().settings.sweep_seconds
-        more = False
-        try:
-            more = self._work()
-        except Exception as error:
-            # Once for each outage. A round with nothing to do does not show that it is over.
-            if type(error) is not self._complaint or time.monotonic() > self._same_outage_until:
-                is_expected = isinstance(error, DatabaseUnavailable | SetupError)
-                logger.warning("The %s will keep trying: %s", self._name, error, exc_info=not is_expected)
-            self._complaint = type(error)
-            self._same_outage_until = time.monotonic() + 60 + get_backend().settings.sweep_seconds
-            get_backend().close_thread()
-        if not more:
-            get_backend().close_thread()
-        self.round_done.ring()
-        return 0 if more else get_backend().settings.sweep_seconds
-
-
-class Process:
     def __init__(self, app: Celery) -> None:
         backend = get_backend()
-        self.app = app
-        self.pid = os.getpid()
-        self.background_engine = Engine(backend.background_store, self._deliver)
-        self.failure_log = FailureLog()
-        self.station = Station(
-            engine=Engine(backend.slot_store, self._deliver),
-            atomic_engine=Engine(backend.atomic_store, self._deliver),
-            watchdog=Watchdog(self._flush_soon, self.failure_log),
-            failure_log=self.failure_log,
-            keeper=Keeper(backend.background_store),
-            pace=Pace(),
-            holder=holder_name(self.pid),
-        )
-        self._stalled: deque[Hand] = deque()
-        self._alarms: dict[int, float] = {}
-        self._chores = threads.Loop("timer", self._do_chores)
-        self._duties: list[_Duty] = []
+        super().__init__(Engine(backend.slot_store, self._deliver_in_slot), BatchSizer())
+        self.holder = holder_name(os.getpid())
+        self.missing_handler_patience = MISSING_HANDLER_SECONDS
+        self._app = app
+        self._heartbeat = Heartbeat(backend.background_store)
+        self._maintenance = Maintenance(app, Engine(backend.background_store, self._deliver_in_background), self._tidy)
+        self._results = threads.Loop("result reporter", self._report_results)
+        self._results_outage = OutageLog("result reporter")
+        self._results_done = threads.Signal()
+        self._lock = threads.new_lock()
+        self._assignments: LRUCache[str, Assignment] = LRUCache(256)
+        self._last_slice = (0, 0.0)  # its run, and when it ended
+
+    def serve(self, wake_up: WakeUp, task_id: str, sent_at: float | None, time_limit: float) -> None:
+        """Be the branch task for this wake-up."""
+        run_id, ended_at = self._last_slice
+        now = time.time()
+        # The run has just had a slot here. Tasks that came during that slice must not wait for another of its length.
+        is_old = sent_at is not None and sent_at < ended_at - slices.LONGEST
+        if is_old and run_id == wake_up.run_id and now < ended_at + slices.LONGEST and others_may_wait(run_id):
+            self.send(wake_up)
+        elif Slot(self, wake_up, task_id, time_limit).work():
+            self._last_slice = wake_up.run_id, time.time()
 
     def start_sweeping(self, is_chosen: Callable[[], bool]) -> None:
-        sweeper = Sweeper(self.background_engine, Broker(self.app))
-        store = self.background_engine.store
+        def before_sweep() -> bool:
+            if chosen := is_chosen():
+                self._results.wake()
+                expire_lost_leases()
+            return chosen
 
-        def sweep(part: Callable[[Swept], None]) -> bool:
-            swept = Swept()
-            part(swept)
-            return swept.more
-
-        def sweep_database() -> bool:
-            expire_lost_leases()
-            return sweep(sweeper.sweep_database)
-
-        self._duties = [
-            _Duty(self.app, "sweeper", sweep_database, is_chosen),
-            _Duty(self.app, "queue check", lambda: sweep(sweeper.sweep_queues), is_chosen),
-            _Duty(self.app, "result reporter", lambda: report_outcomes(self.app, store), is_chosen),
-        ]
-        for duty in self._duties:
-            duty.loop.wake()
-        self._chores.wake()
-
-    def sweep_now(self, seconds: float) -> None:
-        """Have each duty finish a round, waiting no longer than this."""
-        deadline = time.monotonic() + seconds
-        for duty in self._duties:
-            duty.round_done.wait(0)
-            duty.loop.wake()
-        for duty in self._duties:
-            duty.round_done.wait(deadline - time.monotonic())
+        self._maintenance.start_sweeping(before_sweep)
 
     def stop_sweeping(self) -> None:
-        for duty in self._duties:
-            duty.loop.stop()
+        self._maintenance.stop_sweeping()
+
+    def sweep_now(self, seconds: float) -> None:
+        """Have a sweep finished, waiting no longer than this."""
+        deadline, waited_for = time.monotonic() + seconds, (self._maintenance.swept, self._results_done)
+        for signal in waited_for:
+            signal.wait(0)
+        self._maintenance.sweep_now()
+        for signal in waited_for:
+            signal.wait(deadline - time.monotonic())
+
+    def _report_results(self) -> float | None:
+        """On an outbound thread of its own, so that a dead result backend holds up no message."""
+        self._app.set_current()
+        try:
+            if report_outcomes(self._app, get_backend().background_store):
+                return 0
+        except Exception as error:
+            self._results_outage.note(error)
+        get_backend().close_thread()
+        self._results_done.set()
+        return None
+
+    def _tidy(self) -> None:
+        self.cache.expire()
+        self.failure_log.flush()
+        get_backend().close_idle(_IDLE_CONNECTION_SECONDS)
 
     def _deliver(self, effects: Effects) -> None:
-        publish(effects)
-        for attempts, worker in effects.lost:
-            self.failure_log.record_lost(attempts, worker)
+        publisher.publish([wake_up.message() for wake_up in effects.wake_ups], effects.revoked_groups, wait=False)
+        for attempts, process in effects.lost:
+            self.failure_log.record_lost(attempts, process)
         # The sweeper would find these too, but up to a sweep late.
-        imminent = 2 * get_backend().settings.sweep_seconds
-        for run_id, seconds in effects.alarms.items():
-            if seconds < imminent or (seconds < _ALARM_HORIZON_SECONDS and len(self._alarms) < _MAX_DISTANT_ALARMS):
-                self._alarms[run_id] = time.monotonic() + seconds
-                self._chores.wake()
+        for run_id, seconds in (effects.timers | dict.fromkeys(effects.recipients, 0.0)).items():
+            self._maintenance.process_in(seconds, run_id)
 
-    def _flush_soon(self, hand: Hand) -> None:
-        self.station.pace.forget(hand.grant.call)
-        self._stalled.append(hand)
-        self._chores.wake()
+    def _deliver_in_slot(self, effects: Effects) -> None:
+        self._deliver(effects)
+        for notification in effects.notifications:
+            get_backend().notify(notification)
 
-    def _do_chores(self) -> float:
-        self.app.set_current()
-        engine = self.background_engine
-        while self._stalled:
-            hand = self._stalled.popleft()
-            with contextlib.suppress(RunNotFound):
-                self.station.patiently(
-                    lambda: engine.exchange(hand.grant.run.id, [hand.interim_report()], None, lambda call: 1)  # noqa: B023
-                )
-        for run_id, due in self._alarms.copy().items():
-            if due <= time.monotonic():
-                del self._alarms[run_id]
-                with contextlib.suppress(RunNotFound, DatabaseUnavailable):
-                    engine.tend(run_id)
-        self.station.cache.expire()
-        self.failure_log.flush()
-        get_backend().close_thread()
-        get_backend().close_idle(_IDLE_CONNECTION_SECONDS)
-        now = time.monotonic()
-        return min([*self._alarms.copy().values(), now + _IDLE_CONNECTION_SECONDS / 2]) - now
+    def _deliver_in_background(self, effects: Effects) -> None:
+        """Receivers are the project's code, so a slot calls them."""
+        self._deliver(effects)
+        wanted = [one for one in effects.notifications if get_backend().has_receivers(one.kind)]
+        for start in range(0, len(wanted), _NOTIFICATIONS_PER_MESSAGE):
+            message = messages.notify(wanted[start : start + _NOTIFICATIONS_PER_MESSAGE], own_route(self._app))
+            publisher.publish([message], wait=False)
+
+    def patiently(self, work: Callable[[], T]) -> T:
+        """An outage of any length is waited out: what has been done must be recorded, at no cost in attempts."""
+        pause, refusals = 0.0, 0
+        while True:
+            try:
+                return work()
+            except (DatabaseUnavailable, SoftTimeLimitExceeded) as error:
+                if pause == 0.04:
+                    logger.warning("Waiting for the database: %s", error)
+            except StatementFailed:
+                if (refusals := refusals + 1) == _STATEMENT_TRIES:
+                    raise
+                pause = 0.4
+            except SystemExit:  # from a shutdown, which the slot will obey once this is on record
+                if not threads.is_exiting():
+                    raise
+            time.sleep(pause)
+            pause = min(pause * 2 or 0.02, 0.4)
+
+    def new_slice(self, run_id: int, time_limit: float) -> Slice:
+        return SharedSlice(time_limit, lambda: others_may_wait(run_id))
+
+    def assignment(self, group_id: str | None, load: Callable[[], Assignment]) -> Assignment:
+        with self._lock:
+            known = self._assignments.get(group_id or "")
+        if known is None:
+            known = load()
+            if group_id and known.step.total > 1:
+                with self._lock:
+                    self._assignments[group_id] = known
+        return known
+
+    def hold(self, lease: Lease) -> None:
+        self._heartbeat.hold(lease)
+
+    def release(self, lease: Lease) -> None:
+        self._heartbeat.release(lease)
+
+    def report_interim(self, lease: Lease, report: Callable[[], Report]) -> None:
+        self.batch_sizer.note_stall(lease.call)
+        self._maintenance.report_interim(lease, report)
+
+    def process_soon(self, run_id: int, step_number: int | None, *, resend: bool = False) -> None:
+        self._maintenance.process_in(0, run_id, step_number, resend=resend)
+
+    def send(self, wake_up: WakeUp) -> None:
+        publisher.publish([wake_up.message()], wait=False)
+
+    def on_engine_error(self, run_id: int, error: Exception) -> None:
+        self.engine.put_off(run_id, error)
+
+    def on_handler_error(self, error: BaseException) -> None:
+        pass
+
+    def connection_care(self) -> AbstractContextManager[ConnectionCare]:
+        return get_backend().care_for_worker_connections()
 
 
-_processes: dict[tuple[int, Celery], Process] = {}
+_processes: dict[tuple[int, Celery], WorkerProcess] = {}
 
 
-def this_process(app: Celery) -> Process:
+def this_process(app: Celery) -> WorkerProcess:
     key = (os.getpid(), app)
-    return _processes.get(key) or _processes.setdefault(key, Process(app))
+    return _processes.get(key) or _processes.setdefault(key, WorkerProcess(app))

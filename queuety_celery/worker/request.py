@@ -14,6 +14,7 @@ from celery.worker.state import task_ready
 from .. import threads
 from ..transport.broker import REVOKE_COMMAND
 from .pool_file import LostTask, pool_file
+from .waiting_tasks import waiting_tasks
 
 logger = logging.getLogger("queuety")
 
@@ -51,6 +52,7 @@ class BranchRequest(Request):
         elif threads.is_eventlet():
             self._pass_on()
         else:
+            waiting_tasks.watch()
             return super().revoked()
         task_ready(self)
         return True

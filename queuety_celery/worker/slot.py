@@ -1,55 +1,102 @@
-"""What a branch task does with the slot that Celery lends it: claim, run, report, and again."""
+"""What a branch task does with the slot that Celery gives it: claim, run, report, and again."""
 
 import logging
 import math
+from contextlib import suppress
+from functools import partial
 
 from .. import threads
-from ..errors import RunNotFound
-from ..records import MissingHandler
-from .batch import Batch
-from .flock import Flock
-from .hand import Hand
-from .job import HandlerMissing, Job
-from .line import Line
-from .station import Station
+from ..backend import ConnectionCare
+from ..engine import stopping
+from ..errors import RunNotFound, StatementFailed, UnreadableRun
+from ..transport.messages import WakeUp
+from .async_executor import AsyncExecutor
+from .context import WorkerContext
+from .event_loop import no_running_loop
+from .handler_call import HandlerCall, HandlerMissing
+from .lease import Lease
+from .run_client import RunClient
+from .sync_executor import SyncExecutor
 
 logger = logging.getLogger("queuety")
 
 
-def work(station: Station, run_id: int, route: str | None, task_id: str, time_limit: float = math.inf) -> bool:
-    """Work on the run for one slice, and say whether there was anything to do."""
-    line = Line(station, run_id, route, task_id, time_limit)
-    job = None
-    try:
-        hand = line.open()
-        found_work = hand is not None
-        while hand:
-            try:
-                if job is None or not job.serves(hand.grant):
-                    job = Job(station, hand.grant)
-            except HandlerMissing as missing:
-                _hand_back(line, hand, missing)
-                break
-            job.item_text(hand.grant.held[0].branch)
-            if not station.still_wants(hand):
-                hand = line.report([hand.final_report()])
-            elif hand.grant.call.handler.is_async:
-                hand = Flock(line, job, hand).run()
-            else:
-                hand = Batch(line, job, hand).run()
-    except RunNotFound:  # pruned since the message was sent
-        return False
-    finally:
-        line.hang_up()
-    if job and job.fatal is not None:
-        raise job.fatal
-    if threads.is_exiting():  # a handler has caught the exception that was to end this process
-        raise SystemExit(1)
-    return found_work
+class Slot:
+    """One Celery task's time in a worker's pool. It works on one run, for one slice."""
 
+    def __init__(self, context: WorkerContext, wake_up: WakeUp, task_id: str, time_limit: float = math.inf) -> None:
+        self._context = context
+        self._run_id = wake_up.run_id
+        self._slice = context.new_slice(wake_up.run_id, time_limit)
+        self._client = RunClient(context, wake_up, task_id, self._slice)
+        self._call: HandlerCall | None = None
+        self._executor: SyncExecutor | None = None
 
-def _hand_back(line: Line, hand: Hand, missing: HandlerMissing) -> None:
-    run, visit = hand.grant.run, hand.grant.visit
-    logger.warning("Run %s (%s), step %s: %s.", run.id, run.name, visit.name, missing, exc_info=missing.__cause__)
-    line.closed = not line.station.inline
-    line.exchange([hand.final_report()], ask=None, missing=MissingHandler(visit.number, str(missing)))
+    def work(self) -> bool:
+        """Say whether there was anything to do."""
+        found_work = False
+        try:
+            with no_running_loop():
+                leases = self._client.report_and_claim()
+                if found_work := bool(leases):
+                    with self._context.connection_care() as care:
+                        while leases:
+                            leases = self._run(leases, care)
+        except RunNotFound:  # pruned since the message was sent
+            pass
+        except (UnreadableRun, StatementFailed) as error:
+            self._context.on_engine_error(self._run_id, error)
+        finally:
+            self._give_up_leases()
+        if self._call and self._call.fatal is not None:
+            raise self._call.fatal
+        if threads.is_exiting():  # the exception that was to end this process has been caught
+            raise SystemExit(1)
+        return found_work
+
+    def _run(self, leases: list[Lease], care: ConnectionCare) -> list[Lease]:
+        """Run some leases, and give the next."""
+        client, first = self._client, leases[0]
+        try:
+            if self._call is None or not self._call.serves(first):
+                self._call = HandlerCall(self._context, first, care)
+        except HandlerMissing as missing:
+            self._report_missing(leases, missing)
+            return []
+        call = self._call
+        usable = [lease for lease in leases if call.serves(lease)] if call.is_async else leases[:1]
+        if len(usable) < len(leases):
+            client.hand_back([lease for lease in leases if lease not in usable])
+        call.item_text(first.range.first)
+        if not client.clear_to_start(usable):
+            return client.report_and_claim([(lease, lease.report()) for lease in usable])
+        if call.is_async:
+            return AsyncExecutor(client, call, self._slice).run(usable)
+        self._executor = SyncExecutor(self._context, call, first)
+        self._slice.note_batch(self._executor.run())
+        self._slice.closed |= call.fatal is not None
+        return client.report_and_claim([(first, self._executor.final_report())])
+
+    def _report_missing(self, leases: list[Lease], missing: HandlerMissing) -> None:
+        run, step = leases[0].assignment.run, leases[0].assignment.step
+        logger.warning("Run %s (%s), step %s: %s.", run.id, run.name, step.name, missing, exc_info=missing.__cause__)
+        patience = self._context.missing_handler_patience
+        self._client.report_missing_handler(
+            leases, partial(stopping.handler_missing, number=step.number, problem=str(missing), patience=patience)
+        )
+
+    def _give_up_leases(self) -> None:
+        """After an exception in our own code, such as a shutdown raises. What cannot be reported is left to run out."""
+        client, executor = self._client, self._executor
+        if not client.leases:
+            return
+        self._slice.closed = True
+        try:
+            with suppress(Exception):
+                if executor and executor.lease in client.leases:
+                    client.report_and_claim([(executor.lease, executor.final_report())])
+                if not (self._call and self._call.is_async):  # else some may still be running
+                    client.hand_back(list(client.leases))
+        finally:
+            for lease in client.leases:
+                self._context.release(lease)

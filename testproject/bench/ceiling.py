@@ -1,6 +1,6 @@
 """How one run's rate grows with bare database clients in place of workers. Linux only.
 
-A client is a process that works on the run as a slot does, without Celery's worker and without a broker. The items
+A client is a process that works on the run as a slot does, with a pipe in place of Celery and its broker. The items
 are no-ops with `max_batch=1`, so all that is measured is what the engine and the database do for each item.
 """
 
@@ -10,7 +10,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from multiprocessing.connection import Connection
+import math
+from multiprocessing.queues import Queue
+from multiprocessing.synchronize import Event
 from pathlib import Path
 from uuid import uuid4
 
@@ -27,41 +29,44 @@ from .revision import CHECKOUT, run_module
 from .stage import check, print_heading, print_row, seconds
 
 SETTINGS = ("local", "distant")
-_IDLE_SECONDS = 0.02
+_FORK = multiprocessing.get_context("fork")
 
 
-def work_one_slice(app: Celery, run_id: int) -> bool:
-    """What a branch task does; False if it found no work. This is the benchmarks' only use of internal names."""
-    from queuety_celery.worker import slot
+def _send_through(wake_ups: Queue) -> None:
+    """This and `_serve` are the benchmarks' only uses of internal names."""
+    from queuety_celery.transport.publisher import publisher
+
+    publisher.publish = lambda messages, revoked=(), wait=False: [wake_ups.put(message) for message in messages]
+
+
+def _serve(app: Celery, wake_ups: Queue, hired: Event) -> None:
+    from queuety_celery.transport.messages import WakeUp
     from queuety_celery.worker.process import this_process
 
-    return slot.work(this_process(app).station, run_id, None, str(uuid4()))
-
-
-def _serve(app: Celery, orders: Connection) -> None:
-    """Work on the run that the last order named, or rest if it was None."""
-    while True:
-        run_id = orders.recv()
-        while run_id and not orders.poll(0 if work_one_slice(app, run_id) else _IDLE_SECONDS):
-            pass
+    hired.wait()
+    while message := wake_ups.get():
+        wake_up = WakeUp(*message.args, message.group_id, message.kwargs["step"])
+        this_process(app).serve(wake_up, str(uuid4()), None, math.inf)
 
 
 class Client:
-    """A forked process, and the pipe that tells it which run to work on."""
+    """A forked process, which takes wake-ups once it is hired."""
 
-    def __init__(self, app: Celery) -> None:
-        theirs, self.orders = multiprocessing.Pipe(duplex=False)
-        self.process = multiprocessing.get_context("fork").Process(target=_serve, args=(app, theirs), daemon=True)
+    def __init__(self, app: Celery, wake_ups: Queue) -> None:
+        self.hired = _FORK.Event()
+        self.process = _FORK.Process(target=_serve, args=(app, wake_ups, self.hired), daemon=True)
         self.process.start()
 
 
 @contextmanager
 def _clients(app: Celery, count: int) -> Iterator[list[Client]]:
     connections.close_all()  # they are all forked now, while this process has no connection and no thread
-    clients = [Client(app) for _ in range(count)]
+    _send_through(wake_ups := _FORK.Queue())
+    clients = [Client(app, wake_ups) for _ in range(count)]
     try:
         yield clients
     finally:
+        wake_ups.cancel_join_thread()
         for client in clients:
             client.process.kill()
             client.process.join()
@@ -72,8 +77,6 @@ def _rate(clients: list[Client], items: int) -> float:
 
     def job() -> None:
         run_id = flow.dispatch({"items": range(items)})
-        for client in clients:
-            client.orders.send(run_id)
         while all(client.process.is_alive() for client in clients):
             try:
                 return check(workflow_result(run_id, 15)["sum"], sum(range(items)))
@@ -81,10 +84,9 @@ def _rate(clients: list[Client], items: int) -> float:
                 pass
         raise SystemExit("A client died.")
 
-    duration = seconds(job)
     for client in clients:
-        client.orders.send(None)
-    return items / duration
+        client.hired.set()
+    return items / seconds(job)
 
 
 def _machine_ticks() -> tuple[int, int]:
@@ -97,12 +99,11 @@ def measure(setting: str, counts: list[int], duration: float) -> None:
     with ExitStack() as stack:
         stack.enter_context(scratch_database())
         distance = stack.enter_context(distant_servers()) if setting == "distant" else None
-        # What the engine publishes stays in the memory of the process that sent it.
         rig = stack.enter_context(Rig("memory://", Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         clients = stack.enter_context(_clients(rig.app, max(counts)))
         print_heading(f"One run's ceiling, {setting}", "clients", "items", "rate", "against the first", "cores busy")
         first = None
-        for count in counts:
+        for count in sorted(counts):
             _rate(clients[:count], 10 * count)  # imports and connections
             items = max(round(_rate(clients[:count], 100 + 10 * count) * duration), 10 * count)
             idle_before, all_before = _machine_ticks()
@@ -118,10 +119,10 @@ def measure(setting: str, counts: list[int], duration: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=ceiling", description=__doc__)
     parser.add_argument("setting", nargs="?", choices=SETTINGS, help="by default, both")
-    parser.add_argument("--clients", type=int, nargs="+", metavar="N", help="by default 1, 2, 4 and so on to 64")
+    parser.add_argument("--clients", type=int, nargs="+", metavar="N", help="by default 1, 2, 4 and so on to 32")
     parser.add_argument("--small", action="store_true", help="a quick check, not a measurement")
     arguments = parser.parse_args()
-    counts = arguments.clients or [2**power for power in range(3 if arguments.small else 7)]
+    counts = arguments.clients or [2**power for power in range(3 if arguments.small else 6)]
     if min(counts) < 1:
         parser.error("--clients must be 1 or more")
     if arguments.setting:

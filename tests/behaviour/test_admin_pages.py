@@ -168,8 +168,8 @@ def test_children_stay_out_of_the_list_and_link_both_ways(admin_client):
     first, second = (branch.child_id for branch in workflow_branches(parent))
     assert listed(admin_client) == [parent]
     assert listed(admin_client, children="only") == listed(admin_client, q="child") == [second, first]
-    assert listed(admin_client, parent=parent, parent_visit=1) == [second, first]
-    assert f"{url('changelist')}?parent={parent}&parent_visit=1" in links(admin_client, url("change", parent))
+    assert listed(admin_client, parent=parent, parent_step=1) == [second, first]
+    assert f"{url('changelist')}?parent={parent}&parent_step=1" in links(admin_client, url("change", parent))
     assert url("change", second) in links(admin_client, url("step", parent, 1))
     assert {url("change", parent), url("branch", parent, 1, 1)} <= set(links(admin_client, url("change", second)))
 

@@ -85,29 +85,41 @@ def test_the_engine_agrees_with_the_model(seed):
     needed, rule = dice.choice(
         [(total, {}), (1, {"mode": "first_success"}), (quorum, {"mode": "quorum", "quorum": quorum})]
     )
-    flow = workflow("w").for_each("items", echo, max_attempts=max_attempts, backoff=[0], **rule)
+    cap = dice.choice([1, 2, 99])
+    flow = workflow("w", max_concurrency=cap).for_each("items", echo, max_attempts=max_attempts, backoff=[0], **rule)
     slots, model = Slots(flow.dispatch({"items": range(total)})), Model(total, needed, max_attempts)
     held, reported = [], []
     for _ in range(60):
-        action = dice.choices(["claim", "report", "repeat", "retry", "pause", "resume"], [8, 6, 3, 2, 1, 2])[0]
-        if action == "claim":
-            grant, startable = slots.claim(dice.randint(1, 4)), model.startable()
-            taken = {one.branch for one in grant.held} if grant else set()
+        actions = ["claim", "take", "report", "leave", "repeat", "retry", "pause", "resume"]
+        action = dice.choices(actions, [5, 4, 3, 4, 3, 2, 1, 2])[0]
+        if action in ("claim", "take"):
+            leased = slots.claim(dice.randint(1, 4)) if action == "claim" else slots.take()
+            taken, startable = {one.branch for one in leased.attempts} if leased else set(), model.startable()
             assert taken <= startable
-            assert taken or not startable or len(model.successes) == needed
-            if grant:
-                assert all(one.attempt == model.attempts[one.branch] + 1 <= max_attempts for one in grant.held)
+            assert taken or not startable or len(model.successes) == needed or action == "take" or len(held) == cap
+            if leased:
+                assert all(one.number == model.attempts[one.branch] + 1 <= max_attempts for one in leased.attempts)
                 model.running |= taken
-                held.append(grant)
-        elif action == "report" and held:
-            grant = held.pop(dice.randrange(len(held)))
-            kinds = {one.branch: dice.choice(["success", "success", "error", "permanent", None]) for one in grant.held}
-            slots.report(grant, *(_outcome(index, kind) for index, kind in kinds.items() if kind))
+                held.append(leased)
+                assert len(held) <= cap
+        elif action in ("report", "leave") and held:
+            leased = held.pop(dice.randrange(len(held)))
+            kinds = {
+                one.branch: dice.choice(["success", "success", "error", "permanent", None]) for one in leased.attempts
+            }
+            outcomes = [_outcome(index, kind) for index, kind in kinds.items() if kind]
+            if action == "leave":
+                for _ in range(2):  # as after a lost reply
+                    slots.leave(leased, *outcomes, store=not rule)
+                outcomes = []
+            slots.report(leased, *outcomes)
             for index, kind in kinds.items():
                 model.end(index, kind)
-            reported.append(grant)
+            reported.append(leased)
         elif action == "repeat" and reported:
-            assert slots.succeed(dice.choice(reported)) == 0
+            late = dice.choice(reported)
+            slots.leave(late, Succeeded(late.first, "0"), store=not rule)
+            assert slots.succeed(late) == 0
         elif action in ("retry", "pause", "resume"):
             _steer(slots.run_id, model, action)
         model.decide()

@@ -162,7 +162,7 @@ def test_retry_leaves_a_running_sibling_alone():
     sibling = slots.claim()
     slots.fail(slots.claim(), permanent=True)
     retry_workflow(slots.run_id)
-    assert [held.branch for held in slots.claim(size=5).held] == [1]
+    assert [attempt.branch for attempt in slots.claim(size=5).attempts] == [1]
     assert slots.claim() is None
     assert slots.succeed(sibling) == 1
 

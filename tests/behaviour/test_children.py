@@ -3,7 +3,7 @@ from django.db import connection
 from django.db.models import Sum
 from django.db.models.functions import Length
 
-from django_queuety.models import Branch, Letter, StepRun, Value, WorkflowRun
+from django_queuety.models import Branch, RunEvent, StepRun, Value, WorkflowRun
 from django_queuety.pruning import prune
 from django_queuety.testing import drain
 from queuety_celery import (
@@ -408,7 +408,7 @@ def test_descendants_are_pruned_with_their_root_and_not_before(family):
     drain()
     assert workflow_status(run_id).status == "completed"
     assert prune(0).runs == 7
-    assert [model.objects.count() for model in (WorkflowRun, StepRun, Branch, Value, Letter)] == [0] * 5
+    assert [model.objects.count() for model in (WorkflowRun, StepRun, Branch, Value, RunEvent)] == [0] * 5
 
 
 def test_a_failed_root_is_not_pruned_while_a_child_still_needs_its_values():

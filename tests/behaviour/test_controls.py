@@ -7,7 +7,7 @@ import pytest
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from django_queuety.models import Budget, FailedAttempt
+from django_queuety.models import FailedAttempt, RateLimit
 from django_queuety.testing import drain
 from queuety_celery import (
     DefinitionError,
@@ -21,15 +21,14 @@ from queuety_celery import (
     workflow_status,
 )
 from queuety_celery.backend import get_backend
-from queuety_celery.engine.claim import Ask
-from queuety_celery.engine.core import Engine
-from queuety_celery.records import Report, Succeeded
-from queuety_celery.worker import interrupts, keeper
+from queuety_celery.records import Succeeded
+from queuety_celery.worker import interrupts, watchdog
 from testproject.backfill.models import Account
 
 from ..support import controlled, handlers
 from ..support.controlled import act, act_async, act_decorated, most_at_once, points
 from ..support.invariants import check_invariants
+from ..support.runs import Slots
 
 pytestmark = pytest.mark.django_db
 both_kinds = pytest.mark.parametrize("handler", [act, act_async])
@@ -246,36 +245,30 @@ def test_an_async_handlers_database_error_does_not_break_the_tests_transaction()
 
 
 def statements_of_a_slot(**options):
-    """The SQL of a worker's transaction that reports one branch and takes the next."""
-    run_id = workflow("counted").for_each("items", handlers.echo, **options).dispatch({"items": range(5)})
-    engine = Engine(get_backend().shared_store, lambda effects: None)
-
-    def exchange(reports, number):
-        ask = Ask(token=f"{run_id}-{number}", task_id="task", holder="test", route=None)
-        return engine.exchange(run_id, reports, ask, lambda call: 1).grant
-
-    grant = exchange([], 1)
+    """The SQL with which a slot reports one branch and takes the next."""
+    slots = Slots(workflow("counted").for_each("items", handlers.echo, **options).dispatch({"items": range(50)}))
+    leased = slots.claim()
     with CaptureQueriesContext(connection) as queries:
-        assert exchange([Report(grant.token, (Succeeded(0, "0"),))], 2)
-    return [statement for query in queries for statement in query["sql"].split(";") if "queuety_" in statement]
+        slots.leave(leased, Succeeded(0, "0"), store=True)
+        assert slots.take().first == 1
+    return [sql for query in queries for sql in query["sql"].split(";") if "queuety_" in sql]
 
 
-def test_only_a_rate_limit_costs_queries():
+def test_reporting_and_taking_touch_no_row_that_slots_share():
     plain = statements_of_a_slot()
-    # Run, step and claims read; claim dropped, branch and claim added; step updated. SQLite first takes its lock.
-    assert len([statement for statement in plain if not statement.endswith("WHERE 0")]) == 7
-    assert not Budget.objects.exists()
+    assert len(plain) == (2 if connection.vendor == "postgresql" else 6)
+    assert not [sql for sql in plain if "queuety_run" in sql or "UPDATE queuety_step" in sql]
     free = {"max_concurrency": 9, "timeout": 9, "interrupt": True, "mode": "all_settled", "max_failures": 1}
     assert len(statements_of_a_slot(**free)) == len(plain)
-    assert len(statements_of_a_slot(rate_limit="1000/s")) == len(plain) + 2
+    assert not RateLimit.objects.exists()
 
 
 def test_a_step_without_controls_sets_up_no_signal_watchdog_or_transaction(monkeypatch):
     used = []
     atomic = get_backend().atomic
     monkeypatch.setattr(interrupts, "prepare", lambda: used.append("signal"))
-    monkeypatch.setattr(keeper.Watchdog, "watch", lambda self, hand: used.append("watchdog"))
-    monkeypatch.setattr(get_backend(), "atomic", lambda: used.append("transaction") or atomic())
+    monkeypatch.setattr(watchdog.Watchdog, "watch", lambda self, hand: used.append("watchdog"))
+    monkeypatch.setattr(get_backend(), "atomic", lambda on_commit: used.append("transaction") or atomic(on_commit))
     assert outputs(finished(handlers.echo, range(3))) == [0, 1, 2]
     assert used == []
     finished(handlers.echo, [0], timeout=60, atomic=True)

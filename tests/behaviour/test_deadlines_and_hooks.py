@@ -137,10 +137,10 @@ def test_a_failed_on_cancel_hook_fails_the_run_until_it_is_retried(ledger):
     assert (workflow_status(run_id).status, history()) == ("cancelled", ["tidy"])
 
 
-def test_a_hook_does_not_wait_for_a_running_branch():
+def test_an_on_cancel_hook_waits_for_a_running_branch():
     run_id = workflow("w").then(cancel_own_run).on_cancel(tidy).dispatch()
     drain()
-    assert (workflow_status(run_id).status, history()) == ("cancelled", ["tidy", "cancel_own_run"])
+    assert (workflow_status(run_id).status, history()) == ("cancelled", ["cancel_own_run", "tidy"])
 
 
 def test_a_cancel_during_the_on_failure_hooks_follows_them():

@@ -30,7 +30,7 @@ from queuety_celery import (
     workflow_result,
     workflow_status,
 )
-from queuety_celery.transport.broker import publisher
+from queuety_celery.transport.publisher import publisher
 
 from ..support.handlers import ALWAYS, echo, scripted, step, summarise
 from ..support.runs import Slots, run, statuses
@@ -44,7 +44,7 @@ fan_out = workflow("w").for_each("items", scripted, reducer=summarise)
 @pytest.fixture
 def published(monkeypatch):
     sent = []
-    monkeypatch.setattr(publisher, "publish", lambda groups, revoked: sent.extend(groups))
+    monkeypatch.setattr(publisher, "publish", lambda messages, revoked, wait: sent.extend(messages))
     return sent
 
 
@@ -57,7 +57,7 @@ def test_dispatch_joins_the_callers_transaction(transactional_db, published):
         run_id = one_step.dispatch()
         assert published == []
     assert type(run_id) is int
-    assert [group.run_id for group in published] == [run_id]
+    assert [message.args[0] for message in published] == [run_id]
 
 
 def test_an_idempotency_key_gives_the_same_run_for_the_same_request(db):

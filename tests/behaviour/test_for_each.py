@@ -98,8 +98,8 @@ def test_the_aggregate_has_exactly_the_documented_shape():
 
 def test_results_are_in_item_order_and_the_winner_was_counted_first():
     slots = Slots(fan_out().dispatch({"items": "a b c".split()}))  # noqa: SIM905
-    for grant in reversed([slots.claim() for _ in range(3)]):
-        slots.succeed(grant)
+    for leased in reversed([slots.claim() for _ in range(3)]):
+        slots.succeed(leased)
     aggregate = workflow_result(slots.run_id)["items_results"]
     assert [(result["item"], result["output"]) for result in aggregate["results"]] == [("a", 0), ("b", 10), ("c", 20)]
     assert aggregate["winner"] == aggregate["results"][2]
@@ -132,7 +132,7 @@ def test_the_next_step_does_not_wait_for_a_loser_whose_late_outcome_changes_noth
 
 def test_a_claim_never_holds_more_than_the_successes_still_needed():
     slots = Slots(fan_out("quorum2").dispatch({"items": [OK] * 50}))
-    assert len(slots.claim(size=100).held) == 2
+    assert slots.claim(size=100).size == 2
 
 
 @pytest.mark.parametrize("stop", ["fail", "cancel", "pause"])
@@ -153,9 +153,9 @@ def test_a_stopped_run_starts_nothing_more_but_records_what_was_running(stop):
 
 def test_counting_stops_at_the_deciding_success_while_paused_too():
     slots = Slots(fan_out("first").dispatch({"items": [OK, OK]}))
-    grants = slots.claim(), slots.claim()
+    leases = slots.claim(), slots.claim()
     pause_workflow(slots.run_id)
-    assert [slots.succeed(grant) for grant in grants] == [1, 0]
+    assert [slots.succeed(leased) for leased in leases] == [1, 0]
     assert workflow_status(slots.run_id).status == "paused"
     resume_workflow(slots.run_id)
     assert workflow_result(slots.run_id)["items_results"]["succeeded"] == 1

@@ -6,7 +6,7 @@ from django.db import connection, connections, models, transaction
 from django.test.utils import CaptureQueriesContext
 
 from django_queuety import pruning
-from django_queuety.models import Branch, Budget, Claim, FailedAttempt, Letter, StepRun, Value, WorkflowRun
+from django_queuety.models import Branch, FailedAttempt, Range, RateLimit, RunEvent, StepRun, Value, WorkflowRun
 from django_queuety.pruning import delete_runs, prune
 from django_queuety.testing import drain
 from queuety_celery import (
@@ -25,7 +25,7 @@ from queuety_celery import (
 from ..support.handlers import echo
 
 pytestmark = pytest.mark.django_db
-TABLES = (WorkflowRun, StepRun, Branch, FailedAttempt, Value, Claim, Letter)
+TABLES = (WorkflowRun, StepRun, Branch, FailedAttempt, Value, Range, RunEvent)
 DAY = 86400
 
 
@@ -119,7 +119,9 @@ def test_a_run_stays_while_the_run_that_retries_its_failures_needs_its_values():
 
 def test_a_finished_run_stays_while_a_branch_of_it_still_runs():
     run_id = finished(plain, [0])
-    Claim.objects.create(token="t", run_id=run_id, visit=1, held="[0]", places=1, expires_at=0, overdue=False)
+    Range.objects.create(
+        run_id=run_id, step_number=1, number=0, state="leased", first=0, size=1, overdue=False, succeeded=0
+    )
     assert prune(0).runs == 0
     assert delete_runs([run_id]).skipped == {run_id: f"Run {run_id} still has branches running."}
 
@@ -127,7 +129,7 @@ def test_a_finished_run_stays_while_a_branch_of_it_still_runs():
 def test_a_family_stays_while_a_child_has_an_order_to_act_on():
     root = finished(parent, [1])
     child = WorkflowRun.objects.get(parent=root).pk
-    Letter.objects.create(run_id=child, sender_id=root, notice="cancel")
+    RunEvent.objects.create(run_id=child, sender_id=root, kind="cancel")
     assert delete_runs([root]).skipped == {root: f"Run {child} has yet to act on an order from its parent."}
 
 
@@ -235,19 +237,19 @@ def test_a_retry_that_commits_while_prune_waits_for_the_lock_keeps_the_family(re
 def test_a_run_that_the_project_protects_is_spared_whole(monkeypatch):
     protected, free = finished(plain, [0]), finished(plain, [2])
     # Any foreign key to a run will do as the project's own.
-    Letter.objects.create(run_id=10**9, sender_id=protected, notice="finished")
-    monkeypatch.setattr(Letter._meta.get_field("sender").remote_field, "on_delete", models.PROTECT)
+    RunEvent.objects.create(run_id=10**9, sender_id=protected, kind="finished")
+    monkeypatch.setattr(RunEvent._meta.get_field("sender").remote_field, "on_delete", models.PROTECT)
     result = delete_runs([protected, free])
-    assert result == pruning.Deleted([free], {protected: f"Run {protected} is protected by a letter."})
+    assert result == pruning.Deleted([free], {protected: f"Run {protected} is protected by a run event."})
     assert workflow_result(protected)["items_results"]["succeeded"] == 1
 
 
 def test_prune_drops_only_rate_budgets_that_have_long_been_idle():
     now = time.time()
     for key, start, turn in [("idle", now - 2 * DAY, 0), ("held back", now + 60, 0), ("queued for", 0, now + 60)]:
-        Budget.objects.create(key=key, next_start=start, next_turn=turn)
+        RateLimit.objects.create(key=key, last_start=start, held_until=turn)
     prune(0)
-    assert set(Budget.objects.values_list("key", flat=True)) == {"held back", "queued for"}
+    assert set(RateLimit.objects.values_list("key", flat=True)) == {"held back", "queued for"}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import pytest
 
-from django_queuety.models import Branch, Claim, Letter, WorkflowRun
+from django_queuety.models import Branch, Range, RunEvent, WorkflowRun
 from django_queuety.testing import drain
 from queuety_celery import (
     InvalidTransition,
@@ -187,7 +187,7 @@ def test_every_run_ends_and_what_was_done_is_undone_exactly_once_newest_first(se
     let_everything_end(root, cancel=rng.random() < 0.5)
 
     check_invariants()
-    assert not Letter.objects.exists() and not Claim.objects.exists()
+    assert not RunEvent.objects.exists() and not Range.objects.exists()
     keys = [deed.key for deed in world.done]
     assert len(keys) == len(set(keys)), "no success is repeated, and no key is used again once undone"
     assert len(world.handed_back) == len(set(world.handed_back))

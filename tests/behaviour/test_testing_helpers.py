@@ -23,7 +23,8 @@ from queuety_celery import (
     workflow_result,
     workflow_status,
 )
-from queuety_celery.transport.broker import Broker, celery_app, publisher
+from queuety_celery.transport.broker import Broker, celery_app
+from queuety_celery.transport.publisher import publisher
 
 pytestmark = pytest.mark.django_db
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 
 from django.db import connection
 
-from django_queuety.models import Branch, Claim, FailedAttempt, Letter, WorkflowRun
+from django_queuety.models import Branch, FailedAttempt, Range, RunEvent, WorkflowRun
 from queuety_celery import workflow_status
 from testproject.rig import Rig
 
@@ -76,7 +76,7 @@ class Chaos:
 
     def _is_at_rest(self):
         unfinished = WorkflowRun.objects.filter(finished_at=None)
-        return not (self._under_way or unfinished.exists() or Claim.objects.exists() or Letter.objects.exists())
+        return not (self._under_way or unfinished.exists() or Range.objects.exists() or RunEvent.objects.exists())
 
     def _judge(self):
         noted = defaultdict(list)

@@ -10,9 +10,8 @@ from operator import attrgetter
 
 from django.db import connection
 
-from django_queuety.models import Claim
-
 from ..support.faults import SABOTAGED, Fault, Switches
+from ..support.runs import leases
 
 LEASE = 2
 _POOLS = (("prefork", 3), ("prefork", 3), ("threads", 3))
@@ -102,7 +101,7 @@ class Storm:
 
     def _busy_child(self):
         own = self._own_children()
-        busy = {int(holder.rpartition(":")[2]) for holder in Claim.objects.values_list("holder", flat=True)}
+        busy = {int(holder.rpartition(":")[2]) for holder in leases().values_list("holder", flat=True)}
         return self._pick(sorted(own & busy))
 
     def _signal_child(self, pid, number):

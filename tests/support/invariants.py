@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from functools import cache
 
-from django_queuety.models import Branch, Claim, FailedAttempt, Letter, StepRun, WorkflowRun
+from django_queuety.models import Branch, FailedAttempt, Range, RunEvent, StepRun, WorkflowRun
 from queuety_celery.backend import get_backend
 from queuety_celery.definition.steps import Call
 from queuety_celery.definition.stored import definition_of
@@ -38,16 +38,25 @@ def recorded_successes(**filters):
 
 def _counters_equal_rows():
     rows = defaultdict(Counter)
+    in_ranges = Counter(Branch.objects.filter(due_at__lt=0).values_list("run_id", "visit"))
     for run_id, visit, status in Branch.objects.values_list("run_id", "visit", "status"):
         rows[run_id, visit][status] += 1
-    claimed = set(Claim.objects.values_list("run_id", "visit"))
+    ranges = defaultdict(list)
+    for one in Range.objects.all():
+        ranges[one.run_id, one.step_number].append(one)
     for step in StepRun.objects.all():
-        where, counted = f"run {step.run_id}, visit {step.number}", rows[step.run_id, step.number]
-        stored = (counted["succeeded"], counted["failed"], counted["pending"])
-        assert (step.succeeded, step.failed, step.queued) == stored, f"counters equal rows: {where}"
-        if (step.run_id, step.number) not in claimed:
-            assert counted.total() + step.end - step.cursor == step.total, f"no branch is lost: {where}"
-            assert step.places == counted["running"], f"every place is given back: {where}"
+        where, counted = f"run {step.run_id}, step {step.number}", rows[step.run_id, step.number]
+        own = ranges[step.run_id, step.number]
+        uncounted = sum(one.succeeded for one in own)
+        expected = (step.succeeded + uncounted, step.failed, step.queued + in_ranges[step.run_id, step.number])
+        assert expected == (counted["succeeded"], counted["failed"], counted["pending"]), (
+            f"counters equal rows: {where}"
+        )
+        without_rows = sum(one.size - one.succeeded for one in own if one.listed is None) + step.end - step.cursor
+        if all(one.state in ("ready", "offered") or one.listed is None for one in own):
+            assert counted.total() + without_rows == step.total, f"no branch is lost: {where}"
+        assert step.in_flight == counted["running"], f"every child is counted out: {where}"
+        assert all(step.oldest_range <= one.number < step.next_range for one in own), f"no range is overlooked: {where}"
         if step.status == "succeeded" and step.mode != "all_settled":
             needed = {"all": step.total, "first_success": 1, "quorum": step.quorum}[step.mode]
             assert step.succeeded == needed, f"counting stops at the deciding success: {where}"
@@ -61,15 +70,15 @@ def _steps_close_once():
         visits[step.run_id].append(step)
     for run in WorkflowRun.objects.all():
         own = visits[run.id]
-        assert [step.number for step in own] == list(range(1, run.visits + 1)), f"each step opens once: {run}"
+        assert [step.number for step in own] == list(range(1, run.step_count + 1)), f"each step opens once: {run}"
         still_open = [step.number for step in own if step.status == "open"]
-        assert still_open in ([], [run.visit]), f"only the current step is open: {run}"
+        assert still_open in ([], [run.step_number]), f"only the current step is open: {run}"
         assert not (run.finished_at and still_open), f"a finished run has no open step: {run}"
 
 
 def _nothing_is_left_over():
-    assert not list(Claim.objects.values_list("run_id", "holder")), "every claim ends"
-    assert not list(Letter.objects.values_list("run_id", "notice")), "every letter is read"
+    assert not list(Range.objects.values_list("run_id", "holder")), "every range ends"
+    assert not list(RunEvent.objects.values_list("run_id", "kind")), "every event is read"
     assert not list(Branch.objects.filter(status="running").values_list("run_id", "index")), "no row stays running"
     finished = WorkflowRun.objects.exclude(finished_at=None)
     assert not list(finished.exclude(due_at=None, route=None)), "a finished run gives the sweeper no work"
@@ -100,7 +109,7 @@ def _hold_against_ledger(ledger, retries, strict):
         run_id, key = branch
         step_key, _, index = key.rpartition("-")
         step, (run, definition) = steps[run_id, step_key], load(run_id)
-        work = definition.node(Track(step.track), step.position).work(int(index))
+        work = definition.spec(Track(step.track), step.position).work(int(index))
         if not isinstance(work, Call):
             continue
         where = f"run {run_id}, step {step.name}, branch {index}"

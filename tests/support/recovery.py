@@ -2,9 +2,10 @@
 
 from unittest import mock
 
-from django_queuety.models import Claim, FailedAttempt
+from django_queuety.models import FailedAttempt, Range
 from queuety_celery import workflow, workflow_result, workflow_status
-from queuety_celery.transport.broker import REVOKE_COMMAND, publisher
+from queuety_celery.transport.broker import REVOKE_COMMAND
+from queuety_celery.transport.publisher import publisher
 
 from . import handlers
 from .invariants import check_invariants
@@ -42,7 +43,7 @@ def failed_attempts(run_id):
 
 
 def check_at_rest(ledger):
-    wait_until(lambda: not Claim.objects.exists(), PATIENCE, "the last claim to end")
+    wait_until(lambda: not Range.objects.exists(), PATIENCE, "the last range to end")
     check_invariants(ledger, strict=True)
 
 

@@ -1,13 +1,15 @@
-"""Running workflows without a broker: all at once, or one claim at a time as slots would."""
+"""Running workflows without a broker: all at once, or one range at a time as slots would."""
 
 from uuid import uuid4
 
+from django_queuety.models import Range, StepRun
 from django_queuety.testing import drain
 from queuety_celery import workflow_branches, workflow_status
 from queuety_celery.backend import get_backend
-from queuety_celery.engine.claim import Ask
-from queuety_celery.engine.core import Engine
-from queuety_celery.records import Failed, Failure, Report, Succeeded
+from queuety_celery.engine.engine import Engine
+from queuety_celery.engine.rate_limits import IgnoredRates
+from queuety_celery.engine.supply import LeaseRequest
+from queuety_celery.records import Failed, Failure, Holder, Report, StepId, Succeeded
 
 
 def run(flow, state=None, **options):
@@ -24,21 +26,54 @@ def statuses(run_id, step=None):
 class Slots:
     """Plays the slots of a for_each against the real engine, so that a test decides what happens in which order."""
 
-    def __init__(self, run_id):
+    def __init__(self, run_id, rate_limiter=None):
         self.run_id = run_id
         self.effects = []
-        self.engine = Engine(get_backend().shared_store, self.effects.append, inline=True)
+        self.engine = Engine(get_backend().inline_store, self.effects.append, rate_limiter or IgnoredRates())
 
     def claim(self, size=1):
-        ask = Ask(token=uuid4().hex, task_id=str(uuid4()), holder="test", route=None)
-        return self.engine.exchange(self.run_id, [], ask, lambda call: size).grant
+        """A range, under the run's lock."""
+        request = LeaseRequest(holder=self.holder(), route=None, woken=True, room=1)
+        return next(iter(self.engine.decide(self.run_id, request=request, batch_sizes=lambda call: size).leased), None)
 
-    def report(self, grant, *outcomes):
-        return self.engine.exchange(self.run_id, [Report(grant.token, outcomes)], None, lambda call: 1).counted
+    def take(self, step_number=1):
+        """A range that is on offer, without the lock."""
+        step = StepId(self.run_id, step_number)
+        return next(iter(self.engine.store.lease(lambda db: db.take(step, self.holder(), None, 1, None)).ranges), None)
 
-    def succeed(self, grant):
-        return self.report(grant, *(Succeeded(held.branch, str(held.branch * 10)) for held in grant.held))
+    def holder(self):
+        return Holder(uuid4().hex, str(uuid4()), "test")
 
-    def fail(self, grant, permanent=False):
+    def report(self, leased, *outcomes):
+        """Under the lock. Gives the number of successes that were counted."""
+        before = self._succeeded(leased)
+        self.engine.decide(self.run_id, leased.step_number, [Report(leased.number, leased.token, outcomes)])
+        return self._succeeded(leased) - before
+
+    def leave(self, leased, *outcomes, store):
+        """Report without the lock."""
+        reported = [(leased, Report(leased.number, leased.token, outcomes))]
+        self.engine.store.lease(
+            lambda db: db.report(
+                leased.step_id, self.run_id, reported, store=store, offer=bool(outcomes), leaving=False
+            )
+        )
+
+    def _succeeded(self, leased):
+        return StepRun.objects.get(run=self.run_id, number=leased.step_number).succeeded
+
+    def succeed(self, leased):
+        return self.report(leased, *(Succeeded(one.branch, str(one.branch * 10)) for one in leased.attempts))
+
+    def fail(self, leased, permanent=False):
         failure = Failure("ValueError", "boom", permanent=permanent)
-        return self.report(grant, *(Failed(held.branch, failure) for held in grant.held))
+        return self.report(leased, *(Failed(one.branch, failure) for one in leased.attempts))
+
+
+def leases():
+    return Range.objects.filter(state="leased")
+
+
+def no_range_is_left():
+    """Nothing runs, and every report has been counted."""
+    return not Range.objects.exists()

@@ -1,6 +1,5 @@
 """Wraps a worker's store and publisher so that they obey the switches of `faults`. Import it only in workers."""
 
-import copy
 import itertools
 import os
 import signal
@@ -10,16 +9,17 @@ from functools import partialmethod
 from django.conf import settings
 
 from django_queuety.store import session
-from django_queuety.store.stores import Pool
+from django_queuety.store.pool import Pool
 from django_queuety.store.transaction import SqlTransaction
 from queuety_celery.transport.broker import Broker
+from queuety_celery.transport.routing import BRANCH_TASK
+from queuety_celery.worker.run_client import RunClient
 
 from .faults import Fault, Switches
 from .ledger import Ledger
 
 switches = Switches(Ledger().directory)
 _commits = itertools.count()
-_claims_made = {}
 
 
 def _wraps(owner):
@@ -40,25 +40,26 @@ def _strikes_once(fault):
 
 
 @_wraps(Broker)
-def send(broker, original, group):
+def send_tasks(broker, original, messages):
+    if messages[0].name != BRANCH_TASK:
+        return original(broker, messages)
     if _strikes_once(Fault.DIE_BEFORE_PUBLISHING):
         os.kill(os.getpid(), signal.SIGKILL)
-    if len(group.messages) > 1 and _strikes_once(Fault.DIE_WITHIN_GROUP):
-        original(broker, group._replace(messages=group.messages[:1]))
+    if len(messages) > 1 and _strikes_once(Fault.DIE_WITHIN_GROUP):
+        original(broker, messages[:1])
         os.kill(os.getpid(), signal.SIGKILL)
     if _strikes(Fault.DOUBLE_MESSAGES):
-        original(broker, group)
-    if not _strikes(Fault.DROP_MESSAGES):
-        original(broker, group)
+        original(broker, messages)
+    return None if _strikes(Fault.DROP_MESSAGES) else original(broker, messages)
 
 
 @_wraps(session.Session)
-def count(self, original, sql, params=()):
-    matched = original(self, sql, params)
-    if sql == "COMMIT" and next(_commits) % 2 == 0 and _strikes(Fault.LOSE_ACKNOWLEDGEMENTS):
+def flush(self, original, results=1):
+    commits = self._statements and (self._statements[-1] == "COMMIT" or self.preamble)
+    original(self, results)
+    if commits and next(_commits) % 2 == 0 and _strikes(Fault.LOSE_ACKNOWLEDGEMENTS):
         self.connection.connection.close()
         raise self.connection.Database.OperationalError("the connection was lost before the reply came")
-    return matched
 
 
 @_wraps(Pool)
@@ -69,30 +70,28 @@ def _connect(pool, original):
 
 
 @_wraps(SqlTransaction)
-def add_successes(tx, original, *arguments):
-    original(tx, *arguments)
-    if _strikes_once(Fault.FREEZE_HOLDING_LOCK):
+def drop_ranges(db, original, step, dropped):
+    original(db, step, dropped)
+    if any(not one.is_free for one in dropped) and _strikes_once(Fault.FREEZE_HOLDING_LOCK):
         os.killpg(0, signal.SIGSTOP)  # the rig gives each worker a process group of its own
 
 
-@_wraps(SqlTransaction)
-def add_claim(tx, original, claim):
-    if switches.is_on(Fault.NO_TOKEN_CHECK):
-        remembered = _claims_made[claim.token] = copy.copy(claim)
-        # Or the unique index on branches, a second line of defence, would refuse most late results.
-        remembered.held = tuple(held._replace(has_row=True) for held in claim.held)
-    original(tx, claim)
+@_wraps(RunClient)
+def report_and_claim(client, original, finished=(), **options):
+    """Without the token check, a slot is believed about what it holds: its lease is put back if it has gone."""
+    for lease, _ in finished if switches.is_on(Fault.NO_TOKEN_CHECK) else ():
+        client._context.patiently(lambda lease=lease: client._store.write(lambda db: _put_back(db, lease.range)))
+    return original(client, finished, **options)
 
 
-@_wraps(SqlTransaction)
-def lock(tx, original, run_id, tokens=(), *, wait=True):
-    """Without the token check, a slot is believed about what it holds."""
-    locked = original(tx, run_id, tokens, wait=wait)
-    standing = {claim.token for claim in locked.claims} if locked else tokens
-    gone = [_claims_made.pop(token) for token in tokens if token not in standing and token in _claims_made]
-    if gone and _strikes(Fault.NO_TOKEN_CHECK):
-        locked.claims.extend(gone)
-    return locked
+def _put_back(db, leased):
+    db.lock(leased.run_id, wait=True)
+    if not db.lock_range(leased) and _strikes(Fault.NO_TOKEN_CHECK):
+        # As rows, or the unique index on branches, a second line of defence, would refuse most late results.
+        leased.listed = tuple(attempt._replace(has_row=True) for attempt in leased.attempts)
+        step = db.lock_step(*leased.step_id)
+        step.oldest_range = min(step.oldest_range, leased.number)
+        db.add_range(leased)
 
 
 if ahead := getattr(settings, "DATABASE_CLOCK_AHEAD", 0):

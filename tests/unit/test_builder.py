@@ -3,7 +3,7 @@ import functools
 import pytest
 from celery import shared_task
 
-from queuety_celery import DefinitionError, ForEachMode, SetupError, Step, workflow
+from queuety_celery import DefinitionError, ForEachMode, Step, workflow
 from queuety_celery.definition.options import Options
 from queuety_celery.definition.workflow import Definition
 
@@ -170,5 +170,5 @@ def test_a_definition_survives_storage_and_a_newer_format_is_refused():
     built = flow.for_each("items", child, mode="quorum", quorum=2, reducer=summarise).parallel([step]).on_cancel(step)
     definition = built._definition
     assert Definition.parse(definition.text) == definition
-    with pytest.raises(SetupError, match="format 2"):
+    with pytest.raises(UnreadableRun, match="format 2"):
         Definition.parse(definition.text.replace('"version":1', '"version":2'))

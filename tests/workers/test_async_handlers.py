@@ -7,13 +7,13 @@ from contextvars import ContextVar
 import pytest
 from asgiref.sync import sync_to_async
 
-from django_queuety.models import StepRun
 from queuety_celery import WorkflowFailed, current, workflow, workflow_branches, workflow_result, workflow_status
 from testproject.backfill.models import Account
 
 from ..support.controlled import ASYNC_POOLS, act, act_async, act_decorated, most_at_once, points, start_workers
 from ..support.invariants import check_invariants
 from ..support.ledger import Ledger, wait_until
+from ..support.runs import no_range_is_left
 
 tenant = ContextVar("tenant")
 
@@ -103,7 +103,7 @@ def test_running_async_branches_finish_and_are_recorded_when_the_step_fails(rig,
     with pytest.raises(WorkflowFailed):
         workflow_result(run_id, timeout=60)
     ledger.open_gate("go")
-    wait_until(lambda: not StepRun.objects.filter(places__gt=0).exists())
+    wait_until(no_range_is_left)
     assert [branch.status for branch in workflow_branches(run_id)] == ["succeeded", "failed", "pending"]
     check_invariants(ledger)
 

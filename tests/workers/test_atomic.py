@@ -5,13 +5,14 @@ import signal
 import pytest
 from django.db import transaction
 
-from django_queuety.models import FailedAttempt, StepRun
+from django_queuety.models import FailedAttempt
 from queuety_celery import cancel_workflow, workflow, workflow_branches, workflow_result
 from testproject.backfill.models import Account
 
 from ..support.controlled import POOLS, act, points, start_workers
 from ..support.invariants import check_invariants
 from ..support.ledger import Ledger, wait_until
+from ..support.runs import no_range_is_left
 
 
 def dispatch(items, handler=act, **options):
@@ -19,7 +20,7 @@ def dispatch(items, handler=act, **options):
 
 
 def until_at_rest():
-    wait_until(lambda: not StepRun.objects.filter(places__gt=0).exists())
+    wait_until(no_range_is_left)
 
 
 @pytest.mark.every_database

@@ -8,7 +8,8 @@ from celery.result import AsyncResult
 
 from django_queuety.models import Branch, StepRun, WorkflowRun
 from queuety_celery import api, workflow, workflow_status
-from queuety_celery.transport.broker import Broker, publisher
+from queuety_celery.transport.broker import Broker
+from queuety_celery.transport.publisher import publisher
 from testproject.environment import service_url, why_unavailable
 
 from ..support import handlers
@@ -50,7 +51,7 @@ def stoppable(request, broker):
 
 
 def publisher_is_done():
-    return not publisher._parcels
+    return not publisher._jobs
 
 
 @each_broker
@@ -101,7 +102,7 @@ def test_a_run_outlives_a_restart_of_the_broker(stoppable, make_rig, ledger):
     ledger.wait_for("start", 2)
     stoppable.stop()
     ledger.open_gate("go")
-    wait_until(lambda: "Could not publish" in worker.log or "Could not check" in worker.log)
+    wait_until(lambda: "Could not publish" in worker.log)
     assert not workflow_status(run_id).status.finished
     stoppable.start()
     # Celery 5.7.0 exits if Redis goes while it has messages prefetched, with any tasks. A process manager restarts it.
@@ -197,7 +198,7 @@ def test_a_thousand_runs_on_an_unconsumed_queue_cost_no_attempts_and_few_message
     time.sleep(5)
     probes = rig.queue_length("nobody") - 1000
     assert 2**probes <= 2 * (time.monotonic() - began), "each probe waits twice as long as the last"
-    assert not Branch.objects.exists() and not StepRun.objects.exclude(cursor=0, resends=0).exists()
+    assert not Branch.objects.exists() and not StepRun.objects.exclude(next_range=1, resends=0).exists()
     assert rig.queue("nobody") in workflow_status(runs[0]).notice
 
     rig.worker("-Q", rig.queue("nobody"), QUEUETY=ENDLESS_LEASE)
@@ -223,8 +224,9 @@ def test_sweeps_by_hand_probe_a_queue_too(make_rig):
     rig = make_rig(QUEUETY=ENDLESS_LEASE)
     rig.app.send_task("tests.nap", (0,))
     dispatch_unannounced([0])
-    with mock.patch.object(Broker, "probe") as probe:
-        wait_until(lambda: api.sweep() and probe.called, 30)
+    with mock.patch.object(Broker, "send_tasks") as send:
+        wait_until(lambda: api.sweep() and send.called, 30)
+    assert [message.name for message in send.call_args.args[0]] == ["queuety.probe"]
     assert rig.queue_length() == 1
 
 

@@ -9,7 +9,7 @@ from celery.schedules import crontab
 from django.db.models import Count
 from django.urls import reverse
 
-from django_queuety.models import Claim, FailedAttempt, WorkflowRun
+from django_queuety.models import FailedAttempt, WorkflowRun
 from queuety_celery import workflow_branches, workflow_result, workflow_status
 from testproject.backfill.models import Account
 from testproject.backfill.workflows import grant_bonus
@@ -24,6 +24,7 @@ from testproject.providers.workflows import best_quote, best_quote_async
 
 from ..support.invariants import check_invariants
 from ..support.ledger import wait_until
+from ..support.runs import leases
 
 
 def make_invoices(region, count):
@@ -122,7 +123,7 @@ def test_the_backfill_adds_exactly_one_to_twenty_thousand_rows_while_workers_are
 
 def newest_live_holder(workers):
     """A pool process of one of these workers that holds a branch."""
-    for holder in Claim.objects.order_by("-expires_at").values_list("holder", flat=True):
+    for holder in leases().order_by("-expires_at").values_list("holder", flat=True):
         pid = int(holder.rpartition(":")[2])
         try:
             if os.getpgid(pid) in [worker.pid for worker in workers]:

@@ -9,7 +9,7 @@ from django.conf import settings
 from django.contrib.auth.models import Group
 from django.db import connection
 
-from django_queuety.models import Branch, Claim
+from django_queuety.models import Branch
 from queuety_celery import workflow
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import DatabaseUnavailable
@@ -28,6 +28,7 @@ from ..support.recovery import (
     fan_out,
     outputs,
 )
+from ..support.runs import leases
 from ..support.servers import LOOPBACK, Postgres, Redis, Relay, private, private_database
 
 
@@ -77,7 +78,7 @@ def test_an_outage_longer_than_the_lease_costs_no_attempts(make_rig, ledger):
         stop()
         ledger.open_gate("during")
         time.sleep(2 * LEASE)
-        assert max(Claim.objects.values_list("expires_at", flat=True)).timestamp() < time.time()
+        assert max(leases().values_list("expires_at", flat=True)).timestamp() < time.time()
         start()
         ledger.wait_for("end", index=2)
         time.sleep(LEASE)

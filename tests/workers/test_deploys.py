@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from django_queuety.models import Claim
 from queuety_celery import workflow_branches, workflow_result, workflow_status
 
 from ..support.ledger import wait_until
 from ..support.recovery import ENDLESS_LEASE, PATIENCE, check_at_rest, check_unharmed, failed_attempts, fan_out
+from ..support.runs import leases
 
 RELEASE = """
 from queuety_celery import workflow
@@ -57,7 +57,7 @@ def test_a_warm_shutdown_hands_back_what_has_not_started_at_no_cost(make_rig, le
     wait_until(lambda: "Warm shutdown" in leaving.log)
     ledger.open_gate("go")
     assert leaving.popen.wait(PATIENCE) == 0
-    assert not Claim.objects.exists()
+    assert not leases().exists()
     assert workflow_status(run_id).progress.succeeded == len(ledger.entries("start")) < 400
     assert {branch.attempts for branch in workflow_branches(run_id, status="pending")} == {0}
     rig.worker(pool="threads", slots=8)

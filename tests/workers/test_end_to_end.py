@@ -7,7 +7,7 @@ from threading import Barrier
 import pytest
 from django.db import connection
 
-from django_queuety.models import Branch, Claim
+from django_queuety.models import Branch, Range
 from queuety_celery import (
     InvalidTransition,
     WorkflowFailed,
@@ -38,7 +38,7 @@ def result(run_id):
 
 
 def at_rest():
-    wait_until(lambda: not Claim.objects.exists(), what="the last reports")
+    wait_until(lambda: not Range.objects.exists(), what="the last reports")
 
 
 @pytest.mark.every_database

@@ -7,7 +7,7 @@ import time
 import pytest
 from django.db import transaction
 
-from django_queuety.models import Letter, WorkflowRun
+from django_queuety.models import RunEvent, WorkflowRun
 from queuety_celery import (
     InvalidTransition,
     cancel_workflow,
@@ -39,7 +39,7 @@ from ..support.sagas import (
 def wait_for_rest():
     unfinished = WorkflowRun.objects.filter(finished_at=None)
     # A letter can reopen a finished run, and a run that finishes sends one.
-    wait_until(lambda: not (unfinished.exists() or Letter.objects.exists() or unfinished.exists()), 120, "rest")
+    wait_until(lambda: not (unfinished.exists() or RunEvent.objects.exists() or unfinished.exists()), 120, "rest")
 
 
 def assert_undone_or_counted(parent):

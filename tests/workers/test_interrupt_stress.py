@@ -8,12 +8,13 @@ import traceback
 
 import pytest
 
-from django_queuety.models import FailedAttempt, StepRun, WorkflowRun
+from django_queuety.models import FailedAttempt, WorkflowRun
 from queuety_celery import AttemptTimeout, Interrupted, workflow, workflow_branches, workflow_status
 
 from ..support import controlled
 from ..support.invariants import check_invariants
 from ..support.ledger import Ledger, wait_until
+from ..support.runs import no_range_is_left
 
 TIMEOUT = 0.02
 logger = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def test_under_stress_nothing_else_is_ever_stopped(rig, ledger, pool):
             runs[name].append(flow.dispatch({"items": items[name], "known_run": known_run}))
             rig.app.send_task(controlled.open_gate.name, [f"{name}-{number}", 0.02])
         wait_until(all_ended, 120)
-    wait_until(lambda: not StepRun.objects.filter(places__gt=0).exists())
+    wait_until(no_range_is_left)
     wait_until(lambda: all(ledger.is_open(f"{name}-{number}") for name in flows for number in range(12)))
 
     stops = ledger.entries("stopped")

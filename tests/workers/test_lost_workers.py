@@ -7,10 +7,10 @@ import time
 import pytest
 from django.db import connection
 
-from django_queuety.models import Claim
+from django_queuety.models import Range
 from queuety_celery import ForEachMode, workflow_branches, workflow_result, workflow_status
-from queuety_celery.records import Message
-from queuety_celery.transport.broker import Broker, Group
+from queuety_celery.transport.broker import Broker
+from queuety_celery.transport.messages import WakeUp
 
 from ..support.faults import SABOTAGED, Fault, Switches
 from ..support.handlers import ALWAYS
@@ -27,6 +27,7 @@ from ..support.recovery import (
     fan_out,
     outputs,
 )
+from ..support.runs import leases
 
 
 def succeeded(run_id):
@@ -55,7 +56,7 @@ def test_a_killed_worker_loses_its_branches_after_the_lease(make_rig, ledger, br
     ledger.wait_for("start", 2)
     rig.worker(slots=1, wait=False)
     doomed.kill()
-    lease_ends = min(Claim.objects.values_list("expires_at", flat=True)).timestamp()
+    lease_ends = min(leases().values_list("expires_at", flat=True)).timestamp()
     ledger.open_gate("go")
     assert outputs(run_id) == [0, 1, 2, 3]
     assert failed_attempts(run_id) == [(0, 1, "WorkerLost"), (1, 1, "WorkerLost")]
@@ -114,7 +115,7 @@ def test_a_branch_that_outlasts_several_leases_starts_once_though_its_message_co
     with Broker(rig.app) as broker:
         for _ in range(3):
             time.sleep(LEASE)
-            broker.send(Group(run_id, "again", [Message(branch.task_id, ":")]))
+            broker.send_tasks([WakeUp(run_id, ":", None, 1).message()._replace(task_id=branch.task_id)])
     wait_until(lambda: worker.log.count(f"[{branch.task_id}] succeeded") == 3)
     ledger.open_gate("go")
     check_unharmed(run_id, ledger, 1)
@@ -157,7 +158,7 @@ def test_the_checker_fails_when_the_token_check_is_removed(make_rig, ledger):
     run_id, _ = report_late(make_rig(QUEUETY=SHORT_LEASE), ledger)
     ledger.open_gate("second")
     outputs(run_id)
-    wait_until(lambda: not Claim.objects.exists())
+    wait_until(lambda: not Range.objects.exists())
     with pytest.raises(AssertionError, match="counters equal rows"):
         check_invariants(ledger)
 

@@ -2,12 +2,13 @@
 
 import pytest
 
-from django_queuety.models import FailedAttempt, StepRun
+from django_queuety.models import FailedAttempt
 from queuety_celery import cancel_workflow, workflow, workflow_branches, workflow_result, workflow_status
 
 from ..support.controlled import ASYNC_POOLS, POOLS, act, act_async, act_decorated, most_at_once, start_workers
 from ..support.invariants import check_invariants
 from ..support.ledger import wait_until
+from ..support.runs import no_range_is_left
 
 HANG = {"hang": 99}
 
@@ -22,7 +23,7 @@ def ended(run_id):
 
 
 def until_at_rest():
-    wait_until(lambda: not StepRun.objects.filter(places__gt=0).exists())
+    wait_until(no_range_is_left)
 
 
 @pytest.mark.parametrize("pool", POOLS)

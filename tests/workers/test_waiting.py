@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from django.db import connection
 
-from django_queuety.models import Claim, WorkflowRun
+from django_queuety.models import Range, WorkflowRun
 from queuety_celery import END, signal_workflow, workflow, workflow_result, workflow_status
 
 from ..support.invariants import check_invariants
@@ -38,7 +38,7 @@ def test_waiting_holds_no_slot_and_no_message(rig_on_each_broker):
         return [tasks for ask in (inspect.active, inspect.reserved, inspect.scheduled) for tasks in ask().values()]
 
     wait_until(lambda: not rig.queue_length() and held_by_the_worker() == [[], [], []], what="an idle worker")
-    assert not Claim.objects.exists()
+    assert not Range.objects.exists()
     assert not WorkflowRun.objects.exclude(route=None).exists(), "no run expects a message"
     assert statuses([*waiting, parent]) == ["waiting"] * 9 + ["running"]
 

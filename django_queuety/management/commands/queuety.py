@@ -10,13 +10,22 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connections
 
-from queuety_celery import QueuetyError, RunNotFound, RunStatus, UsageError, WorkflowStatus, api, workflow_status
+from queuety_celery import (
+    QueuetyError,
+    RunNotFound,
+    RunStatus,
+    UnreadableRun,
+    UsageError,
+    WorkflowStatus,
+    api,
+    workflow_status,
+)
 from queuety_celery.status import checked_id
 
 from ... import pruning
 from ...managers import database_alias
 from ...models import WorkflowRun
-from ...store.session import translated_errors
+from ...store.errors import translated_errors
 from .. import display
 from ..arguments import add_actions, json_value
 from ..waiting import wait_for
@@ -84,7 +93,7 @@ class Command(BaseCommand):
             rows = rows.filter(name=display.printable(options["name"]))  # as every name is, and a database needs
         runs = []
         for run_id in rows.values_list("pk", flat=True)[: options["limit"]]:
-            with suppress(RunNotFound):  # pruned meanwhile
+            with suppress(RunNotFound, UnreadableRun):  # pruned meanwhile, or damaged
                 runs.append(workflow_status(run_id))
         self._print(list(map(display.facts, runs)), display.table(runs) if runs else ["No runs."])
 
@@ -114,7 +123,7 @@ class Command(BaseCommand):
 
     def _sweep(self) -> None:
         swept = api.sweep()
-        line = f"Recovered {swept.reaped} lost claim(s), tended {swept.due} due run(s), announced {swept.resent} again."
+        line = f"Recovered {swept.reaped} step(s), processed {swept.due} due run(s), announced {swept.resent} again."
         self._print(asdict(swept), [line, *["More is waiting: sweep again."] * swept.more])
 
     def _prune(self) -> None:
@@ -145,7 +154,10 @@ class Command(BaseCommand):
                 run = workflow_status(run_id)
                 standing = f"ending as {run.ending}" if run.ending else run.status
                 self._say([f"Run {run_id} is {standing}: nothing to {self._options['action']}."])
-        runs = [self._latest(run_id) for run_id in changed]
+        runs = []
+        for run_id in changed:
+            with suppress(UnreadableRun):  # which can still be cancelled
+                runs.append(self._latest(run_id))
         results = [display.facts(run) | {"changed": changed[run.id], "refused": None} for run in runs]
         self._print(results + refused, self._good_endings(runs))
         self._fail_for([entry["refused"] for entry in refused] + self._bad_endings(runs))

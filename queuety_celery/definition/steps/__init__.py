@@ -1,7 +1,7 @@
 """The kinds of step. Each says what its branches are and what it writes; none touches storage."""
 
 from ...values.refs import NEXT_STEP
-from .base import END, Call, Child, Node, Opening, Wait, Work, jump_to
+from .base import END, Call, Child, Opening, StepSpec, Wait, Work, jump_to
 from .for_each import ForEach, Reduce
 from .simple import Delay, Parallel, Then, WaitForSignal
 
@@ -12,10 +12,10 @@ __all__ = [
     "Child",
     "Delay",
     "ForEach",
-    "Node",
     "Opening",
     "Parallel",
     "Reduce",
+    "StepSpec",
     "Then",
     "Wait",
     "WaitForSignal",

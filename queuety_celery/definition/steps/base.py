@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Final, NamedTuple, TypeAlias
 
 from ...errors import InvalidOutput
-from ...records import Ref, Refs, Succeeded, Visit
+from ...records import Ref, Refs, StepRun, Succeeded
 from ...settings import Settings
 from ...values import codec
 from ...values.packing import Packer
 from ...values.refs import NEXT_STEP, output_to_writes, writes_to_output
-from ..completion import Rule
+from ..completion import Rule, Verdict
 from ..handlers import Handler
 from ..options import Options
 
@@ -53,7 +53,7 @@ Work: TypeAlias = Call | Child | Wait
 
 
 class Opening(NamedTuple):
-    """How a visit begins: with `total` branches, or with the `problem` that stops it."""
+    """How a step run begins: with `total` branches, or with the `problem` that stops it."""
 
     total: int = 0
     items: Ref | None = None
@@ -61,7 +61,7 @@ class Opening(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Node:
+class StepSpec:
     """A step as it is defined. By default it has one branch for each work, and merges what they return."""
 
     kind: ClassVar[str]
@@ -81,6 +81,18 @@ class Node:
 
     def work(self, index: int) -> Work:
         return self.works[index if self.mixed else 0]
+
+    def call_options(self, index: int) -> Options:
+        work = self.work(index)
+        assert not isinstance(work, Wait)
+        return work.options
+
+    def verdict(self, step: StepRun) -> Verdict:
+        return self.rule.decide(step.total, step.succeeded, step.failed, step.original_total)
+
+    def spare_failures(self, step: StepRun) -> int:
+        """One more than this fails the step."""
+        return self.rule.tolerated(step.total, step.original_total) - step.failed
 
     def open(self, state: Refs, settings: Settings) -> Opening:
         return Opening(total=len(self.works))
@@ -109,17 +121,17 @@ class Node:
             writes |= jump_to(jump)
         return Succeeded(index, packer.fitting(writes_to_output(writes), "The output"), tuple(pages))
 
-    def close(self, visit: Visit, outputs: Callable[[], Iterable[str]], *, settled: bool = True) -> Refs:
-        """What the visit writes to the state. `outputs` gives its successes so far, by index."""
+    def close(self, step: StepRun, outputs: Callable[[], Iterable[str]], *, settled: bool = True) -> Refs:
+        """What the step run writes to the state. `outputs` gives its successes so far, by index."""
         writes: Refs = {}
         for output in outputs():
             writes |= output_to_writes(output)
         return writes
 
-    def interim(self, visit: Visit) -> Refs:
-        """What the state shows of a visit that was stopped."""
+    def interim(self, step: StepRun) -> Refs:
+        """What the state shows of a step run that was stopped."""
         return {}
 
-    def left_a_mark(self, visit: Visit) -> bool:
-        """Whether a stopped visit did anything that its compensation should take back."""
-        return visit.succeeded > 0
+    def left_a_mark(self, step: StepRun) -> bool:
+        """Whether a stopped step run did anything that its compensation should take back."""
+        return step.succeeded > 0

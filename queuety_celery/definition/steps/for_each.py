@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import InvalidOutput
-from ...records import Aggregate, Refs, Succeeded, Visit
+from ...records import Aggregate, Refs, StepRun, Succeeded
 from ...settings import Settings
 from ...values.packing import Packer
 from ...values.refs import list_length
-from .base import Node, Opening
+from .base import Opening, StepSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForEach(Node):
+class ForEach(StepSpec):
     kind = "for_each"
     fans_out = True
 
@@ -43,19 +43,19 @@ class ForEach(Node):
     def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded:
         return Succeeded(index, packer.text(returned, "output"))
 
-    def close(self, visit: Visit, outputs: Callable[[], Iterable[str]], *, settled: bool = True) -> Refs:
-        return {self.result_key: Aggregate(visit.run_id, visit.number, settled, visit.key)}
+    def close(self, step: StepRun, outputs: Callable[[], Iterable[str]], *, settled: bool = True) -> Refs:
+        return {self.result_key: Aggregate(step.run_id, step.number, settled, step.key)}
 
-    def interim(self, visit: Visit) -> Refs:
-        return self.close(visit, list, settled=False) if visit.opened else {}
+    def interim(self, step: StepRun) -> Refs:
+        return self.close(step, list, settled=False) if step.opened else {}
 
-    def left_a_mark(self, visit: Visit) -> bool:
+    def left_a_mark(self, step: StepRun) -> bool:
         # A branch that failed or was stopped may have done half its work.
-        return visit.total > visit.untaken
+        return step.total > step.uncut
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reduce(Node):
+class Reduce(StepSpec):
     kind = "reduce"
     continues = True
 

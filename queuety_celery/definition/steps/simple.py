@@ -2,25 +2,25 @@
 
 from dataclasses import dataclass
 
-from .base import Node
+from .base import StepSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Then(Node):
+class Then(StepSpec):
     kind = "then"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parallel(Node):
+class Parallel(StepSpec):
     kind = "parallel"
     fans_out = True
 
 
 @dataclass(frozen=True, kw_only=True)
-class Delay(Node):
+class Delay(StepSpec):
     kind = "delay"
 
 
 @dataclass(frozen=True, kw_only=True)
-class WaitForSignal(Node):
+class WaitForSignal(StepSpec):
     kind = "wait_for_signal"

@@ -1,0 +1,92 @@
+"""The statements that write branches and pages, for whichever transaction or slot has the right to."""
+
+from collections.abc import Sequence
+
+from queuety_celery.records import Attempt, BranchRow, BranchStatus, Page, StepId, Succeeded
+
+from .session import Session, Statement, numbers
+
+BRANCH = 'queuety_branch (run_id, visit, "index", status, attempts, deferrals, isolated, due_at, task_id'
+_ERROR_COLUMNS = ("error_type", "error_message", "details")
+_KEY = 'run_id, visit, "index"'
+
+
+def add_pages(session: Session, family: int, pages: Sequence[Page]) -> None:
+    sql = 'INSERT INTO queuety_value (run_id, digest, "first", "last", "text") VALUES (%s, %s, %s, %s, %s) '
+    for page in pages:
+        session.write(sql + session.dialect.ignore_duplicate, [family, *page])
+
+
+def insert_successes(
+    step: StepId, task_id: str | None, successes: Sequence[Succeeded], attempts: Sequence[Attempt] | None, where: str
+) -> Statement:
+    """For PostgreSQL: one statement with a few parameters, whatever the number of rows.
+
+    `attempts` are those of the successes, or None if all were first attempts. `where` may use the index `i`.
+    """
+    values = f"{step.run_id}, {step.number}, i, 'succeeded', {'1' if attempts is None else 'a'}, 0, FALSE, 0, %s, o"
+    if len(successes) == 1:
+        number = attempts[0].number if attempts else 1
+        source, params = (
+            f"(SELECT {successes[0].branch} AS i, %s::text AS o, {number} AS a) given",
+            [successes[0].output],
+        )
+    else:
+        # No output holds a line break.
+        params = [f"{{{numbers([one.branch for one in successes])}}}", "\n".join([one.output for one in successes])]
+        source = "unnest(%s::int[], string_to_array(%s, chr(10))) given (i, o)"
+        if attempts:
+            params.append(f"{{{numbers([attempt.number for attempt in attempts])}}}")
+            source = "unnest(%s::int[], string_to_array(%s, chr(10)), %s::int[]) given (i, o, a)"
+    sql = f"INSERT INTO {BRANCH}, output) SELECT {values} FROM {source} WHERE {where}"
+    if attempts:
+        taken = [f"{name} = EXCLUDED.{name}" for name in ("status", "attempts", "due_at", "task_id", "output")]
+        sql += f" ON CONFLICT ({_KEY}) DO UPDATE SET {', '.join(taken + [f'{name} = NULL' for name in _ERROR_COLUMNS])}"
+    return sql, [task_id, *params]
+
+
+def add_successes(
+    session: Session,
+    step: StepId,
+    task_id: str | None,
+    successes: Sequence[Succeeded],
+    attempts: Sequence[Attempt] | None = None,
+) -> None:
+    if attempts is not None:
+        done = BranchStatus.SUCCEEDED
+        rows = [
+            BranchRow(index=one.branch, status=done, attempts=attempt.number, task_id=task_id, output=one.output)
+            for one, attempt in zip(successes, attempts, strict=True)
+        ]
+        put_branches(session, step, rows)
+    elif session.vendor == "postgresql" and len(successes) > 1:
+        session.write(*insert_successes(step, task_id, successes, None, "TRUE"))
+    else:
+        values = [(*step, one.branch, "succeeded", 1, 0, False, 0, task_id, one.output) for one in successes]
+        session.insert_rows(f"{BRANCH}, output)", values)
+
+
+def put_branches(session: Session, step: StepId, rows: Sequence[BranchRow]) -> None:
+    if not rows:
+        return
+    new = session.dialect.incoming.format
+    keeps_error = f"{new('error_type')} IS NULL AND {new('status')} <> 'succeeded'"
+    assignments = [
+        *(f"{name} = {new(name)}" for name in ("status", "attempts", "deferrals", "isolated", "due_at", "output")),
+        *(f"{name} = COALESCE({new(name)}, queuety_branch.{name})" for name in ("task_id", "child_id")),
+        *(
+            f"{name} = CASE WHEN {keeps_error} THEN queuety_branch.{name} ELSE {new(name)} END"
+            for name in _ERROR_COLUMNS
+        ),
+    ]
+    session.insert_rows(
+        f"{BRANCH}, child_id, output, {', '.join(_ERROR_COLUMNS)})",
+        [
+            (
+                *(*step, row.index, row.status.value, row.attempts, row.deferrals, row.isolated, row.due_at),
+                *(row.task_id, row.child_id, row.output, row.error_type, row.error_message, row.details),
+            )
+            for row in rows
+        ],
+        f"{session.dialect.on_duplicate.format(_KEY)} {', '.join(assignments)}",
+    )

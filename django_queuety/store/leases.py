@@ -1,0 +1,269 @@
+"""The statements that take no run's lock. `queuety_celery.store.Leases` describes them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from queuety_celery.backend import get_backend
+from queuety_celery.records import (
+    Attempt,
+    Holder,
+    Range,
+    RangeState,
+    Report,
+    RunOutcome,
+    StepId,
+    Stored,
+    Succeeded,
+)
+from queuety_celery.store import Taken
+
+from . import branch_rows
+from .session import Session, Statement, marks, numbers
+from .tables import RANGES, dump_report, load_attempts
+
+_LONGEST_PUT_OFF = 60
+
+
+def of_step(step: StepId) -> str:
+    return f"run_id = {step.run_id:d} AND step_number = {step.number:d}"
+
+
+def _step_column(step: StepId, column: str, condition: str = "") -> str:
+    return (
+        f'(SELECT {column} FROM queuety_step WHERE run_id = {step.run_id:d} AND "number" = {step.number:d}{condition})'
+    )
+
+
+def take_offered(
+    session: Session, step: StepId, holder: Holder, route: str | None, count: int, floor: Statement, extra: str = "0"
+) -> tuple[list[Range], list[Any]]:
+    """Lease the first offered ranges from number `floor`. Also gives the value of `extra` for each."""
+    where, params = f"state = 'offered' AND \"number\" >= {floor[0]}", list(floor[1])
+    if route is not None:
+        where, params = f"{where} AND route = %s", [*params, route]
+    expires_at = f"{session.dialect.now} + {get_backend().settings.lease_seconds}"
+    rows = session.update_unlocked(
+        RANGES.name,
+        of_step(step),
+        '"number"',
+        where=(where, params),
+        assignments=(f"state = 'leased', token = %s, task_id = %s, holder = %s, expires_at = {expires_at}", holder),
+        limit=count,
+        returning=f'"number", route, "first", "size", listed, {extra}',
+    )
+    leased = [
+        Range(*step, number, RangeState.LEASED, route, first, size, listed and load_attempts(listed), *holder)
+        for number, route, first, size, listed, _ in sorted(rows)
+    ]
+    return leased, [row[-1] for row in rows]
+
+
+class _Reported:
+    """One range's report, split into the successes that get their rows now and what is left to be counted."""
+
+    def __init__(self, leased: Range, report: Report, *, store: bool) -> None:
+        self.leased = leased
+        self.all_successes = [outcome for outcome in report.outcomes if type(outcome) is Succeeded]
+        # An interim report may have counted some of a stalled lease's, which only the run's lock can tell.
+        self.successes = self.all_successes if store and not report.stalled else []
+        self.succeeded, self.text = leased.size, None
+        if len(self.successes) < leased.size:
+            if self.successes:
+                left = (Stored(one.branch) if type(one) is Succeeded else one for one in report.outcomes)
+                report = replace(report, outcomes=tuple(left))
+            if not leased.is_all_stored(report):
+                self.succeeded = 0 if report.stalled else sum(type(one) is Stored for one in report.outcomes)
+                self.text = dump_report(report)
+
+
+def _attempts_of(reported: Sequence[_Reported], successes: Sequence[Succeeded]) -> list[Attempt] | None:
+    if all(one.leased.listed is None for one in reported):
+        return None
+    by_branch = {attempt.branch: attempt for one in reported for attempt in one.leased.attempts}
+    return [by_branch[success.branch] for success in successes]
+
+
+class SqlLeases:
+    def __init__(self, session: Session) -> None:
+        self._db = session
+        self._now = session.dialect.now
+
+    def report(
+        self,
+        step: StepId,
+        family: int,
+        reported: Sequence[tuple[Range, Report]],
+        *,
+        store: bool,
+        offer: bool,
+        leaving: bool,
+    ) -> str | None:
+        parts = [_Reported(leased, report, store=store) for leased, report in reported]
+        pages = [page for part in parts for success in part.all_successes for page in success.pages]
+        branch_rows.add_pages(self._db, family, pages)
+        finish = self._finish_at_once if self._db.vendor == "postgresql" else self._finish_in_steps
+        return finish(step, parts, offer=offer, group=_step_column(step, "group_id") if leaving else None)
+
+    def _ending(self, parts: Sequence[_Reported]) -> tuple[Statement, Statement]:
+        """The assignments that end these leases, and the condition that they still stand."""
+        assignments, params = f"state = 'reported', expires_at = {self._now}, succeeded = \"size\"", []
+        if partial := [part for part in parts if part.text]:
+            counts = " ".join(f"WHEN {part.leased.number} THEN {part.succeeded}" for part in partial)
+            texts = " ".join(f"WHEN {part.leased.number} THEN %s" for part in partial)
+            assignments = assignments.removesuffix('"size"')
+            assignments += f'CASE "number" {counts} ELSE "size" END, report = CASE "number" {texts} END'
+            params = [part.text for part in partial]
+        tokens = list({part.leased.token for part in parts})
+        listed = numbers([part.leased.number for part in parts])
+        # Not an equality, or the planner might search the index of states and not the key.
+        where = f"\"number\" IN ({listed}) AND token IN ({marks(tokens)}) AND state <> 'reported'"
+        return (assignments, params), (where, tokens)
+
+    @staticmethod
+    def _next_ready(parts: Sequence[_Reported]) -> str:
+        # Ranges are offered in order, so none before these can be ready.
+        return f"state = 'ready' AND \"number\" > {min(part.leased.number for part in parts)}"
+
+    def _finish_at_once(
+        self, step: StepId, parts: Sequence[_Reported], *, offer: bool, group: str | None
+    ) -> str | None:
+        scope, (assignments, where) = of_step(step), self._ending(parts)
+        sql = (
+            f'WITH ended AS (UPDATE queuety_range SET {assignments[0]} WHERE {scope} AND {where[0]} RETURNING "first")'
+        )
+        params = [*assignments[1], *where[1]]
+        if successes := [success for part in parts for success in part.successes]:
+            # Several ranges are reported together only if each is one branch.
+            stands = "EXISTS (SELECT FROM ended)" if len(parts) == 1 else 'i = ANY(ARRAY(SELECT "first" FROM ended))'
+            task_id, attempts = parts[0].leased.task_id, _attempts_of(parts, successes)
+            insert, more = branch_rows.insert_successes(step, task_id, successes, attempts, stands)
+            sql, params = f"{sql}, stored AS ({insert})", [*params, *more]
+        if not offer:
+            self._db.write(f"{sql} SELECT", params)
+            return None
+        sql += (
+            f" UPDATE queuety_range SET state = 'offered' WHERE {scope} AND \"number\" = ANY(ARRAY("
+            f'SELECT "number" FROM queuety_range WHERE {scope} AND {self._next_ready(parts)} ORDER BY "number" '
+            "LIMIT (SELECT count(*) FROM ended) FOR NO KEY UPDATE SKIP LOCKED))"
+        )
+        if group:
+            return next(iter(self._db.column(f"{sql} RETURNING {group}", params)), None)
+        self._db.write(sql, params)
+        return None
+
+    def _finish_in_steps(
+        self, step: StepId, parts: Sequence[_Reported], *, offer: bool, group: str | None
+    ) -> str | None:
+        assignments, (where, tokens) = self._ending(parts)
+        scope = of_step(step)
+        if len(parts) > 1:
+            lock = f'SELECT "number" FROM queuety_range WHERE {scope} AND {where}{self._db.dialect.for_update}'
+            standing = set(self._db.column(lock, tokens))
+            parts = [part for part in parts if part.leased.number in standing]
+        update = f"UPDATE queuety_range SET {assignments[0]} WHERE {scope} AND {where}"
+        if not self._db.count(update, [*assignments[1], *tokens]):
+            return None
+        if successes := [success for part in parts for success in part.successes]:
+            branch_rows.add_successes(
+                self._db, step, parts[0].leased.task_id, successes, _attempts_of(parts, successes)
+            )
+        if not offer:
+            return None
+        offered = self._db.update_unlocked(
+            *(RANGES.name, scope, '"number"'),
+            where=(self._next_ready(parts), ()),
+            assignments=("state = 'offered'", ()),
+            limit=len(parts),
+            returning=f'"number", {group or "NULL"}',
+        )
+        return offered[0][1] if offered else None
+
+    def take(self, step: StepId, holder: Holder, route: str | None, count: int, group_id: str | None) -> Taken:
+        floor: Statement = (_step_column(step, "take_from"), ())
+        if group_id:
+            floor = (_step_column(step, "take_from", " AND group_id = %s"), [group_id])
+        leased, refill_at = take_offered(self._db, step, holder, route, count, floor, _step_column(step, "refill_at"))
+        return Taken(leased, any(one.number in refill_at for one in leased))
+
+    def _update_leases(self, step: StepId, where: Statement, assignments: str) -> None:
+        condition = (f"state = 'leased' AND {where[0]}", where[1])
+        self._db.update_unlocked(RANGES.name, of_step(step), '"number"', where=condition, assignments=(assignments, ()))
+
+    def renew(self, leased: Collection[Range]) -> None:
+        by_step: dict[StepId, list[int]] = defaultdict(list)
+        for one in leased:
+            by_step[one.step_id].append(one.number)
+        renewed = f"overdue = FALSE, expires_at = {self._now} + {get_backend().settings.lease_seconds}"
+        for step, own in by_step.items():
+            self._update_leases(step, (f'"number" IN ({numbers(own)})', ()), renewed)
+
+    def mark_overdue(self, step: StepId, grace: float) -> None:
+        expired = f"NOT overdue AND expires_at <= {self._now}"
+        self._update_leases(step, (expired, ()), f"overdue = TRUE, expires_at = {self._now} + {grace}")
+
+    def mark_lost(self, task_id: str, process: str) -> None:
+        held: Statement = ("task_id = %s AND holder = %s", [task_id, process])
+        sql = f"SELECT DISTINCT run_id, step_number FROM queuety_range WHERE expires_at >= 0 AND {held[0]}"
+        for step in self._db.rows(sql, held[1]):
+            self._update_leases(StepId(*step), held, f"overdue = TRUE, expires_at = {self._now}")
+
+    def _add_rate_limit(self, key: str) -> None:
+        self._db.insert_rows(
+            'queuety_rate_limit ("key", last_start, held_until)', [(key, 0, 0)], self._db.dialect.ignore_duplicate
+        )
+
+    def book_starts(self, key: str, interval: float, count: int, lookahead: float) -> float | None:
+        first = f"{self._db.dialect.greatest}({self._now}, last_start + {interval!r}, held_until)"
+        read = f'SELECT {first} - {self._now} FROM queuety_rate_limit WHERE "key" = %s'
+        if not interval:  # only a `RetryAfter` can stand in its way
+            wait = float(next(iter(self._db.column(read, [key])), 0))
+            return wait if wait <= lookahead else None
+        span = (count - 1) * interval
+        book = f'UPDATE queuety_rate_limit SET last_start = {first} + {span!r} WHERE "key" = %s'
+        book, booked = f"{book} AND {first} <= {self._now} + {lookahead!r}", f"last_start - {span!r} - {self._now}"
+        while True:
+            if self._db.preamble:
+                # Or every slot would wait for this row until the last one's booking was on disk.
+                self._db.write("SET LOCAL synchronous_commit = off")
+                waits = self._db.column(f"{book} RETURNING {booked}", [key])
+            elif self._db.count(book, [key]):
+                waits = self._db.column(f'SELECT {booked} FROM queuety_rate_limit WHERE "key" = %s', [key])
+            else:
+                waits = []
+            if waits:
+                return float(waits[0])
+            if self._db.rows(read, [key]):
+                return None
+            self._add_rate_limit(key)
+
+    def hold_starts(self, key: str, seconds: float) -> None:
+        self._add_rate_limit(key)
+        until = f"{self._db.dialect.greatest}(held_until, {self._now} + {seconds!r})"
+        self._db.write(f'UPDATE queuety_rate_limit SET held_until = {until} WHERE "key" = %s', [key])
+
+    def _update_runs(self, run_ids: Sequence[int], assignments: Statement) -> int:
+        scope = f"id IN ({numbers(run_ids)})"
+        return len(
+            self._db.update_unlocked(
+                "queuety_run", scope, "id", where=("NOT pruned", ()), assignments=assignments, returning="id"
+            )
+        )
+
+    def put_off(self, run_id: int, problem: str) -> bool:
+        sql = f"SELECT problem, problem_since, {self._now} FROM queuety_run WHERE id = %s"
+        for known, since, now in self._db.rows(sql, [run_id]):
+            since = since or float(now)
+            due_at = float(now) + min(max((float(now) - since) / 4, 1), _LONGEST_PUT_OFF)
+            changes = "problem = %s, problem_since = %s, due_at = %s, route = NULL, stale_at = NULL"
+            return bool(self._update_runs([run_id], (changes, [problem, since, due_at])) and known != problem)
+        return False
+
+    def mark_reported(self, runs: Sequence[RunOutcome]) -> int:
+        read = " ".join(f"WHEN {run.id:d} THEN {run.report_due:d}" for run in runs)
+        due = f"CASE WHEN report_due = CASE id {read} END THEN NULL ELSE COALESCE(report_due, 1) END"
+        return self._update_runs([run.id for run in runs], (f"report_due = {due}", ()))
+
+    def postpone_report(self, run: RunOutcome) -> None:
+        self._update_runs([run.id], (f"report_due = ({self._now} + 5) * 1e6", ()))

@@ -1,0 +1,111 @@
+"""The connections that only we use. Handlers cannot harm them, and Celery does not close them after each task."""
+
+import contextlib
+import math
+import os
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import TypeVar
+
+from django import db
+from django.db import connections
+
+from queuety_celery import threads
+from queuety_celery.backend import get_backend
+from queuety_celery.errors import DatabaseUnavailable, StatementFailed
+
+from ..managers import database_alias
+from .errors import ReadOnly, summary, translation
+from .session import Session
+
+T = TypeVar("T")
+
+# The drivers would wait for minutes, during which a heartbeat could not renew its leases on a server that is back.
+_CONNECT_SECONDS = 5
+
+
+def frozen_seconds() -> int:
+    """When the database should end a silent transaction of ours, so that a frozen worker frees what it has locked."""
+    return max(math.ceil(get_backend().settings.lease_seconds), 2)
+
+
+class Pool:
+    """Owns this process's idle sessions. They keep no state that matters on PostgreSQL, for PgBouncer."""
+
+    def __init__(self) -> None:
+        # A gevent socket belongs to the thread that made it, so under gevent each thread has its own.
+        self._by_thread: defaultdict[int, deque[tuple[Session, float]]] = defaultdict(deque)
+        self._inherited: list[object] = []
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._disown)
+
+    def _disown(self) -> None:
+        # Closing them, as collecting them would, ends the parent's sessions too.
+        self._inherited.append(self._by_thread)
+        self._by_thread = defaultdict(deque)
+
+    @property
+    def _idle(self) -> deque[tuple[Session, float]]:
+        return self._by_thread[threads.native_id() if threads.is_green() else 0]
+
+    def use(self, work: Callable[[Session], T]) -> T:
+        try:
+            session, _ = self._idle.pop()
+        except IndexError:
+            session = self._connect()
+        try:
+            with session.connection.wrap_database_errors:
+                result = work(session)
+        except db.Error as error:
+            translated = translation(error, session.connection) or StatementFailed(summary(error))
+            if not self._take_back(session, is_useless=isinstance(translated, ReadOnly)):
+                translated = DatabaseUnavailable(summary(error))
+            raise translated from error
+        except BaseException:
+            self._take_back(session)
+            raise
+        self._idle.append((session, time.monotonic()))
+        return result
+
+    def _take_back(self, session: Session, *, is_useless: bool = False) -> bool:
+        if not is_useless and session.roll_back():
+            self._idle.append((session, time.monotonic()))
+            return True
+        self._close(session)
+        self.close_idle(0)  # whatever broke this one has probably broken the others
+        return False
+
+    def _connect(self) -> Session:
+        own = connections[database_alias()]
+        # Not own.copy(), whose deep copy fails on an SSLContext.
+        options = dict(own.settings_dict["OPTIONS"])
+        for option in ("pool", "server_side_binding", "isolation_level"):
+            options.pop(option, None)
+        if own.vendor == "mysql":
+            options |= {"isolation_level": "read committed", "charset": "utf8mb4"}
+        if own.vendor != "sqlite":
+            options.setdefault("connect_timeout", _CONNECT_SECONDS)
+        connection = type(own)(own.settings_dict | {"AUTOCOMMIT": True, "OPTIONS": options}, own.alias)
+        connection.inc_thread_sharing()
+        try:
+            with connection.wrap_database_errors:
+                connection.ensure_connection()
+                # Not Django's wrapper, which under DEBUG would keep thousands of large statements in memory.
+                session = Session(connection, connection.create_cursor())
+                if getattr(connection, "mysql_is_mariadb", False):
+                    session.write(f"SET SESSION idle_transaction_timeout = {frozen_seconds()}")
+        except db.Error as error:
+            raise DatabaseUnavailable(summary(error)) from error
+        return session
+
+    def close_idle(self, seconds: float) -> None:
+        for idle in list(self._by_thread.values()):
+            with contextlib.suppress(IndexError):
+                while idle[0][1] <= time.monotonic() - seconds:
+                    self._close(idle.popleft()[0])
+
+    @staticmethod
+    def _close(session: Session) -> None:
+        with contextlib.suppress(Exception):
+            session.connection.close()

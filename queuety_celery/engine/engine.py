@@ -1,0 +1,152 @@
+"""The engine: runs a transaction on one locked run, and carries out its effects once it has committed."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from ..definition.stored import definition_of
+from ..definition.workflow import Definition
+from ..errors import DatabaseUnavailable, QueuetyError, RunNotFound, SetupError, UnreadableRun
+from ..records import Range, Report, Run, StepRun
+from ..store import RunBusy, Store, Transaction
+from .abandoning import follow_abandoned_parent
+from .advance import advance
+from .children import start_children
+from .events import read_events
+from .outcomes import count_ranges
+from .rate_limits import EnforcedRates, RateLimiter
+from .supply import BatchSizes, LeaseRequest, supply
+from .transaction import Effects, RunTransaction
+
+logger = logging.getLogger("queuety")
+T = TypeVar("T")
+
+
+class Decision(NamedTuple):
+    """What a slot learns from a transaction on its run."""
+
+    run: Run
+    step: StepRun  # the current one
+    definition: Definition
+    leased: list[Range]
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The way into a run for steering calls, slots and the sweeper. Only a steering call waits for the run's lock."""
+
+    store: Store
+    deliver: Callable[[Effects], None]
+    rate_limiter: RateLimiter = field(default_factory=EnforcedRates)
+
+    def transact(self, work: Callable[[Transaction, Effects], T]) -> T:
+        def with_effects(db: Transaction) -> tuple[T, Effects]:
+            effects = Effects()
+            return work(db, effects), effects
+
+        return self.store.write(with_effects, lambda done: self.deliver(done[1]))[0]
+
+    def steer(self, run_id: int, action: Callable[[RunTransaction], T]) -> T:
+        """Bring the run up to date, apply `action`, and see to what follows from it.
+
+        It counts no reports, since its transaction may be a user's and would keep their rows locked.
+        """
+
+        def work(db: Transaction, effects: Effects) -> T:
+            txn = self._lock(db, effects, run_id, wait=True)
+            try:
+                read_events(txn)
+                advance(txn)
+                result = action(txn)
+                advance(txn)
+                supply(txn)
+            except Exception as error:
+                if txn.run.problem and not isinstance(error, QueuetyError):  # what the workers have met too
+                    raise UnreadableRun(txn.run.problem) from error
+                raise
+            return result
+
+        return self.transact(work)
+
+    def decide(
+        self,
+        run_id: int,
+        step: StepRun | int | None = None,
+        reports: Sequence[Report] = (),
+        *,
+        request: LeaseRequest | None = None,
+        batch_sizes: BatchSizes | None = None,
+        action: Callable[[RunTransaction], None] | None = None,
+        resend: Callable[[Run], bool] | None = None,
+    ) -> Decision:
+        """Count what slots have reported, act on the run's events and timers, and supply its step. Safe to repeat.
+
+        `reports` are on the ranges of `step`, which need not be the current one. Raises `RunBusy` rather than wait.
+        """
+
+        def work(db: Transaction, effects: Effects) -> Decision:
+            txn = self._lock(db, effects, run_id, wait=False, with_ranges=step if isinstance(step, StepRun) else None)
+            run, number = txn.run, step.number if isinstance(step, StepRun) else step
+            # The worker that put it off may have used up its wake-ups.
+            resends = run.problem is not None or bool(resend and resend(run))
+            run.problem = run.problem_since = None
+            if number and number != run.step_number:
+                count_ranges(txn, txn.step_numbered(number), reports)
+            count_ranges(txn, txn.step, reports if number == run.step_number else ())
+            read_events(txn)
+            if action:
+                action(txn)
+            advance(txn)
+            leased = supply(
+                txn, request=request, batch_sizes=batch_sizes, start_children=start_children, resend=resends
+            )
+            return Decision(run, txn.step, txn.definition, leased)
+
+        return self.transact(work)
+
+    def process(self, run_id: int, step: int | None = None, resend: Callable[[Run], bool] | None = None) -> bool:
+        """`decide` for a caller with many runs to look after. False if the run is locked, and so still needs it."""
+        try:
+            self.decide(run_id, step, resend=resend)
+        except RunBusy:
+            return False
+        except RunNotFound:
+            pass
+        except Exception as error:
+            self.put_off(run_id, error)
+        return True
+
+    def put_off(self, run_id: int, error: Exception) -> None:
+        """Keep a run that cannot be processed from holding up the others, and have its status say why."""
+        if isinstance(error, DatabaseUnavailable | SetupError):
+            raise error  # no run is to blame
+        if isinstance(error, UnreadableRun) and self.transact(partial(follow_abandoned_parent, run_id=run_id, problem=error)):
+            return
+        is_expected = isinstance(error, UnreadableRun)
+        summary = str(error).partition("\n")[0][:500]
+        problem = summary if is_expected else f"A worker failed to process it: {type(error).__name__}: {summary}"
+        if self.store.lease(lambda db: db.put_off(run_id, problem.encode("ascii", "backslashreplace").decode())):
+            logger.log(
+                logging.WARNING, "Run %s is put off. %s", run_id, problem, exc_info=None if is_expected else error
+            )
+
+    def _lock(
+        self, db: Transaction, effects: Effects, run_id: int, *, wait: bool, with_ranges: StepRun | None = None
+    ) -> RunTransaction:
+        locked = db.lock(run_id, wait=wait, with_ranges=with_ranges)
+        if locked is None:
+            raise RunNotFound(run_id)
+        txn = RunTransaction(
+            db=db,
+            run=locked.run,
+            definition=definition_of(locked.run, db),
+            effects=effects,
+            rate_limiter=self.rate_limiter,
+            now=locked.now,
+            has_events=locked.has_events,
+            reads_old_snapshot=db.reads_old_snapshot,
+        )
+        txn.step = locked.step
+        return txn

@@ -1,0 +1,123 @@
+"""Cutting a step's branches into ranges ahead of the slots, and withdrawing those that no slot has taken."""
+
+from collections.abc import Iterator
+from uuid import uuid4
+
+from ..definition.steps import Call, StepSpec
+from ..records import IN_A_RANGE, Attempt, BranchRow, Range, RangeState, RunEventKind, StepRun
+from . import rate_limits
+from .outcomes import Tally
+from .rate_limits import RateLimiter
+from .transaction import RunTransaction
+
+
+def longest_range(spec: StepSpec, call: Call, rate_limiter: RateLimiter) -> float:
+    """The most branches that a range may have, however quick they are."""
+    options = call.options
+    if spec.mixed or not spec.fans_out or call.handler.is_async or options.max_attempts == 1:
+        return 1
+    return min(options.max_batch or 2**31, rate_limits.starts_in_a_booking(rate_limiter.interval(options)))
+
+
+def ranges_per_slot(spec: StepSpec, call: Call) -> int:
+    """An async handler's branches are a range each, and a slot holds several."""
+    options = call.options
+    return min(options.per_slot, options.max_batch or 2**31) if call.handler.is_async and not spec.mixed else 1
+
+
+def is_misfit(size: float, right_size: float) -> bool:
+    """Whether ranges of this size are so far from the right one that they are worth cutting again."""
+    return max(size, right_size) >= 4 * min(size, right_size)
+
+
+def has_due_rows(txn: RunTransaction) -> bool:
+    return txn.step.next_due is not None and txn.step.next_due <= txn.now
+
+
+def take_due_rows(txn: RunTransaction, rows: list[BranchRow]) -> list[Attempt]:
+    """Take these rows out of the step's queue."""
+    step = txn.step
+    if rows:
+        txn.db.set_due(step, [row.index for row in rows], IN_A_RANGE)
+        step.queued -= len(rows)
+        step.next_due = txn.db.next_due(step) if step.queued else None
+    return [Attempt(row.index, row.attempts + 1, row.deferrals, row.isolated, has_row=True) for row in rows]
+
+
+def take_from_cursor(step: StepRun, count: int) -> range:
+    first, step.cursor = step.cursor, min(step.cursor + count, step.end)
+    return range(first, step.cursor)
+
+
+def cut(txn: RunTransaction, count: int, size: int) -> None:
+    """Add about `count` ready ranges of up to `size` branches. Further attempts come before new branches."""
+    step, options = txn.step, txn.spec.call_options(0)
+    if has_due_rows(txn):
+        attempts = take_due_rows(txn, txn.db.due_branches(step, txn.now, count * size))
+        for batch in _batches(attempts, size, options.max_attempts):
+            add_range(txn, options.route, batch[0].branch, len(batch), tuple(batch))
+            count -= 1
+    while count > 0 and (indexes := take_from_cursor(step, size)):
+        add_range(txn, options.route, indexes.start, len(indexes))
+        count -= 1
+
+
+def _batches(attempts: list[Attempt], size: int, max_attempts: int) -> Iterator[list[Attempt]]:
+    batch: list[Attempt] = []
+    for attempt in attempts:
+        # A lost lease costs all its branches an attempt, which must never be an innocent one's last.
+        is_alone = attempt.isolated or attempt.number >= max_attempts
+        if batch and (is_alone or len(batch) == size):
+            yield batch
+            batch = []
+        if is_alone:
+            yield [attempt]
+        else:
+            batch.append(attempt)
+    if batch:
+        yield batch
+
+
+def add_range(
+    txn: RunTransaction, route: str, first: int, size: int, listed: tuple[Attempt, ...] | None = None
+) -> None:
+    step = txn.step
+    known = txn.ranges(step)
+    known.append(Range(step.run_id, step.number, step.next_range, RangeState.READY, route, first, size, listed))
+    step.next_range += 1
+    txn.db.add_range(known[-1])
+
+
+def withdraw(txn: RunTransaction) -> list[Range]:
+    """Delete the current step's free ranges, and hand their branches back. After this none of them can start."""
+    step = txn.step
+    free = [one for one in txn.ranges(step) if one.is_free]
+    if not free:
+        return []
+    still_free = txn.db.lock_free_ranges(step)
+    for one in free:
+        if one.number not in still_free:
+            one.state = RangeState.LEASED
+    free = [one for one in free if one.is_free]
+    tally = Tally(txn, step)
+    tally.hand_back_ranges(free)
+    tally.save()
+    txn.drop_ranges(step, free)
+    return free
+
+
+def stop_supply(txn: RunTransaction, *, revoke: bool = False) -> None:
+    """Let no more of the current step's branches start. `revoke` also spares workers its waiting wake-ups."""
+    step = txn.step
+    step.take_from = step.refill_at = None
+    if txn.reads_old_snapshot:
+        return
+    if any(one.state is RangeState.OFFERED for one in withdraw(txn)):
+        if revoke:
+            txn.effects.revoked_groups.append(step.group_id)
+        step.group_id = uuid4().hex
+    if step.rate_queue and step.quiet_until:
+        last = txn.db.last_in_rate_queue(step, step.rate_queue)
+        if last and last[1] > step.quiet_until:
+            txn.tell(last[0], RunEventKind.EARLIER_TURN, step.quiet_until)
+        step.rate_queue = step.quiet_until = None

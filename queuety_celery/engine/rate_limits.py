@@ -1,0 +1,93 @@
+"""Rate limits: a slot books each start, on the database's clock, one interval after the last start on its key.
+
+A booking is never far ahead, so there is nothing to release when a run stops. A step whose next start is further off
+holds no slot and no booking: it sets a timer. Steps that share a key and a rate set theirs one after another.
+"""
+
+import math
+import time
+from typing import NamedTuple, Protocol
+
+from ..definition.options import Options
+from ..records import StepRun
+from ..store import Reader, Store
+from ..values.refs import digest
+
+# The longest that a slot waits for its first booked start, and the most time that one booking covers after that.
+LOOKAHEAD = 0.06
+_BOOKING_SECONDS = 0.025
+# A step's timer goes off this much before its start, for the wake-up to reach a slot.
+WAKE_EARLY = 0.045
+# Starts are booked a little further apart than the limit asks. Half of that room is for starts that come late,
+# which therefore cannot crowd a window; the other half is for what no clock here can see.
+_HEADROOM = 1.05
+_LATENESS = 0.025
+
+
+class Booking(NamedTuple):
+    """Evenly spaced starts, on this machine's monotonic clock."""
+
+    first: float
+    interval: float
+
+    def seconds_until(self, position: int) -> float:
+        return self.first + position * self.interval - time.monotonic()
+
+    def is_missed(self, position: int) -> bool:
+        """Whether starting now could crowd the starts that others have booked."""
+        return self.interval > 0 and -self.seconds_until(position) > _LATENESS * max(self.interval, 1)
+
+
+class RateLimiter(Protocol):
+    def interval(self, options: Options) -> float | None:
+        """Seconds from one start to the next, or None if starts need no booking."""
+
+
+class EnforcedRates:
+    """Rate limits as workers keep them."""
+
+    def interval(self, options: Options) -> float | None:
+        return None if options.start_interval is None else options.start_interval * _HEADROOM
+
+
+class IgnoredRates:
+    """Rate limits in eager mode and `drain()`, where they take no time."""
+
+    def interval(self, options: Options) -> None:
+        return None
+
+
+def starts_in_a_booking(interval: float | None) -> float:
+    return int(_BOOKING_SECONDS / interval) + 1 if interval else math.inf
+
+
+def starts_in_reach(wait: float, interval: float) -> float:
+    """How many starts could be booked now, if the first can be made in `wait` seconds."""
+    if wait > LOOKAHEAD:
+        return 0
+    return int((LOOKAHEAD - wait) / interval) + 1 if interval else math.inf
+
+
+def _key(step: StepRun, options: Options) -> str:
+    return digest("rate", options.rate_key) if options.rate_key else digest(step.key, str(options.rate_limit))
+
+
+def queue_name(options: Options) -> str | None:
+    """Shared by the steps that take turns with this one."""
+    return digest(options.rate_key, str(options.start_interval)) if options.rate_key else None
+
+
+def next_start(reader: Reader, step: StepRun, options: Options, interval: float) -> float:
+    limit = reader.rate_limit(_key(step, options))
+    return max(limit.last_start + interval, limit.held_until)
+
+
+def book(store: Store, step: StepRun, options: Options, interval: float, count: int) -> Booking | None:
+    """All of `count` starts, or none if the first is too far off."""
+    wait = store.lease(lambda db: db.book_starts(_key(step, options), interval, count, LOOKAHEAD))
+    return None if wait is None else Booking(time.monotonic() + wait, interval)
+
+
+def hold_back(store: Store, step: StepRun, options: Options, seconds: float) -> None:
+    """Let nothing that shares this limit start for `seconds`."""
+    store.lease(lambda db: db.hold_starts(_key(step, options), seconds))

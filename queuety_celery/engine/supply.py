@@ -1,0 +1,313 @@
+"""Keeping a step supplied: enough ranges cut, enough of them offered, and a wake-up on its way for each offer.
+
+A slot can take only an offered range, and a slot that reports a range offers the next ready one. So without the lock
+the number of ranges that are offered or leased never grows, which is all that `max_concurrency` needs. It grows here.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+from uuid import uuid4
+
+from ..definition.completion import Verdict
+from ..definition.steps import Call, Child, Wait
+from ..records import Attempt, Holder, Range, RangeState, StepStatus
+from ..transport.messages import WakeUp
+from . import ranges, rate_limits
+from .transaction import RunTransaction
+
+# Up to this many branches, each range is offered at once. A larger fan-out has as many wake-ups on their way as it
+# has slots at work, so it grows until the slots are full, and other tasks never queue behind many of ours.
+_SMALL_FAN_OUT = 16
+_MAX_WAKE_UPS = 64
+_MAX_COPIES = 16
+# Ranges are cut about this far ahead, which is also how long a further attempt may wait behind them.
+_AHEAD_SECONDS = 0.5
+_MAX_AHEAD = 1024
+CHILDREN_PER_TRANSACTION = 100
+
+# How many branches of a handler make a batch, if the caller has timed it.
+BatchSizes: TypeAlias = Callable[[Call], int | None]
+StartChildren: TypeAlias = Callable[[RunTransaction, Child, list[Attempt]], None]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LeaseRequest:
+    """A slot's request for work."""
+
+    holder: Holder
+    route: str | None  # None takes work from any
+    woken: bool = False  # it comes with a wake-up, which is then no longer on its way
+    only_step: int | None = None
+    room: int | None = None  # the most ranges that it can take, if that is fewer than a slot holds
+
+
+def supply(
+    txn: RunTransaction,
+    *,
+    request: LeaseRequest | None = None,
+    batch_sizes: BatchSizes | None = None,
+    start_children: StartChildren | None = None,
+    resend: bool = False,
+) -> list[Range]:
+    """End a transaction: see to the current step's ranges and wake-ups, and set the run's timer.
+
+    Returns the ranges that `request` has leased. With `resend`, the wake-ups on their way are taken for lost.
+    """
+    run, step = txn.run, txn.step
+    leased: list[Range] = []
+    if not txn.may_start_branches or isinstance(txn.spec.work(0), Wait):
+        ranges.stop_supply(txn)
+        run.route = run.stale_at = None
+    elif not txn.reads_old_snapshot:
+        wanted = request if request and request.only_step in (None, step.number) else None
+        leased = _Supply(txn, wanted, resend=resend).replenish(batch_sizes, start_children)
+    _set_timer(txn)
+    return leased
+
+
+def _set_timer(txn: RunTransaction) -> None:
+    run, step, now = txn.run, txn.step, txn.now
+    timers: list[float | None] = []
+    if txn.reads_old_snapshot:
+        timers.append(now)
+        txn.effects.recipients.append(run.id)
+    if not run.status.finished:
+        timers.append(None if run.flow.ending else run.deadline)
+        if step.status is StepStatus.OPEN:
+            timers += [step.wake_at, now if step.reviving else None]
+    if txn.may_start_branches:
+        timers += [time for time in (step.quiet_until, step.next_due) if time is not None and time > now]
+        if txn.spec.verdict(step) is not Verdict.UNDECIDED:  # by children that had already completed
+            timers.append(now)
+    run.due_at = min((timer for timer in timers if timer is not None), default=None)
+    if run.due_at is not None:
+        txn.effects.timers[run.id] = run.due_at - now
+
+
+class _Supply:
+    """One transaction's pass over an open step whose branches are calls or children."""
+
+    def __init__(self, txn: RunTransaction, request: LeaseRequest | None, *, resend: bool) -> None:
+        self._txn = txn
+        self._step = txn.step
+        self._spec = txn.spec
+        self._request = request
+        self._resend = resend
+        self._work = work = self._spec.work(0)
+        self._options = self._spec.call_options(0)
+        self._width = ranges.ranges_per_slot(self._spec, work) if isinstance(work, Call) else 1
+        self._stored_below = self._step.next_range  # later ranges are not in the database yet
+        self._starts_left = math.inf  # that the rate limit has in reach
+        self._next_start = txn.now
+        self._announced = Counter(one.route for one in self._in(RangeState.OFFERED))
+        if request and request.woken:
+            self._announced[request.route or self._options.route] -= self._width
+
+    def _in(self, state: RangeState) -> list[Range]:
+        return [one for one in self._txn.ranges(self._step) if one.state is state]
+
+    def _free(self) -> list[Range]:
+        return [one for one in self._txn.ranges(self._step) if one.is_free]
+
+    def _has_work(self) -> bool:
+        return bool(self._step.uncut or ranges.has_due_rows(self._txn) or self._free())
+
+    def _room_under_cap(self) -> float:
+        if not (cap := self._options.max_concurrency):
+            return math.inf
+        return cap - self._step.in_flight - len(self._in(RangeState.LEASED)) - len(self._in(RangeState.OFFERED))
+
+    def _wake_ups_wanted(self) -> int:
+        if isinstance(self._work, Child) or (self._step.range_size is None and not self._spec.mixed):
+            return 1  # the slot that takes it will know more
+        if self._step.total <= _SMALL_FAN_OUT:
+            return self._step.total
+        slots_at_work = math.ceil(len(self._in(RangeState.LEASED)) / self._width)
+        return min(max(slots_at_work, 2), _MAX_WAKE_UPS)
+
+    def replenish(self, batch_sizes: BatchSizes | None, start_children: StartChildren | None) -> list[Range]:
+        step, txn = self._step, self._txn
+        offers, leases = self._announced.total(), len(self._in(RangeState.LEASED))
+        # If workers have left, the wake-ups that they sent as they went would stand before other tasks for good.
+        if self._resend or offers > 4 * leases + _SMALL_FAN_OUT * self._width:
+            ranges.withdraw(txn)
+            step.group_id = uuid4().hex
+            self._announced.clear()
+        leased: list[Range] = []
+        is_quiet = (step.quiet_until or 0) > txn.now
+        if not is_quiet:
+            step.quiet_until = step.rate_queue = None
+            self._consult_rate_limit()
+        if not is_quiet and self._starts_left:
+            if isinstance(self._work, Child):
+                self._start_children(self._work, start_children)
+            elif self._spec.mixed:
+                self._cut_each_handler()
+                leased = self._lease()
+            elif isinstance(self._work, Call):
+                self._cut(self._work, batch_sizes)
+                leased = self._lease()
+            self._offer_more()
+        elif self._request and self._request.woken:  # or its offer would be left without a wake-up
+            ranges.withdraw(txn)
+        self._wait_for_rate_limit()
+        self._send_wake_ups()
+        return leased
+
+    def _start_children(self, work: Child, start_children: StartChildren | None) -> None:
+        """A slot starts them under the lock, so the only range is one that stands for those still to start."""
+        txn = self._txn
+        if start_children and self._request and self._request.route in (None, work.options.route):
+            ranges.withdraw(txn)
+            if (count := int(min(self._room_under_cap(), CHILDREN_PER_TRANSACTION))) > 0:
+                due = txn.db.due_branches(self._step, txn.now, count) if ranges.has_due_rows(txn) else []
+                attempts = ranges.take_due_rows(txn, due)
+                attempts += map(Attempt, ranges.take_from_cursor(self._step, count - len(attempts)))
+                start_children(txn, work, attempts)
+        if not self._free() and self._room_under_cap() > 0:
+            ranges.cut(txn, 1, 1)
+
+    def _cut_each_handler(self) -> None:
+        """In a parallel step each has its own route, and waits for its own rate limit."""
+        txn, step = self._txn, self._step
+        due = []
+        for row in txn.db.due_branches(step, txn.now, step.total) if ranges.has_due_rows(txn) else ():
+            options = self._spec.call_options(row.index)
+            interval = txn.rate_limiter.interval(options)
+            start = 0 if interval is None else rate_limits.next_start(txn.db, step, options, interval)
+            if start > txn.now + rate_limits.LOOKAHEAD:
+                txn.db.set_due(step, [row.index], start - rate_limits.WAKE_EARLY)
+                step.next_due = txn.db.next_due(step)
+            else:
+                due.append(row)
+        for attempt in ranges.take_due_rows(txn, due):
+            ranges.add_range(txn, self._spec.call_options(attempt.branch).route, attempt.branch, 1, (attempt,))
+
+    def _cut(self, call: Call, batch_sizes: BatchSizes | None) -> None:
+        txn, step = self._txn, self._step
+        before, longest = step.range_size or 1, ranges.longest_range(self._spec, call, txn.rate_limiter)
+        if batch_sizes or longest == 1 or step.total == 1:
+            step.range_size = int(min((batch_sizes and batch_sizes(call)) or before, longest))
+        # A range with more than the successes still needed would run losers that could have been spared.
+        size = max(min(step.range_size or 1, self._spec.rule.enough(step.total) - step.succeeded), 1)
+        free = self._free()
+        lets_retries_pass = ranges.has_due_rows(txn) and len(free) <= _SMALL_FAN_OUT
+        if ((size > 1 or size < before) and ranges.is_misfit(before, step.range_size or 1)) or (
+            lets_retries_pass and any(one.listed is None for one in free)
+        ):
+            ranges.withdraw(txn)
+        wanted, held = self._ranges_ahead(), len(self._free())
+        if held <= wanted * 3 // 4:
+            ranges.cut(txn, wanted - held, size)
+
+    def _ranges_ahead(self) -> int:
+        if self._step.range_size is None:
+            return 1
+        times = self._txn.report_times
+        seconds = self._txn.now - min(times, default=0)
+        by_pace = min(len(times) * min(_AHEAD_SECONDS / max(seconds, 1e-3), 4), _MAX_AHEAD)
+        return (2 * self._wake_ups_wanted() + 1) * self._width + int(by_pace)
+
+    def _consult_rate_limit(self) -> None:
+        txn = self._txn
+        interval = txn.rate_limiter.interval(self._options)
+        if interval is not None and not self._spec.mixed and self._has_work():
+            self._next_start = max(rate_limits.next_start(txn.db, self._step, self._options, interval), txn.now)
+            self._starts_left = rate_limits.starts_in_reach(self._next_start - txn.now, interval)
+
+    def _wait_for_rate_limit(self) -> None:
+        txn, step = self._txn, self._step
+        if self._starts_left > 0 or self._in(RangeState.OFFERED) or not self._has_work():
+            return
+        step.quiet_until = max(self._next_start - rate_limits.WAKE_EARLY, txn.now + 1e-3)
+        step.rate_queue = rate_limits.queue_name(self._options)
+        if step.rate_queue and (last := txn.db.last_in_rate_queue(step, step.rate_queue)):
+            step.quiet_until = max(step.quiet_until, last[1] + (txn.rate_limiter.interval(self._options) or 0))
+
+    def _ranges_in_reach(self) -> float:
+        return self._starts_left and max(self._starts_left / (self._step.range_size or 1), 1)
+
+    def _lease(self) -> list[Range]:
+        txn, step, request = self._txn, self._step, self._request
+        if request is None:
+            return []
+        booked_together = rate_limits.starts_in_a_booking(txn.rate_limiter.interval(self._options))
+        count = int(min(request.room or self._width, self._width, booked_together, self._ranges_in_reach()))
+        mine = [one for one in self._free() if request.route in (None, one.route)]
+        missing = count - sum(one.state is RangeState.OFFERED for one in mine)
+        self._offer([one for one in mine if one.state is RangeState.READY], missing)
+        offered = [one for one in mine if one.state is RangeState.OFFERED]
+
+        leased: list[Range] = []
+        if count and offered and offered[0].number < self._stored_below:
+            leased += txn.db.take_offered(step, request.holder, request.route, count)
+        numbers = {one.number for one in leased}
+        for one in offered:
+            if one.number >= self._stored_below and len(leased) < count:
+                one.token, one.task_id, one.holder = request.holder
+                one.expires_at = txn.now + txn.settings.lease_seconds
+                leased.append(one)
+                numbers.add(one.number)
+        for one in mine:
+            if one.number in numbers:
+                one.state = RangeState.LEASED
+        starts = sum(one.size for one in leased)
+        self._starts_left = max(self._starts_left - starts, 0)
+        self._next_start += starts * (txn.rate_limiter.interval(self._options) or 0)
+        return leased
+
+    def _offer_more(self) -> None:
+        wanted = min(self._wake_ups_wanted() * self._width, self._ranges_in_reach())
+        ready = self._in(RangeState.READY)
+        # Each handler of a parallel step may be on a queue of its own, and none may keep another waiting.
+        self._offer(ready, len(ready) if self._spec.mixed else int(wanted) - len(self._in(RangeState.OFFERED)))
+
+    def _offer(self, ready: list[Range], count: int) -> None:
+        if count <= 0 or not ready:
+            return
+        chosen = ready[: int(max(min(count, self._room_under_cap()), 0))]
+        for route, stored in Counter(one.route for one in chosen if one.number < self._stored_below).items():
+            self._txn.db.offer(self._step, route, stored)
+        for one in chosen:
+            one.state = RangeState.OFFERED
+
+    def _send_wake_ups(self) -> None:
+        txn, run, step = self._txn, self._txn.run, self._step
+        free = self._free()
+        offered = [one for one in free if one.state is RangeState.OFFERED]
+        take_from = None if isinstance(self._work, Child) else free[0].number if free else step.next_range
+        has_moved = bool(txn.report_times) or take_from != step.take_from
+        step.take_from = take_from
+        if self._resend:
+            step.resends = min(step.resends + 1, 20)
+        elif has_moved:
+            step.resends = 0
+
+        takes_without_lock = take_from is not None and (step.range_size is not None or self._spec.mixed)
+        has_sent = False
+        for route, count in Counter(one.route for one in offered).items():
+            messages = math.ceil((count - max(self._announced[route], 0)) / self._width)
+            if self._resend:  # busy workers may prefetch these too, so each round sends more
+                messages = max(messages, min(2 ** (step.resends - 1), _MAX_COPIES))
+            if messages > 0:
+                has_sent = True
+                number = step.number if takes_without_lock else None
+                txn.effects.wake_ups += [WakeUp(run.id, route, step.group_id, number)] * messages
+
+        has_more = len(free) > len(offered) or step.uncut or ranges.has_due_rows(txn)
+        if not (free and has_more):
+            step.refill_at = None
+        elif offered and (has_sent or not txn.report_times):
+            step.refill_at = offered[(len(offered) - 1) // 2].number  # more slots may be free: look again soon
+        else:
+            step.refill_at = free[len(free) // 2].number
+
+        run.route = offered[0].route if offered else None
+        if not offered:
+            run.stale_at = None
+        elif has_sent or has_moved or run.stale_at is None:
+            patience = max(txn.settings.sweep_seconds, 0.5)
+            run.stale_at = txn.now + min(patience * 2**step.resends, max(txn.settings.lease_seconds, patience))

@@ -1,0 +1,125 @@
+"""One locked run, and what is to happen once its transaction has committed."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..backend import get_backend
+from ..definition.steps import StepSpec
+from ..definition.workflow import Definition
+from ..records import (
+    AttemptInfo,
+    BranchStatus,
+    Notification,
+    NotificationKind,
+    Range,
+    Run,
+    RunEvent,
+    RunEventKind,
+    RunStatus,
+    StepRun,
+    StepStatus,
+)
+from ..settings import Settings
+from ..store import Transaction
+from ..transport.messages import WakeUp
+from .rate_limits import RateLimiter
+
+# Events for more runs than this are left for the sweeper to deliver.
+MAX_RECIPIENTS = 200
+
+
+@dataclass(slots=True)
+class Effects:
+    """All of these are hints: if they are lost, the sweeper finds the same work in the database."""
+
+    wake_ups: list[WakeUp] = field(default_factory=list)
+    revoked_groups: list[str] = field(default_factory=list)
+    notifications: list[Notification] = field(default_factory=list)
+    recipients: list[int] = field(default_factory=list)  # runs that should be processed now
+    timers: dict[int, float] = field(default_factory=dict)  # seconds until each run is due
+    lost: list[tuple[list[AttemptInfo], str]] = field(default_factory=list)  # each with the process that held them
+
+
+@dataclass(slots=True, kw_only=True)
+class RunTransaction:
+    """Owns a run, its current step run and what is known of its ranges, for as long as the run's lock is held."""
+
+    db: Transaction
+    run: Run
+    step: StepRun = field(init=False)  # the current one
+    definition: Definition
+    settings: Settings = field(default_factory=lambda: get_backend().settings)
+    effects: Effects
+    rate_limiter: RateLimiter
+    now: float
+    has_events: bool = False
+    # In a user's transaction with an old snapshot, whatever depends on ranges or other runs waits for the commit.
+    reads_old_snapshot: bool = False
+    # Spares reading back the row of a one-branch step that this transaction has just written.
+    sole_output: tuple[int, str] | None = None
+    # When each range of the current step that this transaction has counted was reported.
+    report_times: list[float] = field(default_factory=list)
+    _ranges: dict[int, list[Range]] = field(default_factory=dict)
+
+    @property
+    def spec(self) -> StepSpec:
+        return self.spec_of(self.step)
+
+    def spec_of(self, step: StepRun) -> StepSpec:
+        return self.definition.spec(step.track, step.position)
+
+    def on_new_run(self, run: Run, definition: Definition) -> "RunTransaction":
+        """Insert a run in this transaction. Nobody else can see it yet, so it needs no lock."""
+        self.db.add_run(run)
+        return RunTransaction(
+            db=self.db,
+            run=run,
+            definition=definition,
+            effects=self.effects,
+            rate_limiter=self.rate_limiter,
+            now=self.now,
+        )
+
+    def step_numbered(self, number: int) -> StepRun:
+        return self.db.lock_step(self.run.id, number)
+
+    def ranges(self, step: StepRun) -> list[Range]:
+        """By number, as first read. Slots may move them on meanwhile, but only this lock adds or deletes any."""
+        if step.number not in self._ranges:
+            self._ranges[step.number] = self.db.ranges(step) if step.oldest_range < step.next_range else []
+        return self._ranges[step.number]
+
+    def drop_ranges(self, step: StepRun, dropped: list[Range]) -> None:
+        if dropped:
+            self.db.drop_ranges(step, dropped)
+            numbers = {one.number for one in dropped}
+            left = self._ranges[step.number] = [one for one in self.ranges(step) if one.number not in numbers]
+            step.oldest_range = left[0].number if left else step.next_range
+
+    @property
+    def may_start_branches(self) -> bool:
+        step = self.step
+        return self.run.status is RunStatus.RUNNING and step.status is StepStatus.OPEN and not step.reviving
+
+    def update_flow(self, **changes: Any) -> None:
+        self.run.flow = replace(self.run.flow, **changes)
+
+    def notify(self, kind: NotificationKind, error: str | None) -> None:
+        self.effects.notifications.append(Notification(kind, self.run.id, self.run.name, error))
+
+    def tell(self, run_id: int, kind: RunEventKind, time: float | None = None) -> None:
+        self.db.send(run_id, RunEvent(kind, self.run.id, time))
+        self.effects.recipients.append(run_id)
+
+    def tell_parent(self) -> None:
+        if self.run.parent_id:
+            self.tell(self.run.parent_id, RunEventKind.FINISHED)
+
+    def tell_children(self, kind: RunEventKind, statuses: Collection[BranchStatus]) -> None:
+        if self.definition.children:
+            self.db.send_to_children(kind, self.step, statuses)
+            self.effects.recipients += self.db.recipients(self.run.id, MAX_RECIPIENTS)
+
+    def mark_unreported(self) -> None:
+        self.run.report_due = int(self.now * 1e6)

@@ -1,0 +1,121 @@
+"""Branches, their attempts, and how an attempt can end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Final, NamedTuple, TypeAlias
+
+from .values import Page
+
+# The `due_at` of a pending row that has been put in a range, so that it is not put in another.
+IN_A_RANGE: Final = -1
+
+
+class BranchStatus(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    SUPERSEDED = "superseded"
+
+
+@dataclass(slots=True, kw_only=True)
+class BranchRow:
+    """A branch as it is stored, which it is from the end of its first attempt."""
+
+    index: int
+    status: BranchStatus
+    attempts: int = 0
+    deferrals: int = 0
+    isolated: bool = False
+    due_at: float = 0
+    task_id: str | None = None
+    child_id: int | None = None
+    output: str | None = field(default=None, repr=False)
+    error_type: str | None = None
+    error_message: str | None = None
+    details: str | None = field(default=None, repr=False)
+    id: int | None = None
+
+
+class Attempt(NamedTuple):
+    """The next try at a branch."""
+
+    branch: int
+    number: int = 1
+    deferrals: int = 0
+    isolated: bool = False  # it gets a range to itself, because it may be slow or may kill its process
+    has_row: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AttemptInfo:
+    """What the log and Sentry are told about an attempt."""
+
+    run_id: int
+    workflow: str
+    step: str
+    index: int
+    number: int
+    max_attempts: int
+    tolerates_failure: bool = False  # the step is ALL_SETTLED, and one more failure would not pass its limit
+
+    @property
+    def is_last(self) -> bool:
+        return self.number >= self.max_attempts
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why an attempt failed. Every field survives a trip through JSON."""
+
+    error_type: str
+    message: str
+    traceback: str = ""  # a template, as `values.tracebacks` describes
+    details: str | None = field(default=None, repr=False)
+    permanent: bool = False
+    traceback_messages: Sequence[str] = ()  # what fills the template
+
+    def __str__(self) -> str:
+        return f"{self.error_type}: {self.message}"
+
+
+class FailedAttempt(NamedTuple):
+    branch: int
+    number: int
+    task_id: str | None
+    failure: Failure
+
+
+class Succeeded(NamedTuple):
+    branch: int
+    output: str
+    pages: tuple[Page, ...] = ()
+
+
+class Stored(NamedTuple):
+    """A success whose row the slot has written itself. It only remains to be counted."""
+
+    branch: int
+
+
+class Superseded(NamedTuple):
+    """A success of an atomic handler that came too late to count, and was rolled back."""
+
+    branch: int
+
+
+class Failed(NamedTuple):
+    branch: int
+    failure: Failure
+    lost: bool = False
+
+
+class Deferred(NamedTuple):
+    """The attempt is to be made again after some seconds, and this one is free."""
+
+    branch: int
+    seconds: float
+
+
+Outcome: TypeAlias = Succeeded | Stored | Superseded | Failed | Deferred

@@ -1,0 +1,96 @@
+"""Ranges: the rows through which slots take work and report it without the run's lock."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from .branches import Attempt, Outcome, Stored
+from .runs import RunStatus, StepId, StepStatus
+
+
+class RangeState(StrEnum):
+    """A range goes through these in order, once. The first two are free."""
+
+    READY = "ready"
+    OFFERED = "offered"  # a slot may take it, and a wake-up for it is on its way
+    LEASED = "leased"
+    REPORTED = "reported"  # its outcomes wait to be counted, and it is then deleted
+
+
+class Holder(NamedTuple):
+    """Who takes a lease."""
+
+    token: str  # new for each request, so that a slot can find a lease whose reply it never got
+    task_id: str
+    process: str
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """What became of a lease. A branch that has no outcome and is not in `keep` is handed back unstarted."""
+
+    number: int  # of the range
+    token: str
+    outcomes: tuple[Outcome, ...] = ()
+    stalled: bool = False  # the rest were handed back because one was slow; an interim report may have counted some
+    keep: frozenset[int] | None = None  # given in an interim report, after which the lease goes on
+
+
+@dataclass(slots=True)
+class Range:
+    """Some branches of one step run, which one slot takes together and runs in order."""
+
+    run_id: int
+    step_number: int
+    number: int
+    state: RangeState
+    route: str
+    first: int
+    size: int
+    listed: tuple[Attempt, ...] | None = None  # None for first attempts at `size` indexes from `first`
+    token: str | None = None
+    task_id: str | None = None
+    holder: str | None = None
+    expires_at: float | None = None  # the end of its lease, or the time of its report
+    overdue: bool = False
+    succeeded: int = 0  # the successes that its report has stored
+    report: Report | None = None  # of a reported range, unless all its branches are among those
+
+    @property
+    def step_id(self) -> StepId:
+        return StepId(self.run_id, self.step_number)
+
+    @property
+    def is_free(self) -> bool:
+        return self.state is RangeState.READY or self.state is RangeState.OFFERED
+
+    @property
+    def attempts(self) -> Sequence[Attempt]:
+        return [*map(Attempt, range(self.first, self.first + self.size))] if self.listed is None else self.listed
+
+    def is_all_stored(self, report: Report) -> bool:
+        outcomes = report.outcomes
+        return len(outcomes) == self.size and not report.stalled and all(type(one) is Stored for one in outcomes)
+
+
+class Outlook(NamedTuple):
+    """What a step's ranges look like to a slot that could take none."""
+
+    accepting: bool
+    has_uncut_work: bool
+    states: frozenset[RangeState]
+
+
+class Standing(NamedTuple):
+    """How a live lease's step and run are doing."""
+
+    step: StepStatus
+    run: RunStatus
+
+
+class RateLimit(NamedTuple):
+    """What a rate limit has allowed so far."""
+
+    last_start: float = 0
+    held_until: float = 0  # by a `RetryAfter`

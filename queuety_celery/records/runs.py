@@ -1,0 +1,241 @@
+"""Runs, their steps, and what runs tell each other and the project."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from .values import Ref, Refs
+
+
+class RunStatus(StrEnum):
+    RUNNING = "running"
+    WAITING = "waiting"
+    PAUSED = "paused"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def finished(self) -> bool:
+        return self in FINISHED
+
+
+FINISHED = frozenset({RunStatus.COMPLETED, RunStatus.FAILED, RunStatus.CANCELLED})
+
+
+class StepStatus(StrEnum):
+    OPEN = "open"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class Track(StrEnum):
+    """Which of a definition's lists a step belongs to."""
+
+    MAIN = "main"
+    UNDO = "undo"
+    ON_FAILURE = "on_failure"
+    ON_CANCEL = "on_cancel"
+
+
+class Hook(NamedTuple):
+    """A hook that a stopping run has yet to call."""
+
+    track: Track
+    position: int
+
+
+class Pass(NamedTuple):
+    """An earlier step run whose unsuccessful branches are to be run again."""
+
+    run_id: int
+    number: int
+    undone: bool = False  # it was compensated, so its successes are run again too
+
+
+class Rerun(NamedTuple):
+    """The way of a run that `retry_failed` has made."""
+
+    position: int  # of the for_each
+    passes: tuple[Pass, ...]  # those that it has yet to open
+    loop_end: int  # the last position of the loop that the for_each is in
+    exit: int | None  # where the first run went when it left that loop
+    has_left: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FlowState:
+    """What a run needs besides its current step to find its way: compensations, hooks, signals and reruns."""
+
+    undo: int | None = None  # the newest step run that can be undone; each names the one before
+    signals: dict[str, Ref | None] = field(default_factory=dict)  # an early payload; None once waited for
+    written: tuple[str, ...] = ()  # the keys that a child has written
+    ending: RunStatus | None = None  # set once the run has begun to fail or be cancelled
+    cause: str | None = None
+    stopped_at: int | None = None  # the step run that was under way then
+    cleanup: tuple[Hook, ...] | None = None  # None until running branches have been waited for
+    undone: bool = False
+    undone_below: bool = False  # a descendant has been compensated
+    cancel_next: bool = False
+    rerun: Rerun | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Run:
+    """One execution of a workflow."""
+
+    id: int = 0
+    name: str
+    status: RunStatus = RunStatus.RUNNING
+    task_id: str
+    key: str  # seeds the keys of its branches
+    definition: str  # the digest of the root's stored definition
+    path: str = ""  # the way from that definition to a child's
+    state: Refs = field(repr=False)
+    context: Ref = field(repr=False)
+    flow: FlowState = field(default_factory=FlowState, repr=False)
+    error: str | None = None
+    current_step: str = ""
+    step_number: int = 0  # of the current step run
+    step_count: int = 0
+    transitions: int = 0
+    fan_out_number: int | None = None  # of the latest for_each or parallel
+    fingerprint: str = ""
+    idempotency: str | None = None
+    root_id: int | None = None
+    parent_id: int | None = None
+    parent_step: int | None = None
+    parent_index: int | None = None
+    source_id: int | None = None  # the run whose failures this one retries
+    created_at: float
+    finished_at: float | None = None
+    deadline: float | None = None
+    due_at: float | None = None  # its earliest timer
+    route: str | None = None  # where its unanswered wake-ups went
+    stale_at: float | None = None  # when to suspect that they are lost
+    report_due: int | None = None  # set while the result backend is behind
+    problem: str | None = None  # why a worker could not process it, and put it off
+    problem_since: float | None = None
+    pruned: bool = False
+
+    @property
+    def family(self) -> int:
+        """The run that owns the stored values which this one shares."""
+        return self.root_id or self.id
+
+
+class RunOutcome(NamedTuple):
+    """What the result backend is told of a run."""
+
+    id: int
+    name: str
+    status: RunStatus
+    error: str | None
+    task_id: str
+    report_due: int
+
+
+class StepId(NamedTuple):
+    run_id: int
+    number: int
+
+
+@dataclass(slots=True, kw_only=True)
+class StepRun:
+    """One pass through one step. It changes only under its run's lock.
+
+    Branches from `cursor` to `end` are in no range yet, and have no rows.
+    """
+
+    run_id: int
+    number: int
+    track: Track
+    position: int
+    name: str
+    kind: str
+    key: str
+    status: StepStatus = StepStatus.OPEN
+    state: Refs = field(repr=False)
+    writes: Refs | None = field(default=None, repr=False)
+    items: Ref | None = field(default=None, repr=False)
+    mode: str
+    quorum: int | None = None
+    opened: bool = True
+    undo_before: int | None = None
+    total: int = 0
+    original_total: int | None = None  # in a rerun, that of the step run which it began with
+    cursor: int = 0
+    end: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    queued: int = 0  # pending rows that are in no range
+    in_flight: int = 0  # unfinished children; `Reader.live_steps` adds the leases
+    winner: int | None = None
+    next_due: float | None = None  # of the queued rows
+    wake_at: float | None = None  # the end of a delay or a wait
+    quiet_until: float | None = None  # no work is handed out before this
+    rate_queue: str | None = None  # names the queue in which it waits for a shared rate limit
+    missing_since: float | None = None  # when workers first failed to import the handler
+    reviving: bool = False  # a retry has more rows to reset
+    range_size: int | None = None  # the branches in a range, once a slot has said
+    oldest_range: int = 0  # its ranges have numbers from this up to `next_range`
+    next_range: int = 0
+    take_from: int | None = None  # no free range has a lower number; None while slots may take none
+    refill_at: int | None = None  # the slot that takes this range has more cut and offered
+    group_id: str  # of its wake-ups; those of an earlier group take nothing
+    resends: int = 0
+    started_at: float
+    finished_at: float | None = None
+
+    @property
+    def id(self) -> StepId:
+        return StepId(self.run_id, self.number)
+
+    @property
+    def unfinished(self) -> int:
+        return self.total - self.succeeded - self.failed
+
+    @property
+    def uncut(self) -> int:
+        return self.end - self.cursor
+
+    def branch_key(self, index: int) -> str:
+        return f"{self.key}-{index}"
+
+
+class RunEventKind(StrEnum):
+    FINISHED = "finished"
+    CANCEL = "cancel"
+    ABANDON = "abandon"  # a cancel that holds even if the run cannot be read
+    PAUSE = "pause"
+    RESUME = "resume"
+    RETRY = "retry"
+    EARLIER_TURN = "turn"  # at a shared rate limit, which the sender no longer needs
+
+
+class RunEvent(NamedTuple):
+    """What one run tells another. No transaction locks two runs, so it travels as a row."""
+
+    kind: RunEventKind
+    sender_id: int
+    time: float | None = None
+
+
+class NotificationKind(StrEnum):
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    BRANCH_FAILED = "branch_failed"
+
+
+class Notification(NamedTuple):
+    """What the project is told after a commit. Django sends it as a signal."""
+
+    kind: NotificationKind
+    run_id: int
+    name: str
+    error: str | None
+    step: str | None = None
+    step_number: int | None = None
+    branch: int | None = None

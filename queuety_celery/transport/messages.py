@@ -1,0 +1,50 @@
+"""Our Celery messages. They carry ids only, and none is trusted to arrive."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..records import Notification
+from .routing import BRANCH_TASK
+
+PROBE_TASK = "queuety.probe"
+BACKLOG_TASK = "queuety.backlog"
+NOTIFY_TASK = "queuety.notify"
+
+
+class TaskMessage(NamedTuple):
+    """One of our tasks, to be sent wherever the branch tasks of `route` go."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    route: str
+    group_id: str | None = None
+    task_id: str | None = None  # by default a new one
+
+
+class WakeUp(NamedTuple):
+    """Asks for a slot to work on a run. It names no branch, so any of a group will do for any other."""
+
+    run_id: int
+    route: str
+    group_id: str | None
+    step_number: int | None  # given if the slot can take a range of that step run without the run's lock
+
+    def message(self) -> TaskMessage:
+        keywords = {"step": self.step_number, "sent_at": round(time.time(), 2)}
+        return TaskMessage(BRANCH_TASK, (self.run_id, self.route), keywords, self.route, self.group_id)
+
+
+def probe(route: str, cutoff: float) -> TaskMessage:
+    return TaskMessage(PROBE_TASK, (route, cutoff), {}, route)
+
+
+def backlog(route: str) -> TaskMessage:
+    return TaskMessage(BACKLOG_TASK, (route,), {}, route)
+
+
+def notify(notifications: list[Notification], route: str) -> TaskMessage:
+    """The errors stay behind, since they may quote an item."""
+    ids = [(one.kind.value, one.run_id, one.step_number, one.branch) for one in notifications]
+    return TaskMessage(NOTIFY_TASK, (ids,), {}, route)

@@ -1,0 +1,127 @@
+"""Running an async handler's branches side by side, for one slot."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from .. import threads
+from ..engine import ranges, rate_limits
+from ..errors import Interrupted
+from ..records import Outcome, Report
+from . import failures, interrupts
+from .event_loop import LoopBridge, Running
+from .handler_call import HandlerCall
+from .lease import Lease
+from .run_client import RunClient
+from .slices import Slice
+
+_LOOK_SECONDS = 0.04
+_LONGEST_PAUSE = 0.5
+
+
+@dataclass(slots=True, eq=False)
+class _InFlight:
+    lease: Lease
+    started: float
+    cancelled_by: type[BaseException] | None = None
+
+
+class AsyncExecutor:
+    """Owns one slot's branches on the process's event loop. The slot's thread starts them and reports them."""
+
+    def __init__(self, client: RunClient, call: HandlerCall, slice_: Slice) -> None:
+        self._client = client
+        self._call = call
+        self._slice = slice_
+        self._in_flight: dict[Running[Outcome | None], _InFlight] = {}
+        self._stopped_by: type[BaseException] | None = None
+        self._ask_at = 0.0
+        self._pause = _LOOK_SECONDS
+
+    def run(self, leases: list[Lease]) -> list[Lease]:
+        """Run these leases and later ones of the same step run; give the first leases of another."""
+        if threads.is_green():
+            refused = [
+                (lease, self._call.failed(failures.async_on_gevent(), lease.range.attempts[0])) for lease in leases
+            ]
+            return self._client.report_and_claim([(lease, lease.report(outcome)) for lease, outcome in refused])
+        self._bridge = LoopBridge()
+        self._width = ranges.ranges_per_slot(leases[0].assignment.spec, leases[0].call)
+        try:
+            with interrupts.soft_time_limit_calls(lambda: self._stop(SoftTimeLimitExceeded)):
+                self._start(leases)
+                self._look()
+                return self._keep_full()
+        finally:
+            self._stop(asyncio.CancelledError, closes=bool(self._in_flight))
+            self._bridge.close()
+
+    def _stop(self, reason: type[BaseException], *, closes: bool = True) -> None:
+        self._stopped_by = self._stopped_by or reason
+        self._slice.closed |= closes
+
+    def _keep_full(self) -> list[Lease]:
+        while True:
+            finished = self._wait()
+            room = self._width - len(self._in_flight)
+            if not (finished or (room and time.monotonic() >= self._ask_at and not self._slice.is_over)):
+                continue
+            self._call.care.after_attempt(False)
+            self._slice.closed |= self._call.fatal is not None
+            leases = self._client.report_and_claim(finished, room=room if self._in_flight else None)
+            if not self._in_flight and not (leases and all(map(self._call.serves, leases))):
+                return leases
+            if leases and self._client.clear_to_start(leases):
+                self._start(leases)
+                continue
+            self._client.hand_back(leases)
+            if not self._in_flight:
+                return []
+            self._ask_at, self._pause = time.monotonic() + self._pause, min(self._pause * 2, _LONGEST_PAUSE)
+
+    def _wait(self) -> list[tuple[Lease, Report]]:
+        has_room = len(self._in_flight) < self._width and not self._slice.is_over
+        try:
+            ended = self._bridge.wait(
+                min(self._ask_at - time.monotonic(), _LONGEST_PAUSE) if has_room else _LONGEST_PAUSE
+            )
+        except SystemExit:
+            if not threads.is_exiting():
+                raise
+            ended = []
+        if threads.is_exiting():
+            self._stop(SystemExit)
+        if self._in_flight:
+            self._slice.note_batch(time.monotonic() - next(iter(self._in_flight.values())).started)
+        leases = [(self._in_flight.pop(running).lease, running.result) for running in ended]
+        return [(lease, lease.report(outcome) if outcome else lease.report()) for lease, outcome in leases]
+
+    def _start(self, leases: list[Lease]) -> None:
+        for lease in leases:
+            branch = _InFlight(lease, time.monotonic())
+            self._in_flight[self._bridge.start(self._attempt(branch, self._call.item_text(lease.range.first)))] = branch
+        booking = leases[-1].booking
+        self._pause = _LOOK_SECONDS
+        self._ask_at = time.monotonic() + (booking.seconds_until(1) - rate_limits.WAKE_EARLY if booking else 0)
+
+    async def _attempt(self, branch: _InFlight, item_text: str) -> Outcome | None:
+        lease = branch.lease
+        if lease.booking:
+            await asyncio.sleep(max(lease.booking.seconds_until(0), 0))
+            if lease.booking.is_missed(0):
+                return None
+        (attempt,) = lease.range.attempts
+        return await self._call.attempt_async(attempt, item_text, lambda: lease.cancelled, lambda: branch.cancelled_by)
+
+    def _look(self) -> None:
+        """Cancel the branches that are not wanted. It runs on the loop, since the slot's thread may be in a query."""
+        in_flight = self._in_flight.copy()
+        for running, branch in in_flight.items():
+            # Only once, so that a `finally` block may await.
+            if branch.cancelled_by is None and (reason := Interrupted if branch.lease.lost else self._stopped_by):
+                branch.cancelled_by = reason
+                self._bridge.cancel(running)
+        if self._stopped_by is None:
+            self._bridge.call_later(_LOOK_SECONDS, self._look)

@@ -1,0 +1,51 @@
+"""The engine as a user's own call reaches it, in a view, a task, a command or a test."""
+
+from collections import deque
+from contextlib import suppress
+
+from ..backend import get_backend
+from ..engine.engine import Engine
+from ..engine.transaction import MAX_RECIPIENTS, Effects
+from ..errors import DatabaseUnavailable
+from ..transport.broker import celery_app
+from ..transport.publisher import publisher
+from . import inline
+from .failure_log import FailureLog
+
+
+def caller_engine() -> Engine:
+    return Engine(get_backend().shared_store, _deliver)
+
+
+def _deliver(effects: Effects) -> None:
+    """To the inline loop that is already running, a new eager one, or the broker."""
+    if active := inline.active.get():
+        active.collect(effects)
+    elif celery_app().conf.task_always_eager:
+        eager = inline.Inline(raises_assertions=False)
+        with eager.activated():
+            eager.collect(effects)
+            eager.work()
+    else:
+        _deliver_to_workers(effects)
+
+
+def _deliver_to_workers(effects: Effects) -> None:
+    recipients: deque[int] = deque()
+
+    def deliver(effects: Effects) -> None:
+        publisher.publish([wake_up.message() for wake_up in effects.wake_ups], effects.revoked_groups, wait=True)
+        for attempts, process in effects.lost:
+            FailureLog().record_lost(attempts, process)
+        for notification in effects.notifications:
+            get_backend().notify(notification)
+        recipients.extend(effects.recipients)
+
+    deliver(effects)
+    # Spare them the wait for a sweeper, within reason.
+    engine = Engine(get_backend().shared_store, deliver)
+    with suppress(DatabaseUnavailable):
+        for _ in range(MAX_RECIPIENTS):
+            if not recipients:
+                break
+            engine.process(recipients.popleft())

@@ -1,0 +1,58 @@
+"""The heartbeat thread, which renews leases and notices cancellation. It takes no run's lock."""
+
+import contextlib
+import time
+from collections.abc import Collection
+
+from .. import threads
+from ..backend import get_backend
+from ..errors import DatabaseUnavailable
+from ..records import StepStatus
+from ..store import Store
+from .lease import Lease
+
+_CHECK_SECONDS = 0.25
+
+
+class Heartbeat:
+    """Owns the set of leases that this process holds, and sleeps while it is empty."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._leases: set[Lease] = set()
+        self._asleep = True
+        self._loop = threads.Loop("heartbeat", self._tick)
+
+    def hold(self, lease: Lease) -> None:
+        self._leases.add(lease)
+        if self._asleep:
+            self._loop.wake()
+
+    def release(self, lease: Lease) -> None:
+        self._leases.discard(lease)
+
+    def _tick(self) -> float | None:
+        self._asleep = True
+        if not self._leases:
+            return None
+        self._asleep = False
+        now = time.monotonic()
+        renewal = get_backend().settings.renewal_seconds
+        pause = min(_CHECK_SECONDS, renewal / 2)
+        leases = [lease for lease in self._leases.copy() if now > lease.taken_at + pause]
+        with contextlib.suppress(DatabaseUnavailable):
+            if any(now > lease.renewed_at + renewal for lease in leases):
+                self._store.lease(lambda db: db.renew([lease.range for lease in leases]))
+                for lease in leases:
+                    lease.renewed_at = now
+            if leases:
+                notice_cancellation(self._store, leases)
+        return pause
+
+
+def notice_cancellation(store: Store, leases: Collection[Lease]) -> None:
+    standings = store.read(lambda reader: reader.standings([lease.range for lease in leases]))
+    for lease in leases:
+        standing = standings.get((lease.range.step_id, lease.range.number))
+        lease.lost = standing is None or standing.step is StepStatus.SUCCEEDED
+        lease.cancelled = standing is None or standing.step in (StepStatus.SUCCEEDED, StepStatus.CANCELLED)

@@ -1,0 +1,51 @@
+"""A range that a slot holds, and what it needs to know to run it."""
+
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ..definition.steps import Call, StepSpec
+from ..definition.workflow import Definition
+from ..engine.rate_limits import Booking
+from ..records import Outcome, Range, Report, Run, StepRun
+
+# After this long a batch starts nothing more, which is how a pause, a cancel or a decided race reaches it.
+START_WINDOW = 0.09
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A step run as it was when a slot last read it. Its counters may be behind."""
+
+    run: Run
+    step: StepRun
+    definition: Definition
+
+    @cached_property
+    def spec(self) -> StepSpec:
+        return self.definition.spec(self.step.track, self.step.position)
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """One range in a slot's hands. The slot owns it, but for the last three fields, which the heartbeat writes."""
+
+    assignment: Assignment
+    range: Range
+    is_last: bool = False  # no other branch of its step is unfinished
+    booking: Booking | None = None
+    taken_at: float = field(default_factory=time.monotonic)
+    confirmed_at: float = field(default_factory=time.monotonic)  # when the step was last known to want it
+
+    renewed_at: float = field(default_factory=time.monotonic)
+    cancelled: bool = False  # its step is decided or its run cancelled
+    lost: bool = False  # its outcomes can no longer count
+
+    @property
+    def call(self) -> Call:
+        call = self.assignment.spec.work(self.range.first)
+        assert isinstance(call, Call)
+        return call
+
+    def report(self, *outcomes: Outcome, stalled: bool = False, keep: frozenset[int] | None = None) -> Report:
+        return Report(self.range.number, self.range.token or "", outcomes, stalled, keep)

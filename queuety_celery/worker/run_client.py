@@ -1,0 +1,302 @@
+"""A slot's dealings with its run: it reports what it has done and claims more, mostly without the run's lock."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from ..definition.stored import definition_of
+from ..engine import ranges, rate_limits
+from ..engine.supply import LeaseRequest
+from ..engine.transaction import RunTransaction
+from ..errors import DatabaseUnavailable, LimitExceeded, RunNotFound, SetupError, StatementFailed, UnreadableRun
+from ..records import (
+    Deferred,
+    Holder,
+    Outlook,
+    Range,
+    RangeState,
+    Report,
+    RunStatus,
+    Standing,
+    StepId,
+    StepStatus,
+    Stored,
+    Succeeded,
+)
+from ..store import Leases, RunBusy, Taken
+from ..transport.messages import WakeUp
+from . import failures
+from .context import WorkerContext
+from .lease import START_WINDOW, Assignment, Lease
+from .pool_process import child_limits
+from .slices import Slice
+
+# A slot tries for a busy lock this often, and then leaves the decision to the maintenance thread.
+_LOCK_PAUSES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032)
+
+Finished = Sequence[tuple[Lease, Report]]
+
+
+class RunClient:
+    """Owns the leases of one slot, from the moment that they are taken until they are reported."""
+
+    def __init__(self, context: WorkerContext, wake_up: WakeUp, task_id: str, slice_: Slice) -> None:
+        self.leases: set[Lease] = set()
+        self._context = context
+        self._store = context.engine.store
+        self._run_id = wake_up.run_id
+        self._route = wake_up.route or None
+        self._task_id = task_id
+        self._slice = slice_
+        self._wake_up: WakeUp | None = wake_up  # until its first claim
+        self._assignment: Assignment | None = None
+        self._wants_refill = False
+        self._has_successor = False
+
+    def report_and_claim(self, finished: Finished = (), *, room: int | None = None) -> list[Lease]:
+        """Report on leases of one step run, and take more while the slice lasts.
+
+        With `room`, take at most that many ranges, and only of that step run.
+        """
+        request = None
+        if room != 0 and (self._wake_up or not self._slice.is_over):
+            request = LeaseRequest(
+                holder=Holder(secrets.token_hex(16), self._task_id, self._context.holder),
+                route=self._route,
+                woken=self._wake_up is not None,
+                only_step=self._assignment.step.number if room and self._assignment else None,
+                room=int(min(room or 2**31, max(child_limits.attempts_left(), 1))),
+            )
+        self._hold_back_rate_limit(finished)
+        while True:
+            try:
+                taken = self._exchange_patiently(finished, request)
+                break
+            except (StatementFailed, LimitExceeded) as error:
+                if not (lighter := failures.without_largest_outputs(finished, error)):
+                    raise
+                finished = lighter
+        self._wake_up = None
+        for lease, _ in finished:
+            self.leases.discard(lease)
+            self._context.release(lease)
+        for lease in taken:
+            self.leases.add(lease)
+            self._context.hold(lease)
+        return taken
+
+    def hand_back(self, leases: Sequence[Lease]) -> None:
+        for step in {lease.range.step_id for lease in leases}:
+            self.report_and_claim([(lease, lease.report()) for lease in leases if lease.range.step_id == step], room=0)
+
+    def clear_to_start(self, leases: Sequence[Lease]) -> bool:
+        """Do what is left between getting ready for some leases and starting them. If False, hand them back."""
+        step, options = leases[0].assignment.step, leases[0].call.options
+        if (interval := self._context.engine.rate_limiter.interval(options)) is not None:
+            starts = sum(lease.range.size for lease in leases)
+            booking = self._context.patiently(lambda: rate_limits.book(self._store, step, options, interval, starts))
+            if booking is None:
+                return False
+            for position, lease in enumerate(leases):
+                lease.booking = booking._replace(first=booking.first + position * interval)
+        if self._wants_refill:
+            self._wants_refill = False
+            self._context.patiently(lambda: self._decide(step.id, (), None, patient=False))
+        # A first import or a signal's receiver may have used up the time to start in.
+        if time.monotonic() > leases[0].confirmed_at + START_WINDOW / 2:
+            standings = self._context.read(lambda reader: reader.standings([lease.range for lease in leases]))
+            if list(standings.values()) != [Standing(StepStatus.OPEN, RunStatus.RUNNING)] * len(leases):
+                return False
+            for lease in leases:
+                lease.confirmed_at = time.monotonic()
+        return True
+
+    def report_missing_handler(self, leases: Sequence[Lease], action: Callable[[RunTransaction], None]) -> None:
+        reports = [lease.report() for lease in leases]
+        self._context.patiently(
+            lambda: self._decide(leases[0].range.step_id, reports, None, patient=True, action=action)
+        )
+        self.hand_back(leases)  # in case the lock was busy
+
+    def _hold_back_rate_limit(self, finished: Finished) -> None:
+        for lease, report in finished:
+            if lease.booking and (waits := [one.seconds for one in report.outcomes if type(one) is Deferred]):
+                step, options = lease.assignment.step, lease.call.options
+                self._context.patiently(partial(rate_limits.hold_back, self._store, step, options, max(waits)))
+
+    def _exchange_patiently(self, finished: Finished, request: LeaseRequest | None) -> list[Lease]:
+        tries = 0
+
+        def exchange() -> list[Lease]:
+            nonlocal tries
+            tries += 1
+            taken = self._exchange(finished, request)
+            if tries == 1 or request is None:
+                return taken
+            # An earlier try may have committed without our hearing of it.
+            held = self._store.read(lambda reader: reader.leased_with(self._run_id, request.holder.token))
+            return [Lease(self._load_assignment(one.step_id), one) for one in held]
+
+        return self._context.patiently(exchange)
+
+    def _exchange(self, finished: Finished, request: LeaseRequest | None) -> list[Lease]:
+        step = self._step_at_hand(finished)
+        if step is None or self._needs_lock(finished, request):
+            is_urgent = step is None or any(_may_decide(lease, report) for lease, report in finished)
+            taken = self._decide(step, [report for _, report in finished], request, patient=is_urgent)
+            if taken is not None or step is None:
+                return taken or []
+        for pause in (*_LOCK_PAUSES, None):
+            taken, is_done = self._report_and_take(step, finished, request)
+            if taken or is_done:
+                return taken
+            # Only now that the report has committed, so that two last slots cannot both leave it to the other.
+            outlook = self._store.read(lambda reader: reader.outlook(step))
+            if not _needs_decision(outlook, is_continuing=self._wake_up is None and request is not None):
+                return []
+            asking = request and replace(request, woken=False)
+            if (decided := self._decide(step, (), asking, patient=False, is_last_try=pause is None)) is not None:
+                return decided
+            finished = ()
+            time.sleep(pause or 0)
+        return []
+
+    def _step_at_hand(self, finished: Finished) -> StepId | None:
+        if finished:
+            return finished[0][0].range.step_id
+        if self._wake_up:
+            return StepId(self._run_id, self._wake_up.step_number) if self._wake_up.step_number else None
+        return self._assignment.step.id if self._assignment else None
+
+    def _needs_lock(self, finished: Finished, request: LeaseRequest | None) -> bool:
+        """Whether a decision is likely to follow, so that it is cheaper to report under the lock."""
+        for lease, report in finished:
+            outcomes = report.outcomes
+            if len(outcomes) < lease.range.size or report.stalled or _may_decide(lease, report):
+                return True
+            if not {Succeeded, Stored}.issuperset(map(type, outcomes)):
+                return True
+        if request is None or not self.leases:
+            return False
+        lease, limiter = finished[0][0] if finished else next(iter(self.leases)), self._context.engine.rate_limiter
+        if rate_limits.starts_in_a_booking(limiter.interval(lease.call.options)) == 1:
+            return True  # the next start is probably too far off, and the step must set a timer
+        size = min(
+            self._context.batch_sizer.size(lease.call) or 1,
+            ranges.longest_range(lease.assignment.spec, lease.call, limiter),
+        )
+        return lease.range.listed is None and size > lease.range.size and ranges.is_misfit(lease.range.size, size)
+
+    def _report_and_take(
+        self, step: StepId, finished: Finished, request: LeaseRequest | None
+    ) -> tuple[list[Lease], bool]:
+        """Without the run's lock. Also says whether a wake-up has been sent to go on in this slot's place."""
+        group_id = self._wake_up.group_id if self._wake_up else None
+        assignment = finished[0][0].assignment if finished else self._assignment
+        # A ready range of a parallel step may be for another queue, and one that is handed back must be cut again.
+        offers = not (assignment and assignment.spec.mixed) and all(report.outcomes for _, report in finished)
+        leaving = request is None and not self._has_successor and self._slice.is_over
+
+        def work(db: Leases) -> tuple[str | None, Taken]:
+            successor = None
+            if finished and assignment:
+                reported = [(lease.range, report) for lease, report in finished]
+                store = not assignment.spec.rule.is_race
+                successor = db.report(step, assignment.run.family, reported, store=store, offer=offers, leaving=leaving)
+            if request is None:
+                return successor, Taken()
+            count = self._ranges_to_take(assignment, request) if assignment else 1
+            return None, db.take(step, request.holder, request.route, count, group_id)
+
+        successor, taken = self._store.lease(work)
+        if successor:
+            self._has_successor = True
+            self._context.send(WakeUp(self._run_id, finished[0][0].range.route, successor, step.number))
+        if not taken.ranges:
+            return [], successor is not None
+        self._wants_refill |= taken.wants_refill
+        if assignment is None:
+            assignment = self._assignment_for(step, group_id, taken.ranges)
+        self._assignment = assignment
+        return [Lease(assignment, one, is_last=assignment.step.total == 1) for one in taken.ranges], False
+
+    def _ranges_to_take(self, assignment: Assignment, request: LeaseRequest) -> int:
+        call = next(iter(self.leases)).call if self.leases else None
+        if call is None or not call.handler.is_async:
+            return 1
+        at_once = rate_limits.starts_in_a_booking(self._context.engine.rate_limiter.interval(call.options))
+        return int(min(ranges.ranges_per_slot(assignment.spec, call), request.room or 1, at_once))
+
+    def _assignment_for(self, step: StepId, group_id: str | None, taken: Sequence[Range]) -> Assignment:
+        try:
+            return self._context.assignment(group_id, lambda: self._load_assignment(step))
+        except UnreadableRun:
+            unstarted = [(one, Report(one.number, one.token or "")) for one in taken]
+            self._store.lease(lambda db: db.report(step, 0, unstarted, store=False, offer=False, leaving=False))
+            raise
+
+    def _load_assignment(self, step: StepId) -> Assignment:
+        found = self._store.read(lambda reader: reader.run_and_step(step))
+        if found is None:
+            raise RunNotFound(step.run_id)
+        return Assignment(*found, self._store.read(lambda reader: definition_of(found[0], reader)))
+
+    def _decide(
+        self,
+        step: StepId | None,
+        reports: Sequence[Report],
+        request: LeaseRequest | None,
+        *,
+        patient: bool,
+        is_last_try: bool = True,
+        action: Callable[[RunTransaction], None] | None = None,
+    ) -> list[Lease] | None:
+        """Under the run's lock. None if that could not be had; the last try then leaves it to another thread."""
+        context, number = self._context, step.number if step else None
+        known = self._assignment.step if self._assignment and self._assignment.step.number == number else number
+        for pause in (*(_LOCK_PAUSES if patient else ()), None):
+            asked_at = time.monotonic()
+            try:
+                decision = context.engine.decide(
+                    self._run_id, known, reports, request=request, batch_sizes=context.batch_sizer.size, action=action
+                )
+            except RunBusy:
+                time.sleep(pause or 0)
+                continue
+            except (DatabaseUnavailable, RunNotFound, SetupError, SoftTimeLimitExceeded):
+                raise
+            except (StatementFailed, LimitExceeded):  # if an output is to blame, reporting it again will show that
+                break
+            except Exception as error:
+                context.on_engine_error(self._run_id, error)
+                return None if reports else []
+            if not decision.leased:
+                return []
+            self._assignment = assignment = Assignment(decision.run, decision.step, decision.definition)
+            is_last = sum(one.size for one in decision.leased) == decision.step.unfinished
+            return [Lease(assignment, one, is_last, confirmed_at=asked_at) for one in decision.leased]
+        if is_last_try:
+            context.process_soon(self._run_id, number, resend=bool(request and request.woken))
+        return None
+
+
+def _may_decide(lease: Lease, report: Report) -> bool:
+    spec = lease.assignment.spec
+    return lease.is_last or spec.mixed or (spec.rule.is_race and bool(report.outcomes))
+
+
+def _needs_decision(outlook: Outlook, *, is_continuing: bool) -> bool:
+    """Whether a slot that could take nothing must ask for the run's lock, or can leave that to others."""
+    states = outlook.states
+    is_idle = RangeState.LEASED not in states
+    if is_idle and RangeState.REPORTED in states:
+        return True
+    if not outlook.accepting:
+        return False
+    if states.isdisjoint((RangeState.READY, RangeState.OFFERED)):
+        return outlook.has_uncut_work
+    return is_idle or (is_continuing and RangeState.READY in states)

@@ -1,0 +1,55 @@
+"""Whether anything else is waiting for this worker's slots. The main process knows, and tells the pool's processes."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from celery.worker import state
+
+from ..transport.routing import BRANCH_TASK
+from .pool_file import pool_file
+
+_LOOK_SECONDS = 0.1
+# The main process of a solo worker, or of one that is shutting down, stops looking.
+_TRUSTED_SECONDS = 0.3
+_NOTHING, _OTHERS = 0, -1
+
+
+class WaitingTasks:
+    """Owns the main process's timer that looks at the prefetched messages, for as long as a branch task is there."""
+
+    def __init__(self) -> None:
+        self.worker: Any = None
+        self._timer: Any = None
+
+    def watch(self) -> None:
+        if self._timer is None and self.worker is not None:
+            self._timer = self.worker.timer.call_repeatedly(_LOOK_SECONDS, self._look)
+
+    def _look(self) -> None:
+        with suppress(RuntimeError):  # a thread of the pool has changed a set
+            reserved, active = set(state.reserved_requests), set(state.active_requests)
+            pool_file.note_waiting(self._only_run_waiting(reserved - active, active), time.monotonic())
+            if not any(request.name == BRANCH_TASK for request in reserved):
+                self._timer.cancel()
+                self._timer = None
+
+    def _only_run_waiting(self, waiting: set[Any], active: set[Any]) -> int:
+        consumer = self.worker.consumer
+        unacknowledged = len(waiting) + sum(not request.acknowledged for request in active)
+        # While the worker has room for more messages, the broker has none for it.
+        has_room = unacknowledged < consumer.pool.num_processes * consumer.prefetch_multiplier
+        is_leaving = state.should_stop is not None or state.should_terminate is not None
+        if is_leaving or not has_room or consumer.app.conf.get("worker_disable_prefetch"):
+            return _OTHERS
+        runs = {request.args[0] if request.name == BRANCH_TASK else _OTHERS for request in waiting}
+        return _OTHERS if len(runs) > 1 else next(iter(runs), _NOTHING)
+
+
+waiting_tasks = WaitingTasks()
+
+
+def others_may_wait(run_id: int) -> bool:
+    """False only if it is known that no task waits for this worker but the run's own wake-ups."""
+    only_run, seen_at = pool_file.waiting()
+    return only_run not in (_NOTHING, run_id) or not 0 <= time.monotonic() - seen_at < _TRUSTED_SECONDS
