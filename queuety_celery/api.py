@@ -7,18 +7,18 @@ from typing import Any, Literal
 from uuid import UUID
 
 from .backend import packer_for
+from .caller_engine import caller_engine
 from .definition import registry
 from .definition.workflow import Definition
 from .engine import control, waits
 from .engine.abandoning import cancel_unreadable
-from .engine.dispatch import Overlap, Request, dispatch, dispatch_rerun
+from .engine.dispatch import DispatchRequest, Overlap, dispatch, dispatch_rerun
 from .engine.sweep import Sweeper, Swept
 from .errors import DatabaseUnavailable, UnreadableRun, UsageError
 from .status import checked_id
 from .transport import messages
 from .transport.broker import Broker, celery_app
 from .transport.results import report_outcomes
-from .worker.caller import caller_engine
 
 logger = logging.getLogger("queuety")
 
@@ -41,7 +41,7 @@ def dispatch_definition(
 ) -> int:
     if idempotency_key == "" or not isinstance(idempotency_key, str | int | UUID | None):
         raise UsageError("An idempotency key is a str that is not empty, an int or a UUID.")
-    request = Request(
+    request = DispatchRequest(
         definition=definition,
         state=_mapping(state, "state"),
         context=_mapping(context, "context"),

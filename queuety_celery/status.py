@@ -52,6 +52,8 @@ def values_of(run: Run, *, frozen: bool) -> Values:
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
+    """The counts of one fan-out."""
+
     step: str
     total: int
     succeeded: int
@@ -72,6 +74,8 @@ class Progress:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkflowStatus:
+    """What `workflow_status` gives: a run as it was at one moment."""
+
     id: int
     name: str
     status: RunStatus
@@ -197,6 +201,8 @@ def workflow_result(run_id: int, timeout: float | None = None) -> dict[str, Any]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BranchInfo:
+    """What `workflow_branches` gives for each branch."""
+
     index: int
     item: Any
     status: BranchStatus
@@ -263,7 +269,7 @@ def branch_rows(
     start: int = 0,
     stored_rows: Callable[[StepRun, BranchStatus | None, int], Iterator[BranchRow]] = _stored_rows,
 ) -> Iterator[BranchRow]:
-    """Every branch of the step run from index `start`: stored, in a slot's hands, or not yet taken."""
+    """Every branch of the step run from index `start`: stored, leased, or not yet taken."""
     store = get_backend().shared_store
     decided = step.status is StepStatus.SUCCEEDED
     unfinished = (BranchStatus.PENDING, BranchStatus.RUNNING)

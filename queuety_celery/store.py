@@ -15,16 +15,16 @@ from .records import (
     BranchStatus,
     FailedAttempt,
     Holder,
-    Outlook,
+    LeaseStatus,
     Page,
     Range,
+    RangeSummary,
     RateLimit,
     Report,
     Run,
     RunEvent,
     RunEventKind,
     RunOutcome,
-    Standing,
     StepId,
     StepRun,
     Succeeded,
@@ -42,6 +42,8 @@ class RunBusy(Exception):
 
 
 class Locked(NamedTuple):
+    """A run whose lock is held, as it was read."""
+
     run: Run
     step: StepRun  # its current one
     now: float
@@ -49,11 +51,13 @@ class Locked(NamedTuple):
 
 
 class Taken(NamedTuple):
+    """The ranges that a slot has leased without the run's lock."""
+
     ranges: Sequence[Range] = ()
     wants_refill: bool = False  # one of them is the step's `refill_at`
 
 
-class Expired(NamedTuple):
+class StepToSweep(NamedTuple):
     """A step run with leases that have ended, or reports that have waited."""
 
     step: StepId
@@ -97,9 +101,9 @@ class Reader(Protocol):
         """In order, from the page that holds `element`."""
 
     def rate_limit(self, key: str) -> RateLimit: ...
-    def outlook(self, step: StepId) -> Outlook: ...
+    def range_summary(self, step: StepId) -> RangeSummary: ...
     def leased_with(self, run_id: int, token: str) -> list[Range]: ...
-    def standings(self, leased: Collection[Range]) -> dict[tuple[StepId, int], Standing]:
+    def lease_statuses(self, leased: Collection[Range]) -> dict[tuple[StepId, int], LeaseStatus]:
         """By step and number, for those that are still leased."""
 
     def schema(self) -> str | None:
@@ -113,7 +117,7 @@ class Reader(Protocol):
     def due_runs(self, limit: int, *, newest: bool) -> list[int]:
         """Runs with a timer that is due or an event to read. Those that are locked or put off are left out."""
 
-    def expired_ranges(self, lookback: float, limit: int) -> list[Expired]:
+    def expired_ranges(self, lookback: float, limit: int) -> list[StepToSweep]:
         """Oldest first, from that many seconds ago. Runs that are put off are left out."""
 
 

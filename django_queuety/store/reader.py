@@ -9,20 +9,20 @@ from queuety_celery.definition.options import is_name
 from queuety_celery.records import (
     BranchRow,
     BranchStatus,
-    Outlook,
+    LeaseStatus,
     Page,
     Range,
     RangeState,
+    RangeSummary,
     RateLimit,
     Run,
     RunOutcome,
     RunStatus,
-    Standing,
     StepId,
     StepRun,
     StepStatus,
 )
-from queuety_celery.store import Expired
+from queuety_celery.store import StepToSweep
 
 from .session import Rows, Session, Statement, numbers
 from .tables import BRANCHES, RANGES, RUNS, STEPS, R, Table
@@ -146,7 +146,7 @@ class SqlReader:
         rows = self._db.rows('SELECT last_start, held_until FROM queuety_rate_limit WHERE "key" = %s', [key])
         return RateLimit(*rows[0]) if rows else RateLimit()
 
-    def outlook(self, step: StepId) -> Outlook:
+    def range_summary(self, step: StepId) -> RangeSummary:
         states = ", ".join(f"EXISTS (SELECT 1 {_RANGES_OF_S} AND g.state = '{state}')" for state in RangeState)
         rows = self._db.rows(
             f'SELECT take_from IS NOT NULL, "cursor" < "end" OR next_due <= {self._now}, {states} '
@@ -154,14 +154,14 @@ class SqlReader:
             step,
         )
         accepting, has_uncut_work, *present = rows[0] if rows else (False, False)
-        return Outlook(bool(accepting), bool(has_uncut_work), frozenset(compress(RangeState, present)))
+        return RangeSummary(bool(accepting), bool(has_uncut_work), frozenset(compress(RangeState, present)))
 
     def leased_with(self, run_id: int, token: str) -> list[Range]:
         return self._select(
             RANGES, "run_id = %s AND token = %s AND state = 'leased' ORDER BY \"number\"", run_id, token
         )
 
-    def standings(self, leased: Collection[Range]) -> dict[tuple[StepId, int], Standing]:
+    def lease_statuses(self, leased: Collection[Range]) -> dict[tuple[StepId, int], LeaseStatus]:
         by_step: dict[StepId, list[int]] = defaultdict(list)
         for one in leased:
             by_step[one.step_id].append(one.number)
@@ -170,7 +170,7 @@ class SqlReader:
             for (run_id, number), own in by_step.items()
         ]
         return {
-            (StepId(run_id, step_number), number): Standing(StepStatus(step), RunStatus(run))
+            (StepId(run_id, step_number), number): LeaseStatus(StepStatus(step), RunStatus(run))
             for start in range(0, len(conditions), _CONDITIONS_PER_QUERY)
             for run_id, step_number, number, step, run in self._db.rows(
                 'SELECT g.run_id, g.step_number, g."number", s.status, r.status FROM queuety_range g '
@@ -186,7 +186,7 @@ class SqlReader:
         sql = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = 'queuety_run'::regclass"
         return str(self._db.column(sql)[0])
 
-    def expired_ranges(self, lookback: float, limit: int) -> list[Expired]:
+    def expired_ranges(self, lookback: float, limit: int) -> list[StepToSweep]:
         # The time is a subquery so that PostgreSQL reads it once, and can use the index.
         now = f"(SELECT {self._now})"
         rows = self._db.rows(
@@ -199,7 +199,7 @@ class SqlReader:
             [lookback, limit],
         )
         return [
-            Expired(StepId(run_id, number), float(age), bool(unmarked), bool(countable))
+            StepToSweep(StepId(run_id, number), float(age), bool(unmarked), bool(countable))
             for run_id, number, age, unmarked, countable in rows
         ]
 

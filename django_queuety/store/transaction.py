@@ -160,7 +160,10 @@ class SqlTransaction(SqlReader):
         for table in ("queuety_range", "queuety_run_event"):
             write(f"DELETE FROM {table} WHERE run_id = %s", [run_id])
         tell = f"INSERT INTO {_EVENT} SELECT {{}}, %s, NULL FROM queuety_run WHERE {{}}".format
-        write(tell("parent_id, 'finished'", f"id = %s AND parent_id IN (SELECT id FROM queuety_run WHERE {UNFINISHED})"), [run_id] * 2)
+        write(
+            tell("parent_id, 'finished'", f"id = %s AND parent_id IN (SELECT id FROM queuety_run WHERE {UNFINISHED})"),
+            [run_id] * 2,
+        )
         write(tell("id, 'abandon'", "parent_id = %s AND status NOT IN ('completed', 'cancelled')"), [run_id] * 2)
 
     def has_event(self, run_id: int, kind: RunEventKind) -> bool:
@@ -297,7 +300,7 @@ class SqlTransaction(SqlReader):
             RUNS,
             f"id IN ({numbers(run_ids)}) AND NOT {UNFINISHED} "
             "AND NOT EXISTS (SELECT 1 FROM queuety_run_event e WHERE e.run_id = queuety_run.id "
-            "AND e.kind <> 'finished') ORDER BY finished_at",
+            "AND e.kind NOT IN ('finished', 'turn')) ORDER BY finished_at",
         )
 
     def failed_children(self, run_id: int, after: int, limit: int) -> list[Run]:

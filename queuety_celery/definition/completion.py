@@ -6,6 +6,8 @@ from fractions import Fraction
 
 
 class ForEachMode(StrEnum):
+    """When a for_each is over: once all have succeeded, one has, `quorum` have, or all have ended either way."""
+
     ALL = "all"
     FIRST_SUCCESS = "first_success"
     QUORUM = "quorum"
@@ -20,6 +22,8 @@ class Verdict(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
+    """How many successes a fan-out needs, and how many failures it tolerates."""
+
     mode: str = ForEachMode.ALL.value
     quorum: int | None = None
     max_failures: int | None = None

@@ -17,14 +17,20 @@ Output: TypeAlias = Mapping[str, Any] | Awaitable[Mapping[str, Any] | None] | No
 
 
 class Step(Protocol):
+    """A class whose `handle` does the work of a step."""
+
     def handle(self, state: Mapping[str, Any], /) -> Output: ...
 
 
 class ForEachHandler(Protocol):
+    """A class whose `handle_item` does the work of one branch."""
+
     def handle_item(self, state: Mapping[str, Any], item: Any, index: int, /) -> Any: ...
 
 
 class ForEachReducer(Protocol):
+    """A class whose `reduce` sums up the result of a for_each."""
+
     def reduce(self, state: Mapping[str, Any], for_each: Mapping[str, Any], /) -> Output: ...
 
 
@@ -42,6 +48,8 @@ _UNIMPLEMENTED = (Step.handle, ForEachHandler.handle_item, ForEachReducer.reduce
 
 @dataclass(frozen=True, kw_only=True)
 class Handler:
+    """The import path and the shape of a user's function or class."""
+
     path: str  # "module:qualified.name"
     method: str
     is_class: bool

@@ -42,6 +42,8 @@ class StepOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The options in force for one handler: its `StepOptions` merged, with the defaults."""
+
     max_attempts: int = 3
     backoff: str | tuple[float, ...] = "exponential"
     queue: str | None = None

@@ -11,7 +11,7 @@ from .transaction import RunTransaction
 
 
 def retry_obstacle(run: Run, step: StepRun) -> str | None:
-    """Why this run cannot be retried, if it cannot. `visit` is its current one."""
+    """Why this run cannot be retried, if it cannot. `step` is its current one."""
     if run.status is not RunStatus.FAILED:
         return f"Run {run.id} is {run.status}; only a failed run can be retried."
     if run.flow.undone and step.track is Track.MAIN:

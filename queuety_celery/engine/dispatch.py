@@ -25,7 +25,7 @@ class Overlap(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class DispatchRequest:
     """What the caller of `dispatch` has asked for."""
 
     definition: Definition
@@ -35,7 +35,7 @@ class Request:
     skip_overlap: bool = False
 
 
-def dispatch(engine: Engine, request: Request) -> int:
+def dispatch(engine: Engine, request: DispatchRequest) -> int:
     """The new run's id, or that of the run with the same key. Raises `Overlap` if asked to."""
     definition = request.definition
     packer = packer_for(engine.store)

@@ -41,12 +41,19 @@ class Engine:
     deliver: Callable[[Effects], None]
     rate_limiter: RateLimiter = field(default_factory=EnforcedRates)
 
-    def transact(self, work: Callable[[Transaction, Effects], T]) -> T:
+    def transact(self, work: Callable[[Transaction, Effects], T], on_commit: Callable[[T], None] | None = None) -> T:
+        """`on_commit` is called before the effects, which may run the project's receivers and so take any time."""
+
         def with_effects(db: Transaction) -> tuple[T, Effects]:
             effects = Effects()
             return work(db, effects), effects
 
-        return self.store.write(with_effects, lambda done: self.deliver(done[1]))[0]
+        def after_commit(done: tuple[T, Effects]) -> None:
+            if on_commit:
+                on_commit(done[0])
+            self.deliver(done[1])
+
+        return self.store.write(with_effects, after_commit)[0]
 
     def steer(self, run_id: int, action: Callable[[RunTransaction], T]) -> T:
         """Bring the run up to date, apply `action`, and see to what follows from it.
@@ -80,6 +87,7 @@ class Engine:
         batch_sizes: BatchSizes | None = None,
         action: Callable[[RunTransaction], None] | None = None,
         resend: Callable[[Run], bool] | None = None,
+        on_commit: Callable[[Decision], None] | None = None,
     ) -> Decision:
         """Count what slots have reported, act on the run's events and timers, and supply its step. Safe to repeat.
 
@@ -104,7 +112,7 @@ class Engine:
             )
             return Decision(run, txn.step, txn.definition, leased)
 
-        return self.transact(work)
+        return self.transact(work, on_commit)
 
     def process(self, run_id: int, step: int | None = None, resend: Callable[[Run], bool] | None = None) -> bool:
         """`decide` for a caller with many runs to look after. False if the run is locked, and so still needs it."""
@@ -122,7 +130,9 @@ class Engine:
         """Keep a run that cannot be processed from holding up the others, and have its status say why."""
         if isinstance(error, DatabaseUnavailable | SetupError):
             raise error  # no run is to blame
-        if isinstance(error, UnreadableRun) and self.transact(partial(follow_abandoned_parent, run_id=run_id, problem=error)):
+        if isinstance(error, UnreadableRun) and self.transact(
+            partial(follow_abandoned_parent, run_id=run_id, problem=error)
+        ):
             return
         is_expected = isinstance(error, UnreadableRun)
         summary = str(error).partition("\n")[0][:500]

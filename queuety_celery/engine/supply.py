@@ -71,7 +71,7 @@ def supply(
 def _set_timer(txn: RunTransaction) -> None:
     run, step, now = txn.run, txn.step, txn.now
     timers: list[float | None] = []
-    if txn.reads_old_snapshot:
+    if txn.reads_old_snapshot or run.problem:  # in the second case, sweepers look at nothing but its timer
         timers.append(now)
         txn.effects.recipients.append(run.id)
     if not run.status.finished:

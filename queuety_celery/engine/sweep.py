@@ -23,6 +23,8 @@ _BACKLOG_PATIENCE = 5
 
 @dataclass(slots=True)
 class Swept:
+    """What one sweep has found."""
+
     reaped: int = 0  # step runs with a lease that had run out, or a report that nobody had counted
     due: int = 0  # runs with a timer or an event
     resent: int = 0  # runs whose wake-ups were replaced

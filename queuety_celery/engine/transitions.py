@@ -35,7 +35,7 @@ def undoes_work(definition: Definition, ending: RunStatus | None) -> bool:
 
 
 def plan_cleanup(flow: FlowState, definition: Definition) -> FlowState:
-    """Decide what a stopping run must do: undo its visits or not, and then call which hooks."""
+    """Decide what a stopping run must do: undo its step runs or not, and then call which hooks."""
     if flow.ending is RunStatus.CANCELLED:
         hooks = [Hook(Track.ON_CANCEL, position) for position in range(len(definition.on_cancel))]
     else:

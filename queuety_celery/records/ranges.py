@@ -74,7 +74,7 @@ class Range:
         return len(outcomes) == self.size and not report.stalled and all(type(one) is Stored for one in outcomes)
 
 
-class Outlook(NamedTuple):
+class RangeSummary(NamedTuple):
     """What a step's ranges look like to a slot that could take none."""
 
     accepting: bool
@@ -82,7 +82,7 @@ class Outlook(NamedTuple):
     states: frozenset[RangeState]
 
 
-class Standing(NamedTuple):
+class LeaseStatus(NamedTuple):
     """How a live lease's step and run are doing."""
 
     step: StepStatus

@@ -55,7 +55,7 @@ class Pass(NamedTuple):
 
 
 class Rerun(NamedTuple):
-    """The way of a run that `retry_failed` has made."""
+    """Which passes a run made by `retry_failed` repeats, and where it leaves their loop."""
 
     position: int  # of the for_each
     passes: tuple[Pass, ...]  # those that it has yet to open

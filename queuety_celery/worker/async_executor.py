@@ -10,8 +10,8 @@ from .. import threads
 from ..engine import ranges, rate_limits
 from ..errors import Interrupted
 from ..records import Outcome, Report
-from . import failures, interrupts
-from .event_loop import LoopBridge, Running
+from . import error_outcomes, interrupts
+from .event_loop import LoopBridge, RunningCoroutine
 from .handler_call import HandlerCall
 from .lease import Lease
 from .run_client import RunClient
@@ -35,7 +35,7 @@ class AsyncExecutor:
         self._client = client
         self._call = call
         self._slice = slice_
-        self._in_flight: dict[Running[Outcome | None], _InFlight] = {}
+        self._in_flight: dict[RunningCoroutine[Outcome | None], _InFlight] = {}
         self._stopped_by: type[BaseException] | None = None
         self._ask_at = 0.0
         self._pause = _LOOK_SECONDS
@@ -44,9 +44,10 @@ class AsyncExecutor:
         """Run these leases and later ones of the same step run; give the first leases of another."""
         if threads.is_green():
             refused = [
-                (lease, self._call.failed(failures.async_on_gevent(), lease.range.attempts[0])) for lease in leases
+                (lease, self._call.failed(error_outcomes.async_on_gevent(), lease.range.attempts[0]))
+                for lease in leases
             ]
-            return self._client.report_and_claim([(lease, lease.report(outcome)) for lease, outcome in refused])
+            return self._client.report_and_take([(lease, lease.report(outcome)) for lease, outcome in refused])
         self._bridge = LoopBridge()
         self._width = ranges.ranges_per_slot(leases[0].assignment.spec, leases[0].call)
         try:
@@ -70,7 +71,7 @@ class AsyncExecutor:
                 continue
             self._call.care.after_attempt(False)
             self._slice.closed |= self._call.fatal is not None
-            leases = self._client.report_and_claim(finished, room=room if self._in_flight else None)
+            leases = self._client.report_and_take(finished, room=room if self._in_flight else None)
             if not self._in_flight and not (leases and all(map(self._call.serves, leases))):
                 return leases
             if leases and self._client.clear_to_start(leases):

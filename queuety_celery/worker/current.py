@@ -23,6 +23,8 @@ class StepInfo:
 
 
 class Current:
+    """What `current()` gives: the run, the step and the branch that the calling handler is working on."""
+
     __slots__ = ("_info", "_is_cancelled", "attempt", "index")
 
     def __init__(self, info: StepInfo, is_cancelled: Callable[[], bool], index: int | None, attempt: int) -> None:

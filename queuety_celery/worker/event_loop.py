@@ -49,7 +49,7 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
-class Running(Generic[T]):
+class RunningCoroutine(Generic[T]):
     """One coroutine on the loop. It must not raise: a future would take a falsy exception for none."""
 
     result: T | None = None
@@ -65,12 +65,12 @@ class LoopBridge:
     def __init__(self) -> None:
         with _starting:
             self._loop = _loop_of(os.getpid())
-        self._inbox: queue.SimpleQueue[Running[Any] | Callable[[], None]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[RunningCoroutine[Any] | Callable[[], None]] = queue.SimpleQueue()
         self._closing = threading.Lock()
         self._closed = False
 
-    def start(self, coroutine: Coroutine[Any, Any, T]) -> Running[T]:
-        running = Running[T]()
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> RunningCoroutine[T]:
+        running = RunningCoroutine[T]()
 
         def create() -> None:
             AsyncToSync.executors.current = self  # a context variable, which the task inherits
@@ -84,13 +84,13 @@ class LoopBridge:
         self._loop.call_soon_threadsafe(create, context=contextvars.copy_context())
         return running
 
-    def cancel(self, running: Running[Any]) -> None:
+    def cancel(self, running: RunningCoroutine[Any]) -> None:
         self._loop.call_soon_threadsafe(lambda: running.task and running.task.cancel())
 
     def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
         self._loop.call_soon_threadsafe(self._loop.call_later, seconds, callback)
 
-    def wait(self, seconds: float) -> list[Running[Any]]:
+    def wait(self, seconds: float) -> list[RunningCoroutine[Any]]:
         """Those that have ended. It returns early once there is one, or it has run a call."""
         try:
             arrivals = [self._inbox.get(timeout=max(seconds, 0))]
@@ -98,9 +98,9 @@ class LoopBridge:
             return []
         arrivals += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
         for arrival in arrivals:
-            if not isinstance(arrival, Running):
+            if not isinstance(arrival, RunningCoroutine):
                 arrival()
-        return [arrival for arrival in arrivals if isinstance(arrival, Running)]
+        return [arrival for arrival in arrivals if isinstance(arrival, RunningCoroutine)]
 
     def submit(self, function: Callable[..., T], /, *arguments: Any) -> Future[T]:
         """What asgiref calls, on the loop, as it would an executor."""

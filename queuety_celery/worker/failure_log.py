@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ..records import AttemptInfo, Failure
 from . import sentry
-from .exceptions import Description, original
-from .sampling import Sampler
+from .exception_reading import Description, original
+from .throttling import Throttle
 
 logger = logging.getLogger("queuety")
 
@@ -53,8 +53,8 @@ class FailureLog:
     """
 
     def __init__(self) -> None:
-        self._lines = Sampler[_Entry](_LOGGED_IN_FULL)
-        self._events = Sampler[_Entry](_SENT_TO_SENTRY)
+        self._lines = Throttle[_Entry](_LOGGED_IN_FULL)
+        self._events = Throttle[_Entry](_SENT_TO_SENTRY)
         self._sentry = sentry.Reporter()
 
     def record(self, error: BaseException, failure: Failure, attempt: AttemptInfo) -> None:

@@ -5,7 +5,7 @@ import sys
 import traceback
 from contextlib import suppress
 
-from .exceptions import Description, is_a, original
+from .exception_reading import Description, is_a, original
 
 
 class ForkBarrier:

@@ -23,11 +23,11 @@ from ..values import codec
 from ..values.loading import Values
 from ..values.shared import SharedValue
 from ..values.state import State, for_attempt
-from . import failures, interrupts, sentry
+from . import error_outcomes, interrupts, sentry
 from .context import WorkerContext
 from .current import Current, StepInfo, running
 from .event_loop import LoopBridge, no_running_loop, running_loop, set_running_loop
-from .exceptions import is_a, message_of, original, storable, traceback_of
+from .exception_reading import is_a, message_of, original, storable, traceback_of
 from .forks import ForkBarrier
 from .interrupts import Guard
 from .lease import Lease
@@ -141,7 +141,7 @@ class HandlerCall:
                     return self._call_plain(attempt.branch, item_text, None)
                 success = interrupts.armed(guard, self._call_plain, attempt.branch, item_text, guard)
                 if time.monotonic() > guard.deadline:
-                    raise failures.timed_out(self._call.options.timeout)
+                    raise error_outcomes.timed_out(self._call.options.timeout)
                 return success
         except BaseException as error:
             return self.failed(error, attempt, guard)
@@ -166,7 +166,7 @@ class HandlerCall:
         """A signal would leave it running in the loop's thread, so it is stopped by cancelling it."""
         if threads.is_green():
             coroutine.close()
-            raise failures.async_on_gevent()
+            raise error_outcomes.async_on_gevent()
 
         async def caught() -> tuple[Any, BaseException | None]:
             try:
@@ -237,10 +237,10 @@ class HandlerCall:
                         returned = await returned
         except TimeoutError as error:
             if timer.expired():
-                raise failures.timed_out(limit) from error.__cause__
+                raise error_outcomes.timed_out(limit) from error.__cause__
             raise
         if limit and time.monotonic() > started + limit:  # it blocked the loop, or swallowed the cancellation
-            raise failures.timed_out(limit)
+            raise error_outcomes.timed_out(limit)
         # Outside the time limit, because the slot's thread may be busy with a neighbour.
         arguments = (index, returned, self._packer, self._assignment.definition.positions)
         return self._spec.pack(*arguments) if _is_plain(returned) else await sync_to_async(self._spec.pack)(*arguments)
@@ -288,12 +288,12 @@ class HandlerCall:
         is_ours_to_report = guard is None or guard.reporting.acquire(blocking=False)
         error = original(error)
         self._context.on_handler_error(error)
-        if failures.is_fatal(error):
+        if error_outcomes.is_fatal(error):
             self.fatal = error
         if is_a(error, SystemExit) and is_shutting_down(self._task_id):
-            outcome = failures.shutdown_outcome(attempt, self._call.options.max_attempts)
+            outcome = error_outcomes.shutdown_outcome(attempt, self._call.options.max_attempts)
         else:
-            outcome = failures.outcome_of(error, attempt.branch, attempt.deferrals, self._packer)
+            outcome = error_outcomes.outcome_of(error, attempt.branch, attempt.deferrals, self._packer)
         if isinstance(outcome, Failed) and is_ours_to_report and not is_a(error, Interrupted):
             info = self.attempt_info(attempt)
             self._context.failure_log.record(error, outcome.failure, info)

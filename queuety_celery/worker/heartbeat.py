@@ -51,8 +51,8 @@ class Heartbeat:
 
 
 def notice_cancellation(store: Store, leases: Collection[Lease]) -> None:
-    standings = store.read(lambda reader: reader.standings([lease.range for lease in leases]))
+    lease_statuses = store.read(lambda reader: reader.lease_statuses([lease.range for lease in leases]))
     for lease in leases:
-        standing = standings.get((lease.range.step_id, lease.range.number))
-        lease.lost = standing is None or standing.step is StepStatus.SUCCEEDED
-        lease.cancelled = standing is None or standing.step in (StepStatus.SUCCEEDED, StepStatus.CANCELLED)
+        status = lease_statuses.get((lease.range.step_id, lease.range.number))
+        lease.lost = status is None or status.step is StepStatus.SUCCEEDED
+        lease.cancelled = status is None or status.step in (StepStatus.SUCCEEDED, StepStatus.CANCELLED)

@@ -21,7 +21,7 @@ from ..transport.messages import WakeUp
 from ..transport.results import backend_is_the_database, report_outcomes
 from .batch_sizing import BatchSizer
 from .context import WorkerContext
-from .exceptions import is_a
+from .exception_reading import is_a
 from .heartbeat import notice_cancellation
 from .lease import Assignment, Lease
 from .slices import Slice

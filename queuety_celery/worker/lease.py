@@ -28,7 +28,7 @@ class Assignment:
 
 @dataclass(slots=True, eq=False)
 class Lease:
-    """One range in a slot's hands. The slot owns it, but for the last three fields, which the heartbeat writes."""
+    """One leased range. The slot owns it, but for the last three fields, which the heartbeat writes."""
 
     assignment: Assignment
     range: Range

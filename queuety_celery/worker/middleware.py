@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from .exceptions import original, restorer, traceback_of
+from .exception_reading import original, restorer, traceback_of
 
 
 class Nested:

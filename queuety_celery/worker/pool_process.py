@@ -51,7 +51,7 @@ class ChildLimits:
         self._attempts += 1
 
     def attempts_left(self) -> float:
-        """The most that the slot should still claim: infinite without a limit, and at least 1 when a task begins."""
+        """The most that the slot should still take: infinite without a limit, and at least 1 when a task begins."""
         return max(self._tasks_left - self._attempts, 0)
 
     def reached(self) -> bool:

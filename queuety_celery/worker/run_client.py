@@ -1,4 +1,4 @@
-"""A slot's dealings with its run: it reports what it has done and claims more, mostly without the run's lock."""
+"""A slot's dealings with its run: it reports what it has done and takes more, mostly without the run's lock."""
 
 import secrets
 import time
@@ -10,18 +10,19 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from ..definition.stored import definition_of
 from ..engine import ranges, rate_limits
+from ..engine.engine import Decision
 from ..engine.supply import LeaseRequest
 from ..engine.transaction import RunTransaction
 from ..errors import DatabaseUnavailable, LimitExceeded, RunNotFound, SetupError, StatementFailed, UnreadableRun
 from ..records import (
     Deferred,
     Holder,
-    Outlook,
+    LeaseStatus,
     Range,
     RangeState,
+    RangeSummary,
     Report,
     RunStatus,
-    Standing,
     StepId,
     StepStatus,
     Stored,
@@ -29,7 +30,7 @@ from ..records import (
 )
 from ..store import Leases, RunBusy, Taken
 from ..transport.messages import WakeUp
-from . import failures
+from . import error_outcomes
 from .context import WorkerContext
 from .lease import START_WINDOW, Assignment, Lease
 from .pool_process import child_limits
@@ -52,12 +53,12 @@ class RunClient:
         self._route = wake_up.route or None
         self._task_id = task_id
         self._slice = slice_
-        self._wake_up: WakeUp | None = wake_up  # until its first claim
+        self._wake_up: WakeUp | None = wake_up  # until it first asks for work
         self._assignment: Assignment | None = None
         self._wants_refill = False
         self._has_successor = False
 
-    def report_and_claim(self, finished: Finished = (), *, room: int | None = None) -> list[Lease]:
+    def report_and_take(self, finished: Finished = (), *, room: int | None = None) -> list[Lease]:
         """Report on leases of one step run, and take more while the slice lasts.
 
         With `room`, take at most that many ranges, and only of that step run.
@@ -77,21 +78,26 @@ class RunClient:
                 taken = self._exchange_patiently(finished, request)
                 break
             except (StatementFailed, LimitExceeded) as error:
-                if not (lighter := failures.without_largest_outputs(finished, error)):
+                if not (lighter := error_outcomes.without_largest_outputs(finished, error)):
                     raise
                 finished = lighter
         self._wake_up = None
         for lease, _ in finished:
             self.leases.discard(lease)
             self._context.release(lease)
-        for lease in taken:
+        return taken
+
+    def _hold(self, assignment: Assignment, taken: Sequence[Range], *, is_last: bool = False) -> list[Lease]:
+        leases = [Lease(assignment, one, is_last) for one in taken]
+        self._assignment = assignment
+        for lease in leases:
             self.leases.add(lease)
             self._context.hold(lease)
-        return taken
+        return leases
 
     def hand_back(self, leases: Sequence[Lease]) -> None:
         for step in {lease.range.step_id for lease in leases}:
-            self.report_and_claim([(lease, lease.report()) for lease in leases if lease.range.step_id == step], room=0)
+            self.report_and_take([(lease, lease.report()) for lease in leases if lease.range.step_id == step], room=0)
 
     def clear_to_start(self, leases: Sequence[Lease]) -> bool:
         """Do what is left between getting ready for some leases and starting them. If False, hand them back."""
@@ -108,8 +114,8 @@ class RunClient:
             self._context.patiently(lambda: self._decide(step.id, (), None, patient=False))
         # A first import or a signal's receiver may have used up the time to start in.
         if time.monotonic() > leases[0].confirmed_at + START_WINDOW / 2:
-            standings = self._context.read(lambda reader: reader.standings([lease.range for lease in leases]))
-            if list(standings.values()) != [Standing(StepStatus.OPEN, RunStatus.RUNNING)] * len(leases):
+            lease_statuses = self._context.read(lambda reader: reader.lease_statuses([lease.range for lease in leases]))
+            if list(lease_statuses.values()) != [LeaseStatus(StepStatus.OPEN, RunStatus.RUNNING)] * len(leases):
                 return False
             for lease in leases:
                 lease.confirmed_at = time.monotonic()
@@ -134,29 +140,31 @@ class RunClient:
         def exchange() -> list[Lease]:
             nonlocal tries
             tries += 1
-            taken = self._exchange(finished, request)
-            if tries == 1 or request is None:
-                return taken
-            # An earlier try may have committed without our hearing of it.
-            held = self._store.read(lambda reader: reader.leased_with(self._run_id, request.holder.token))
-            return [Lease(self._load_assignment(one.step_id), one) for one in held]
+            taken = self._exchange(finished, request, is_repeat=tries > 1)
+            if tries > 1 and request:  # an earlier try may have committed without our hearing of it
+                known = {(lease.range.step_id, lease.range.number) for lease in taken}
+                for one in self._store.read(lambda reader: reader.leased_with(self._run_id, request.holder.token)):
+                    if (one.step_id, one.number) not in known:
+                        taken += self._hold(self._load_assignment(one.step_id), [one])
+            return taken
 
         return self._context.patiently(exchange)
 
-    def _exchange(self, finished: Finished, request: LeaseRequest | None) -> list[Lease]:
+    def _exchange(self, finished: Finished, request: LeaseRequest | None, *, is_repeat: bool) -> list[Lease]:
         step = self._step_at_hand(finished)
-        if step is None or self._needs_lock(finished, request):
+        # The first try may still be committing. Only a report without the run's lock waits for the range's row.
+        if step is None or (not is_repeat and self._needs_lock(finished, request)):
             is_urgent = step is None or any(_may_decide(lease, report) for lease, report in finished)
             taken = self._decide(step, [report for _, report in finished], request, patient=is_urgent)
             if taken is not None or step is None:
                 return taken or []
         for pause in (*_LOCK_PAUSES, None):
-            taken, is_done = self._report_and_take(step, finished, request)
+            taken, is_done = self._exchange_without_lock(step, finished, request)
             if taken or is_done:
                 return taken
             # Only now that the report has committed, so that two last slots cannot both leave it to the other.
-            outlook = self._store.read(lambda reader: reader.outlook(step))
-            if not _needs_decision(outlook, is_continuing=self._wake_up is None and request is not None):
+            summary = self._store.read(lambda reader: reader.range_summary(step))
+            if not _needs_decision(summary, is_continuing=self._wake_up is None and request is not None):
                 return []
             asking = request and replace(request, woken=False)
             if (decided := self._decide(step, (), asking, patient=False, is_last_try=pause is None)) is not None:
@@ -191,7 +199,7 @@ class RunClient:
         )
         return lease.range.listed is None and size > lease.range.size and ranges.is_misfit(lease.range.size, size)
 
-    def _report_and_take(
+    def _exchange_without_lock(
         self, step: StepId, finished: Finished, request: LeaseRequest | None
     ) -> tuple[list[Lease], bool]:
         """Without the run's lock. Also says whether a wake-up has been sent to go on in this slot's place."""
@@ -219,10 +227,9 @@ class RunClient:
         if not taken.ranges:
             return [], successor is not None
         self._wants_refill |= taken.wants_refill
-        if assignment is None:
+        if assignment is None or assignment.step.id != step:
             assignment = self._assignment_for(step, group_id, taken.ranges)
-        self._assignment = assignment
-        return [Lease(assignment, one, is_last=assignment.step.total == 1) for one in taken.ranges], False
+        return self._hold(assignment, taken.ranges, is_last=assignment.step.total == 1), False
 
     def _ranges_to_take(self, assignment: Assignment, request: LeaseRequest) -> int:
         call = next(iter(self.leases)).call if self.leases else None
@@ -258,11 +265,22 @@ class RunClient:
         """Under the run's lock. None if that could not be had; the last try then leaves it to another thread."""
         context, number = self._context, step.number if step else None
         known = self._assignment.step if self._assignment and self._assignment.step.number == number else number
+        leases: list[Lease] = []
+
+        def hold(decision: Decision) -> None:
+            if decision.leased:
+                assignment = Assignment(decision.run, decision.step, decision.definition)
+                is_last = sum(one.size for one in decision.leased) == decision.step.unfinished
+                leases.extend(self._hold(assignment, decision.leased, is_last=is_last))
+
         for pause in (*(_LOCK_PAUSES if patient else ()), None):
-            asked_at = time.monotonic()
             try:
-                decision = context.engine.decide(
-                    self._run_id, known, reports, request=request, batch_sizes=context.batch_sizer.size, action=action
+                context.engine.decide(
+                    *(self._run_id, known, reports),
+                    request=request,
+                    batch_sizes=context.batch_sizer.size,
+                    action=action,
+                    on_commit=hold,
                 )
             except RunBusy:
                 time.sleep(pause or 0)
@@ -274,11 +292,7 @@ class RunClient:
             except Exception as error:
                 context.on_engine_error(self._run_id, error)
                 return None if reports else []
-            if not decision.leased:
-                return []
-            self._assignment = assignment = Assignment(decision.run, decision.step, decision.definition)
-            is_last = sum(one.size for one in decision.leased) == decision.step.unfinished
-            return [Lease(assignment, one, is_last, confirmed_at=asked_at) for one in decision.leased]
+            return leases
         if is_last_try:
             context.process_soon(self._run_id, number, resend=bool(request and request.woken))
         return None
@@ -289,14 +303,14 @@ def _may_decide(lease: Lease, report: Report) -> bool:
     return lease.is_last or spec.mixed or (spec.rule.is_race and bool(report.outcomes))
 
 
-def _needs_decision(outlook: Outlook, *, is_continuing: bool) -> bool:
+def _needs_decision(summary: RangeSummary, *, is_continuing: bool) -> bool:
     """Whether a slot that could take nothing must ask for the run's lock, or can leave that to others."""
-    states = outlook.states
+    states = summary.states
     is_idle = RangeState.LEASED not in states
     if is_idle and RangeState.REPORTED in states:
         return True
-    if not outlook.accepting:
+    if not summary.accepting:
         return False
     if states.isdisjoint((RangeState.READY, RangeState.OFFERED)):
-        return outlook.has_uncut_work
+        return summary.has_uncut_work
     return is_idle or (is_continuing and RangeState.READY in states)

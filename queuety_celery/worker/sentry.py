@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import threads
 from ..records import AttemptInfo
-from .exceptions import Description
+from .exception_reading import Description
 
 # The attribute that marks a log record whose subject is reported from here, and must not become a second event.
 REPORTED = "_queuety_reported"

@@ -1,4 +1,4 @@
-"""What a branch task does with the slot that Celery gives it: claim, run, report, and again."""
+"""What a branch task does with the slot that Celery gives it: take a range, run it, report it, and again."""
 
 import logging
 import math
@@ -37,7 +37,7 @@ class Slot:
         found_work = False
         try:
             with no_running_loop():
-                leases = self._client.report_and_claim()
+                leases = self._client.report_and_take()
                 if found_work := bool(leases):
                     with self._context.connection_care() as care:
                         while leases:
@@ -69,13 +69,13 @@ class Slot:
             client.hand_back([lease for lease in leases if lease not in usable])
         call.item_text(first.range.first)
         if not client.clear_to_start(usable):
-            return client.report_and_claim([(lease, lease.report()) for lease in usable])
+            return client.report_and_take([(lease, lease.report()) for lease in usable])
         if call.is_async:
             return AsyncExecutor(client, call, self._slice).run(usable)
         self._executor = SyncExecutor(self._context, call, first)
         self._slice.note_batch(self._executor.run())
         self._slice.closed |= call.fatal is not None
-        return client.report_and_claim([(first, self._executor.final_report())])
+        return client.report_and_take([(first, self._executor.final_report())])
 
     def _report_missing(self, leases: list[Lease], missing: HandlerMissing) -> None:
         run, step = leases[0].assignment.run, leases[0].assignment.step
@@ -94,7 +94,7 @@ class Slot:
         try:
             with suppress(Exception):
                 if executor and executor.lease in client.leases:
-                    client.report_and_claim([(executor.lease, executor.final_report())])
+                    client.report_and_take([(executor.lease, executor.final_report())])
                 if not (self._call and self._call.is_async):  # else some may still be running
                     client.hand_back(list(client.leases))
         finally:

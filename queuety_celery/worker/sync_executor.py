@@ -10,9 +10,9 @@ from .. import threads
 from ..backend import get_backend
 from ..errors import AttemptTimeout, Interrupted
 from ..records import Attempt, Deferred, Failed, Outcome, Report, Stored, Succeeded, Superseded
-from . import failures, interrupts
+from . import error_outcomes, interrupts
 from .context import WorkerContext
-from .exceptions import Description
+from .exception_reading import Description
 from .handler_call import HandlerCall
 from .interrupts import Guard
 from .lease import START_WINDOW, Lease
@@ -141,7 +141,7 @@ class SyncExecutor:
         except _RollBack:
             pass
         except BaseException as error:
-            if commits and not failures.is_fatal(error):
+            if commits and not error_outcomes.is_fatal(error):
                 run, step = self.lease.assignment.run, self.lease.assignment.step
                 message = "Run %s (%s), step %s, branch %s: an on_commit callback raised. The branch has succeeded."
                 logger.error(
@@ -186,7 +186,7 @@ class SyncExecutor:
             self._stalled |= has_stalled
             if guard and guard.stop is None:
                 if now > guard.deadline:
-                    guard.stop = failures.timed_out(self._options.timeout)
+                    guard.stop = error_outcomes.timed_out(self._options.timeout)
                 elif self.lease.lost and self._options.interrupt:
                     guard.stop = Interrupted("another branch has decided the step")
         if has_stalled:
@@ -202,8 +202,8 @@ class SyncExecutor:
 
     def _record_timeout(self, attempt: Attempt, guard: Guard) -> None:
         """For a handler that is still running. It keeps its lease, and so its place under a cap, until it returns."""
-        error = failures.timed_out(self._options.timeout).with_traceback(interrupts.whereabouts(guard))
-        outcome = failures.outcome_of(error, attempt.branch, attempt.deferrals)
+        error = error_outcomes.timed_out(self._options.timeout).with_traceback(interrupts.whereabouts(guard))
+        outcome = error_outcomes.outcome_of(error, attempt.branch, attempt.deferrals)
         assert isinstance(outcome, Failed)
         with self._mutex:
             if self._guard is not guard or not guard.reporting.acquire(blocking=False):

@@ -5,12 +5,12 @@ are no-ops with `max_batch=1`, so all that is measured is what the engine and th
 """
 
 import argparse
+import math
 import multiprocessing
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-import math
 from multiprocessing.queues import Queue
 from multiprocessing.synchronize import Event
 from pathlib import Path

@@ -77,7 +77,7 @@ def drop_ranges(db, original, step, dropped):
 
 
 @_wraps(RunClient)
-def report_and_claim(client, original, finished=(), **options):
+def report_and_take(client, original, finished=(), **options):
     """Without the token check, a slot is believed about what it holds: its lease is put back if it has gone."""
     for lease, _ in finished if switches.is_on(Fault.NO_TOKEN_CHECK) else ():
         client._context.patiently(lambda lease=lease: client._store.write(lambda db: _put_back(db, lease.range)))

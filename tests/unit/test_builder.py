@@ -6,6 +6,7 @@ from celery import shared_task
 from queuety_celery import DefinitionError, ForEachMode, Step, workflow
 from queuety_celery.definition.options import Options
 from queuety_celery.definition.workflow import Definition
+from queuety_celery.errors import UnreadableRun
 
 from ..support.handlers import echo, step, summarise
 

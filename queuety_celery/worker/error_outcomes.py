@@ -11,7 +11,7 @@ from ..definition.options import MAX_DEFERRALS
 from ..errors import AttemptTimeout, PermanentError, RetryAfter, Stopped
 from ..records import Attempt, Deferred, Failed, Failure, Outcome, Report, Succeeded
 from ..values.packing import Packer
-from .exceptions import Description, is_a, leaves, message_of, original, storable
+from .exception_reading import Description, is_a, leaves, message_of, original, storable
 
 T = TypeVar("T")
 _FREE_SHUTDOWNS = 10

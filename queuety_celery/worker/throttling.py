@@ -19,7 +19,7 @@ class _Period(Generic[T]):
     seen: int = 0
 
 
-class Sampler(Generic[T]):
+class Throttle(Generic[T]):
     """Owns the counts for each kind, and may be shared by threads and greenlets.
 
     The first `allowance` events of a kind are admitted. More are admitted only after a period with no more than that.

@@ -3,14 +3,14 @@
 from collections import deque
 from contextlib import suppress
 
-from ..backend import get_backend
-from ..engine.engine import Engine
-from ..engine.transaction import MAX_RECIPIENTS, Effects
-from ..errors import DatabaseUnavailable
-from ..transport.broker import celery_app
-from ..transport.publisher import publisher
-from . import inline
-from .failure_log import FailureLog
+from .backend import get_backend
+from .engine.engine import Engine
+from .engine.transaction import MAX_RECIPIENTS, Effects
+from .errors import DatabaseUnavailable
+from .transport.broker import celery_app
+from .transport.publisher import publisher
+from .worker import inline
+from .worker.failure_log import FailureLog
 
 
 def caller_engine() -> Engine:
