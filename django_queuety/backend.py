@@ -19,6 +19,7 @@ from . import signals
 from .connections import CallersConnections, WorkerConnections, as_current_tenant, close_thread
 from .managers import database_alias
 from .models import WorkflowRun
+from .sources import QuerysetRows
 from .store.atomic import SqlAtomicWriter
 from .store.pool import Pool
 from .store.stores import AfterCommit, InlineStore, PrivateStore, SharedStore, write_transaction
@@ -74,6 +75,9 @@ class DjangoBackend:
                 "A gevent worker cannot run atomic=True handlers on SQLite. Use queue= to send them to another pool."
             )
         return write_transaction(connection, on_commit)
+
+    def rows(self, queryset: object, function_name: str) -> QuerysetRows:
+        return QuerysetRows(queryset, function_name)
 
     def atomic_writer(self, schema: str | None) -> SqlAtomicWriter:
         return SqlAtomicWriter(schema)

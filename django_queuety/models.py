@@ -60,6 +60,7 @@ class WorkflowRun(PrimaryModel):
     problem = models.TextField(null=True)
     problem_since = InstantField(null=True)
     pruned = models.BooleanField()
+    revision = models.BigIntegerField(db_default=0)
 
     class Meta:
         db_table = "queuety_run"
@@ -93,6 +94,8 @@ class StepRun(PrimaryModel):
     state = models.TextField()
     writes = models.TextField(null=True)
     items = models.TextField(null=True)
+    source = models.TextField(null=True)
+    keeps_results = models.BooleanField(db_default=True)
     mode = models.CharField(max_length=20)
     quorum = models.IntegerField(null=True)
     opened = models.BooleanField()
@@ -103,6 +106,9 @@ class StepRun(PrimaryModel):
     end = models.IntegerField()
     succeeded = models.IntegerField()
     failed = models.IntegerField()
+    skipped = models.IntegerField(db_default=0)
+    failed_calls = models.IntegerField(db_default=0)
+    failed_probes = models.IntegerField(db_default=0)
     queued = models.IntegerField()
     in_flight = models.IntegerField()
     winner = models.IntegerField(null=True)
@@ -142,6 +148,7 @@ class Branch(PrimaryModel):
     attempts = models.IntegerField()
     deferrals = models.IntegerField()
     isolated = models.BooleanField()
+    chunk_limit = models.IntegerField(null=True)
     due_at = InstantField()  # 0 unless it is pending
     task_id = models.CharField(max_length=255, null=True)
     child = _run_key("+", null=True)
@@ -223,7 +230,8 @@ class Range(PrimaryModel):
         db_table = "queuety_range"
         default_permissions = ()
         indexes = [
-            models.Index(fields=["run", "step_number", "state", "number"], name="queuety_range_state"),
+            # With the state first, no planner takes it for a search by key.
+            models.Index(fields=["state", "run", "step_number", "number"], name="queuety_range_state"),
             models.Index(fields=["expires_at"], name="queuety_range_expiry"),
         ]
 

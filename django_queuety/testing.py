@@ -1,6 +1,6 @@
 """Helpers for a project's own tests."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -38,12 +38,13 @@ def fake_current(
     context: Mapping[str, Any] | None = None,
     step: str = "test",
     index: int | None = 0,
+    indexes: Sequence[int] | None = None,
     attempt: int = 1,
     key: str = "test-key",
     cancelled: bool = False,
     error: str | None = None,
 ) -> Iterator[Current]:
-    """Make `current()` give these values, for calling a handler directly."""
+    """Make `current()` give these values, for calling a handler directly. `indexes` are those of a chunk."""
     info = StepInfo(
         run_id=run_id,
         workflow=workflow,
@@ -51,9 +52,10 @@ def fake_current(
         step=step,
         error=error,
         context=lambda: context or {},
-        key=lambda _: key,
+        key=lambda branch: key if indexes is None else f"{key}-{branch}",
     )
-    fake = Current(info, lambda: cancelled, index, attempt)
+    branches = [index or 0] if indexes is None else list(indexes)
+    fake = Current(info, lambda: cancelled, index if indexes is None else None, branches, attempt)
     token = running.set(fake)
     try:
         yield fake

@@ -11,8 +11,9 @@ from .api import (
 )
 from .builder import Workflow, workflow
 from .definition.completion import ForEachMode
-from .definition.handlers import ForEachHandler, ForEachReducer, Step
+from .definition.handlers import ChunkHandler, ForEachHandler, ForEachReducer, Step
 from .definition.options import StepOptions
+from .definition.sources import Source, paged
 from .definition.steps import END
 from .errors import (
     AttemptTimeout,
@@ -48,6 +49,7 @@ __all__ = [
     "AttemptTimeout",
     "BranchInfo",
     "BranchStatus",
+    "ChunkHandler",
     "Current",
     "DatabaseUnavailable",
     "DefinitionError",
@@ -68,6 +70,7 @@ __all__ = [
     "RunNotFound",
     "RunStatus",
     "SetupError",
+    "Source",
     "StatementFailed",
     "Step",
     "StepOptions",
@@ -82,6 +85,7 @@ __all__ = [
     "WorkflowStatus",
     "cancel_workflow",
     "current",
+    "paged",
     "pause_workflow",
     "resume_workflow",
     "retry_failed",

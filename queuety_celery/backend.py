@@ -1,9 +1,9 @@
 """What the plugin needs of the framework around it. The Django app installs its `Backend` when it loads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime
-from typing import Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .errors import SetupError
 from .records import Notification, NotificationKind, Refs
@@ -22,6 +22,20 @@ class ConnectionCare(Protocol):
         """What to put around each attempt, if a database error could break a transaction outside it."""
 
     def after_attempt(self, was_stopped: bool) -> None: ...
+
+
+class KeyPage(NamedTuple):
+    keys: list[Any]
+    cursor: Any  # None at the end
+    remaining: int | None  # the rows from this page on, if they have just been counted
+
+
+class Rows(Protocol):
+    """The rows of a `rows` source, as its function has just described them."""
+
+    def read_keys(self, cursor: Any) -> KeyPage: ...
+    def load(self, keys: Sequence[Any]) -> list[Any]:
+        """With one query, the instance for each key, or None if it is no longer among the rows."""
 
 
 class Backend(Protocol):
@@ -60,6 +74,7 @@ class Backend(Protocol):
     def atomic(self, on_commit: Callable[[], None]) -> AbstractContextManager[object]:
         """A transaction on the handlers' connection. `on_commit` is called before the handler's own callbacks."""
 
+    def rows(self, queryset: object, function_name: str) -> Rows: ...
     def atomic_writer(self, schema: str | None) -> AtomicWriter: ...
     def act_as_if_committed(self) -> bool:
         """Carry out the effects of the calls that were made in this thread's transaction; False if there are none."""

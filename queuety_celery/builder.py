@@ -9,7 +9,7 @@ from uuid import UUID
 from . import api
 from .definition import registry
 from .definition.completion import ForEachMode, Rule
-from .definition.handlers import ForEachHandlerLike, ForEachReducerLike, StepLike, describe
+from .definition.handlers import ChunkHandlerLike, ForEachHandlerLike, ForEachReducerLike, StepLike, describe
 from .definition.options import (
     MAX_NAME_LENGTH,
     MAX_SECONDS,
@@ -20,6 +20,7 @@ from .definition.options import (
     is_name,
     is_seconds,
 )
+from .definition.sources import Source
 from .definition.steps import (
     END,
     NEXT_STEP,
@@ -38,6 +39,7 @@ from .definition.workflow import Definition
 from .errors import DefinitionError
 
 MAX_NESTING = 8
+MAX_CHUNK_SIZE = 100_000
 _CHILD_OPTIONS = ("queue", "priority", "max_concurrency")
 _FOR_EACH_KEYWORDS = (
     "handler",
@@ -47,6 +49,8 @@ _FOR_EACH_KEYWORDS = (
     "max_failures",
     "max_failure_percent",
     "reducer",
+    "chunk_size",
+    "keep_results",
     "name",
 )
 # The others are about the branches.
@@ -95,8 +99,8 @@ class Workflow:
 
     def for_each(
         self,
-        items_key: str,
-        handler: "ForEachHandlerLike | Workflow" = None,  # type: ignore[assignment]
+        items_key: str | Source,
+        handler: "ForEachHandlerLike | ChunkHandlerLike | Workflow" = None,  # type: ignore[assignment]
         result_key: str | None = None,
         *,
         mode: ForEachMode | str = ForEachMode.ALL,
@@ -104,16 +108,34 @@ class Workflow:
         max_failures: int | None = None,
         max_failure_percent: float | None = None,
         reducer: ForEachReducerLike | None = None,
+        chunk_size: int | None = None,
+        keep_results: bool = True,
         name: str | None = None,
         **options: Unpack[StepOptions],
     ) -> "Workflow":
         # `handler` has a default only so that handler_class= gets this check's advice, not a TypeError.
         given = checked(options, "for_each()", *_FOR_EACH_KEYWORDS)
-        items_key = _state_key(items_key, "items_key, the state key that holds the list,")
-        result_key = _state_key(f"{items_key}_results" if result_key is None else result_key, "result_key")
-        rule = _rule(mode, quorum, max_failures, max_failure_percent)
-        extended, work, default_name = self._work(handler, "handle_item", given)
-        specs: list[StepSpec] = [ForEach(name="", works=(work,), rule=rule, items_key=items_key, result_key=result_key)]
+        source = items_key if isinstance(items_key, Source) else None
+        items_key = "" if source else _state_key(items_key, "items_key, the state key that holds the list,")
+        rule = _rule(mode, quorum, max_failures, max_failure_percent, keep_results)
+        extended, work, default_name = self._work(
+            handler, "handle_item" if chunk_size is None else "handle_items", given
+        )
+        if chunk_size is not None:
+            work = _in_chunks(work, chunk_size, rule, given)
+        name = self._free_name(name, default_name)
+        result_key = _state_key(f"{items_key or name}_results" if result_key is None else result_key, "result_key")
+        specs: list[StepSpec] = [
+            ForEach(
+                name="",
+                works=(work,),
+                rule=rule,
+                items_key=items_key,
+                source=source,
+                result_key=result_key,
+                keep_results=keep_results,
+            )
+        ]
         if reducer is not None:
             shared = {key: value for key, value in given.items() if key in _REDUCER_OPTIONS}
             specs.append(Reduce(name="", works=(self._call(reducer, "reduce", shared),), result_key=result_key))
@@ -204,7 +226,7 @@ class Workflow:
     def _with(self, **changes: Any) -> "Workflow":
         return replace(self, _definition=replace(self._definition, **changes))
 
-    def _add(self, name: str | None, default: str, *specs: StepSpec) -> "Workflow":
+    def _free_name(self, name: str | None, default: str) -> str:
         taken = self._definition.positions
         if name is None:
             stem = name = default[: MAX_NAME_LENGTH - 10]
@@ -214,6 +236,10 @@ class Workflow:
                 name = f"{stem}_{number}"
         elif _name(name, "A step's name") in taken or name == END:
             raise DefinitionError(f"The step name {name!r} is taken in workflow {self.name!r}. Pass another name=.")
+        return name
+
+    def _add(self, name: str | None, default: str, *specs: StepSpec) -> "Workflow":
+        name = self._free_name(name, default)
         return self._with(steps=(*self._definition.steps, *(replace(spec, name=name) for spec in specs)))
 
     def _hook(self, handler: StepLike, given: Mapping[str, Any], where: str) -> StepSpec:
@@ -278,7 +304,22 @@ def _duration(what: str, seconds: float | timedelta, minutes: float = 0, hours: 
     raise DefinitionError(f"{what} takes numbers, 0 or more, that add up to no more than 100 years.")
 
 
-def _rule(mode: object, quorum: int | None, max_failures: int | None, percent: float | None) -> Rule:
+def _in_chunks(work: Call | Child, size: int, rule: Rule, given: Mapping[str, Any]) -> Call:
+    if not (is_count(size) and size <= MAX_CHUNK_SIZE):
+        raise DefinitionError(f"chunk_size must be a whole number from 1 to {MAX_CHUNK_SIZE:,}, not {size!r}.")
+    if not isinstance(work, Call):
+        raise DefinitionError("chunk_size does not apply to a child workflow, which is one run for each item.")
+    if given.get("max_batch"):
+        raise DefinitionError("max_batch does not apply with chunk_size: a slot takes one chunk at a time.")
+    if rule.is_race and work.options.atomic:
+        raise DefinitionError(
+            f"Mode {rule.mode} with atomic=True keeps only the winners' writes, and a chunk's writes cannot be told "
+            "apart. Leave out chunk_size or atomic."
+        )
+    return replace(work, options=replace(work.options, chunk_size=size))
+
+
+def _rule(mode: object, quorum: int | None, max_failures: int | None, percent: float | None, keeps: object) -> Rule:
     if mode not in list(ForEachMode):
         raise DefinitionError(f"mode must be a ForEachMode ({', '.join(ForEachMode)}), not {mode!r}.")
     if mode == ForEachMode.QUORUM and not is_count(quorum):
@@ -291,4 +332,9 @@ def _rule(mode: object, quorum: int | None, max_failures: int | None, percent: f
         raise DefinitionError(f"max_failures must be a whole number, 0 or more, not {max_failures!r}.")
     if percent is not None and not (is_seconds(percent) and percent <= 100):
         raise DefinitionError(f"max_failure_percent must be a number from 0 to 100, not {percent!r}.")
-    return Rule(mode=str(mode), quorum=quorum, max_failures=max_failures, max_failure_percent=percent)
+    rule = Rule(mode=str(mode), quorum=quorum, max_failures=max_failures, max_failure_percent=percent)
+    if not isinstance(keeps, bool):
+        raise DefinitionError(f"keep_results must be True or False, not {keeps!r}.")
+    if rule.is_race and not keeps:
+        raise DefinitionError(f"keep_results=False would drop the winners of mode {mode}. Use ALL or ALL_SETTLED.")
+    return rule

@@ -11,7 +11,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 from .backend import get_backend
-from .definition.steps import Call, Reduce, Wait
+from .definition.steps import Reduce, Wait
 from .definition.stored import definition_of
 from .errors import ResultTimeout, RunNotFound, UnreadableRun, UsageError, WorkflowCancelled, WorkflowFailed
 from .records import BranchRow, BranchStatus, Run, RunStatus, StepId, StepRun, StepStatus
@@ -20,6 +20,7 @@ from .transport.broker import celery_app
 from .transport.routing import BRANCH_TASK, queue_name
 from .values import codec
 from .values.loading import Values
+from .values.pages import ItemGone
 from .values.state import State
 from .worker.current import running
 
@@ -59,16 +60,24 @@ class Progress:
     succeeded: int
     failed: int
     superseded: int
+    skipped: int = 0
+    estimated_total: int | None = None  # of a source, whose `total` is the number read so far
 
     @property
     def done(self) -> int:
-        return self.succeeded + self.failed + self.superseded
+        return self.succeeded + self.failed + self.superseded + self.skipped
 
     @classmethod
     def of(cls, step: StepRun) -> "Progress":
         superseded = step.unfinished if step.status is StepStatus.SUCCEEDED else 0
         return cls(
-            step=step.name, total=step.total, succeeded=step.succeeded, failed=step.failed, superseded=superseded
+            step=step.name,
+            total=step.total,
+            succeeded=step.succeeded,
+            failed=step.failed,
+            superseded=superseded,
+            skipped=step.skipped,
+            estimated_total=step.source.estimate if step.source else None,
         )
 
 
@@ -113,8 +122,8 @@ def _notice(run: Run, step: StepRun, reader: Reader) -> str | None:
     if run.status is not RunStatus.RUNNING or step.status is not StepStatus.OPEN:
         return None
     if step.missing_since is not None:
-        works = definition_of(run, reader).spec(step.track, step.position).works
-        paths = " or ".join(work.handler.dotted_path for work in works if isinstance(work, Call))
+        handlers = definition_of(run, reader).spec(step.track, step.position).handlers
+        paths = " or ".join(handler.dotted_path for handler in handlers)
         return f"Workers cannot import {paths}. Restart them with the code that has it; their logs say more."
     if queue := unclaimed_queue(run.route, step):
         return (
@@ -123,6 +132,9 @@ def _notice(run: Run, step: StepRun, reader: Reader) -> str | None:
         )
     if step.quiet_until and not step.in_flight and step.quiet_until > reader.now() + _LONG_WAIT_SECONDS:
         return f"Step {step.name!r} waits for its rate limit until {moment(step.quiet_until):%H:%M:%S} UTC."
+    if step.source and step.source.attempts and not (step.in_flight or step.source.in_a_range):
+        due = moment(step.source.due_at)
+        return f"Step {step.name!r} could not read its source, and will try again at {due:%H:%M:%S} UTC."
     for row in reader.due_branches(step, None, 1) if step.next_due and not step.in_flight else ():
         if row.error_type:
             return (
@@ -172,6 +184,16 @@ def workflow_status(run_id: int) -> WorkflowStatus:
     )
 
 
+def _wait_for_end(run_id: int, started: float, timeout: float | None) -> None:
+    while get_backend().shared_store.read(lambda reader: reader.is_unfinished(run_id)):
+        waited = time.monotonic() - started
+        if timeout is not None and waited >= timeout:
+            status = workflow_status(run_id)
+            notice = status.notice or f"It is {status.status}, at step {status.current_step!r}."
+            raise ResultTimeout(f"Run {run_id} did not finish within {timeout:g} s. {notice}")
+        time.sleep(min(0.001 + waited / 50, 0.25))
+
+
 def workflow_result(run_id: int, timeout: float | None = None) -> dict[str, Any]:
     """Wait for the run to finish, and return its final state."""
     started = time.monotonic()
@@ -186,11 +208,7 @@ def workflow_result(run_id: int, timeout: float | None = None) -> dict[str, Any]
                 f"Run {run.id} has not finished, and waiting inside a transaction could last for ever. "
                 "Call workflow_result after the commit; in a test, call drain() first."
             )
-        waited = time.monotonic() - started
-        if timeout is not None and waited >= timeout:
-            notice = workflow_status(run.id).notice or f"It is {run.status}, at step {run.current_step!r}."
-            raise ResultTimeout(f"Run {run.id} did not finish within {timeout:g} s. {notice}")
-        time.sleep(min(0.001 + waited / 100, 0.25))
+        _wait_for_end(run.id, started, timeout)
     if run.status is RunStatus.FAILED:
         raise WorkflowFailed(run.id, run.error or "")
     if run.status is RunStatus.CANCELLED:
@@ -235,22 +253,30 @@ def workflow_branches(
         return iter(())
     values = values_of(run, frozen=False)
     item_text = values.item_texts(found.items)
-    return (
-        BranchInfo(
-            index=row.index,
-            item=codec.decode(item_text(row.index)),
-            status=row.status,
-            attempts=row.attempts,
-            output=None if row.output is None else values.output(row.output),
-            error_type=row.error_type,
-            error_message=row.error_message,
-            details=None if row.details is None else codec.decode(row.details),
-            task_id=row.task_id,
-            child_id=row.child_id,
-            branch_id=row.id,
-        )
-        for row in branch_rows(found, None if status is None else BranchStatus(status))
-    )
+
+    def infos() -> Iterator[BranchInfo]:
+        for row in branch_rows(found, None if status is None else BranchStatus(status)):
+            try:
+                item = codec.decode(item_text(row.index))
+            except ItemGone:
+                if found.keeps_results:
+                    raise
+                continue  # it has just succeeded
+            yield BranchInfo(
+                index=row.index,
+                item=item,
+                status=row.status,
+                attempts=row.attempts,
+                output=None if row.output is None else values.output(row.output),
+                error_type=row.error_type,
+                error_message=row.error_message,
+                details=None if row.details is None else codec.decode(row.details),
+                task_id=row.task_id,
+                child_id=row.child_id,
+                branch_id=row.id,
+            )
+
+    return infos()
 
 
 def _stored_rows(step: StepRun, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
@@ -305,5 +331,6 @@ def branch_rows(
             sources.insert(0, store.read(lambda reader: reader.branches_at(step, ranged)))
     sources = [stored_rows(step, kind, start) for kind in stored] + sources
     for _, versions in groupby(heapq.merge(*sources, key=attrgetter("index")), attrgetter("index")):
-        if status in (None, (row := as_it_is(next(versions))).status):
+        row = as_it_is(next(versions))
+        if status in (None, row.status) and (step.keeps_results or row.status is not BranchStatus.SUCCEEDED):
             yield row

@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from .records import (
-    Attempt,
     BranchRow,
     BranchStatus,
     FailedAttempt,
@@ -71,6 +70,7 @@ class Reader(Protocol):
 
     def now(self) -> float: ...
     def run(self, run_id: int) -> Run | None: ...
+    def is_unfinished(self, run_id: int) -> bool: ...
     def run_with_key(self, idempotency: str) -> Run | None: ...
     def unfinished_twin(self, name: str, fingerprint_start: str) -> int | None: ...
     def unfinished_runs(self) -> list[int]: ...
@@ -141,8 +141,8 @@ class Leases(Protocol):
         leaving: if that has offered any, return the group id that a wake-up for it needs.
         """
 
-    def take(self, step: StepId, holder: Holder, route: str | None, count: int, group_id: str | None) -> Taken:
-        """Lease the first offered ranges, if the step allows it and, where one is given, still has that group id."""
+    def take(self, step: StepId, holders: Sequence[Holder], route: str | None, group_id: str | None) -> Taken:
+        """Lease an offered range to each, in order, if the step allows it and still has any group id that is given."""
 
     def renew(self, leased: Collection[Range]) -> None: ...
     def mark_overdue(self, step: StepId, grace: float) -> None: ...
@@ -170,7 +170,7 @@ class AtomicWriter(Protocol):
     They update no row that anyone else does, so they work at any isolation level.
     """
 
-    def store_success(self, leased: Range, family: int, attempt: Attempt, success: Succeeded) -> bool:
+    def store_successes(self, leased: Range, family: int, successes: Sequence[Succeeded]) -> bool:
         """False if the lease has ended. Otherwise it cannot end until the transaction does."""
 
     def take_winning_place(self, step: StepId, first: int, last: int) -> int | None:
@@ -184,8 +184,8 @@ class Transaction(Reader, Protocol):
     def reads_old_snapshot(self) -> bool:
         """Whether this is a user's transaction that may not see what slots have done since it began."""
 
-    def lock(self, run_id: int, *, wait: bool, with_ranges: StepRun | None = None) -> Locked | None:
-        """None if the run does not exist. `with_ranges` only saves `ranges` a round trip."""
+    def lock(self, run_id: int, *, wait: bool, last_seen: tuple[Run, StepRun] | None = None) -> Locked | None:
+        """None if the run does not exist. `last_seen` only saves reading what has not changed, and a round trip."""
 
     def lock_step(self, run_id: int, number: int) -> StepRun: ...
     def lock_name(self, name: str) -> float:
@@ -194,6 +194,9 @@ class Transaction(Reader, Protocol):
     def stamp_name(self, name: str, time: float) -> None: ...
     def add_run(self, run: Run) -> None:
         """Sets `run.id`, or raises `DuplicateKey`."""
+
+    def expect_runs(self, count: int) -> None:
+        """Say that up to this many runs with no idempotency key will be added, which some databases can do together."""
 
     def add_step(self, step: StepRun) -> None: ...
     def add_pages(self, family: int, pages: Sequence[Page]) -> None: ...
@@ -223,6 +226,10 @@ class Transaction(Reader, Protocol):
 
     def put_branches(self, step: StepRun, rows: Sequence[BranchRow]) -> None:
         """Insert or update. A row keeps its task and child unless given others, and its error until it succeeds."""
+
+    def delete_branches(self, step: StepRun, spans: Sequence[range]) -> None: ...
+    def delete_items_without_rows(self, family: int, step: StepRun, digest: str, ends: range) -> None:
+        """Delete the pages whose last index is in `ends`, and none of whose indexes has a branch row."""
 
     def set_due(self, step: StepRun, indexes: Collection[int], due_at: float) -> None: ...
     def add_failed_attempts(

@@ -47,8 +47,8 @@ class Process:
         self.signal_all(signal.SIGKILL)
         self.popen.wait()
 
-    def shut_down(self, timeout: float = 30) -> None:
-        """A warm shutdown."""
+    def shut_down(self, timeout: float = 60) -> None:
+        """A warm shutdown. billiard may wait for 30 seconds if a task ends just as it begins."""
         self.popen.terminate()
         self.popen.wait(timeout)
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from django.db.models import Case, F, Q, TextField, When
 from django.utils.text import Truncator
 
-from queuety_celery.records import Aggregate, Paged, PagedList, Ref, Refs
+from queuety_celery.records import Aggregate, Items, Paged, PagedList, Ref, Refs, SourceItems
 from queuety_celery.values import refs
 
 from ..models import Value
@@ -66,10 +66,10 @@ class Previews:
         self._want(ref)
         return Preview(lambda: self._start(ref), key)
 
-    def item(self, items: Ref, index: int, key: str) -> Preview:
+    def item(self, items: Items, index: int, key: str) -> Preview:
         if isinstance(items, str):
             return self.value(refs.inline_elements(items)[index], key)
-        assert isinstance(items, PagedList)
+        assert isinstance(items, PagedList | SourceItems)
         place = items.locate(index)
         self._elements.add(place)
         return Preview(lambda: self._element(*place), key)

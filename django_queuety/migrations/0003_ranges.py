@@ -77,6 +77,7 @@ class Migration(migrations.Migration):
         migrations.RenameField("workflowrun", "parent_visit", "parent_step"),
         migrations.AddField("workflowrun", "problem", models.TextField(null=True)),
         migrations.AddField("workflowrun", "problem_since", InstantField(null=True)),
+        migrations.AddField("workflowrun", "revision", models.BigIntegerField(db_default=0)),
         migrations.RenameField("branch", "alone", "isolated"),
         migrations.RenameField("steprun", "places", "in_flight"),
         migrations.RemoveField("steprun", "messages"),
@@ -120,7 +121,7 @@ class Migration(migrations.Migration):
                 "db_table": "queuety_range",
                 "default_permissions": (),
                 "indexes": [
-                    models.Index(fields=["run", "step_number", "state", "number"], name="queuety_range_state"),
+                    models.Index(fields=["state", "run", "step_number", "number"], name="queuety_range_state"),
                     models.Index(fields=["expires_at"], name="queuety_range_expiry"),
                 ],
             },

@@ -1,11 +1,11 @@
 """The last statements of an `atomic=True` handler's transaction. `queuety_celery.store.AtomicWriter` describes them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from django.db import IntegrityError, connections
 
-from queuety_celery.records import Attempt, Range, StepId, Succeeded
+from queuety_celery.records import Range, StepId, Succeeded
 
 from ..managers import database_alias
 from . import branch_rows
@@ -19,38 +19,44 @@ class SqlAtomicWriter:
 
     def __init__(self, schema: str | None) -> None:
         self._schema = schema
+        self._connection = connections[database_alias()]
+        self._open: Session | None = None
+        self._driver: object = None
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[Session]:
-        connection = connections[database_alias()]
+        connection = self._connection
         connection.validate_no_broken_transaction()
-        # Not Django's wrapper, which under DEBUG would fill the project's query log.
-        with connection.wrap_database_errors, contextlib.closing(connection.create_cursor()) as cursor:
-            session = Session(connection, cursor, self._schema)
-            yield session
-            session.flush()
+        with connection.wrap_database_errors:
+            if self._driver is not connection.connection or self._open is None:
+                # Not Django's wrapper, which under DEBUG would fill the project's query log.
+                self._open = Session(connection, connection.create_cursor(), self._schema)
+            self._driver = None  # until it is known that no statement is left waiting
+            yield self._open
+            self._open.flush()
+            self._driver = connection.connection
 
-    def store_success(self, leased: Range, family: int, attempt: Attempt, success: Succeeded) -> bool:
-        step, attempts = leased.step_id, [attempt] if attempt.has_row else None
+    def store_successes(self, leased: Range, family: int, successes: Sequence[Succeeded]) -> bool:
+        step, attempts = leased.step_id, branch_rows.attempts_of([leased], successes)
         with self._session() as session:
             # A share lock: at REPEATABLE READ, a stronger one would fail once the heartbeat had renewed the lease.
             stands = (
                 f'SELECT 1 FROM queuety_range WHERE {of_step(step)} AND "number" = {leased.number:d} '
                 f"AND token = %s{session.dialect.for_share}"
             )
-            if len(connections[database_alias()].savepoint_ids) == 0:  # else the transaction is a test's
+            if not self._connection.savepoint_ids:  # else the transaction is a test's
                 limit_idle_time(session)
-            branch_rows.add_pages(session, family, success.pages)
+            branch_rows.add_pages(session, family, [page for success in successes for page in success.pages])
             if session.vendor == "postgresql":
                 sql, params = branch_rows.insert_successes(
-                    step, leased.task_id, [success], attempts, f"EXISTS ({stands})"
+                    step, [leased.task_id or ""], successes, attempts, f"EXISTS ({stands})"
                 )
                 return session.count(sql, [*params, leased.token]) > 0
             if getattr(session.connection, "mysql_is_mariadb", False) and session.connection.mysql_version >= (11, 6):  # type: ignore[attr-defined]
                 stands = f"SET STATEMENT innodb_snapshot_isolation = OFF FOR {stands}"
             if not session.rows(stands, [leased.token]):
                 return False
-            branch_rows.add_successes(session, step, leased.task_id, [success], attempts)
+            branch_rows.add_successes(session, step, leased.task_id, successes, attempts)
             return True
 
     def take_winning_place(self, step: StepId, first: int, last: int) -> int | None:

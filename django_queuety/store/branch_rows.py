@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from queuety_celery.records import Attempt, BranchRow, BranchStatus, Page, StepId, Succeeded
+from queuety_celery.records import Attempt, BranchRow, BranchStatus, Page, Range, StepId, Succeeded
 
 from .session import Session, Statement, numbers
 
@@ -17,32 +17,42 @@ def add_pages(session: Session, family: int, pages: Sequence[Page]) -> None:
         session.write(sql + session.dialect.ignore_duplicate, [family, *page])
 
 
+def attempts_of(leased: Sequence[Range], successes: Sequence[Succeeded]) -> list[Attempt] | None:
+    """The attempt of each success, or None if they are all first attempts that have no row."""
+    if all(one.listed is None for one in leased):
+        return None
+    by_branch = {attempt.branch: attempt for one in leased for attempt in one.attempts}
+    return [by_branch[success.branch] for success in successes]
+
+
 def insert_successes(
-    step: StepId, task_id: str | None, successes: Sequence[Succeeded], attempts: Sequence[Attempt] | None, where: str
+    step: StepId,
+    task_ids: Sequence[str],
+    successes: Sequence[Succeeded],
+    attempts: Sequence[Attempt] | None,
+    where: str,
 ) -> Statement:
     """For PostgreSQL: one statement with a few parameters, whatever the number of rows.
 
     `attempts` are those of the successes, or None if all were first attempts. `where` may use the index `i`.
+    `task_ids` has one for each success, or one for all.
     """
-    values = f"{step.run_id}, {step.number}, i, 'succeeded', {'1' if attempts is None else 'a'}, 0, FALSE, 0, %s, o"
+    task_id = "%s" if len(task_ids) == 1 else "(string_to_array(%s, chr(10)))[n]"
+    values = f"{step.run_id}, {step.number}, i, 'succeeded', {'a' if attempts else '1'}, 0, FALSE, 0, {task_id}, o"
     if len(successes) == 1:
         number = attempts[0].number if attempts else 1
-        source, params = (
-            f"(SELECT {successes[0].branch} AS i, %s::text AS o, {number} AS a) given",
-            [successes[0].output],
-        )
+        source = f"(SELECT {successes[0].branch} AS i, %s::text AS o, {number} AS a) given"
+        params = [successes[0].output]
     else:
         # No output holds a line break.
         params = [f"{{{numbers([one.branch for one in successes])}}}", "\n".join([one.output for one in successes])]
-        source = "unnest(%s::int[], string_to_array(%s, chr(10))) given (i, o)"
-        if attempts:
-            params.append(f"{{{numbers([attempt.number for attempt in attempts])}}}")
-            source = "unnest(%s::int[], string_to_array(%s, chr(10)), %s::int[]) given (i, o, a)"
+        params.append(f"{{{numbers([attempt.number for attempt in attempts or ()])}}}")
+        source = "unnest(%s::int[], string_to_array(%s, chr(10)), %s::int[]) WITH ORDINALITY given (i, o, a, n)"
     sql = f"INSERT INTO {BRANCH}, output) SELECT {values} FROM {source} WHERE {where}"
     if attempts:
         taken = [f"{name} = EXCLUDED.{name}" for name in ("status", "attempts", "due_at", "task_id", "output")]
         sql += f" ON CONFLICT ({_KEY}) DO UPDATE SET {', '.join(taken + [f'{name} = NULL' for name in _ERROR_COLUMNS])}"
-    return sql, [task_id, *params]
+    return sql, ["\n".join(task_ids), *params]
 
 
 def add_successes(
@@ -60,7 +70,7 @@ def add_successes(
         ]
         put_branches(session, step, rows)
     elif session.vendor == "postgresql" and len(successes) > 1:
-        session.write(*insert_successes(step, task_id, successes, None, "TRUE"))
+        session.write(*insert_successes(step, [task_id or ""], successes, None, "TRUE"))
     else:
         values = [(*step, one.branch, "succeeded", 1, 0, False, 0, task_id, one.output) for one in successes]
         session.insert_rows(f"{BRANCH}, output)", values)
@@ -73,6 +83,7 @@ def put_branches(session: Session, step: StepId, rows: Sequence[BranchRow]) -> N
     keeps_error = f"{new('error_type')} IS NULL AND {new('status')} <> 'succeeded'"
     assignments = [
         *(f"{name} = {new(name)}" for name in ("status", "attempts", "deferrals", "isolated", "due_at", "output")),
+        f"chunk_limit = {new('chunk_limit')}",
         *(f"{name} = COALESCE({new(name)}, queuety_branch.{name})" for name in ("task_id", "child_id")),
         *(
             f"{name} = CASE WHEN {keeps_error} THEN queuety_branch.{name} ELSE {new(name)} END"
@@ -80,11 +91,12 @@ def put_branches(session: Session, step: StepId, rows: Sequence[BranchRow]) -> N
         ),
     ]
     session.insert_rows(
-        f"{BRANCH}, child_id, output, {', '.join(_ERROR_COLUMNS)})",
+        f"{BRANCH}, chunk_limit, child_id, output, {', '.join(_ERROR_COLUMNS)})",
         [
             (
                 *(*step, row.index, row.status.value, row.attempts, row.deferrals, row.isolated, row.due_at),
-                *(row.task_id, row.child_id, row.output, row.error_type, row.error_message, row.details),
+                *(row.task_id, row.chunk_limit, row.child_id, row.output),
+                *(row.error_type, row.error_message, row.details),
             )
             for row in rows
         ],

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from queuety_celery.backend import get_backend
 from queuety_celery.records import (
-    Attempt,
     Holder,
     Range,
     RangeState,
@@ -20,10 +20,11 @@ from queuety_celery.records import (
 from queuety_celery.store import Taken
 
 from . import branch_rows
-from .session import Session, Statement, marks, numbers
+from .session import Session, Statement, at_address, marks, numbers
 from .tables import RANGES, dump_report, load_attempts
 
 _LONGEST_PUT_OFF = 60
+_HOLDER = "token = %s, task_id = %s, holder = %s"
 
 
 def of_step(step: StepId) -> str:
@@ -37,25 +38,36 @@ def _step_column(step: StepId, column: str, condition: str = "") -> str:
 
 
 def take_offered(
-    session: Session, step: StepId, holder: Holder, route: str | None, count: int, floor: Statement, extra: str = "0"
+    session: Session, step: StepId, holders: Sequence[Holder], route: str | None, floor: Statement, extra: str = "0"
 ) -> tuple[list[Range], list[Any]]:
     """Lease the first offered ranges from number `floor`. Also gives the value of `extra` for each."""
     where, params = f"state = 'offered' AND \"number\" >= {floor[0]}", list(floor[1])
     if route is not None:
         where, params = f"{where} AND route = %s", [*params, route]
-    expires_at = f"{session.dialect.now} + {get_backend().settings.lease_seconds}"
-    rows = session.update_unlocked(
-        RANGES.name,
-        of_step(step),
-        '"number"',
-        where=(where, params),
-        assignments=(f"state = 'leased', token = %s, task_id = %s, holder = %s, expires_at = {expires_at}", holder),
-        limit=count,
-        returning=f'"number", route, "first", "size", listed, {extra}',
-    )
+    leasing = f"state = 'leased', expires_at = {session.dialect.now} + {get_backend().settings.lease_seconds}"
+    returning, is_shared = f'"number", route, "first", "size", listed, {extra}', len(set(holders)) > 1
+    if is_shared and session.vendor == "postgresql":
+        first = f'{of_step(step)} AND {where} ORDER BY "number" LIMIT {len(holders)} FOR NO KEY UPDATE SKIP LOCKED'
+        own = "(string_to_array(%s, chr(10)))[array_position((SELECT a FROM picked), ctid)]"
+        rows = session.rows(
+            f"WITH picked AS (SELECT ARRAY(SELECT ctid FROM queuety_range WHERE {first}) a) "
+            f"UPDATE queuety_range SET {leasing}, token = {own}, task_id = {own}, holder = {own} "
+            f"WHERE ctid = ANY((SELECT a FROM picked)::tid[]) RETURNING {returning}",
+            [*params, *map("\n".join, zip(*holders, strict=True))],
+        )
+    else:
+        rows = session.update_unlocked(
+            *(RANGES.name, of_step(step), '"number"'),
+            where=(where, params),
+            assignments=(f"{leasing}, {_HOLDER}", holders[0]),
+            limit=len(holders),
+            returning=returning,
+        )
+        for (number, *_), holder in zip(rows[1:] if is_shared else (), holders[1:], strict=False):
+            session.write(f'UPDATE queuety_range SET {_HOLDER} WHERE {of_step(step)} AND "number" = {number:d}', holder)
     leased = [
         Range(*step, number, RangeState.LEASED, route, first, size, listed and load_attempts(listed), *holder)
-        for number, route, first, size, listed, _ in sorted(rows)
+        for (number, route, first, size, listed, _), holder in zip(sorted(rows), holders, strict=False)
     ]
     return leased, [row[-1] for row in rows]
 
@@ -78,13 +90,6 @@ class _Reported:
                 self.text = dump_report(report)
 
 
-def _attempts_of(reported: Sequence[_Reported], successes: Sequence[Succeeded]) -> list[Attempt] | None:
-    if all(one.leased.listed is None for one in reported):
-        return None
-    by_branch = {attempt.branch: attempt for one in reported for attempt in one.leased.attempts}
-    return [by_branch[success.branch] for success in successes]
-
-
 class SqlLeases:
     def __init__(self, session: Session) -> None:
         self._db = session
@@ -104,7 +109,10 @@ class SqlLeases:
         pages = [page for part in parts for success in part.all_successes for page in success.pages]
         branch_rows.add_pages(self._db, family, pages)
         finish = self._finish_at_once if self._db.vendor == "postgresql" else self._finish_in_steps
-        return finish(step, parts, offer=offer, group=_step_column(step, "group_id") if leaving else None)
+        group = _step_column(step, "group_id") if leaving else None
+        together = [parts] if all(part.leased.size == 1 for part in parts) else [[part] for part in parts]
+        group_ids = [finish(step, some, offer=offer, group=group) for some in together]
+        return next(filter(None, group_ids), None)
 
     def _ending(self, parts: Sequence[_Reported]) -> tuple[Statement, Statement]:
         """The assignments that end these leases, and the condition that they still stand."""
@@ -117,7 +125,6 @@ class SqlLeases:
             params = [part.text for part in partial]
         tokens = list({part.leased.token for part in parts})
         listed = numbers([part.leased.number for part in parts])
-        # Not an equality, or the planner might search the index of states and not the key.
         where = f"\"number\" IN ({listed}) AND token IN ({marks(tokens)}) AND state <> 'reported'"
         return (assignments, params), (where, tokens)
 
@@ -137,17 +144,19 @@ class SqlLeases:
         if successes := [success for part in parts for success in part.successes]:
             # Several ranges are reported together only if each is one branch.
             stands = "EXISTS (SELECT FROM ended)" if len(parts) == 1 else 'i = ANY(ARRAY(SELECT "first" FROM ended))'
-            task_id, attempts = parts[0].leased.task_id, _attempts_of(parts, successes)
-            insert, more = branch_rows.insert_successes(step, task_id, successes, attempts, stands)
+            task_ids = [part.leased.task_id or "" for part in parts if part.successes]
+            attempts = branch_rows.attempts_of([part.leased for part in parts], successes)
+            insert, more = branch_rows.insert_successes(step, task_ids, successes, attempts, stands)
             sql, params = f"{sql}, stored AS ({insert})", [*params, *more]
         if not offer:
             self._db.write(f"{sql} SELECT", params)
             return None
-        sql += (
-            f" UPDATE queuety_range SET state = 'offered' WHERE {scope} AND \"number\" = ANY(ARRAY("
-            f'SELECT "number" FROM queuety_range WHERE {scope} AND {self._next_ready(parts)} ORDER BY "number" '
-            "LIMIT (SELECT count(*) FROM ended) FOR NO KEY UPDATE SKIP LOCKED))"
+        count = "1" if len(parts) == 1 else "(SELECT count(*) FROM ended)"
+        ready = (
+            f"FROM queuety_range WHERE {scope} AND {self._next_ready(parts)} AND EXISTS (SELECT FROM ended) "
+            f'ORDER BY "number" LIMIT {count} FOR NO KEY UPDATE SKIP LOCKED'
         )
+        sql += f" UPDATE queuety_range SET state = 'offered' WHERE {at_address(ready, is_one=len(parts) == 1)}"
         if group:
             return next(iter(self._db.column(f"{sql} RETURNING {group}", params)), None)
         self._db.write(sql, params)
@@ -165,10 +174,10 @@ class SqlLeases:
         update = f"UPDATE queuety_range SET {assignments[0]} WHERE {scope} AND {where}"
         if not self._db.count(update, [*assignments[1], *tokens]):
             return None
-        if successes := [success for part in parts for success in part.successes]:
-            branch_rows.add_successes(
-                self._db, step, parts[0].leased.task_id, successes, _attempts_of(parts, successes)
-            )
+        for task_id, alike in groupby(parts, lambda part: part.leased.task_id):
+            successes = [success for part in alike for success in part.successes]
+            attempts = branch_rows.attempts_of([part.leased for part in parts], successes)
+            branch_rows.add_successes(self._db, step, task_id, successes, attempts)
         if not offer:
             return None
         offered = self._db.update_unlocked(
@@ -180,11 +189,11 @@ class SqlLeases:
         )
         return offered[0][1] if offered else None
 
-    def take(self, step: StepId, holder: Holder, route: str | None, count: int, group_id: str | None) -> Taken:
+    def take(self, step: StepId, holders: Sequence[Holder], route: str | None, group_id: str | None) -> Taken:
         floor: Statement = (_step_column(step, "take_from"), ())
         if group_id:
             floor = (_step_column(step, "take_from", " AND group_id = %s"), [group_id])
-        leased, refill_at = take_offered(self._db, step, holder, route, count, floor, _step_column(step, "refill_at"))
+        leased, refill_at = take_offered(self._db, step, holders, route, floor, _step_column(step, "refill_at"))
         return Taken(leased, any(one.number in refill_at for one in leased))
 
     def _update_leases(self, step: StepId, where: Statement, assignments: str) -> None:
@@ -244,7 +253,10 @@ class SqlLeases:
         self._db.write(f'UPDATE queuety_rate_limit SET held_until = {until} WHERE "key" = %s', [key])
 
     def _update_runs(self, run_ids: Sequence[int], assignments: Statement) -> int:
-        scope = f"id IN ({numbers(run_ids)})"
+        scope, assignments = (
+            f"id IN ({numbers(run_ids)})",
+            (f"revision = revision + 1, {assignments[0]}", assignments[1]),
+        )
         return len(
             self._db.update_unlocked(
                 "queuety_run", scope, "id", where=("NOT pruned", ()), assignments=assignments, returning="id"

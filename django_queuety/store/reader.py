@@ -60,6 +60,9 @@ class SqlReader:
     def run(self, run_id: int) -> Run | None:
         return next(iter(self._select(RUNS, "id = %s AND NOT pruned", run_id)), None)
 
+    def is_unfinished(self, run_id: int) -> bool:
+        return bool(self._rows(f"SELECT 1 FROM queuety_run WHERE id = %s AND {UNFINISHED}", [run_id]))
+
     def run_with_key(self, idempotency: str) -> Run | None:
         return next(iter(self._select(RUNS, "idempotency = %s", idempotency)), None)
 

@@ -64,6 +64,11 @@ def numbers(values: Collection[int]) -> str:
     return ", ".join([f"{value:d}" for value in values])
 
 
+def at_address(query: str, *, is_one: bool) -> str:
+    """For PostgreSQL: matches the rows of a locking query, given from its FROM, without a second search for them."""
+    return f"ctid = (SELECT ctid {query})" if is_one else f"ctid = ANY(ARRAY(SELECT ctid {query}))"
+
+
 def _text_bytes(params: Sequence[Any]) -> int:
     return sum([len(param) for param in params if type(param) is str])
 
@@ -104,7 +109,7 @@ class Session:
         if not self.pipelines or (self.preamble is None and _text_bytes(params) > _WAITING_BYTES):
             self.flush()
 
-    def flush(self, results: int = 1) -> None:
+    def flush(self, results: int = 0) -> None:
         """Send what waits, and leave the cursor at the first of the last `results` statements."""
         if not self._statements:
             return
@@ -121,7 +126,7 @@ class Session:
                 # Sent, it would drop the connection and look like an outage for ever.
                 raise LimitExceeded("The run's state has too many keys for the database's max_allowed_packet.")
         self._cursor.execute(sql, params)
-        if self.keeps_results:
+        if self.keeps_results and results:
             for _ in statements[results:]:
                 self._cursor.nextset()
 
@@ -144,7 +149,7 @@ class Session:
     def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
         self._statements.append(sql)
         self._params += params
-        self.flush()
+        self.flush(1)
         rows: Rows = self._cursor.fetchall()
         return rows
 
@@ -169,7 +174,7 @@ class Session:
         """Run the statement now, and say how many rows it matched."""
         self._statements.append(sql)
         self._params += params
-        self.flush()
+        self.flush(1)
         return int(self._cursor.rowcount)
 
     def insert_for_id(self, sql: str, params: Sequence[Any]) -> int:
@@ -209,13 +214,13 @@ class Session:
         """
         lock = f"{self.dialect.for_update}{self.skip_locked}"
         first = f"FROM {table} WHERE {scope} AND {where[0]} ORDER BY {key}{f' LIMIT {limit}' if limit else ''}{lock}"
-        update = f"UPDATE {table} SET {assignments[0]} WHERE {scope} AND {key}"
+        update = f"UPDATE {table} SET {assignments[0]} WHERE"
         if self.vendor == "postgresql":
-            sql, params = f"{update} = ANY(ARRAY(SELECT {key} {first}))", [*assignments[1], *where[1]]
+            sql, params = f"{update} {at_address(first, is_one=limit == 1)}", [*assignments[1], *where[1]]
             if returning:
                 return self.rows(f"{sql} RETURNING {returning}", params)
             self.write(sql, params)
             return []
         if rows := self.rows(f"SELECT {returning or key} {first}", where[1]):
-            self.write(f"{update} IN ({numbers([row[0] for row in rows])})", assignments[1])
+            self.write(f"{update} {scope} AND {key} IN ({numbers([row[0] for row in rows])})", assignments[1])
         return rows

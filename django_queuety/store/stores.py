@@ -221,7 +221,8 @@ class PrivateStore(_Store):
         session.write(session.dialect.begin)
         limit_idle_time(session)
         result = work()
-        session.count("COMMIT")
+        session.write("COMMIT")
+        session.flush()
         return result
 
     def in_transaction(self) -> bool:

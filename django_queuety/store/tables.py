@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, fields
+from dataclasses import asdict, astuple, fields
+from enum import StrEnum
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -11,12 +12,14 @@ from queuety_celery.records import (
     Attempt,
     BranchRow,
     BranchStatus,
+    ChunkFailed,
     Deferred,
     Failed,
     Failure,
     FlowState,
     Hook,
     Outcome,
+    PageRead,
     Pass,
     Range,
     RangeState,
@@ -24,6 +27,8 @@ from queuety_celery.records import (
     Rerun,
     Run,
     RunStatus,
+    Skipped,
+    SourceState,
     StepRun,
     StepStatus,
     Stored,
@@ -74,7 +79,7 @@ def _load_flow_state(text: str) -> FlowState:
 
 
 def load_attempts(text: str) -> tuple[Attempt, ...]:
-    return tuple(map(Attempt._make, json.loads(text)))
+    return tuple([Attempt(*fields) for fields in json.loads(text)])
 
 
 def dump_report(report: Report) -> str:
@@ -85,8 +90,8 @@ def dump_report(report: Report) -> str:
         if isinstance(outcome, Succeeded):
             outputs.append(outcome.output)
             outcomes.append(["succeeded", outcome.branch])
-        elif isinstance(outcome, Failed):
-            outcomes.append(["failed", outcome.branch, astuple(outcome.failure), outcome.lost])
+        elif isinstance(outcome, Failed | ChunkFailed):
+            outcomes.append([type(outcome).__name__.lower(), outcome.branch, astuple(outcome.failure), outcome.lost])
         else:
             outcomes.append([type(outcome).__name__.lower(), *outcome])
     return "\n".join([_to_json([report.number, report.token, report.stalled, outcomes]), *outputs])
@@ -98,6 +103,9 @@ def _load_report(text: str) -> Report:
     readers: dict[str, Callable[..., Outcome]] = {
         "succeeded": lambda branch: Succeeded(branch, next(lines)),
         "failed": lambda branch, failure, lost: Failed(branch, Failure(*failure), lost),
+        "chunkfailed": lambda branch, failure, lost: ChunkFailed(branch, Failure(*failure), lost),
+        "pageread": PageRead,
+        "skipped": Skipped,
         "stored": Stored,
         "superseded": Superseded,
         "deferred": Deferred,
@@ -119,11 +127,11 @@ class Table(Generic[R]):
         self._converted = converted
         self._key = attrgetter(*key, key[0])  # the repeat makes it a tuple for any length
         self._where = " AND ".join(f'"{column}" = %s' for column in key)
-        self._inserted = [column for column in self._names if column != "id"]
+        inserted = [column for column in self._names if column != "id"]
+        self._without_id = inserted, _quoted(inserted)
         self.snapshot: Callable[[R], tuple[Any, ...]] = attrgetter(*self._names)
         self.columns = _quoted(self._names)
         self.select = f"SELECT {self.columns} FROM {name}"
-        self._insert_into = f"INSERT INTO {name} ({_quoted(self._inserted)})"
 
     def load(self, row: Sequence[Any]) -> R:
         values = dict(zip(self._names, row, strict=False))
@@ -135,31 +143,44 @@ class Table(Generic[R]):
             raise UnreadableRun(f"Its stored {name} cannot be read ({type(error).__name__}).") from error
         return self._record(**values)
 
+    def copy(self, record: R) -> R:
+        return self._record(**dict(zip(self._names, self.snapshot(record), strict=True)))
+
     def dump(self, name: str, value: Any) -> Any:
         return self._converted[name].dump(value) if name in self._converted and value is not None else value
 
-    def insert(self, record: R, suffix: str = "") -> Statement:
-        # psycopg parses a statement anew each time if it has over 50 parameters, so blanks are spelt out.
-        slots, params = [], []
-        for name in self._inserted:
-            value = getattr(record, name)
-            if value is None or value is False or (type(value) is int and not value):
-                slots.append("NULL" if value is None else str(value))
-            else:
-                slots.append("%s")
-                params.append(self.dump(name, value))
-        return f"{self._insert_into} VALUES ({', '.join(slots)}) {suffix}", params
+    def _slot(self, name: str, value: Any, params: list[Any]) -> str:
+        """psycopg parses a statement anew each time if it has over 50 parameters, so constants are spelt out."""
+        if value is None:
+            return "NULL"
+        if isinstance(value, int) and 0 <= value <= 1:
+            return str(value)
+        if isinstance(value, StrEnum):
+            return f"'{value}'"
+        params.append(self._converted[name].dump(value) if name in self._converted else value)
+        return "%s"
+
+    def insert(self, *records: R) -> Statement:
+        """The database chooses the ids unless the records have them."""
+        names, into = (self._names, self.columns) if getattr(records[0], "id", 0) else self._without_id
+        params: list[Any] = []
+        rows = [", ".join([self._slot(name, getattr(record, name), params) for name in names]) for record in records]
+        return f"INSERT INTO {self.name} ({into}) VALUES ({'), ('.join(rows)})", params
 
     def update(self, record: R, before: tuple[Any, ...]) -> Statement | None:
         """The statement that saves what has changed since the snapshot `before`."""
-        changed = [
-            (name, new) for name, old, new in zip(self._names, before, self.snapshot(record), strict=True) if old != new
+        params: list[Any] = []
+        assignments = [
+            f'"{name}" = {self._slot(name, new, params)}'
+            for name, old, new in zip(self._names, before, self.snapshot(record), strict=True)
+            if old != new
         ]
-        if not changed:
+        if not assignments:
             return None
-        assignments = ", ".join([f'"{name}" = %s' for name, _ in changed])
-        params: list[Any] = [self.dump(name, value) for name, value in changed]
-        return f"UPDATE {self.name} SET {assignments} WHERE {self._where}", [*params, *self._key(record)[:-1]]
+        return f"UPDATE {self.name} SET {', '.join(assignments)} WHERE {self._where}", [
+            *params,
+            *self._key(record)[:-1],
+        ]
 
 
 RUNS = Table(
@@ -181,6 +202,8 @@ STEPS = Table(
     state=_REFS,
     writes=_REFS,
     items=_REFS,
+    source=Column(lambda source: _to_json(asdict(source)), lambda text: SourceState(**json.loads(text))),
+    keeps_results=_BOOL,
     opened=_BOOL,
     reviving=_BOOL,
 )

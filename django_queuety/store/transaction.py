@@ -1,5 +1,6 @@
 """The statements made under a run's lock. `queuety_celery.store.Transaction` describes them."""
 
+import secrets
 from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any
@@ -32,8 +33,15 @@ from .reader import OF_STEP, UNFINISHED, SqlReader
 from .session import Rows, Session, Statement, marks, numbers
 from .tables import RANGES, RUNS, STEPS, R, Table, dump_flow_state
 
+_RECORDS_PER_INSERT = 50
 _EVENT = 'queuety_run_event (run_id, kind, sender_id, "time")'
+_HAS_EVENTS = "EXISTS (SELECT 1 FROM queuety_run_event WHERE run_id = %s)"
 _FREE_RANGE = 'queuety_range (run_id, step_number, state, route, overdue, succeeded, "number", "first", "size", listed)'
+
+
+def _new_revision() -> int:
+    # Not a count, which a database restored to an earlier time would reach again with other contents.
+    return secrets.randbits(62)
 
 
 class SqlTransaction(SqlReader):
@@ -48,6 +56,8 @@ class SqlTransaction(SqlReader):
             self._latest = session.dialect.for_share
         self._loaded: list[tuple[Table[Any], Any, tuple[Any, ...]]] = []
         self._steps: dict[StepId, StepRun] = {}
+        self._reserved_ids: list[int] = []
+        self._new_runs: list[Run] = []
         self._new_steps: list[StepRun] = []
         self._new_ranges: list[Range] = []
         self._range_rows: dict[StepId, Rows] = {}
@@ -57,19 +67,34 @@ class SqlTransaction(SqlReader):
         return record
 
     def save(self) -> None:
+        changed = [step for table, step, before in self._loaded if table is STEPS and STEPS.snapshot(step) != before]
+        revised = {step.run_id for step in changed + self._new_steps}
         for table, record, before in self._loaded:
+            if table is RUNS and (record.id in revised or table.snapshot(record) != before):
+                record.revision = _new_revision()
             if update := table.update(record, before):
                 self._db.write(*update)
-        for step in self._new_steps:
-            self._db.write(*STEPS.insert(step))
+        for run in self._new_runs:
+            run.revision = _new_revision()
+        self._insert(RUNS, self._new_runs)
+        self._insert(STEPS, self._new_steps)
+        others: list[Range] = []
         for shared, group in groupby(self._new_ranges, lambda new: (*new.step_id, new.state.value, new.route)):
-            self._insert_ranges(shared, list(group))
+            alike = list(group)
+            if len(alike) > 2 and alike[0].is_free:
+                self._insert_free_ranges(shared, alike)
+            else:
+                others += alike
+        self._insert(RANGES, others)
 
-    def _insert_ranges(self, shared: tuple[int, int, str, str], ranges: list[Range]) -> None:
-        if not ranges[0].is_free:
-            for leased in ranges:
-                self._db.write(*RANGES.insert(leased))
-        elif self._db.vendor == "postgresql" and len(ranges) > 2 and not any(new.listed for new in ranges):
+    def _insert(self, table: Table[R], records: Sequence[R]) -> None:
+        # Elsewhere a statement costs less, and its length is limited.
+        at_once = _RECORDS_PER_INSERT if self._db.vendor == "postgresql" else 1
+        for start in range(0, len(records), at_once):
+            self._db.write(*table.insert(*records[start : start + at_once]))
+
+    def _insert_free_ranges(self, shared: tuple[int, int, str, str], ranges: list[Range]) -> None:
+        if self._db.vendor == "postgresql" and not any(new.listed for new in ranges):
             columns = zip(*[(new.number, new.first, new.size) for new in ranges], strict=True)
             self._db.write(
                 f"INSERT INTO {_FREE_RANGE} SELECT %s, %s, %s, %s, FALSE, 0, *, NULL "
@@ -80,14 +105,17 @@ class SqlTransaction(SqlReader):
             rows = [(*shared, False, 0, r.number, r.first, r.size, RANGES.dump("listed", r.listed)) for r in ranges]
             self._db.insert_rows(_FREE_RANGE, rows)
 
-    def lock(self, run_id: int, *, wait: bool, with_ranges: StepRun | None = None) -> Locked | None:
+    def lock(self, run_id: int, *, wait: bool, last_seen: tuple[Run, StepRun] | None = None) -> Locked | None:
         how = self._db.dialect.for_update + ("" if wait else self._db.skip_locked)
+        # Others change a fan-out all the time, but seldom a step of one branch.
+        if last_seen and last_seen[1].total == 1 and (unchanged := self._lock_unchanged(*last_seen, how)):
+            return unchanged
+        with_ranges = last_seen[1] if last_seen else None
         # Later statements see what the lock's last holder committed, and the time after waiting for it.
         current = f"(SELECT step_number FROM queuety_run WHERE id = %s AND NOT pruned{self._lock_step})"
-        has_events = "EXISTS (SELECT 1 FROM queuety_run_event WHERE run_id = %s)"
         queries: list[Statement] = [
             (f"{RUNS.select} WHERE id = %s AND NOT pruned{how}", [run_id]),
-            (self._step_query(current, f", {self._now}, {has_events}"), [run_id] * 3),
+            (self._step_query(current, f", {self._now}, {_HAS_EVENTS}"), [run_id] * 3),
         ]
         if with_ranges and self._db.keeps_results:
             queries.append(self._ranges_query(with_ranges))
@@ -102,6 +130,21 @@ class SqlTransaction(SqlReader):
             self._range_rows[with_ranges.id] = ranges[0]
         *_, now, has_any = steps[0]
         return Locked(self._track(RUNS, RUNS.load(runs[0])), self._track_step(steps[0]), now, bool(has_any))
+
+    def _lock_unchanged(self, run: Run, step: StepRun, how: str) -> Locked | None:
+        same = "id = %s AND revision = %s AND step_number = %s AND NOT pruned"
+        locked, ((now, has_events),), ranges = self._db.rows_of_each(
+            [
+                (f"SELECT 1 FROM queuety_run WHERE {same}{how}", [run.id, run.revision, step.number]),
+                (f"SELECT {self._now}, {_HAS_EVENTS}", [run.id]),
+                self._ranges_query(step),
+            ]
+        )
+        if not locked:
+            return None
+        self._range_rows[step.id] = ranges
+        self._steps[step.id] = step = self._track(STEPS, STEPS.copy(step))
+        return Locked(self._track(RUNS, RUNS.copy(run)), step, now, bool(has_events))
 
     def _step_query(self, number: str, extra: str = "") -> str:
         where = f'run_id = %s AND "number" = {number}'
@@ -124,7 +167,17 @@ class SqlTransaction(SqlReader):
     def stamp_name(self, name: str, time: float) -> None:
         self._db.write("UPDATE queuety_named_lock SET stamp = %s WHERE name = %s", [time, name])
 
+    def expect_runs(self, count: int) -> None:
+        if self._db.vendor == "postgresql" and count > 1:
+            sequence = "(SELECT pg_get_serial_sequence('queuety_run', 'id')::regclass)"
+            ids = self._db.column(f"SELECT nextval({sequence}) FROM generate_series(1, %s)", [count])
+            self._reserved_ids = sorted(ids, reverse=True)
+
     def add_run(self, run: Run) -> None:
+        if self._reserved_ids and run.idempotency is None:
+            run.id = self._reserved_ids.pop()
+            self._new_runs.append(run)
+            return
         try:
             with self._db.connection.wrap_database_errors:
                 run.id = self._db.insert_for_id(*RUNS.insert(run))
@@ -149,6 +202,7 @@ class SqlTransaction(SqlReader):
         now, write = self.now(), self._db.write
         write(
             "UPDATE queuety_run SET status = 'cancelled', error = %s, flow = %s, finished_at = %s, report_due = 1, "
+            "revision = revision + 1, "
             "due_at = NULL, route = NULL, stale_at = NULL, problem = NULL, problem_since = NULL WHERE id = %s",
             [error, dump_flow_state(FlowState(ending=RunStatus.CANCELLED)), now, run_id],
         )
@@ -185,7 +239,7 @@ class SqlTransaction(SqlReader):
         )
 
     def take_offered(self, step: StepRun, holder: Holder, route: str | None, count: int) -> Sequence[Range]:
-        return take_offered(self._db, step.id, holder, route, count, ("%s", [step.oldest_range]))[0]
+        return take_offered(self._db, step.id, [holder] * count, route, ("%s", [step.oldest_range]))[0]
 
     def lock_free_ranges(self, step: StepRun) -> set[int]:
         # It waits for a slot that is taking one, so that the lease is there to be seen afterwards.
@@ -204,7 +258,9 @@ class SqlTransaction(SqlReader):
 
     def drop_ranges(self, step: StepRun, dropped: Sequence[Range]) -> None:
         listed = numbers([one.number for one in dropped])
-        self._db.write(f'DELETE FROM queuety_range WHERE {of_step(step.id)} AND "number" IN ({listed})')
+        self._db.write(
+            f'DELETE FROM queuety_range WHERE run_id = %s AND step_number = %s AND "number" IN ({listed})', step.id
+        )
 
     def last_in_rate_queue(self, step: StepRun, queue: str) -> tuple[Any, ...] | None:
         rows = self._db.rows(
@@ -224,6 +280,20 @@ class SqlTransaction(SqlReader):
 
     def put_branches(self, step: StepRun, rows: Sequence[BranchRow]) -> None:
         branch_rows.put_branches(self._db, step.id, rows)
+
+    def delete_branches(self, step: StepRun, spans: Sequence[range]) -> None:
+        singles = [span.start for span in spans if len(span) == 1]
+        conditions = [f'"index" BETWEEN {span.start} AND {span.stop - 1}' for span in spans if len(span) > 1]
+        for condition in conditions + [f'"index" IN ({numbers(singles)})'] * bool(singles):
+            self._db.write(f"DELETE FROM queuety_branch WHERE {OF_STEP} AND {condition}", step.id)
+
+    def delete_items_without_rows(self, family: int, step: StepRun, digest: str, ends: range) -> None:
+        self._db.write(
+            'DELETE FROM queuety_value WHERE run_id = %s AND digest = %s AND "last" >= %s AND "last" < %s '
+            "AND NOT EXISTS (SELECT 1 FROM queuety_branch b WHERE b.run_id = %s AND b.visit = %s "
+            'AND b."index" BETWEEN queuety_value."first" AND queuety_value."last")',
+            [family, digest, ends.start, ends.stop, *step.id],
+        )
 
     def set_due(self, step: StepRun, indexes: Collection[int], due_at: float) -> None:
         sql = f'UPDATE queuety_branch SET due_at = %s WHERE {OF_STEP} AND "index" IN ({numbers(indexes)})'
@@ -259,7 +329,8 @@ class SqlTransaction(SqlReader):
         sql = f"SELECT id FROM queuety_branch WHERE {OF_STEP} AND status = %s AND due_at >= 0 AND attempts > 0 LIMIT %s"
         if ids := self._db.column(sql, [*step.id, status.value, limit]):
             self._db.write(
-                "UPDATE queuety_branch SET status = 'pending', attempts = 0, deferrals = 0, due_at = 0 "
+                "UPDATE queuety_branch SET status = 'pending', attempts = 0, deferrals = 0, due_at = 0, "
+                "chunk_limit = NULL "
                 f"WHERE id IN ({numbers(ids)})"
             )
         return len(ids)

@@ -28,6 +28,12 @@ class ForEachHandler(Protocol):
     def handle_item(self, state: Mapping[str, Any], item: Any, index: int, /) -> Any: ...
 
 
+class ChunkHandler(Protocol):
+    """A class whose `handle_items` does the work of a chunk of branches."""
+
+    def handle_items(self, state: Mapping[str, Any], items: list[Any], /) -> Any: ...
+
+
 class ForEachReducer(Protocol):
     """A class whose `reduce` sums up the result of a for_each."""
 
@@ -36,14 +42,17 @@ class ForEachReducer(Protocol):
 
 StepLike: TypeAlias = type[Step] | Callable[[Mapping[str, Any]], Output]
 ForEachHandlerLike: TypeAlias = type[ForEachHandler] | Callable[[Mapping[str, Any], Any, int], Any]
+ChunkHandlerLike: TypeAlias = type[ChunkHandler] | Callable[[Mapping[str, Any], list[Any]], Any]
 ForEachReducerLike: TypeAlias = type[ForEachReducer] | Callable[[Mapping[str, Any], Mapping[str, Any]], Output]
 
 _PARAMETERS = {
     "handle": ("state",),
     "handle_item": ("state", "item", "index"),
+    "handle_items": ("state", "items"),
     "reduce": ("state", "for_each"),
 }
-_UNIMPLEMENTED = (Step.handle, ForEachHandler.handle_item, ForEachReducer.reduce)
+_ADVICE = {"handle_items": ", since the step has a chunk_size"}
+_UNIMPLEMENTED = (Step.handle, ForEachHandler.handle_item, ChunkHandler.handle_items, ForEachReducer.reduce)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,11 +103,23 @@ def describe(target: Any, method: str) -> tuple[Handler, dict[str, Any]]:
     takes_self = is_class and inspect.isfunction(inspect.getattr_static(target, method))
     parameters = ("self",) * takes_self + _PARAMETERS[method]
     shown = f"{name}.{method}" if is_class else name
-    _require_signature(function, parameters, f"{shown} must take ({', '.join(parameters)}).")
+    _require_shape(function, parameters, shown, _ADVICE.get(method, ""))
+    return Handler(path=path, method=method, is_class=is_class, is_async=inspect.iscoroutinefunction(function)), config
+
+
+def describe_function(target: Any, *parameters: str) -> Handler:
+    """Check a function of the user's that has no form as a class."""
+    path = _import_path(target)
+    if inspect.isclass(target):
+        raise DefinitionError(f"{target.__qualname__} is a class. Pass a function of ({', '.join(parameters)}).")
+    _require_shape(target, parameters, target.__qualname__)
+    return Handler(path=path, method="", is_class=False, is_async=inspect.iscoroutinefunction(target))
+
+
+def _require_shape(function: Callable[..., Any], parameters: tuple[str, ...], name: str, advice: str = "") -> None:
+    _require_signature(function, parameters, f"{name} must take ({', '.join(parameters)}){advice}.")
     if inspect.isasyncgenfunction(function):
-        raise DefinitionError(f"{shown} is an async generator: collect its values and return them.")
-    is_async = inspect.iscoroutinefunction(function)
-    return Handler(path=path, method=method, is_class=is_class, is_async=is_async), config
+        raise DefinitionError(f"{name} is an async generator: collect its values and return them.")
 
 
 def _import_path(target: Any) -> str:

@@ -56,6 +56,7 @@ class Options:
     interrupt: bool = False
     atomic: bool = False
     per_slot: int = 1
+    chunk_size: int | None = None  # only for_each() sets it, since it changes the handler's arguments
 
     @cached_property
     def route(self) -> str:
@@ -68,6 +69,10 @@ class Options:
         if match := _RATE.fullmatch(self.rate_limit or ""):
             return _PERIODS[match[2]] / float(match[1])
         return 0 if self.rate_key else None
+
+    def calls_for(self, branches: int) -> int:
+        """How many calls of the handler a range of that many branches takes."""
+        return 1 if self.chunk_size else branches
 
     def delay_after(self, failures: int) -> float:
         if isinstance(self.backoff, str):
@@ -135,6 +140,8 @@ def checked(given: Mapping[str, Any], where: str, *other_keywords: str) -> dict[
 
 
 def _suggestion(key: str, other_keywords: Sequence[str]) -> str:
+    if key in ("chunk_size", "keep_results"):
+        return "Pass it to for_each()."
     if key in _RENAMED:
         return f"Pass it to for_each() as {_RENAMED[key]}=."
     close = difflib.get_close_matches(str(key), [*_RULES, *other_keywords], n=1)

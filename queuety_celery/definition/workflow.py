@@ -12,6 +12,7 @@ from ..values import refs
 from .completion import Rule
 from .handlers import Handler
 from .options import Options
+from .sources import Source
 from .steps import Call, Child, Delay, ForEach, Parallel, Reduce, StepSpec, Then, Wait, WaitForSignal
 
 FORMAT_VERSION = 1
@@ -69,7 +70,7 @@ class Definition:
     def handlers(self) -> list[Handler]:
         """Every handler that a run of it may call, its children's included."""
         specs = (*self.steps, *self._compensations.values(), *self.on_failure, *self.on_cancel)
-        own = [work.handler for spec in specs for work in spec.works if isinstance(work, Call)]
+        own = [handler for spec in specs for handler in spec.handlers]
         return own + [handler for child in self.children for handler in child.handlers()]
 
     def descend(self, path: str) -> "Definition":
@@ -118,6 +119,7 @@ _TYPES: dict[str, type] = {
     "handler": Handler,
     "options": Options,
     "rule": Rule,
+    "source": Source,
     **{kind.kind: kind for kind in (Then, Parallel, ForEach, Reduce, Delay, WaitForSignal)},
 }
 _TAGS = {kind: tag for tag, kind in _TYPES.items()}

@@ -65,7 +65,9 @@ def _revive_some(txn: RunTransaction, step: StepRun) -> None:
 
 def _why_failed(txn: RunTransaction) -> str:
     step, spec = txn.step, txn.spec
-    reason = spec.rule.explain_failure(step.total, step.failed)
+    if step.source and step.source.error:
+        return f"page {step.source.pages + 1:,} of its source could not be read. {step.source.error}"
+    reason = spec.rule.explain_failure(step.total - step.skipped, step.failed)
     for row in txn.db.branches(step, BranchStatus.FAILED, 0, 1):
         error = f"{row.error_type}: {row.error_message}"
         return f"{reason}. Branch {row.index}: {error}" if spec.fans_out else error

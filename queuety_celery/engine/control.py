@@ -3,7 +3,7 @@
 from ..definition.steps import Wait
 from ..errors import InvalidTransition
 from ..records import Run, RunEventKind, RunStatus, StepRun, StepStatus, Track
-from . import stopping, transitions, waits
+from . import sources, stopping, transitions, waits
 from .advance import advance, enter_step
 from .steps import open_step
 from .supply import supply
@@ -54,6 +54,8 @@ def _retry_cleanup(txn: RunTransaction) -> None:
 def _reopen(step: StepRun) -> None:
     step.status, step.finished_at, step.reviving = StepStatus.OPEN, None, True
     step.missing_since = step.quiet_until = None
+    step.failed_calls = step.failed_probes = 0
+    sources.revive(step)
 
 
 def begin(txn: RunTransaction) -> None:
@@ -102,6 +104,9 @@ def skip_waiting(txn: RunTransaction) -> bool:
     step = txn.step
     if txn.run.status is RunStatus.WAITING and (wait := waits.current_wait(txn)) and wait.signal is None:
         step.wake_at = txn.now
+        return True
+    if txn.may_start_branches and step.source and step.source.due_at > txn.now:
+        sources.update(step, due_at=0)
         return True
     if txn.may_start_branches and max(step.next_due or 0, step.quiet_until or 0) > txn.now:
         if step.next_due is not None and step.next_due > txn.now:

@@ -18,7 +18,7 @@ from .events import read_events
 from .outcomes import count_ranges
 from .rate_limits import EnforcedRates, RateLimiter
 from .supply import BatchSizes, LeaseRequest, supply
-from .transaction import Effects, RunTransaction
+from .transaction import Effects, KeptChild, RunTransaction
 
 logger = logging.getLogger("queuety")
 T = TypeVar("T")
@@ -31,6 +31,7 @@ class Decision(NamedTuple):
     step: StepRun  # the current one
     definition: Definition
     leased: list[Range]
+    kept_children: list[KeptChild]
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,10 @@ class Engine:
     def decide(
         self,
         run_id: int,
-        step: StepRun | int | None = None,
+        number: int | None = None,
         reports: Sequence[Report] = (),
         *,
+        last_seen: tuple[Run, StepRun] | None = None,
         request: LeaseRequest | None = None,
         batch_sizes: BatchSizes | None = None,
         action: Callable[[RunTransaction], None] | None = None,
@@ -91,12 +93,13 @@ class Engine:
     ) -> Decision:
         """Count what slots have reported, act on the run's events and timers, and supply its step. Safe to repeat.
 
-        `reports` are on the ranges of `step`, which need not be the current one. Raises `RunBusy` rather than wait.
+        `reports` are on the ranges of the step run `number`, which need not be the current one.
+        Raises `RunBusy` rather than wait.
         """
 
         def work(db: Transaction, effects: Effects) -> Decision:
-            txn = self._lock(db, effects, run_id, wait=False, with_ranges=step if isinstance(step, StepRun) else None)
-            run, number = txn.run, step.number if isinstance(step, StepRun) else step
+            txn = self._lock(db, effects, run_id, wait=False, last_seen=last_seen)
+            run = txn.run
             # The worker that put it off may have used up its wake-ups.
             resends = run.problem is not None or bool(resend and resend(run))
             run.problem = run.problem_since = None
@@ -110,7 +113,7 @@ class Engine:
             leased = supply(
                 txn, request=request, batch_sizes=batch_sizes, start_children=start_children, resend=resends
             )
-            return Decision(run, txn.step, txn.definition, leased)
+            return Decision(run, txn.step, txn.definition, leased, txn.kept_children)
 
         return self.transact(work, on_commit)
 
@@ -143,9 +146,15 @@ class Engine:
             )
 
     def _lock(
-        self, db: Transaction, effects: Effects, run_id: int, *, wait: bool, with_ranges: StepRun | None = None
+        self,
+        db: Transaction,
+        effects: Effects,
+        run_id: int,
+        *,
+        wait: bool,
+        last_seen: tuple[Run, StepRun] | None = None,
     ) -> RunTransaction:
-        locked = db.lock(run_id, wait=wait, with_ranges=with_ranges)
+        locked = db.lock(run_id, wait=wait, last_seen=last_seen)
         if locked is None:
             raise RunNotFound(run_id)
         txn = RunTransaction(

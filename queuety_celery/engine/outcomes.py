@@ -1,23 +1,24 @@
-"""Counting: store each outcome once, and add it to its step run's counters."""
+"""Counting the reports on ranges: what each outcome means for its branch, and what a lost lease costs."""
 
+import json
 from collections.abc import Sequence
+from functools import cache
 
 from ..definition.steps import Call
 from ..records import (
     Attempt,
     AttemptInfo,
-    BranchRow,
     BranchStatus,
+    ChunkFailed,
     Deferred,
     Failed,
-    FailedAttempt,
     Failure,
-    Notification,
-    NotificationKind,
     Outcome,
+    PageRead,
     Range,
     RangeState,
     Report,
+    Skipped,
     StepRun,
     StepStatus,
     Stored,
@@ -25,109 +26,13 @@ from ..records import (
     Superseded,
 )
 from ..store import RunBusy
+from . import chunks, sources
+from .tally import Tally
 from .transaction import RunTransaction
 
 # Slow items tend to come together, so the first few behind one are spread over other slots.
 _SPREAD_AFTER_STALL = 8
 WORKER_LOST = Failure("WorkerLost", "worker lost: its process died or fell silent while it held this branch")
-
-
-class Tally:
-    """Collects changes to one step run's branches and counters, and writes them together."""
-
-    def __init__(self, txn: RunTransaction, step: StepRun) -> None:
-        self.task_id: str | None = None  # of the outcomes that it is given from now on
-        self._txn = txn
-        self._step = step
-        self._spec = txn.spec_of(step)
-        self._enough = self._spec.rule.enough(step.total)
-        self._first_time_successes: dict[str, list[Succeeded]] = {}
-        self._rows: list[BranchRow] = []
-        self._failed_attempts: list[FailedAttempt] = []
-
-    @property
-    def _decided(self) -> bool:
-        return self._step.succeeded >= self._enough or self._step.status is StepStatus.SUCCEEDED
-
-    def count_stored(self, first: int, count: int = 1) -> None:
-        self._step.succeeded += count
-        if self._step.winner is None:
-            self._step.winner = first
-
-    def succeed(self, attempt: Attempt, success: Succeeded) -> None:
-        if self._decided:
-            self.supersede(attempt)
-            return
-        self.count_stored(attempt.branch)
-        self._txn.sole_output = (self._step.number, success.output)
-        if success.pages:
-            self._txn.db.add_pages(self._txn.run.family, success.pages)
-        if attempt.has_row or self.task_id is None:
-            self._row(attempt, BranchStatus.SUCCEEDED).output = success.output
-        else:
-            self._first_time_successes.setdefault(self.task_id, []).append(success)
-
-    def fail(self, attempt: Attempt, failure: Failure, retry_in: float | None = None) -> None:
-        if self._decided:
-            self.supersede(attempt)
-            return
-        run, step = self._txn.run, self._step
-        if retry_in is None:
-            row = self._row(attempt, BranchStatus.FAILED)
-            step.failed += 1
-            if self._spec.fans_out:
-                where = (step.name, step.number, attempt.branch)
-                failed = Notification(NotificationKind.BRANCH_FAILED, run.id, run.name, str(failure), *where)
-                self._txn.effects.notifications.append(failed)
-        else:
-            row = self.queue(attempt, retry_in)
-        row.error_type, row.error_message, row.details = failure.error_type, failure.message, failure.details
-        self._failed_attempts.append(FailedAttempt(attempt.branch, attempt.number, self.task_id, failure))
-
-    def queue(self, attempt: Attempt, delay: float = 0) -> BranchRow:
-        if self._decided:
-            return self._row(attempt, BranchStatus.SUPERSEDED)
-        step = self._step
-        row = self._row(attempt, BranchStatus.PENDING)
-        row.due_at = self._txn.now + delay if delay else 0
-        step.queued += 1
-        step.next_due = row.due_at if step.next_due is None else min(step.next_due, row.due_at)
-        return row
-
-    def supersede(self, attempt: Attempt) -> None:
-        self._row(attempt, BranchStatus.SUPERSEDED)
-
-    def hand_back(self, attempt: Attempt) -> None:
-        self.queue(attempt._replace(number=attempt.number - 1)).task_id = None
-
-    def hand_back_ranges(self, unstarted: Sequence[Range]) -> None:
-        """Those that were cut last go back to the cursor, which needs no rows."""
-        for one in sorted(unstarted, key=lambda one: -one.first):
-            if one.listed is None and one.first + one.size == self._step.cursor:
-                self._step.cursor = one.first
-            else:
-                for attempt in one.attempts:
-                    self.hand_back(attempt)
-
-    def _row(self, attempt: Attempt, status: BranchStatus) -> BranchRow:
-        row = BranchRow(
-            index=attempt.branch,
-            status=status,
-            attempts=attempt.number,
-            deferrals=attempt.deferrals,
-            isolated=attempt.isolated,
-            task_id=self.task_id,
-        )
-        self._rows.append(row)
-        return row
-
-    def save(self) -> None:
-        db, step = self._txn.db, self._step
-        for task_id, successes in self._first_time_successes.items():
-            db.add_successes(step, task_id, successes)
-        db.put_branches(step, self._rows)
-        if self._failed_attempts:
-            db.add_failed_attempts(self._txn.run.family, step, self._failed_attempts, self._txn.now)
 
 
 def count_ranges(txn: RunTransaction, step: StepRun, brought: Sequence[Report] = ()) -> None:
@@ -172,33 +77,46 @@ class _RangeCounter:
         self._tally = Tally(txn, step)
         self._ended: list[Range] = []
         self._unstarted: list[Range] = []
+        # Without a random part for each, the items of a chunk come due together and make a chunk again.
+        self._chunk_delay = cache(lambda failures: self._call(0).options.delay_after(failures))
 
     def count_left(self, one: Range) -> None:
         if one.report is None:
             self._tally.count_stored(one.first, one.size)
+            if one.listed is not None:
+                self._tally.forget(attempt.branch for attempt in one.listed)
+            elif self._call(0).options.atomic:
+                self._tally.forget(range(one.first, one.first + one.size))
             self._end(one)
         else:
             self.count(one, one.report)
 
     def count_lost(self, one: Range) -> None:
         """Charge each branch of an abandoned lease one attempt: any of them may have started."""
-        lost = tuple(Failed(attempt.branch, WORKER_LOST, lost=True) for attempt in one.attempts)
+        lost: tuple[Outcome, ...] = (ChunkFailed(one.first, WORKER_LOST, lost=True),)
+        if not self._call(one.first).options.chunk_size:
+            lost = tuple(Failed(attempt.branch, WORKER_LOST, lost=True) for attempt in one.attempts)
         self.count(one, Report(one.number, one.token or "", lost))
 
     def count(self, one: Range, report: Report) -> bool:
         """False if it must wait, for a transaction that may yet commit one of its branches."""
         holding = {attempt.branch: attempt for attempt in one.attempts}
         outcomes = {outcome.branch: outcome for outcome in report.outcomes if outcome.branch in holding}
+        failed_chunk = outcomes.pop(one.first) if type(outcomes.get(one.first)) is ChunkFailed else None
         kept = [holding.pop(branch) for branch in report.keep or () if branch in holding]
         if self._call(one.first).options.atomic and not self._find_commits(one, report, holding, outcomes):
             return False
 
         self._tally.task_id = one.task_id
+        lost = [holding[branch] for branch, outcome in outcomes.items() if type(outcome) is Failed and outcome.lost]
         for branch, outcome in outcomes.items():
             self._count_outcome(holding.pop(branch), outcome)
-        if lost := [branch for branch, outcome in outcomes.items() if isinstance(outcome, Failed) and outcome.lost]:
-            self._note_loss(one, set(lost))
-        if not (outcomes or report.stalled):
+        if isinstance(failed_chunk, ChunkFailed) and holding:
+            lost = list(holding.values()) if failed_chunk.lost else []
+            self._count_failed_chunk([holding.pop(branch) for branch in list(holding)], failed_chunk)
+        if lost:
+            self._note_loss(one, lost)
+        if not (outcomes or failed_chunk or report.stalled):
             self._unstarted.append(one)
         else:
             self._step.missing_since = None
@@ -221,7 +139,9 @@ class _RangeCounter:
                 return False
             for row in self._txn.db.branches_at(self._step, in_doubt):
                 if row.status is BranchStatus.SUCCEEDED:
-                    outcomes[row.index] = Stored(row.index)
+                    # In a step that keeps no results, one row lists the branches that have committed together.
+                    committed = [row.index] if self._step.keeps_results else json.loads(row.output or "[]")
+                    outcomes |= {branch: Stored(branch) for branch in committed if branch in holding}
         return True
 
     def _count_outcome(self, attempt: Attempt, outcome: Outcome) -> None:
@@ -230,27 +150,47 @@ class _RangeCounter:
             tally.succeed(attempt, outcome)
         elif isinstance(outcome, Stored):
             tally.count_stored(attempt.branch)
+            if attempt.has_row or self._call(attempt.branch).options.atomic:
+                tally.forget((attempt.branch,))
         elif isinstance(outcome, Superseded):
             tally.supersede(attempt)
+        elif isinstance(outcome, Skipped):
+            tally.skip(attempt)
         elif isinstance(outcome, Deferred):
             tally.queue(attempt._replace(number=attempt.number - 1, deferrals=attempt.deferrals + 1), outcome.seconds)
-        elif (
-            outcome.failure.permanent or attempt.number >= (options := self._call(attempt.branch).options).max_attempts
-        ):
-            tally.fail(attempt, outcome.failure)
-        elif outcome.lost:
-            # One of them may be what kills workers; alone, it cannot take the others with it again.
-            tally.fail(attempt._replace(isolated=True), outcome.failure, retry_in=0)
+        elif isinstance(outcome, PageRead):
+            if self._step.status is not StepStatus.SUCCEEDED:
+                sources.add_page(self._txn, self._step, outcome)
         else:
-            tally.fail(attempt, outcome.failure, retry_in=options.delay_after(attempt.number))
+            self._count_failure(attempt._replace(chunk_limit=None), outcome)
+
+    def _count_failure(self, attempt: Attempt, failed: Failed | ChunkFailed) -> None:
+        options = self._call(attempt.branch).options
+        if failed.failure.permanent or attempt.number >= options.max_attempts:
+            self._tally.fail(attempt, failed.failure)
+        elif failed.lost:
+            # One of them may be what kills workers; alone, it cannot take the others with it again.
+            self._tally.fail(attempt._replace(isolated=True), failed.failure, retry_in=0)
+        else:
+            delay = self._chunk_delay(attempt.number) if options.chunk_size else options.delay_after(attempt.number)
+            self._tally.fail(attempt, failed.failure, retry_in=delay)
+
+    def _count_failed_chunk(self, attempts: list[Attempt], failed: ChunkFailed) -> None:
+        if parts := chunks.split(self._step, attempts, failed, self._call(0).options.max_attempts):
+            for attempt in parts:
+                self._tally.hand_back(attempt)
+            return
+        is_at_fault = len(attempts) == 1 and not chunks.is_outage(self._step)  # so it must not spoil another chunk
+        for attempt in attempts:
+            self._count_outcome(attempt._replace(isolated=is_at_fault), failed)
 
     def _call(self, branch: int) -> Call:
         call = self._spec.work(branch)
         assert isinstance(call, Call)
         return call
 
-    def _note_loss(self, one: Range, branches: set[int]) -> None:
-        run = self._txn.run
+    def _note_loss(self, one: Range, lost: list[Attempt]) -> None:
+        run, options = self._txn.run, self._call(one.first).options
         attempts = [
             AttemptInfo(
                 run_id=run.id,
@@ -258,10 +198,10 @@ class _RangeCounter:
                 step=self._step.name,
                 index=attempt.branch,
                 number=attempt.number,
-                max_attempts=self._call(attempt.branch).options.max_attempts,
+                max_attempts=options.max_attempts,
+                chunk_size=len(lost) if options.chunk_size and options.max_attempts > 1 else 1,
             )
-            for attempt in one.attempts
-            if attempt.branch in branches
+            for attempt in lost
         ]
         self._txn.effects.lost.append((attempts, one.holder or ""))
 

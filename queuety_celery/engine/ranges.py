@@ -1,19 +1,27 @@
 """Cutting a step's branches into ranges ahead of the slots, and withdrawing those that no slot has taken."""
 
 from collections.abc import Iterator
+from itertools import chain, groupby, islice
 from uuid import uuid4
 
+from ..definition.options import Options
 from ..definition.steps import Call, StepSpec
 from ..records import IN_A_RANGE, Attempt, BranchRow, Range, RangeState, RunEventKind, StepRun
-from . import rate_limits
-from .outcomes import Tally
+from . import rate_limits, sources
 from .rate_limits import RateLimiter
+from .tally import Tally
 from .transaction import RunTransaction
+
+# What one transaction puts in ranges of the branches that wait for another attempt.
+_MAX_DUE_ROWS = 10_000
+_MAX_LISTED_RANGES = 256
 
 
 def longest_range(spec: StepSpec, call: Call, rate_limiter: RateLimiter) -> float:
     """The most branches that a range may have, however quick they are."""
     options = call.options
+    if options.chunk_size:
+        return options.chunk_size
     if spec.mixed or not spec.fans_out or call.handler.is_async or options.max_attempts == 1:
         return 1
     return min(options.max_batch or 2**31, rate_limits.starts_in_a_booking(rate_limiter.interval(options)))
@@ -27,21 +35,25 @@ def ranges_per_slot(spec: StepSpec, call: Call) -> int:
 
 def is_misfit(size: float, right_size: float) -> bool:
     """Whether ranges of this size are so far from the right one that they are worth cutting again."""
-    return max(size, right_size) >= 4 * min(size, right_size)
+    return size >= 4 * right_size or right_size >= max(4 * size, 8)
 
 
 def has_due_rows(txn: RunTransaction) -> bool:
     return txn.step.next_due is not None and txn.step.next_due <= txn.now
 
 
-def take_due_rows(txn: RunTransaction, rows: list[BranchRow]) -> list[Attempt]:
-    """Take these rows out of the step's queue."""
+def next_attempt(row: BranchRow) -> Attempt:
+    return Attempt(row.index, row.attempts + 1, row.deferrals, row.isolated, True, row.chunk_limit)
+
+
+def dequeue(txn: RunTransaction, attempts: list[Attempt]) -> list[Attempt]:
+    """Take their rows out of the step's queue."""
     step = txn.step
-    if rows:
-        txn.db.set_due(step, [row.index for row in rows], IN_A_RANGE)
-        step.queued -= len(rows)
+    if attempts:
+        txn.db.set_due(step, [attempt.branch for attempt in attempts], IN_A_RANGE)
+        step.queued -= len(attempts)
         step.next_due = txn.db.next_due(step) if step.queued else None
-    return [Attempt(row.index, row.attempts + 1, row.deferrals, row.isolated, has_row=True) for row in rows]
+    return attempts
 
 
 def take_from_cursor(step: StepRun, count: int) -> range:
@@ -53,29 +65,38 @@ def cut(txn: RunTransaction, count: int, size: int) -> None:
     """Add about `count` ready ranges of up to `size` branches. Further attempts come before new branches."""
     step, options = txn.step, txn.spec.call_options(0)
     if has_due_rows(txn):
-        attempts = take_due_rows(txn, txn.db.due_branches(step, txn.now, count * size))
-        for batch in _batches(attempts, size, options.max_attempts):
+        due = map(next_attempt, txn.db.due_branches(step, txn.now, max(min(count * size, _MAX_DUE_ROWS), size)))
+        batches = list(islice(_batches(due, size, options), max(count, _MAX_LISTED_RANGES)))
+        dequeue(txn, list(chain.from_iterable(batches)))
+        for batch in batches:
             add_range(txn, options.route, batch[0].branch, len(batch), tuple(batch))
-            count -= 1
-    while count > 0 and (indexes := take_from_cursor(step, size)):
+        count -= len(batches)
+    # A chunk is left short only when no page is coming to fill it.
+    least = size if options.chunk_size and step.has_more_pages else 1
+    while count > 0 and step.uncut >= least:
+        indexes = take_from_cursor(step, size)
         add_range(txn, options.route, indexes.start, len(indexes))
         count -= 1
 
 
-def _batches(attempts: list[Attempt], size: int, max_attempts: int) -> Iterator[list[Attempt]]:
-    batch: list[Attempt] = []
-    for attempt in attempts:
+def cut_read(txn: RunTransaction, items_wanted: int) -> None:
+    """Add a range for the read of the source's next page, if fewer items than that are left to cut."""
+    if sources.is_read_due(txn, items_wanted):
+        read = sources.take_read(txn.step)
+        add_range(txn, txn.spec.call_options(0).route, read.branch, 1, (read,))
+
+
+def _batches(attempts: Iterator[Attempt], size: int, options: Options) -> Iterator[list[Attempt]]:
+    def kind(attempt: Attempt) -> tuple[int, int]:
+        """The most in its batch, and what else they must share."""
+        if options.chunk_size:
+            return 1 if attempt.isolated else min(attempt.chunk_limit or size, size), attempt.number
         # A lost lease costs all its branches an attempt, which must never be an innocent one's last.
-        is_alone = attempt.isolated or attempt.number >= max_attempts
-        if batch and (is_alone or len(batch) == size):
+        return 1 if attempt.isolated or attempt.number >= options.max_attempts else size, 0
+
+    for (limit, _), alike in groupby(attempts, kind):
+        while batch := list(islice(alike, limit)):
             yield batch
-            batch = []
-        if is_alone:
-            yield [attempt]
-        else:
-            batch.append(attempt)
-    if batch:
-        yield batch
 
 
 def add_range(

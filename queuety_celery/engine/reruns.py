@@ -42,7 +42,7 @@ def plan(txn: RunTransaction, name: str | None) -> Run | tuple[str, Rerun]:
     while linked := txn.db.run_with_key(key):
         if not is_given_up(linked):
             return linked
-        passes, key = _passes_left_by(txn, linked, position), replacement_key(key, linked.id)
+        passes, key = _passes_left_by(txn, linked, position, passes), replacement_key(key, linked.id)
     if not passes:
         raise InvalidTransition(f"Run {run.id} has no branches that are still failed: a linked run has done them.")
     if isinstance(txn.spec_of(failing[0]).work(0), Child) and txn.db.has_unfinished_children(run.id):
@@ -61,10 +61,12 @@ def _passes_with_failures(run: Run, history: list[StepRun], name: str | None) ->
     return [step for step in failing if step.position == failing[-1].position]
 
 
-def _passes_left_by(txn: RunTransaction, linked: Run, position: int) -> list[Pass]:
+def _passes_left_by(txn: RunTransaction, linked: Run, position: int, began_with: list[Pass]) -> list[Pass]:
     if not linked.status.finished or transitions.cleanup_failed(linked) or txn.db.has_work_under_way(linked.id):
         raise InvalidTransition(f"The linked run {linked.id} is still stopping. Ask when its work has ended.")
     undone = linked.flow.undone and txn.definition.steps[position].undo is not None
+    if undone and not txn.definition.steps[position].keep_results:  # it has no record of what was undone
+        return [one._replace(undone=True) for one in began_with]
     opened = [
         Pass(linked.id, step.number, undone)
         for step in reversed(txn.db.steps(linked.id))
@@ -75,7 +77,7 @@ def _passes_left_by(txn: RunTransaction, linked: Run, position: int) -> list[Pas
 
 
 def _unsuccessful(step: StepRun) -> int:
-    return step.failed if step.status is StepStatus.SUCCEEDED else step.total - step.succeeded
+    return step.failed if step.status is StepStatus.SUCCEEDED else step.failed + step.unfinished
 
 
 def _way_through(run: Run, history: list[StepRun], position: int) -> Rerun:

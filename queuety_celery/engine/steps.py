@@ -18,7 +18,7 @@ from ..records import (
     Track,
 )
 from ..values.refs import digest
-from . import waits
+from . import sources, waits
 from .ranges import stop_supply
 from .transaction import RunTransaction
 
@@ -36,10 +36,10 @@ def open_step(txn: RunTransaction, track: Track, position: int, state: Refs, ear
     """
     run = txn.run
     spec = txn.definition.spec(track, position)
-    source = txn.db.step(earlier.run_id, earlier.number) if earlier else None
-    if source:
-        run.state = state = source.state
-    opening = Opening(items=source.items) if source else spec.open(state, txn.settings)
+    repeated = txn.db.step(earlier.run_id, earlier.number) if earlier else None
+    if repeated:
+        run.state = state = repeated.state
+    opening = Opening(items=repeated.items) if repeated else spec.open(state, txn.settings)
     if track is Track.MAIN and not spec.continues:
         if run.transitions < txn.settings.max_transitions:
             run.transitions += 1
@@ -58,6 +58,8 @@ def open_step(txn: RunTransaction, track: Track, position: int, state: Refs, ear
         key=digest(run.key, str(run.step_number), spec.name)[:32],
         state=state,
         items=opening.items,
+        source=opening.source,
+        keeps_results=spec.keep_results,
         mode=spec.rule.mode,
         quorum=spec.rule.quorum,
         opened=opening.problem is None,
@@ -71,14 +73,14 @@ def open_step(txn: RunTransaction, track: Track, position: int, state: Refs, ear
         run.fan_out_number = step.number
     if opening.problem:
         return opening.problem
-    if earlier and source:
-        step.original_total = source.original_total or source.total
+    if earlier and repeated:
+        step.original_total = repeated.original_total or repeated.total
         statuses = [BranchStatus.FAILED, BranchStatus.PENDING, BranchStatus.RUNNING]
         if earlier.undone:  # with the old keys, a provider would take work that was undone for work that is done
             statuses.append(BranchStatus.SUCCEEDED)
         else:
-            step.key = source.key
-        step.total = txn.db.copy_branches(source, step, statuses)
+            step.key = repeated.key
+        step.total = txn.db.copy_branches(repeated, step, statuses)
         _all_queued(step)
     elif spec.mixed:
         # Each may go to another queue, so they cannot be taken in order from a cursor.
@@ -100,7 +102,8 @@ def close_step(txn: RunTransaction) -> Ref | None:
     """
     step = txn.step
     step.status, step.finished_at = StepStatus.SUCCEEDED, txn.now
-    if step.unfinished:
+    sources.trim_items(txn, step)
+    if step.unfinished or step.has_more_pages:
         stop_supply(txn, revoke=True)
         # A queued branch has a child if a retry has yet to resume it.
         txn.tell_children(RunEventKind.CANCEL, (BranchStatus.RUNNING, BranchStatus.PENDING))

@@ -13,9 +13,10 @@ from uuid import uuid4
 
 from ..definition.completion import Verdict
 from ..definition.steps import Call, Child, Wait
+from ..definition.workflow import Definition
 from ..records import Attempt, Holder, Range, RangeState, StepStatus
 from ..transport.messages import WakeUp
-from . import ranges, rate_limits
+from . import ranges, rate_limits, sources
 from .transaction import RunTransaction
 
 # Up to this many branches, each range is offered at once. A larger fan-out has as many wake-ups on their way as it
@@ -27,10 +28,12 @@ _MAX_COPIES = 16
 _AHEAD_SECONDS = 0.5
 _MAX_AHEAD = 1024
 CHILDREN_PER_TRANSACTION = 100
+# A slot runs this many children itself, one after another, if their handlers together take no longer than a batch.
+_KEPT_CHILDREN = 20
 
 # How many branches of a handler make a batch, if the caller has timed it.
 BatchSizes: TypeAlias = Callable[[Call], int | None]
-StartChildren: TypeAlias = Callable[[RunTransaction, Child, list[Attempt]], None]
+StartChildren: TypeAlias = Callable[[RunTransaction, Child, list[Attempt], bool], None]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -79,12 +82,20 @@ def _set_timer(txn: RunTransaction) -> None:
         if step.status is StepStatus.OPEN:
             timers += [step.wake_at, now if step.reviving else None]
     if txn.may_start_branches:
-        timers += [time for time in (step.quiet_until, step.next_due) if time is not None and time > now]
+        times = (step.quiet_until, step.next_due, step.source.due_at if step.source else None)
+        timers += [time for time in times if time is not None and time > now]
         if txn.spec.verdict(step) is not Verdict.UNDECIDED:  # by children that had already completed
             timers.append(now)
     run.due_at = min((timer for timer in timers if timer is not None), default=None)
     if run.due_at is not None:
         txn.effects.timers[run.id] = run.due_at - now
+
+
+def _is_quick(child: Definition, batch_sizes: BatchSizes) -> bool:
+    works = [work for spec in child.steps for work in spec.works if not isinstance(work, Wait)]
+    if any(spec.fans_out for spec in child.steps):
+        return False
+    return all(isinstance(work, Call) and (batch_sizes(work) or 0) >= _KEPT_CHILDREN * len(works) for work in works)
 
 
 class _Supply:
@@ -113,7 +124,9 @@ class _Supply:
         return [one for one in self._txn.ranges(self._step) if one.is_free]
 
     def _has_work(self) -> bool:
-        return bool(self._step.uncut or ranges.has_due_rows(self._txn) or self._free())
+        return bool(
+            self._step.uncut or ranges.has_due_rows(self._txn) or self._free() or sources.is_read_due(self._txn, 1)
+        )
 
     def _room_under_cap(self) -> float:
         if not (cap := self._options.max_concurrency):
@@ -123,7 +136,7 @@ class _Supply:
     def _wake_ups_wanted(self) -> int:
         if isinstance(self._work, Child) or (self._step.range_size is None and not self._spec.mixed):
             return 1  # the slot that takes it will know more
-        if self._step.total <= _SMALL_FAN_OUT:
+        if self._step.total <= _SMALL_FAN_OUT and not self._step.has_more_pages:
             return self._step.total
         slots_at_work = math.ceil(len(self._in(RangeState.LEASED)) / self._width)
         return min(max(slots_at_work, 2), _MAX_WAKE_UPS)
@@ -143,7 +156,7 @@ class _Supply:
             self._consult_rate_limit()
         if not is_quiet and self._starts_left:
             if isinstance(self._work, Child):
-                self._start_children(self._work, start_children)
+                leased = self._start_children(self._work, start_children, batch_sizes)
             elif self._spec.mixed:
                 self._cut_each_handler()
                 leased = self._lease()
@@ -157,18 +170,26 @@ class _Supply:
         self._send_wake_ups()
         return leased
 
-    def _start_children(self, work: Child, start_children: StartChildren | None) -> None:
-        """A slot starts them under the lock, so the only range is one that stands for those still to start."""
-        txn = self._txn
+    def _start_children(
+        self, work: Child, start_children: StartChildren | None, batch_sizes: BatchSizes | None
+    ) -> list[Range]:
+        """A slot starts them under the lock, so one range stands for all that are yet to start. It leases reads."""
+        txn, leased = self._txn, []
         if start_children and self._request and self._request.route in (None, work.options.route):
             ranges.withdraw(txn)
-            if (count := int(min(self._room_under_cap(), CHILDREN_PER_TRANSACTION))) > 0:
+            keeps = batch_sizes is not None and _is_quick(txn.definition.children[work.number], batch_sizes)
+            if (count := int(min(self._room_under_cap(), _KEPT_CHILDREN if keeps else CHILDREN_PER_TRANSACTION))) > 0:
                 due = txn.db.due_branches(self._step, txn.now, count) if ranges.has_due_rows(txn) else []
-                attempts = ranges.take_due_rows(txn, due)
+                attempts = ranges.dequeue(txn, list(map(ranges.next_attempt, due)))
                 attempts += map(Attempt, ranges.take_from_cursor(self._step, count - len(attempts)))
-                start_children(txn, work, attempts)
+                start_children(txn, work, attempts, keeps)
+            ranges.cut_read(txn, 2 * CHILDREN_PER_TRANSACTION)
+            leased = self._lease()
         if not self._free() and self._room_under_cap() > 0:
             ranges.cut(txn, 1, 1)
+            if not self._free():
+                ranges.cut_read(txn, 1)
+        return leased
 
     def _cut_each_handler(self) -> None:
         """In a parallel step each has its own route, and waits for its own rate limit."""
@@ -182,17 +203,21 @@ class _Supply:
                 txn.db.set_due(step, [row.index], start - rate_limits.WAKE_EARLY)
                 step.next_due = txn.db.next_due(step)
             else:
-                due.append(row)
-        for attempt in ranges.take_due_rows(txn, due):
+                due.append(ranges.next_attempt(row))
+        for attempt in ranges.dequeue(txn, due):
             ranges.add_range(txn, self._spec.call_options(attempt.branch).route, attempt.branch, 1, (attempt,))
 
     def _cut(self, call: Call, batch_sizes: BatchSizes | None) -> None:
         txn, step = self._txn, self._step
         before, longest = step.range_size or 1, ranges.longest_range(self._spec, call, txn.rate_limiter)
-        if batch_sizes or longest == 1 or step.total == 1:
+        if call.options.chunk_size:
+            step.range_size = call.options.chunk_size
+        elif batch_sizes or longest == 1 or step.total == 1:
             step.range_size = int(min((batch_sizes and batch_sizes(call)) or before, longest))
-        # A range with more than the successes still needed would run losers that could have been spared.
-        size = max(min(step.range_size or 1, self._spec.rule.enough(step.total) - step.succeeded), 1)
+        size = step.range_size or 1
+        if self._spec.rule.is_race and not call.options.chunk_size:
+            # A range with more than the successes still needed would run losers that could have been spared.
+            size = max(min(size, self._spec.rule.enough(step.total) - step.succeeded), 1)
         free = self._free()
         lets_retries_pass = ranges.has_due_rows(txn) and len(free) <= _SMALL_FAN_OUT
         if ((size > 1 or size < before) and ranges.is_misfit(before, step.range_size or 1)) or (
@@ -200,8 +225,12 @@ class _Supply:
         ):
             ranges.withdraw(txn)
         wanted, held = self._ranges_ahead(), len(self._free())
+        # A read goes before the ranges that it must overlap with, but nothing may hold up the first branches.
+        if step.source and step.source.pages > 1:
+            ranges.cut_read(txn, 2 * wanted * size)
         if held <= wanted * 3 // 4:
             ranges.cut(txn, wanted - held, size)
+        ranges.cut_read(txn, wanted * size)
 
     def _ranges_ahead(self) -> int:
         if self._step.range_size is None:
@@ -228,7 +257,8 @@ class _Supply:
             step.quiet_until = max(step.quiet_until, last[1] + (txn.rate_limiter.interval(self._options) or 0))
 
     def _ranges_in_reach(self) -> float:
-        return self._starts_left and max(self._starts_left / (self._step.range_size or 1), 1)
+        starts_in_a_range = self._options.calls_for(self._step.range_size or 1)
+        return self._starts_left and max(self._starts_left / starts_in_a_range, 1)
 
     def _lease(self) -> list[Range]:
         txn, step, request = self._txn, self._step, self._request
@@ -254,7 +284,7 @@ class _Supply:
         for one in mine:
             if one.number in numbers:
                 one.state = RangeState.LEASED
-        starts = sum(one.size for one in leased)
+        starts = sum(self._options.calls_for(one.size) for one in leased if not one.is_read)
         self._starts_left = max(self._starts_left - starts, 0)
         self._next_start += starts * (txn.rate_limiter.interval(self._options) or 0)
         return leased
@@ -297,7 +327,7 @@ class _Supply:
                 number = step.number if takes_without_lock else None
                 txn.effects.wake_ups += [WakeUp(run.id, route, step.group_id, number)] * messages
 
-        has_more = len(free) > len(offered) or step.uncut or ranges.has_due_rows(txn)
+        has_more = len(free) > len(offered) or step.uncut or step.has_more_pages or ranges.has_due_rows(txn)
         if not (free and has_more):
             step.refill_at = None
         elif offered and (has_sent or not txn.report_times):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..backend import get_backend
 from ..definition.steps import StepSpec
@@ -41,6 +41,15 @@ class Effects:
     lost: list[tuple[list[AttemptInfo], str]] = field(default_factory=list)  # each with the process that held them
 
 
+class KeptChild(NamedTuple):
+    """A new child run, whose wake-up the slot that started it keeps for itself."""
+
+    wake_up: WakeUp
+    run: Run
+    step: StepRun
+    definition: Definition
+
+
 @dataclass(slots=True, kw_only=True)
 class RunTransaction:
     """Owns a run, its current step run and what is known of its ranges, for as long as the run's lock is held."""
@@ -60,6 +69,7 @@ class RunTransaction:
     sole_output: tuple[int, str] | None = None
     # When each range of the current step that this transaction has counted was reported.
     report_times: list[float] = field(default_factory=list)
+    kept_children: list[KeptChild] = field(default_factory=list)
     _ranges: dict[int, list[Range]] = field(default_factory=dict)
 
     @property

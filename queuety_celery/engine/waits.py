@@ -7,7 +7,7 @@ from ..errors import UsageError, WaitOver
 from ..records import Attempt, Failure, Page, Ref, Refs, StepStatus, Succeeded
 from ..values.refs import writes_to_output
 from . import transitions
-from .outcomes import Tally
+from .tally import Tally
 from .transaction import RunTransaction
 
 

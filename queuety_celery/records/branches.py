@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Final, NamedTuple, TypeAlias
 
+from .sources import PageRead
 from .values import Page
 
 # The `due_at` of a pending row that has been put in a range, so that it is not put in another.
@@ -17,6 +18,7 @@ class BranchStatus(StrEnum):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     SUPERSEDED = "superseded"
+    SKIPPED = "skipped"
 
 
 @dataclass(slots=True, kw_only=True)
@@ -28,6 +30,7 @@ class BranchRow:
     attempts: int = 0
     deferrals: int = 0
     isolated: bool = False
+    chunk_limit: int | None = None
     due_at: float = 0
     task_id: str | None = None
     child_id: int | None = None
@@ -46,6 +49,7 @@ class Attempt(NamedTuple):
     deferrals: int = 0
     isolated: bool = False  # it gets a range to itself, because it may be slow or may kill its process
     has_row: bool = False
+    chunk_limit: int | None = None  # the most items in its chunk, after a larger one has raised
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,10 +63,21 @@ class AttemptInfo:
     number: int
     max_attempts: int
     tolerates_failure: bool = False  # the step is ALL_SETTLED, and one more failure would not pass its limit
+    chunk_size: int = 1  # the branches of the call, of which `index` is the first
+
+    @property
+    def may_be_split(self) -> bool:
+        return self.chunk_size > 1 and self.max_attempts > 1
 
     @property
     def is_last(self) -> bool:
-        return self.number >= self.max_attempts
+        return self.number >= self.max_attempts and not self.may_be_split
+
+    @property
+    def subject(self) -> str:
+        if self.index < 0:
+            return f"page {-self.index} of its source"
+        return f"branch {self.index}" if self.chunk_size == 1 else f"{self.chunk_size} branches from {self.index}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +109,7 @@ class Succeeded(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A success whose row the slot has written itself. It only remains to be counted."""
+    """A success that only remains to be counted: the slot has written its row, or it is to have none."""
 
     branch: int
 
@@ -111,6 +126,20 @@ class Failed(NamedTuple):
     lost: bool = False
 
 
+class ChunkFailed(NamedTuple):
+    """The call for all the branches of a range has raised. `branch` is the first."""
+
+    branch: int
+    failure: Failure
+    lost: bool = False
+
+
+class Skipped(NamedTuple):
+    """The branch's row in the project's table is gone, or no longer matches."""
+
+    branch: int
+
+
 class Deferred(NamedTuple):
     """The attempt is to be made again after some seconds, and this one is free."""
 
@@ -118,4 +147,4 @@ class Deferred(NamedTuple):
     seconds: float
 
 
-Outcome: TypeAlias = Succeeded | Stored | Superseded | Failed | Deferred
+Outcome: TypeAlias = Succeeded | Stored | Superseded | Skipped | Failed | ChunkFailed | Deferred | PageRead

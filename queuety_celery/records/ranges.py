@@ -66,6 +66,11 @@ class Range:
         return self.state is RangeState.READY or self.state is RangeState.OFFERED
 
     @property
+    def is_read(self) -> bool:
+        """Whether it stands for the read of a source's next page."""
+        return self.first < 0
+
+    @property
     def attempts(self) -> Sequence[Attempt]:
         return [*map(Attempt, range(self.first, self.first + self.size))] if self.listed is None else self.listed
 

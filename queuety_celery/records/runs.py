@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from .values import Ref, Refs
+from .sources import SourceState
+from .values import Items, Ref, Refs
 
 
 class RunStatus(StrEnum):
@@ -118,6 +119,7 @@ class Run:
     problem: str | None = None  # why a worker could not process it, and put it off
     problem_since: float | None = None
     pruned: bool = False
+    revision: int = 0  # random, and new whenever the run or one of its step runs changes
 
     @property
     def family(self) -> int:
@@ -158,7 +160,9 @@ class StepRun:
     status: StepStatus = StepStatus.OPEN
     state: Refs = field(repr=False)
     writes: Refs | None = field(default=None, repr=False)
-    items: Ref | None = field(default=None, repr=False)
+    items: Items | None = field(default=None, repr=False)
+    source: SourceState | None = field(default=None, repr=False)
+    keeps_results: bool = True
     mode: str
     quorum: int | None = None
     opened: bool = True
@@ -169,6 +173,9 @@ class StepRun:
     end: int = 0
     succeeded: int = 0
     failed: int = 0
+    skipped: int = 0
+    failed_calls: int = 0  # the chunks that have been split since the last success
+    failed_probes: int = 0  # the items that have then failed alone
     queued: int = 0  # pending rows that are in no range
     in_flight: int = 0  # unfinished children; `Reader.live_steps` adds the leases
     winner: int | None = None
@@ -194,7 +201,12 @@ class StepRun:
 
     @property
     def unfinished(self) -> int:
-        return self.total - self.succeeded - self.failed
+        return self.total - self.succeeded - self.failed - self.skipped
+
+    @property
+    def has_more_pages(self) -> bool:
+        """Whether `total` may still grow."""
+        return self.source is not None and self.source.cursor is not None
 
     @property
     def uncut(self) -> int:

@@ -49,10 +49,22 @@ class Aggregate:
     key: str
 
 
+@dataclass(frozen=True, slots=True)
+class SourceItems:
+    """The items that a source has given so far. Each of its pages adds stored pages with this digest."""
+
+    digest: str
+
+    def locate(self, index: int) -> tuple[str, int]:
+        return self.digest, index
+
+
 # Where a value is. A short value's ref is its own text.
 Ref: TypeAlias = str | Paged | PagedList | Aggregate
 # Never changed in place, so records can share one and the store can tell when it differs.
 Refs: TypeAlias = dict[str, Ref]
+# Where a for_each's items are.
+Items: TypeAlias = Ref | SourceItems
 
 
 class Page(NamedTuple):

@@ -1,5 +1,6 @@
 """The thread that talks to the broker, so that a dead broker cannot hang a web request, a slot or the sweeper."""
 
+import atexit
 import contextvars
 import logging
 import os
@@ -16,6 +17,8 @@ from .messages import TaskMessage
 logger = logging.getLogger("queuety")
 
 _CALLER_SECONDS = 0.25
+# A first message also imports the transport and connects, which on a busy machine takes longer than a caller waits.
+_EXIT_SECONDS = 2
 _MAX_BACKLOG = 10_000
 
 
@@ -31,6 +34,7 @@ class Publisher:
 
     def __init__(self) -> None:
         self._reset()
+        atexit.register(self.flush)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
 
@@ -64,8 +68,11 @@ class Publisher:
 
     def flush(self) -> None:
         """Wait a moment for the jobs so far, before the process ends."""
-        if self._brokers or self._jobs:
-            self.submit(lambda broker: None, wait=True)
+        if (self._brokers or self._jobs) and not self._complained:
+            done = threads.Signal()
+            self._jobs.append(_Job(celery_app(), contextvars.Context(), lambda broker: None, done))
+            self._loop.wake()
+            done.wait(_EXIT_SECONDS)
 
     def _do_jobs(self) -> None:
         while self._jobs:

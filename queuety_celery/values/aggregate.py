@@ -1,18 +1,27 @@
 """Building a fan-out's result from its branch rows."""
 
 import bisect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import methodcaller
 from typing import Any
 
-from ..records import BranchStatus, StepRun
+from ..records import BranchStatus, SourceItems, StepRun
 from . import codec, refs
 from .frozen import FrozenDict, FrozenList, freeze
 from .pages import Read
+from .sequences import LoadPart, StoredSequence
 
 _OUTPUTS_PER_READ = 10_000
+_LAZY_OUTPUTS_PER_READ = 1000
 _FAILURES_PER_READ = 1000
+
+
+def _all_parts(load_part: LoadPart) -> Iterator[Any]:
+    entries, start = load_part(0)
+    while entries:
+        yield from entries
+        entries, start = load_part(start)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,23 +33,21 @@ class AggregateBuilder:
     item_text: Callable[[int], str]
     load_output: Callable[[str], Any]
     frozen: bool
+    may_read_later: bool
 
     def build(self, *, settled: bool) -> dict[str, Any]:
         step = self.step
-        sequence = FrozenList if self.frozen else list
-        results = sequence(self._results())
-        failures = sequence(self._failures() if step.failed else ())
-        winner = None
-        if step.winner is not None:
-            winner = results[bisect.bisect_left(results, step.winner, key=lambda result: result["index"])]
+        results = self._sequence(step.succeeded if step.keeps_results else 0, self._results_from)
+        failures = self._sequence(step.failed, self._failures_from)
         return self._dict(
             mode=step.mode,
             quorum=step.quorum,
             total=step.total,
-            succeeded=len(results),
+            succeeded=len(results) if step.keeps_results else step.succeeded,
             failed=len(failures),
+            **({"skipped": step.skipped} if isinstance(step.items, SourceItems) else {}),
             settled=settled,
-            winner=winner,
+            winner=self._winner(results),
             results=results,
             failures=failures,
         )
@@ -49,38 +56,63 @@ class AggregateBuilder:
     def _dict(self) -> type[dict[str, Any]]:
         return FrozenDict if self.frozen else dict
 
+    @property
+    def _is_lazy(self) -> bool:
+        return isinstance(self.step.items, SourceItems) and self.may_read_later
+
+    def _sequence(self, length: int, load_part: LoadPart) -> Sequence[Any]:
+        if self._is_lazy:
+            return StoredSequence(length, load_part)
+        return (FrozenList if self.frozen else list)(_all_parts(load_part) if length else ())
+
+    def _winner(self, results: Sequence[Any]) -> Any:
+        if (index := self.step.winner) is None or not results:
+            return None
+        if self._is_lazy:
+            return self._results(index, index + 1)[0]
+        return results[bisect.bisect_left(results, index, key=lambda result: result["index"])]
+
     def _decoded(self, texts: Iterable[str]) -> list[Any]:
         values = codec.decode_all(texts)
         if self.frozen:
             values = freeze(values)
         return values
 
-    def _results(self) -> Iterator[dict[str, Any]]:
-        step, entry = self.step, self._dict
-        # A run that retries failures has only some of the list's indexes, and no cursor.
-        stop = step.cursor or refs.list_length(step.items or "[]") or 0
-        for start in range(0, stop, _OUTPUTS_PER_READ):
-            if rows := self.read(methodcaller("outputs", step, start, start + _OUTPUTS_PER_READ)):
-                indexes, ids, texts = zip(*rows, strict=True)
-                items = self._decoded(map(self.item_text, indexes))
-                outputs = map(self.load_output, texts) if refs.holds_writes(texts[0]) else self._decoded(texts)
-                yield from [
-                    entry(index=index, item=item, output=output, branch_id=branch_id)
-                    for index, item, output, branch_id in zip(indexes, items, outputs, ids, strict=True)
-                ]
+    def _results_from(self, first: int) -> tuple[list[Any], int]:
+        step = self.step
+        # A run that retries failures has only some of the indexes, and no cursor.
+        stop = step.cursor or step.original_total or refs.list_length(step.items) or 0
+        width = _LAZY_OUTPUTS_PER_READ if self._is_lazy and step.cursor else _OUTPUTS_PER_READ
+        for start in range(first, stop, width):
+            if results := self._results(start, start + width):
+                return results, start + width
+        return [], stop
 
-    def _failures(self) -> Iterator[dict[str, Any]]:
-        start = 0
-        while rows := self.read(methodcaller("branches", self.step, BranchStatus.FAILED, start, _FAILURES_PER_READ)):
-            items = self._decoded(self.item_text(row.index) for row in rows)
-            all_details = self._decoded(row.details or "null" for row in rows)
-            for row, item, details in zip(rows, items, all_details, strict=True):
-                yield self._dict(
-                    index=row.index,
-                    item=item,
-                    error_type=row.error_type,
-                    error_message=row.error_message,
-                    details=details,
-                    branch_id=row.id,
-                )
-            start = rows[-1].index + 1
+    def _results(self, start: int, stop: int) -> list[dict[str, Any]]:
+        if not (rows := self.read(methodcaller("outputs", self.step, start, stop))):
+            return []
+        entry = self._dict
+        indexes, ids, texts = zip(*rows, strict=True)
+        items = self._decoded(map(self.item_text, indexes))
+        outputs = map(self.load_output, texts) if refs.holds_writes(texts[0]) else self._decoded(texts)
+        return [
+            entry(index=index, item=item, output=output, branch_id=branch_id)
+            for index, item, output, branch_id in zip(indexes, items, outputs, ids, strict=True)
+        ]
+
+    def _failures_from(self, start: int) -> tuple[list[Any], int]:
+        rows = self.read(methodcaller("branches", self.step, BranchStatus.FAILED, start, _FAILURES_PER_READ))
+        items = self._decoded(self.item_text(row.index) for row in rows)
+        all_details = self._decoded(row.details or "null" for row in rows)
+        failures = [
+            self._dict(
+                index=row.index,
+                item=item,
+                error_type=row.error_type,
+                error_message=row.error_message,
+                details=details,
+                branch_id=row.id,
+            )
+            for row, item, details in zip(rows, items, all_details, strict=True)
+        ]
+        return failures, rows[-1].index + 1 if rows else start

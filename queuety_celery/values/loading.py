@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 from ..errors import RunNotFound
-from ..records import Aggregate, Paged, PagedList, Ref
+from ..records import Aggregate, Items, Paged, PagedList, Ref, SourceItems
 from . import codec, refs
 from .aggregate import AggregateBuilder
 from .cache import Cache
@@ -15,9 +15,15 @@ from .shared import SharedValue
 
 
 class Values:
-    """Loads the values of one family of runs, read-only if `frozen`. Any thread may call it."""
+    """Loads the values of one family of runs, read-only if `frozen`. Any thread may call it.
 
-    def __init__(self, read: Read, family: int, *, frozen: bool, cache: Cache | None = None) -> None:
+    With `may_read_later`, the results of a source are left in the database until they are read.
+    """
+
+    def __init__(
+        self, read: Read, family: int, *, frozen: bool, cache: Cache | None = None, may_read_later: bool = True
+    ) -> None:
+        self._may_read_later = may_read_later
         self._read = read
         self._family = family
         self._frozen = frozen
@@ -58,9 +64,9 @@ class Values:
         writes.pop(refs.NEXT_STEP, None)
         return (FrozenDict if self._frozen else dict)({key: self.load(ref) for key, ref in writes.items()})
 
-    def item_texts(self, ref: Ref | None) -> Callable[[int], str]:
+    def item_texts(self, ref: Items | None) -> Callable[[int], str]:
         """A function from an index to that item's text, which reads only the page that it needs."""
-        if isinstance(ref, PagedList):
+        if isinstance(ref, PagedList | SourceItems):
             return self._pages.item_texts(ref)
         if isinstance(ref, str):
             return refs.inline_elements(ref).__getitem__
@@ -79,5 +85,6 @@ class Values:
             item_text=self.item_texts(step.items),
             load_output=self.output,
             frozen=self._frozen,
+            may_read_later=self._may_read_later,
         )
         return builder.build(settled=ref.settled)

@@ -98,6 +98,11 @@ def _segment_pages(texts: Iterator[str]) -> list[Page]:
     return [Page(key, *span) for span in spans]
 
 
+def item_pages(key: str, first: int, texts: Iterable[str]) -> list[Page]:
+    """The pages that add elements from position `first` to the list with this digest."""
+    return [Page(key, first + page.first, first + page.last, page.text) for page in _segment_pages(iter(texts))]
+
+
 def _segment(pages: list[Page]) -> Segment:
     return Segment(pages[0].digest, pages[-1].last + 1)
 

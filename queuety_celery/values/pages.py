@@ -1,12 +1,11 @@
 """Reading the text of stored values, whole or one item at a time."""
 
 import sys
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
 from ..errors import RunNotFound
-from ..records import Page, Paged, PagedList
+from ..records import Page, Paged, PagedList, SourceItems
 from ..store import Reader
 from .cache import RecentlyUsed
 from .refs import ELEMENT_BREAK
@@ -15,6 +14,11 @@ T = TypeVar("T")
 _PAGES_PER_READ = 32
 _BYTES_PER_TEXT = sys.getsizeof("") + 16
 _BYTES_PER_START = 40
+_KNOWN_STARTS = 1024
+
+
+class ItemGone(RunNotFound):
+    """The item has succeeded in a step that keeps no results, or its run has been pruned."""
 
 
 class Read(Protocol):
@@ -48,7 +52,7 @@ class PageReader:
                 yield [page.text for page in pages]
                 position = pages[-1].last + 1
 
-    def item_texts(self, ref: PagedList) -> Callable[[int], str]:
+    def item_texts(self, ref: PagedList | SourceItems) -> Callable[[int], str]:
         latest: tuple[int, list[str]] = 0, []
 
         def text_at(index: int) -> str:
@@ -66,13 +70,12 @@ class PageReader:
         cache = self._item_pages
         if cache is None:
             return self._read_item_page(digest, position)
-        # Where a page starts is not known until it is read, so a segment's entry lists the starts seen so far.
+        # Where a page starts is not known until it is read, so a segment's entry lists the starts seen lately.
         segment = self._family, digest
 
         def cached() -> _ItemPage | None:
-            starts = cache.find(segment) or []
-            before = bisect_right(starts, position)
-            page: _ItemPage | None = cache.find((segment, starts[before - 1])) if before else None
+            start = max(filter(position.__ge__, cache.find(segment) or ()), default=None)
+            page: _ItemPage | None = cache.find((segment, start))
             return page if page and position < page.first + len(page.texts) else None
 
         if page := cached():
@@ -82,7 +85,7 @@ class PageReader:
                 return page
             page = self._read_item_page(digest, position)
             cache.put((segment, page.first), page, sum(map(len, page.texts)) + _BYTES_PER_TEXT * len(page.texts))
-            starts = sorted({page.first, *(cache.find(segment) or ())})
+            starts = [page.first, *(cache.find(segment) or ())][:_KNOWN_STARTS]
             cache.put(segment, starts, _BYTES_PER_START * len(starts))
             return page
 
@@ -92,6 +95,6 @@ class PageReader:
 
     def _pages(self, digest: str, position: int, limit: int) -> list[Page]:
         pages = self._read(lambda reader: reader.pages(self._family, digest, position, limit))
-        if not pages:
-            raise RunNotFound(self._family)
+        if not pages or pages[0].first > position:
+            raise ItemGone(self._family)
         return pages

@@ -6,6 +6,7 @@ In stored JSON an inline ref is a string. The others are arrays:
     ["pages", digest, length, size]                   PagedList of one segment
     ["segments", [[digest, length], ...], size]       PagedList of several
     ["aggregate", run id, number, settled, key]       Aggregate
+    ["source", digest]                                SourceItems
 """
 
 import hashlib
@@ -13,7 +14,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
-from ..records import Aggregate, Paged, PagedList, Ref, Refs, Segment
+from ..records import Aggregate, Items, Paged, PagedList, Refs, Segment, SourceItems
 
 NEXT_STEP: Final = "_next_step"
 ELEMENT_BREAK = ",\n"
@@ -44,16 +45,20 @@ def _as_array(ref: object) -> list[Any]:
         return ["pages", ref.digest, None, ref.size]
     if isinstance(ref, Aggregate):
         return ["aggregate", ref.run_id, ref.number, ref.settled, ref.key]
+    if isinstance(ref, SourceItems):
+        return ["source", ref.digest]
     raise TypeError(f"A {type(ref).__name__} is not a ref.")
 
 
-def _from_array(array: list[Any]) -> Ref:
+def _from_array(array: list[Any]) -> Items:
     kind = array[0]
     if kind == "pages":
         _, key, length, size = array
         return Paged(key, size) if length is None else PagedList((Segment(key, length),), size)
     if kind == "aggregate":
         return Aggregate(*array[1:])
+    if kind == "source":
+        return SourceItems(array[1])
     if kind == "segments":
         return PagedList(tuple(map(Segment._make, array[1])), array[2])
     raise ValueError(f"This version of queuety-celery does not know refs of the kind {kind!r:.40}.")
@@ -63,7 +68,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), default=_as_array, check_circu
 _decode = json.JSONDecoder().raw_decode
 
 
-def dumps(refs: Ref | Mapping[str, Any]) -> str:
+def dumps(refs: Items | Mapping[str, Any]) -> str:
     """The stored JSON of a ref, or of a dict with refs in it."""
     return _encode(refs)
 
@@ -84,7 +89,7 @@ def inline_elements(text: str) -> list[str]:
     return text[1:-1].split(ELEMENT_BREAK) if text != "[]" else []
 
 
-def list_length(ref: Ref) -> int | None:
+def list_length(ref: Items | None) -> int | None:
     """The length of the list that `ref` stands for; None if it is not a list."""
     if isinstance(ref, str):
         return len(inline_elements(ref)) if ref.startswith("[") else None

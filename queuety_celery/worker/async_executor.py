@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -13,6 +14,7 @@ from ..records import Outcome, Report
 from . import error_outcomes, interrupts
 from .event_loop import LoopBridge, RunningCoroutine
 from .handler_call import HandlerCall
+from .invocations import Invocation
 from .lease import Lease
 from .run_client import RunClient
 from .slices import Slice
@@ -31,11 +33,16 @@ class _InFlight:
 class AsyncExecutor:
     """Owns one slot's branches on the process's event loop. The slot's thread starts them and reports them."""
 
-    def __init__(self, client: RunClient, call: HandlerCall, slice_: Slice) -> None:
+    def __init__(
+        self, client: RunClient, call: HandlerCall, slice_: Slice, read_page: Callable[[Lease], Report]
+    ) -> None:
+        """`read_page` runs the read of a source in the slot's thread, while the branches go on."""
+        self._read_page = read_page
+        self._reads: list[tuple[Lease, Report]] = []
         self._client = client
         self._call = call
         self._slice = slice_
-        self._in_flight: dict[RunningCoroutine[Outcome | None], _InFlight] = {}
+        self._in_flight: dict[RunningCoroutine[Sequence[Outcome]], _InFlight] = {}
         self._stopped_by: type[BaseException] | None = None
         self._ask_at = 0.0
         self._pause = _LOOK_SECONDS
@@ -43,11 +50,7 @@ class AsyncExecutor:
     def run(self, leases: list[Lease]) -> list[Lease]:
         """Run these leases and later ones of the same step run; give the first leases of another."""
         if threads.is_green():
-            refused = [
-                (lease, self._call.failed(error_outcomes.async_on_gevent(), lease.range.attempts[0]))
-                for lease in leases
-            ]
-            return self._client.report_and_take([(lease, lease.report(outcome)) for lease, outcome in refused])
+            return self._client.report_and_take([(lease, self._refuse(lease)) for lease in leases])
         self._bridge = LoopBridge()
         self._width = ranges.ranges_per_slot(leases[0].assignment.spec, leases[0].call)
         try:
@@ -58,6 +61,11 @@ class AsyncExecutor:
         finally:
             self._stop(asyncio.CancelledError, closes=bool(self._in_flight))
             self._bridge.close()
+
+    def _refuse(self, lease: Lease) -> Report:
+        if lease.range.is_read:
+            return self._read_page(lease)
+        return lease.report(*self._call.failed(error_outcomes.async_on_gevent(), next(self._call.invocations(lease))))
 
     def _stop(self, reason: type[BaseException], *, closes: bool = True) -> None:
         self._stopped_by = self._stopped_by or reason
@@ -72,7 +80,7 @@ class AsyncExecutor:
             self._call.care.after_attempt(False)
             self._slice.closed |= self._call.fatal is not None
             leases = self._client.report_and_take(finished, room=room if self._in_flight else None)
-            if not self._in_flight and not (leases and all(map(self._call.serves, leases))):
+            if not self._in_flight and not (leases and any(map(self._call.serves, leases))):
                 return leases
             if leases and self._client.clear_to_start(leases):
                 self._start(leases)
@@ -83,6 +91,8 @@ class AsyncExecutor:
             self._ask_at, self._pause = time.monotonic() + self._pause, min(self._pause * 2, _LONGEST_PAUSE)
 
     def _wait(self) -> list[tuple[Lease, Report]]:
+        if self._reads:
+            return [self._reads.pop()]
         has_room = len(self._in_flight) < self._width and not self._slice.is_over
         try:
             ended = self._bridge.wait(
@@ -97,24 +107,25 @@ class AsyncExecutor:
         if self._in_flight:
             self._slice.note_batch(time.monotonic() - next(iter(self._in_flight.values())).started)
         leases = [(self._in_flight.pop(running).lease, running.result) for running in ended]
-        return [(lease, lease.report(outcome) if outcome else lease.report()) for lease, outcome in leases]
+        return [(lease, lease.report(*outcomes or ())) for lease, outcomes in leases]
 
     def _start(self, leases: list[Lease]) -> None:
+        booking = None
         for lease in leases:
-            branch = _InFlight(lease, time.monotonic())
-            self._in_flight[self._bridge.start(self._attempt(branch, self._call.item_text(lease.range.first)))] = branch
-        booking = leases[-1].booking
+            if not lease.range.is_read:
+                branch, booking = _InFlight(lease, time.monotonic()), lease.booking
+                self._in_flight[self._bridge.start(self._attempt(branch, next(self._call.invocations(lease))))] = branch
+        self._reads += [(lease, self._read_page(lease)) for lease in leases if lease.range.is_read]
         self._pause = _LOOK_SECONDS
         self._ask_at = time.monotonic() + (booking.seconds_until(1) - rate_limits.WAKE_EARLY if booking else 0)
 
-    async def _attempt(self, branch: _InFlight, item_text: str) -> Outcome | None:
+    async def _attempt(self, branch: _InFlight, invocation: Invocation) -> Sequence[Outcome]:
         lease = branch.lease
         if lease.booking:
             await asyncio.sleep(max(lease.booking.seconds_until(0), 0))
             if lease.booking.is_missed(0):
-                return None
-        (attempt,) = lease.range.attempts
-        return await self._call.attempt_async(attempt, item_text, lambda: lease.cancelled, lambda: branch.cancelled_by)
+                return ()
+        return await self._call.attempt_async(invocation, lambda: lease.cancelled, lambda: branch.cancelled_by)
 
     def _look(self) -> None:
         """Cancel the branches that are not wanted. It runs on the loop, since the slot's thread may be in a query."""

@@ -14,8 +14,8 @@ from ..transport.messages import WakeUp
 from ..values.cache import Cache
 from .batch_sizing import BatchSizer
 from .failure_log import FailureLog
+from .group_commit import GroupCommit
 from .lease import Assignment, Lease
-from .slices import Slice
 from .watchdog import Watchdog
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ class WorkerContext(ABC):
         self.batch_sizer = batch_sizer
         self.cache = Cache()
         self.failure_log = FailureLog()
+        self.group_commit = GroupCommit()
         self.watchdog = Watchdog()
         self.schema = cache(lambda: self.read(lambda reader: reader.schema()))
 
@@ -42,9 +43,6 @@ class WorkerContext(ABC):
     @abstractmethod
     def patiently(self, work: Callable[[], T]) -> T:
         """Call `work`, which uses the database, and again if that is out of reach."""
-
-    @abstractmethod
-    def new_slice(self, run_id: int, time_limit: float) -> Slice: ...
 
     @abstractmethod
     def assignment(self, group_id: str | None, load: Callable[[], Assignment]) -> Assignment:

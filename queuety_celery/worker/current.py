@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from ..errors import UsageError
+from ..values.refs import digest
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,12 +26,15 @@ class StepInfo:
 class Current:
     """What `current()` gives: the run, the step and the branch that the calling handler is working on."""
 
-    __slots__ = ("_info", "_is_cancelled", "attempt", "index")
+    __slots__ = ("_info", "_is_cancelled", "attempt", "index", "indexes")
 
-    def __init__(self, info: StepInfo, is_cancelled: Callable[[], bool], index: int | None, attempt: int) -> None:
+    def __init__(
+        self, info: StepInfo, is_cancelled: Callable[[], bool], index: int | None, indexes: list[int], attempt: int
+    ) -> None:
         self._info = info
         self._is_cancelled = is_cancelled
         self.index = index
+        self.indexes = indexes  # of the call's branches: in a chunk, one for each of its items
         self.attempt = attempt
 
     @property
@@ -55,8 +59,13 @@ class Current:
 
     @property
     def key(self) -> str:
-        """Globally unique, and the same for every attempt and retry of this branch."""
-        return self._info.key(self.index or 0)
+        """Globally unique, and the same for every attempt and retry of this branch, or of this very chunk."""
+        return self._info.key(self.indexes[0]) if len(self.indexes) == 1 else digest(*self.keys)
+
+    @property
+    def keys(self) -> list[str]:
+        """The key of each branch of `indexes`. It is the same in whichever chunk the branch is."""
+        return list(map(self._info.key, self.indexes))
 
     @property
     def cancelled(self) -> bool:

@@ -30,12 +30,12 @@ class _Entry(NamedTuple):
         attempt = self.attempt
         return (
             f"Workflow {attempt.workflow}, step {attempt.step}: {count:,} more attempt(s) failed with "
-            f"{self.error_type}, most recently branch {attempt.index} of run {attempt.run_id}."
+            f"{self.error_type}, most recently {attempt.subject} of run {attempt.run_id}."
         )
 
 
 def _level(attempt: AttemptInfo, failure: Failure) -> int:
-    is_error = not attempt.tolerates_failure if failure.permanent else attempt.is_last
+    is_error = not (attempt.tolerates_failure or attempt.may_be_split) if failure.permanent else attempt.is_last
     return logging.ERROR if is_error else logging.WARNING
 
 
@@ -70,8 +70,8 @@ class FailureLog:
         if self._lines.admits(kind, entry):
             _log(
                 entry.level,
-                "Run %s (%s), step %s, branch %s: attempt %s of %s failed with %s.",
-                *(attempt.run_id, attempt.workflow, attempt.step, attempt.index),
+                "Run %s (%s), step %s, %s: attempt %s of %s failed with %s.",
+                *(attempt.run_id, attempt.workflow, attempt.step, attempt.subject),
                 *(attempt.number, attempt.max_attempts, failure.error_type),
                 error=error,
             )
@@ -83,7 +83,7 @@ class FailureLog:
         for attempt in last_attempts if sentry.is_active() else ():
             entry = _Entry(attempt, _WORKER_LOST, logging.ERROR)
             if self._events.admits(entry.kind(), entry):
-                message = f"{where}, branch {attempt.index}: worker lost ({worker}) in its last attempt."
+                message = f"{where}, {attempt.subject}: worker lost ({worker}) in its last attempt."
                 self._sentry.send_message(message, _WORKER_LOST, attempt)
         _log(
             logging.ERROR if last_attempts else logging.WARNING,

@@ -3,25 +3,26 @@
 import asyncio
 import decimal
 import inspect
+import json
 import pkgutil
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from types import CoroutineType
-from typing import Any
+from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
 
 from .. import threads
-from ..backend import ConnectionCare, get_backend, packer_for
+from ..backend import ConnectionCare, Rows, get_backend, packer_for
 from ..definition.completion import ForEachMode
-from ..errors import Interrupted
-from ..records import Attempt, AttemptInfo, Failed, Outcome, Ref, Succeeded
-from ..values import codec
+from ..definition.handlers import Handler
+from ..errors import Interrupted, RunNotFound
+from ..records import Attempt, AttemptInfo, Deferred, Failed, Outcome, Stored, Succeeded
+from ..store import Reader
 from ..values.loading import Values
-from ..values.shared import SharedValue
 from ..values.state import State, for_attempt
 from . import error_outcomes, interrupts, sentry
 from .context import WorkerContext
@@ -30,10 +31,12 @@ from .event_loop import LoopBridge, no_running_loop, running_loop, set_running_l
 from .exception_reading import is_a, message_of, original, storable, traceback_of
 from .forks import ForkBarrier
 from .interrupts import Guard
+from .invocations import Callee, ChunkInvocation, Invocation, ItemInvocation, PageInvocation, RowBatch
 from .lease import Lease
 from .middleware import Nested
 from .pool_process import child_limits, is_shutting_down
 
+T = TypeVar("T")
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _LOOK_SECONDS = 0.01
 # By handler path: the loop that it left running in this thread, as Playwright's sync API does.
@@ -61,6 +64,20 @@ def _import(path: str, load: Callable[[], Callable[..., Any]]) -> Callable[..., 
         raise HandlerMissing(storable(problem, 1000)) from error
 
 
+def _load(handler: Handler) -> Callable[..., Any]:
+    return _import(handler.dotted_path, handler.load)
+
+
+def _rows_of(handler: Handler) -> Callable[[Any], Rows]:
+    function = _load(handler)
+    return lambda state: get_backend().rows(function(state), handler.name)
+
+
+def _read(context: WorkerContext, work: Callable[[Reader], T]) -> T:
+    with no_running_loop():
+        return context.read(work)
+
+
 class HandlerCall:
     """Makes one slot's attempts at the branches of one step run, each isolated from the others."""
 
@@ -76,17 +93,30 @@ class HandlerCall:
         self._spec = assignment.spec
         self._call = call
         self._task_id = lease.range.task_id or ""
-        self._handler = _import(call.handler.dotted_path, call.handler.load)
+        handler, source = _load(call.handler), self._spec.source
         # A deploy may have changed it since the dispatch. If it is async only now, its coroutine is run as it comes.
-        self.is_async = call.handler.is_async and not call.handler.has_become_plain()
+        self.is_async = call.handler.is_async and not (lease.range.is_read or call.handler.has_become_plain())
         self._middleware = [
             _import(path, partial(pkgutil.resolve_name, path)) for path in get_backend().settings.middleware
         ]
         self._packer = context.patiently(lambda: packer_for(context.engine.store, step.state))
-        self._values = Values(context.read, run.family, frozen=True, cache=context.cache)
-        self._state = State(step.state, self._load)
-        self.item_text = self._values.item_texts(step.items)
-        run_context = cache(lambda: self._load(run.context))
+        may_read_later = context.loads_in_any_thread or not call.handler.is_async
+        values = Values(
+            partial(_read, context), run.family, frozen=True, cache=context.cache, may_read_later=may_read_later
+        )
+        self._state = State(step.state, values.shared)
+        self._callee = Callee(
+            spec=self._spec,
+            call=call,
+            handler=handler,
+            packer=self._packer,
+            step_names=assignment.definition.positions,
+            item_text=values.item_texts(step.items),
+            rows=_rows_of(source.read) if source and source.of_rows else None,
+            total=_load(source.total) if source and source.total else None,
+            outcome_of_error=self._outcome_of_error,
+        )
+        run_context = cache(lambda: values.shared(run.context))
         self._info = StepInfo(
             run_id=run.id,
             workflow=run.name,
@@ -116,51 +146,68 @@ class HandlerCall:
             self._state.copy()
             self._info.context()
 
-    def _load(self, ref: Ref) -> SharedValue:
-        with no_running_loop():
-            return self._values.shared(ref)
+    def invocations(self, lease: Lease) -> Iterator[Invocation]:
+        """The calls that a lease takes, in order. Making one may read items, which is no part of its attempt."""
+        callee, attempts = self._callee, lease.range.attempts
+        if lease.range.is_read:
+            if (step := self._context.read(lambda reader: reader.step(*lease.range.step_id))) is None:
+                raise RunNotFound(lease.range.run_id)
+            yield PageInvocation(callee, attempts[0], step)
+        elif self._call.options.chunk_size:
+            yield ChunkInvocation(callee, attempts)
+        elif callee.rows and self._call.options.atomic:  # each reads its row in its own transaction
+            yield from (ItemInvocation(callee, attempt, RowBatch(callee, [attempt])) for attempt in attempts)
+        else:
+            batch = RowBatch(callee, attempts) if callee.rows else None
+            for attempt in attempts:
+                yield ItemInvocation(callee, attempt, batch)
+
+    def read_items(self, lease: Lease) -> None:
+        if not lease.range.is_read:
+            self._callee.item_text(lease.range.first)
 
     def attempt(
-        self, attempt: Attempt, item_text: str, is_cancelled: Callable[[], bool], guard: Guard | None
-    ) -> Outcome:
+        self, invocation: Invocation, is_cancelled: Callable[[], bool], guard: Guard | None
+    ) -> Sequence[Outcome]:
         """Call a plain handler once. Run this in a copy of the thread's context."""
         if not self._uses_sentry:
-            return self._attempt(attempt, item_text, is_cancelled, guard)
-        with sentry.AttemptScope(self.attempt_info(attempt)):
-            return self._attempt(attempt, item_text, is_cancelled, guard)
+            return self._attempt(invocation, is_cancelled, guard)
+        with sentry.AttemptScope(self.attempt_info(invocation.attempts)):
+            return self._attempt(invocation, is_cancelled, guard)
 
     def _attempt(
-        self, attempt: Attempt, item_text: str, is_cancelled: Callable[[], bool], guard: Guard | None
-    ) -> Outcome:
-        current = self._enter(attempt, is_cancelled)
+        self, invocation: Invocation, is_cancelled: Callable[[], bool], guard: Guard | None
+    ) -> Sequence[Outcome]:
+        current = self._enter(invocation, is_cancelled)
         try:
             if guard is None and not self._is_wrapped:
-                return self._call_plain(attempt.branch, item_text, None)
+                return self._call_plain(invocation, current, None)
             with Nested(self._managers(current, self._savepoint)):
                 if guard is None:
-                    return self._call_plain(attempt.branch, item_text, None)
-                success = interrupts.armed(guard, self._call_plain, attempt.branch, item_text, guard)
+                    return self._call_plain(invocation, current, None)
+                outcomes = interrupts.armed(guard, self._call_plain, invocation, current, guard)
                 if time.monotonic() > guard.deadline:
                     raise error_outcomes.timed_out(self._call.options.timeout)
-                return success
+                return outcomes
         except BaseException as error:
-            return self.failed(error, attempt, guard)
+            return self.failed(error, invocation, guard)
 
-    def _call_plain(self, index: int, item_text: str, guard: Guard | None) -> Succeeded:
+    def _call_plain(self, invocation: Invocation, current: Current, guard: Guard | None) -> Sequence[Outcome]:
+        state = for_attempt(self._state)
+        if invocation.loads:
+            invocation.load(state, current)
         if self._own_loop is not None and not self._own_loop.is_closed():
             set_running_loop(self._own_loop)
         try:
             with self._fork_barrier:
-                returned = self._handler(
-                    *self._spec.arguments(for_attempt(self._state), codec.decode(item_text), index)
-                )
+                returned = invocation.invoke(state)
         finally:
             if (loop := running_loop()) is not None or self._own_loop is not None:
                 self._own_loop = vars(_left_running)[self._call.handler.path] = loop
                 set_running_loop(None)
         if type(returned) is CoroutineType:  # from behind a plain decorator
             returned = self._run_on_loop(returned, guard)
-        return self._spec.pack(index, returned, self._packer, self._assignment.definition.positions)
+        return invocation.outcomes(returned)
 
     def _run_on_loop(self, coroutine: Coroutine[Any, Any, Any], guard: Guard | None) -> Any:
         """A signal would leave it running in the loop's thread, so it is stopped by cancelling it."""
@@ -194,45 +241,45 @@ class HandlerCall:
 
     async def attempt_async(
         self,
-        attempt: Attempt,
-        item_text: str,
+        invocation: Invocation,
         is_cancelled: Callable[[], bool],
         cancelled_by: Callable[[], type[BaseException] | None],
-    ) -> Outcome:
+    ) -> Sequence[Outcome]:
         """Call an async handler once. Run this as a task of its own."""
-        current = self._enter(attempt, is_cancelled)
-        with sentry.AttemptScope(self.attempt_info(attempt)) if self._uses_sentry else nullcontext():
+        current = self._enter(invocation, is_cancelled)
+        with sentry.AttemptScope(self.attempt_info(invocation.attempts)) if self._uses_sentry else nullcontext():
             try:
-                return await self._call_in_savepoint(current, attempt.branch, item_text)
+                return await self._call_in_savepoint(invocation, current)
             except BaseException as error:
                 if is_a(error, asyncio.CancelledError) and (reason := cancelled_by()):
                     error = reason().with_traceback(traceback_of(error))
-                return self.failed(error, attempt)
+                return self.failed(error, invocation)
 
-    async def _call_in_savepoint(self, current: Current, index: int, item_text: str) -> Succeeded:
+    async def _call_in_savepoint(self, invocation: Invocation, current: Current) -> Sequence[Outcome]:
         savepoint, raised = None, None
         if self._savepoint and self._call.options.per_slot == 1:  # savepoints nest, so only one at a time
             savepoint = Nested([self._savepoint()])
             await sync_to_async(savepoint.__enter__)()
         try:
             with Nested(self._managers(current, None)):
-                success = await self._call_in_time(index, item_text)
+                outcomes = await self._call_in_time(invocation, current)
         except BaseException as error:
             raised = error
         if savepoint:  # outside the except block, where asgiref would test the exception's truth
             await sync_to_async(savepoint.__exit__)(None, raised, None)
         if raised is not None:
             raise raised
-        return success
+        return outcomes
 
-    async def _call_in_time(self, index: int, item_text: str) -> Succeeded:
+    async def _call_in_time(self, invocation: Invocation, current: Current) -> Sequence[Outcome]:
+        state = for_attempt(self._state)
+        if invocation.loads:
+            await sync_to_async(invocation.load)(state, current)
         limit, started = self._call.options.timeout, time.monotonic()
         try:
             async with asyncio.timeout(limit) as timer:
                 with self._fork_barrier:
-                    returned = self._handler(
-                        *self._spec.arguments(for_attempt(self._state), codec.decode(item_text), index)
-                    )
+                    returned = invocation.invoke(state)
                     if inspect.isawaitable(returned):
                         returned = await returned
         except TimeoutError as error:
@@ -242,11 +289,15 @@ class HandlerCall:
         if limit and time.monotonic() > started + limit:  # it blocked the loop, or swallowed the cancellation
             raise error_outcomes.timed_out(limit)
         # Outside the time limit, because the slot's thread may be busy with a neighbour.
-        arguments = (index, returned, self._packer, self._assignment.definition.positions)
-        return self._spec.pack(*arguments) if _is_plain(returned) else await sync_to_async(self._spec.pack)(*arguments)
+        return (
+            invocation.outcomes(returned) if _is_plain(returned) else await sync_to_async(invocation.outcomes)(returned)
+        )
 
-    def _enter(self, attempt: Attempt, is_cancelled: Callable[[], bool]) -> Current:
-        current = Current(self._info, is_cancelled, attempt.branch if self._spec.fans_out else None, attempt.number)
+    def _enter(self, invocation: Invocation, is_cancelled: Callable[[], bool]) -> Current:
+        attempts = invocation.attempts
+        first, has_index = attempts[0], self._spec.fans_out and type(invocation) is ItemInvocation
+        indexes = [first.branch] if len(attempts) == 1 else [attempt.branch for attempt in attempts]
+        current = Current(self._info, is_cancelled, first.branch if has_index else None, indexes, first.number)
         running.set(current)
         # Copies of a context share this one object, which handlers change in place.
         decimal.setcontext(self._decimal_context.copy())
@@ -261,11 +312,15 @@ class HandlerCall:
         for factory in self._middleware:
             yield factory(current)
 
-    def store_atomically(self, lease: Lease, attempt: Attempt, success: Succeeded) -> bool:
-        """Write a success in the handler's transaction. False if it cannot count, and that must be rolled back."""
+    def store_atomically(self, lease: Lease, successes: Sequence[Succeeded | Stored]) -> bool:
+        """Write successes in the handler's transaction. False if they cannot count, and that must be rolled back."""
         assert self._writer
         step = self._assignment.step
-        if not self._writer.store_success(lease.range, self._assignment.run.family, attempt, success):
+        # With no results to keep, one row is still the proof of the commit, until they have been counted.
+        rows = [one for one in successes if type(one) is Succeeded] or [
+            Succeeded(successes[0].branch, json.dumps([one.branch for one in successes]))
+        ]
+        if not self._writer.store_successes(lease.range, self._assignment.run.family, rows):
             return False
         if not self._spec.rule.is_race:
             return True
@@ -273,29 +328,35 @@ class HandlerCall:
         self._next_place = place or self._next_place  # it is free again if this commit fails
         return place is not None
 
-    def attempt_info(self, attempt: Attempt) -> AttemptInfo:
+    def attempt_info(self, attempts: Sequence[Attempt]) -> AttemptInfo:
         return AttemptInfo(
             run_id=self._info.run_id,
             workflow=self._info.workflow,
             step=self._info.step,
-            index=attempt.branch,
-            number=attempt.number,
+            index=attempts[0].branch,
+            number=attempts[0].number,
+            chunk_size=len(attempts),
             max_attempts=self._call.options.max_attempts,
-            tolerates_failure=self._spec.rule.mode == ForEachMode.ALL_SETTLED and self.spare_failures > 0,
+            tolerates_failure=self._spec.rule.mode == ForEachMode.ALL_SETTLED
+            and self.spare_failures > 0
+            and attempts[0].branch >= 0,
         )
 
-    def failed(self, error: BaseException, attempt: Attempt, guard: Guard | None = None) -> Outcome:
+    def failed(self, error: BaseException, invocation: Invocation, guard: Guard | None = None) -> Sequence[Outcome]:
         is_ours_to_report = guard is None or guard.reporting.acquire(blocking=False)
-        error = original(error)
-        self._context.on_handler_error(error)
-        if error_outcomes.is_fatal(error):
+        if error_outcomes.is_fatal(error := original(error)):
             self.fatal = error
+        return invocation.raised(self._outcome_of_error(error, *invocation.attempts, logs=is_ours_to_report))
+
+    def _outcome_of_error(self, error: BaseException, *attempts: Attempt, logs: bool = True) -> Failed | Deferred:
+        first = attempts[0]
+        self._context.on_handler_error(error)
         if is_a(error, SystemExit) and is_shutting_down(self._task_id):
-            outcome = error_outcomes.shutdown_outcome(attempt, self._call.options.max_attempts)
+            outcome = error_outcomes.shutdown_outcome(first, self._call.options.max_attempts)
         else:
-            outcome = error_outcomes.outcome_of(error, attempt.branch, attempt.deferrals, self._packer)
-        if isinstance(outcome, Failed) and is_ours_to_report and not is_a(error, Interrupted):
-            info = self.attempt_info(attempt)
+            outcome = error_outcomes.outcome_of(error, first.branch, first.deferrals, self._packer)
+        if isinstance(outcome, Failed) and logs and not is_a(error, Interrupted):
+            info = self.attempt_info(attempts)
             self._context.failure_log.record(error, outcome.failure, info)
-            self.spare_failures -= outcome.failure.permanent or info.is_last
+            self.spare_failures -= (outcome.failure.permanent and not info.may_be_split) or info.is_last
         return outcome

@@ -95,7 +95,7 @@ class Inline(WorkerContext):
             if self._ready:
                 run_id = next(iter(self._ready))
                 del self._ready[run_id]
-                self._activity += Slot(self, WakeUp(run_id, "", None, None), str(uuid4())).work()
+                self._activity += Slot(self, WakeUp(run_id, "", None, None), str(uuid4()), Slice()).work()
                 if self._assertion is not None:
                     raise self._assertion
             elif not self._find_new_runs():
@@ -144,9 +144,6 @@ class Inline(WorkerContext):
 
     def patiently(self, work: Callable[[], T]) -> T:
         return work()
-
-    def new_slice(self, run_id: int, time_limit: float) -> Slice:
-        return Slice()
 
     def assignment(self, group_id: str | None, load: Callable[[], Assignment]) -> Assignment:
         return load()

@@ -9,7 +9,7 @@ from ..definition.workflow import Definition
 from ..engine.rate_limits import Booking
 from ..records import Outcome, Range, Report, Run, StepRun
 
-# After this long a batch starts nothing more, which is how a pause, a cancel or a decided race reaches it.
+# A branch starts within this long of a look at its step, which is how a pause, a cancel or a decided race reaches it.
 START_WINDOW = 0.09
 
 

@@ -32,8 +32,10 @@ _RUNS_PER_ROUND = 50
 # Timers that are further off, or more than these, are left to the sweep.
 _TIMER_HORIZON_SECONDS = 30
 _MAX_TIMERS = 200
-# A parent whose children end in quick succession counts them together.
-_COALESCE_SECONDS = 0.05
+# A parent whose children end in quick succession counts them together: it rests this many times as long as
+# the last count took.
+_REST_RATIO = 25
+_LONGEST_REST = 0.25
 _FIRST_RETRY_SECONDS = 0.005
 _LAST_RETRY_SECONDS = 0.5
 
@@ -76,7 +78,7 @@ class Maintenance:
         self._requests: deque[Callable[[], None]] = deque()
         self._interim: dict[Lease, Callable[[], Report]] = {}
         self._timers: dict[int, _Timer] = {}
-        self._processed_at: dict[int, float] = {}
+        self._rested_at: dict[int, float] = {}
         self._sweep_at = self._wakes_at = 0.0
         self._checking: set[str] = set()
         self._outage = OutageLog("sweeper")
@@ -108,7 +110,7 @@ class Maintenance:
 
     def _set_timer(self, due: float, run_id: int, step: int | None, resend: bool) -> None:
         if run_id in self._timers or resend or len(self._timers) < _MAX_TIMERS:
-            due = max(due, self._processed_at.get(run_id, 0) + _COALESCE_SECONDS) if due <= time.monotonic() else due
+            due = max(due, self._rested_at.get(run_id, 0)) if due <= time.monotonic() else due
             timer = self._timers.setdefault(run_id, _Timer(due))
             timer.due, timer.resend = min(timer.due, due), timer.resend or resend
             timer.steps.update([step] if step else [])
@@ -123,7 +125,7 @@ class Maintenance:
             self._fire_timers()
             if time.monotonic() >= self._sweep_at:
                 self._sweep_at = time.monotonic() + get_backend().settings.sweep_seconds
-                self._processed_at.clear()
+                self._rested_at.clear()
                 self._each_second()
                 if self._before_sweep():
                     self._sweep()
@@ -156,11 +158,11 @@ class Maintenance:
     def _fire_timers(self) -> None:
         now = time.monotonic()
         for run_id in [run_id for run_id, timer in self._timers.items() if timer.due <= now][:_RUNS_PER_ROUND]:
-            timer = self._timers[run_id]
+            timer, began = self._timers[run_id], time.monotonic()
             steps: list[int | None] = [*timer.steps] or [None]
             if all(self._engine.process(run_id, step, lambda run: timer.resend) for step in steps):  # noqa: B023
                 del self._timers[run_id]
-                self._processed_at[run_id] = time.monotonic()
+                self._rested_at[run_id] = began + min((time.monotonic() - began) * _REST_RATIO, _LONGEST_REST)
             else:
                 timer.due, timer.pause = time.monotonic() + timer.pause, min(timer.pause * 2, _LAST_RETRY_SECONDS)
 

@@ -30,7 +30,7 @@ from .heartbeat import Heartbeat
 from .lease import Assignment, Lease
 from .maintenance import Maintenance, OutageLog
 from .pool_file import pool_file
-from .slices import SharedSlice, Slice
+from .slices import SharedSlice
 from .slot import Slot
 from .waiting_tasks import others_may_wait
 
@@ -81,7 +81,7 @@ class WorkerProcess(WorkerContext):
         is_old = sent_at is not None and sent_at < ended_at - slices.LONGEST
         if is_old and run_id == wake_up.run_id and now < ended_at + slices.LONGEST and others_may_wait(run_id):
             self.send(wake_up)
-        elif Slot(self, wake_up, task_id, time_limit).work():
+        elif Slot(self, wake_up, task_id, SharedSlice(time_limit, lambda: others_may_wait(wake_up.run_id))).work():
             self._last_slice = wake_up.run_id, time.time()
 
     def start_sweeping(self, is_chosen: Callable[[], bool]) -> None:
@@ -161,9 +161,6 @@ class WorkerProcess(WorkerContext):
                     raise
             time.sleep(pause)
             pause = min(pause * 2 or 0.02, 0.4)
-
-    def new_slice(self, run_id: int, time_limit: float) -> Slice:
-        return SharedSlice(time_limit, lambda: others_may_wait(run_id))
 
     def assignment(self, group_id: str | None, load: Callable[[], Assignment]) -> Assignment:
         with self._lock:

@@ -12,7 +12,7 @@ from ..definition.stored import definition_of
 from ..engine import ranges, rate_limits
 from ..engine.engine import Decision
 from ..engine.supply import LeaseRequest
-from ..engine.transaction import RunTransaction
+from ..engine.transaction import KeptChild, RunTransaction
 from ..errors import DatabaseUnavailable, LimitExceeded, RunNotFound, SetupError, StatementFailed, UnreadableRun
 from ..records import (
     Deferred,
@@ -32,6 +32,7 @@ from ..store import Leases, RunBusy, Taken
 from ..transport.messages import WakeUp
 from . import error_outcomes
 from .context import WorkerContext
+from .group_commit import Reported
 from .lease import START_WINDOW, Assignment, Lease
 from .pool_process import child_limits
 from .slices import Slice
@@ -45,8 +46,11 @@ Finished = Sequence[tuple[Lease, Report]]
 class RunClient:
     """Owns the leases of one slot, from the moment that they are taken until they are reported."""
 
-    def __init__(self, context: WorkerContext, wake_up: WakeUp, task_id: str, slice_: Slice) -> None:
+    def __init__(
+        self, context: WorkerContext, wake_up: WakeUp, task_id: str, slice_: Slice, assignment: Assignment | None = None
+    ) -> None:
         self.leases: set[Lease] = set()
+        self.kept_children: list[KeptChild] = []
         self._context = context
         self._store = context.engine.store
         self._run_id = wake_up.run_id
@@ -54,7 +58,7 @@ class RunClient:
         self._task_id = task_id
         self._slice = slice_
         self._wake_up: WakeUp | None = wake_up  # until it first asks for work
-        self._assignment: Assignment | None = None
+        self._assignment = assignment
         self._wants_refill = False
         self._has_successor = False
 
@@ -101,25 +105,27 @@ class RunClient:
 
     def clear_to_start(self, leases: Sequence[Lease]) -> bool:
         """Do what is left between getting ready for some leases and starting them. If False, hand them back."""
-        step, options = leases[0].assignment.step, leases[0].call.options
+        step, limited = leases[0].assignment.step, [lease for lease in leases if not lease.range.is_read]
+        options = (limited or leases)[0].call.options
         if (interval := self._context.engine.rate_limiter.interval(options)) is not None:
-            starts = sum(lease.range.size for lease in leases)
+            starts = sum(options.calls_for(lease.range.size) for lease in limited)
             booking = self._context.patiently(lambda: rate_limits.book(self._store, step, options, interval, starts))
             if booking is None:
                 return False
-            for position, lease in enumerate(leases):
+            for position, lease in enumerate(limited):
                 lease.booking = booking._replace(first=booking.first + position * interval)
         if self._wants_refill:
             self._wants_refill = False
             self._context.patiently(lambda: self._decide(step.id, (), None, patient=False))
         # A first import or a signal's receiver may have used up the time to start in.
-        if time.monotonic() > leases[0].confirmed_at + START_WINDOW / 2:
-            lease_statuses = self._context.read(lambda reader: reader.lease_statuses([lease.range for lease in leases]))
-            if list(lease_statuses.values()) != [LeaseStatus(StepStatus.OPEN, RunStatus.RUNNING)] * len(leases):
-                return False
-            for lease in leases:
-                lease.confirmed_at = time.monotonic()
-        return True
+        return time.monotonic() < leases[0].confirmed_at + START_WINDOW / 2 or self.confirm(leases)
+
+    def confirm(self, leases: Sequence[Lease]) -> bool:
+        """Look whether their step still wants them."""
+        statuses = self._context.read(lambda reader: reader.lease_statuses([lease.range for lease in leases]))
+        for lease in leases:
+            lease.confirmed_at = time.monotonic()
+        return list(statuses.values()) == [LeaseStatus(StepStatus.OPEN, RunStatus.RUNNING)] * len(leases)
 
     def report_missing_handler(self, leases: Sequence[Lease], action: Callable[[RunTransaction], None]) -> None:
         reports = [lease.report() for lease in leases]
@@ -140,26 +146,38 @@ class RunClient:
         def exchange() -> list[Lease]:
             nonlocal tries
             tries += 1
-            taken = self._exchange(finished, request, is_repeat=tries > 1)
-            if tries > 1 and request:  # an earlier try may have committed without our hearing of it
-                known = {(lease.range.step_id, lease.range.number) for lease in taken}
-                for one in self._store.read(lambda reader: reader.leased_with(self._run_id, request.holder.token)):
-                    if (one.step_id, one.number) not in known:
-                        taken += self._hold(self._load_assignment(one.step_id), [one])
-            return taken
+            if tries == 1:
+                return self._exchange(finished, request, is_repeat=False)
+            # An earlier try may have committed without our hearing of it, or may do so during this one.
+            taken = self._recover(request) or self._exchange(finished, request, is_repeat=True)
+            return taken + [lease for lease in self._recover(request) if lease not in taken]
 
         return self._context.patiently(exchange)
+
+    def _recover(self, request: LeaseRequest | None) -> list[Lease]:
+        """All that has been leased to this request. If there is any, the reports that went with it are stored."""
+        if request is None:
+            return []
+        token = request.holder.token
+        for one in self._store.read(lambda reader: reader.leased_with(self._run_id, token)):
+            if not any((held.range.step_id, held.range.number) == (one.step_id, one.number) for held in self.leases):
+                self._hold(self._load_assignment(one.step_id), [one])
+        return [lease for lease in self.leases if lease.range.token == token]
 
     def _exchange(self, finished: Finished, request: LeaseRequest | None, *, is_repeat: bool) -> list[Lease]:
         step = self._step_at_hand(finished)
         # The first try may still be committing. Only a report without the run's lock waits for the range's row.
-        if step is None or (not is_repeat and self._needs_lock(finished, request)):
+        if needs_lock := step is None or (not is_repeat and self._needs_lock(finished, request)):
             is_urgent = step is None or any(_may_decide(lease, report) for lease, report in finished)
-            taken = self._decide(step, [report for _, report in finished], request, patient=is_urgent)
-            if taken is not None or step is None:
-                return taken or []
+            reports = [report for _, report in finished]
+            if (taken := self._decide(step, reports, request, patient=is_urgent, is_last_try=not step)) is not None:
+                return taken
+        if step is None:
+            return []
         for pause in (*_LOCK_PAUSES, None):
-            taken, is_done = self._exchange_without_lock(step, finished, request)
+            taken, is_done = self._exchange_without_lock(step, finished, request, may_share=not is_repeat)
+            if needs_lock and finished:
+                self._context.process_soon(*step)
             if taken or is_done:
                 return taken
             # Only now that the report has committed, so that two last slots cannot both leave it to the other.
@@ -197,10 +215,11 @@ class RunClient:
             self._context.batch_sizer.size(lease.call) or 1,
             ranges.longest_range(lease.assignment.spec, lease.call, limiter),
         )
-        return lease.range.listed is None and size > lease.range.size and ranges.is_misfit(lease.range.size, size)
+        is_sized = lease.range.listed is None and not lease.call.options.chunk_size
+        return is_sized and size > lease.range.size and ranges.is_misfit(lease.range.size, size)
 
     def _exchange_without_lock(
-        self, step: StepId, finished: Finished, request: LeaseRequest | None
+        self, step: StepId, finished: Finished, request: LeaseRequest | None, *, may_share: bool
     ) -> tuple[list[Lease], bool]:
         """Without the run's lock. Also says whether a wake-up has been sent to go on in this slot's place."""
         group_id = self._wake_up.group_id if self._wake_up else None
@@ -209,18 +228,24 @@ class RunClient:
         offers = not (assignment and assignment.spec.mixed) and all(report.outcomes for _, report in finished)
         leaving = request is None and not self._has_successor and self._slice.is_over
 
-        def work(db: Leases) -> tuple[str | None, Taken]:
-            successor = None
-            if finished and assignment:
-                reported = [(lease.range, report) for lease, report in finished]
+        successor: str | None = None
+
+        def exchange(db: Leases, reported: Reported, holders: Sequence[Holder]) -> Taken:
+            nonlocal successor
+            if reported and assignment:
                 store = not assignment.spec.rule.is_race
                 successor = db.report(step, assignment.run.family, reported, store=store, offer=offers, leaving=leaving)
-            if request is None:
-                return successor, Taken()
-            count = self._ranges_to_take(assignment, request) if assignment else 1
-            return None, db.take(step, request.holder, request.route, count, group_id)
+            return db.take(step, holders, self._route, group_id) if holders else Taken()
 
-        successor, taken = self._store.lease(work)
+        def transact(reported: Reported, holders: Sequence[Holder]) -> Taken:
+            return self._store.lease(lambda db: exchange(db, reported, holders))
+
+        own = [(lease.range, report) for lease, report in finished]
+        holders = [request.holder] * (self._ranges_to_take(assignment, request) if assignment else 1) if request else []
+        if may_share and own and offers and len(holders) == 1:
+            taken = self._context.group_commit.join((step, self._route), own, holders[0], transact)
+        else:
+            taken = transact(own, holders)
         if successor:
             self._has_successor = True
             self._context.send(WakeUp(self._run_id, finished[0][0].range.route, successor, step.number))
@@ -264,10 +289,11 @@ class RunClient:
     ) -> list[Lease] | None:
         """Under the run's lock. None if that could not be had; the last try then leaves it to another thread."""
         context, number = self._context, step.number if step else None
-        known = self._assignment.step if self._assignment and self._assignment.step.number == number else number
+        known = self._assignment if self._assignment and self._assignment.step.number == number else None
         leases: list[Lease] = []
 
         def hold(decision: Decision) -> None:
+            self.kept_children += decision.kept_children
             if decision.leased:
                 assignment = Assignment(decision.run, decision.step, decision.definition)
                 is_last = sum(one.size for one in decision.leased) == decision.step.unfinished
@@ -276,7 +302,8 @@ class RunClient:
         for pause in (*(_LOCK_PAUSES if patient else ()), None):
             try:
                 context.engine.decide(
-                    *(self._run_id, known, reports),
+                    *(self._run_id, number, reports),
+                    last_seen=(known.run, known.step) if known else None,
                     request=request,
                     batch_sizes=context.batch_sizer.size,
                     action=action,
@@ -300,7 +327,7 @@ class RunClient:
 
 def _may_decide(lease: Lease, report: Report) -> bool:
     spec = lease.assignment.spec
-    return lease.is_last or spec.mixed or (spec.rule.is_race and bool(report.outcomes))
+    return lease.is_last or lease.range.is_read or spec.mixed or (spec.rule.is_race and bool(report.outcomes))
 
 
 def _needs_decision(summary: RangeSummary, *, is_continuing: bool) -> bool:

@@ -1,7 +1,7 @@
 """What a branch task does with the slot that Celery gives it: take a range, run it, report it, and again."""
 
 import logging
-import math
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -9,31 +9,48 @@ from .. import threads
 from ..backend import ConnectionCare
 from ..engine import stopping
 from ..errors import RunNotFound, StatementFailed, UnreadableRun
+from ..records import Report
 from ..transport.messages import WakeUp
 from .async_executor import AsyncExecutor
 from .context import WorkerContext
 from .event_loop import no_running_loop
 from .handler_call import HandlerCall, HandlerMissing
-from .lease import Lease
+from .lease import Assignment, Lease
 from .run_client import RunClient
+from .slices import SHORTEST, Slice
 from .sync_executor import SyncExecutor
 
 logger = logging.getLogger("queuety")
 
 
 class Slot:
-    """One Celery task's time in a worker's pool. It works on one run, for one slice."""
+    """One Celery task's time in a worker's pool. It works on one run, and any quick children, for one slice."""
 
-    def __init__(self, context: WorkerContext, wake_up: WakeUp, task_id: str, time_limit: float = math.inf) -> None:
+    def __init__(
+        self, context: WorkerContext, wake_up: WakeUp, task_id: str, slice_: Slice, assignment: Assignment | None = None
+    ) -> None:
         self._context = context
         self._run_id = wake_up.run_id
-        self._slice = context.new_slice(wake_up.run_id, time_limit)
-        self._client = RunClient(context, wake_up, task_id, self._slice)
-        self._call: HandlerCall | None = None
+        self._task_id = task_id
+        self._slice = slice_
+        self._client = RunClient(context, wake_up, task_id, slice_, assignment)
+        self._calls: dict[bool, HandlerCall] = {}  # the latest for a source's reads, and for anything else
         self._executor: SyncExecutor | None = None
 
     def work(self) -> bool:
         """Say whether there was anything to do."""
+        kept = self._client.kept_children
+        try:
+            found_work = self._work_on_run() or bool(kept)
+            while kept and not self._slice.is_over and time.monotonic() < self._slice.started + SHORTEST:
+                wake_up, run, step, definition = kept.pop(0)
+                Slot(self._context, wake_up, self._task_id, self._slice, Assignment(run, step, definition)).work()
+        finally:
+            for child in kept:
+                self._context.send(child.wake_up)
+        return found_work
+
+    def _work_on_run(self) -> bool:
         found_work = False
         try:
             with no_running_loop():
@@ -48,34 +65,51 @@ class Slot:
             self._context.on_engine_error(self._run_id, error)
         finally:
             self._give_up_leases()
-        if self._call and self._call.fatal is not None:
-            raise self._call.fatal
+        for call in self._calls.values():
+            if call.fatal is not None:
+                raise call.fatal
         if threads.is_exiting():  # the exception that was to end this process has been caught
             raise SystemExit(1)
         return found_work
 
     def _run(self, leases: list[Lease], care: ConnectionCare) -> list[Lease]:
         """Run some leases, and give the next."""
-        client, first = self._client, leases[0]
+        client = self._client
+        leases = sorted(leases, key=lambda lease: lease.range.is_read)
+        first = leases[0]
         try:
-            if self._call is None or not self._call.serves(first):
-                self._call = HandlerCall(self._context, first, care)
+            call = self._call_for(first, care)
         except HandlerMissing as missing:
             self._report_missing(leases, missing)
             return []
-        call = self._call
-        usable = [lease for lease in leases if call.serves(lease)] if call.is_async else leases[:1]
+        usable = [lease for lease in leases if call.serves(lease) or lease.range.is_read] if call.is_async else [first]
         if len(usable) < len(leases):
             client.hand_back([lease for lease in leases if lease not in usable])
-        call.item_text(first.range.first)
+        call.read_items(first)
         if not client.clear_to_start(usable):
             return client.report_and_take([(lease, lease.report()) for lease in usable])
         if call.is_async:
-            return AsyncExecutor(client, call, self._slice).run(usable)
-        self._executor = SyncExecutor(self._context, call, first)
+            return AsyncExecutor(client, call, self._slice, partial(self._read_page, care=care)).run(usable)
+        return client.report_and_take([(first, self._run_plain(first, call))])
+
+    def _call_for(self, lease: Lease, care: ConnectionCare) -> HandlerCall:
+        call = self._calls.get(lease.range.is_read)
+        if call is None or not call.serves(lease):
+            call = self._calls[lease.range.is_read] = HandlerCall(self._context, lease, care)
+        return call
+
+    def _run_plain(self, lease: Lease, call: HandlerCall) -> Report:
+        self._executor = SyncExecutor(self._context, call, lease, partial(self._client.confirm, [lease]))
         self._slice.note_batch(self._executor.run())
         self._slice.closed |= call.fatal is not None
-        return client.report_and_take([(first, self._executor.final_report())])
+        return self._executor.final_report()
+
+    def _read_page(self, lease: Lease, care: ConnectionCare) -> Report:
+        try:
+            return self._run_plain(lease, self._call_for(lease, care))
+        except HandlerMissing:  # a slot that takes the read by itself will say so
+            self._slice.closed = True
+            return lease.report()
 
     def _report_missing(self, leases: list[Lease], missing: HandlerMissing) -> None:
         run, step = leases[0].assignment.run, leases[0].assignment.step
@@ -95,7 +129,7 @@ class Slot:
             with suppress(Exception):
                 if executor and executor.lease in client.leases:
                     client.report_and_take([(executor.lease, executor.final_report())])
-                if not (self._call and self._call.is_async):  # else some may still be running
+                if not any(call.is_async for call in self._calls.values()):  # else some may still be running
                     client.hand_back(list(client.leases))
         finally:
             for lease in client.leases:

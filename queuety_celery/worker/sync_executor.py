@@ -5,21 +5,26 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable, Sequence
 
 from .. import threads
 from ..backend import get_backend
 from ..errors import AttemptTimeout, Interrupted
-from ..records import Attempt, Deferred, Failed, Outcome, Report, Stored, Succeeded, Superseded
+from ..records import Deferred, Failed, Outcome, Report, Stored, Succeeded, Superseded
 from . import error_outcomes, interrupts
 from .context import WorkerContext
 from .exception_reading import Description
 from .handler_call import HandlerCall
 from .interrupts import Guard
+from .invocations import Invocation
 from .lease import START_WINDOW, Lease
 from .pool_process import child_limits
 
 logger = logging.getLogger("queuety")
 
+# A batch that is slower than it was sized for hands back the rest only after this long, since that is costly.
+_LONGEST_BATCH = 0.3
+_LATE_START = 0.01
 _MAX_REPORT_BYTES = 4 * 1024 * 1024
 # How long a handler gets to unwind from its timeout before the failure is recorded without it.
 _UNWIND_SECONDS = 0.1
@@ -32,8 +37,9 @@ class _RollBack(Exception):
 class SyncExecutor:
     """Owns the progress through one lease. The slot's thread runs it and the watchdog inspects it, under one mutex."""
 
-    def __init__(self, context: WorkerContext, call: HandlerCall, lease: Lease) -> None:
+    def __init__(self, context: WorkerContext, call: HandlerCall, lease: Lease, confirm: Callable[[], bool]) -> None:
         self.lease = lease
+        self._confirm = confirm
         self._context = context
         self._call = call
         self._options = options = lease.call.options
@@ -41,10 +47,12 @@ class SyncExecutor:
         self._can_raise = self._is_guarded and interrupts.prepare()
         self._start_by = max(lease.confirmed_at, lease.booking.first if lease.booking else 0) + START_WINDOW
         self._slept = 0.0
+        self._is_batch = options.calls_for(lease.range.size) > 1
 
         self._mutex = threads.new_lock()
         self._outcomes: list[Outcome] = []
-        self._running: Attempt | None = None
+        self._running: Invocation | None = None
+        self._running_since = 0.0
         self._guard: Guard | None = None
         self._stalled = False  # the watchdog has handed back what had not started
         self._timed_out = False  # the watchdog has recorded a timeout without waiting for the handler
@@ -52,14 +60,14 @@ class SyncExecutor:
     def run(self) -> float:
         """Returns the seconds that the branches took."""
         began, watchdog = time.monotonic(), self._context.watchdog
-        if self._is_guarded or self.lease.range.size > 1:
+        if self._is_guarded or self._is_batch:
             watchdog.watch(self)
         try:
             self._run_all()
         finally:
             watchdog.release(self)
         seconds = time.monotonic() - began - self._slept
-        if self._outcomes:
+        if self._outcomes and not self._options.chunk_size:
             self._context.batch_sizer.observe(self.lease.call, len(self._outcomes), seconds)
         return seconds
 
@@ -67,11 +75,13 @@ class SyncExecutor:
         call, booking = self._call, self.lease.booking
         attempt_once = self._attempt_atomically if self._options.atomic else self._attempt
         size = 0
-        for attempt in self.lease.range.attempts:
-            item_text = call.item_text(attempt.branch)
+        for invocation in call.invocations(self.lease):
+            if time.monotonic() > self._start_by and not self._may_go_on():
+                return
             if booking and not self._wait_for_start():
                 return
-            outcome = attempt_once(attempt, item_text)
+            # Only a chunk has more than one, and it is the only call of its lease.
+            outcome = outcomes[0] if (outcomes := attempt_once(invocation)) else None
             if type(outcome) is Succeeded:
                 size += len(outcome.output)
             elif isinstance(outcome, Failed):
@@ -85,6 +95,14 @@ class SyncExecutor:
             if size > _MAX_REPORT_BYTES or call.fatal is not None or child_limits.reached():
                 return
 
+    def _may_go_on(self) -> bool:
+        if not self._outcomes:
+            return True
+        if self._stalled or time.monotonic() > self.lease.taken_at + _LONGEST_BATCH or not self._confirm():
+            return False
+        self._start_by = self.lease.confirmed_at + START_WINDOW
+        return True
+
     def _wait_for_start(self) -> bool:
         booking, position = self.lease.booking, len(self._outcomes)
         assert booking
@@ -93,79 +111,76 @@ class SyncExecutor:
             self._slept += seconds
         return not booking.is_missed(position)
 
-    def _attempt(self, attempt: Attempt, item_text: str) -> Outcome | None:
-        if not self._begin(attempt):
-            return None
-        outcome = contextvars.copy_context().run(
-            self._call.attempt, attempt, item_text, self._is_cancelled, self._guard
-        )
-        self._end(outcome)
-        return outcome
+    def _attempt(self, invocation: Invocation) -> Sequence[Outcome]:
+        if not self._begin(invocation):
+            return ()
+        outcomes = contextvars.copy_context().run(self._call.attempt, invocation, self._is_cancelled, self._guard)
+        self._end(outcomes)
+        return outcomes
 
     def _is_cancelled(self) -> bool:
         return self.lease.cancelled or self._timed_out
 
-    def _begin(self, attempt: Attempt) -> bool:
+    def _begin(self, invocation: Invocation) -> bool:
         """False if the branch must be handed back."""
         with self._mutex:
-            if self._outcomes and (self._stalled or time.monotonic() > self._start_by):
+            self._running_since = now = time.monotonic()
+            # Opening a transaction may have taken long.
+            if self._outcomes and (self._stalled or now > self._start_by + _LATE_START):
                 return False
-            self._running = attempt
+            self._running = invocation
             if self._is_guarded:
-                deadline = time.monotonic() + (self._options.timeout or math.inf)
+                deadline = now + (self._options.timeout or math.inf)
                 self._guard = Guard(deadline, self._can_raise, threading.get_ident())
         return True
 
-    def _end(self, outcome: Outcome) -> None:
+    def _end(self, outcomes: Sequence[Outcome]) -> None:
         with self._mutex:
             if not self._timed_out:
-                self._outcomes.append(outcome)
+                self._outcomes += outcomes
             guard, self._running, self._guard = self._guard, None, None
         self._call.care.after_attempt(guard is not None and guard.raised)
 
-    def _attempt_atomically(self, attempt: Attempt, item_text: str) -> Outcome | None:
-        """The handler's writes and the row of its success share one transaction."""
+    def _attempt_atomically(self, invocation: Invocation) -> Sequence[Outcome]:
+        """The handler's writes and the rows of its successes share one transaction."""
         call = self._call
-        outcome: Outcome | None = None
+        outcomes: Sequence[Outcome] = ()
         commits: list[bool] = []
         try:
             # Waiting for the transaction, as on SQLite, is no part of the attempt's time.
             with get_backend().atomic(on_commit=lambda: commits.append(True)):
-                if self._begin(attempt):
-                    arguments = (attempt, item_text, self._is_cancelled, self._guard)
-                    outcome = contextvars.copy_context().run(call.attempt, *arguments)
-                if isinstance(outcome, Succeeded):
-                    outcome = self._store(attempt, outcome)
-                if not isinstance(outcome, Stored):
+                if self._begin(invocation):
+                    outcomes = contextvars.copy_context().run(call.attempt, invocation, self._is_cancelled, self._guard)
+                if not (successes := [one for one in outcomes if isinstance(one, Succeeded | Stored)]):
+                    raise _RollBack
+                is_stored = self._store(successes)
+                ended = Stored if is_stored else Superseded
+                outcomes = [ended(one.branch) if isinstance(one, Succeeded | Stored) else one for one in outcomes]
+                if not is_stored:
                     raise _RollBack
         except _RollBack:
             pass
         except BaseException as error:
             if commits and not error_outcomes.is_fatal(error):
-                run, step = self.lease.assignment.run, self.lease.assignment.step
-                message = "Run %s (%s), step %s, branch %s: an on_commit callback raised. The branch has succeeded."
-                logger.error(
-                    message, run.id, run.name, step.name, attempt.branch, exc_info=Description(error).exc_info()
-                )
+                info = call.attempt_info(invocation.attempts)
+                message = "Run %s (%s), step %s, %s: an on_commit callback raised. The branch has succeeded."
+                where = (info.run_id, info.workflow, info.step, info.subject)
+                logger.error(message, *where, exc_info=Description(error).exc_info())
             elif not commits:
                 # If the commit did go through, the engine finds the branch's row and ignores this.
-                outcome = call.failed(error, attempt, self._guard)
+                outcomes = call.failed(error, invocation, self._guard)
             else:
                 call.fatal = error
-        if outcome is not None:
-            self._end(outcome)
-        return outcome
+        if outcomes:
+            self._end(outcomes)
+        return outcomes
 
-    def _store(self, attempt: Attempt, success: Succeeded) -> Outcome:
+    def _store(self, successes: Sequence[Succeeded | Stored]) -> bool:
         with self._mutex:
             if self._timed_out:
-                return success  # `_end` drops it
+                return False  # and `_end` drops the outcomes
             self._guard = None
-        return (
-            Stored(attempt.branch)
-            if self._call.store_atomically(self.lease, attempt, success)
-            else Superseded(attempt.branch)
-        )
+        return self._call.store_atomically(self.lease, successes)
 
     def final_report(self) -> Report:
         with self._mutex:
@@ -174,15 +189,16 @@ class SyncExecutor:
     def _interim_report(self) -> Report:
         """Everything but the attempt under way. The final report will repeat it, harmlessly."""
         with self._mutex:
-            keep = frozenset([self._running.branch] if self._running and not self._timed_out else [])
+            running = self._running.attempts if self._running and not self._timed_out else ()
+            keep = frozenset(attempt.branch for attempt in running)
             return self.lease.report(*self._outcomes, stalled=True, keep=keep)
 
     def inspect(self, now: float) -> None:
         with self._mutex:
-            attempt, guard = self._running, self._guard
-            if attempt is None:
+            invocation, guard = self._running, self._guard
+            if invocation is None:
                 return
-            has_stalled = self.lease.range.size > 1 and not self._stalled and now > self._start_by
+            has_stalled = self._is_batch and not self._stalled and now > self._running_since + START_WINDOW
             self._stalled |= has_stalled
             if guard and guard.stop is None:
                 if now > guard.deadline:
@@ -198,17 +214,17 @@ class SyncExecutor:
                 and now > guard.deadline + _UNWIND_SECONDS
                 and not self._timed_out
             ):
-                self._record_timeout(attempt, guard)
+                self._record_timeout(invocation, guard)
 
-    def _record_timeout(self, attempt: Attempt, guard: Guard) -> None:
+    def _record_timeout(self, invocation: Invocation, guard: Guard) -> None:
         """For a handler that is still running. It keeps its lease, and so its place under a cap, until it returns."""
         error = error_outcomes.timed_out(self._options.timeout).with_traceback(interrupts.whereabouts(guard))
-        outcome = error_outcomes.outcome_of(error, attempt.branch, attempt.deferrals)
+        outcome = error_outcomes.outcome_of(error, invocation.attempts[0].branch, 0)
         assert isinstance(outcome, Failed)
         with self._mutex:
             if self._guard is not guard or not guard.reporting.acquire(blocking=False):
                 return
             self._timed_out = self._stalled = True
-            self._outcomes.append(outcome)
+            self._outcomes += invocation.raised(outcome)
         self._context.report_interim(self.lease, self._interim_report)
-        self._context.failure_log.record(error, outcome.failure, self._call.attempt_info(attempt))
+        self._context.failure_log.record(error, outcome.failure, self._call.attempt_info(invocation.attempts))

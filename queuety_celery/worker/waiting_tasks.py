@@ -20,19 +20,22 @@ class WaitingTasks:
 
     def __init__(self) -> None:
         self.worker: Any = None
-        self._timer: Any = None
+        self._is_watching = False
 
     def watch(self) -> None:
-        if self._timer is None and self.worker is not None:
-            self._timer = self.worker.timer.call_repeatedly(_LOOK_SECONDS, self._look)
+        if not self._is_watching and self.worker is not None:
+            self._is_watching = True
+            # Not call_repeatedly, which a gevent worker cannot cancel.
+            self.worker.timer.call_after(_LOOK_SECONDS, self._look)
 
     def _look(self) -> None:
+        self._is_watching = False
         with suppress(RuntimeError):  # a thread of the pool has changed a set
             reserved, active = set(state.reserved_requests), set(state.active_requests)
             pool_file.note_waiting(self._only_run_waiting(reserved - active, active), time.monotonic())
             if not any(request.name == BRANCH_TASK for request in reserved):
-                self._timer.cancel()
-                self._timer = None
+                return
+        self.watch()
 
     def _only_run_waiting(self, waiting: set[Any], active: set[Any]) -> int:
         consumer = self.worker.consumer

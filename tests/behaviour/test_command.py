@@ -162,6 +162,8 @@ def test_status_shows_progress_and_the_first_failures():
         "succeeded": 3,
         "failed": 7,
         "superseded": 0,
+        "skipped": 0,
+        "estimated_total": None,
         "done": 10,
     }
     assert [failure["index"] for failure in facts["failures"]] == [2, 3, 4, 5, 6]

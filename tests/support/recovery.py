@@ -43,7 +43,10 @@ def failed_attempts(run_id):
 
 
 def check_at_rest(ledger):
-    wait_until(lambda: not Range.objects.exists(), PATIENCE, "the last range to end")
+    try:
+        wait_until(lambda: not Range.objects.exists(), 60)
+    except AssertionError:
+        raise AssertionError(f"ranges are left: {list(Range.objects.values()[:5])}") from None
     check_invariants(ledger, strict=True)
 
 

@@ -39,7 +39,7 @@ class Slots:
     def take(self, step_number=1):
         """A range that is on offer, without the lock."""
         step = StepId(self.run_id, step_number)
-        return next(iter(self.engine.store.lease(lambda db: db.take(step, self.holder(), None, 1, None)).ranges), None)
+        return next(iter(self.engine.store.lease(lambda db: db.take(step, [self.holder()], None, None)).ranges), None)
 
     def holder(self):
         return Holder(uuid4().hex, str(uuid4()), "test")

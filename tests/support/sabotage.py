@@ -54,7 +54,7 @@ def send_tasks(broker, original, messages):
 
 
 @_wraps(session.Session)
-def flush(self, original, results=1):
+def flush(self, original, results=0):
     commits = self._statements and (self._statements[-1] == "COMMIT" or self.preamble)
     original(self, results)
     if commits and next(_commits) % 2 == 0 and _strikes(Fault.LOSE_ACKNOWLEDGEMENTS):

@@ -112,11 +112,11 @@ def test_a_pool_child_that_is_told_to_exit_takes_no_further_branch(make_rig, led
     run_id = fan_out([{"wait": "go"}, *range(1, 20)], backoff=[0])
     (first,) = ledger.wait_for("start")
     os.kill(first.pid, signal.SIGTERM)
-    wait_until(lambda: failed_attempts(run_id))
+    ledger.wait_for("start", 2)
     ledger.open_gate("go")
     assert outputs(run_id) == list(range(20))
     assert len(ledger.entries("start", pid=first.pid)) == 1
-    check_at_rest(ledger)
+    assert failed_attempts(run_id) == []
 
 
 @pytest.mark.parametrize("pool", ["threads", "gevent"])

@@ -46,7 +46,7 @@ def test_async_handlers_are_paced(rig, options):
 
 
 def test_a_slot_keeps_starting_paced_async_branches_while_earlier_ones_wait(rig, ledger):
-    start_workers(rig, "solo", 1)
+    start_workers(rig, "prefork", 1)
     flow = workflow("paced").for_each("items", act_async, rate_limit="10/s", per_slot=20)
     run_id = flow.dispatch({"items": [{"wait": "go"}] * 15})
     ledger.wait_for("start", 15)

@@ -4,6 +4,7 @@ import pytest
 from celery import signals
 
 from queuety_celery import workflow_status
+from queuety_celery.transport import messages
 from queuety_celery.transport.broker import Broker, TaskMessage
 
 from ..support.ledger import wait_until
@@ -35,7 +36,7 @@ def test_the_message_the_status_the_depth_and_the_probe_agree_on_the_queue(make_
     wait_until(lambda: rig.queue_length("flows"))
     with Broker(rig.app) as broker:
         assert broker.depth(":") == 1
-        broker.probe(":", 0)
+        broker.send_tasks([messages.probe(":", 0)])
         assert broker.depth(":") == 2
     assert rig.queue_length() == 0
     message = take(rig, "flows")

@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Final, NamedTuple, TypeAlias
 
 from ...errors import InvalidOutput
-from ...records import Ref, Refs, StepRun, Succeeded
+from ...records import MAX_SOURCE_ITEMS, Items, Outcome, Refs, SourceState, StepRun, Stored, Succeeded
 from ...settings import Settings
 from ...values import codec
 from ...values.packing import Packer
@@ -14,6 +15,7 @@ from ...values.refs import NEXT_STEP, output_to_writes, writes_to_output
 from ..completion import Rule, Verdict
 from ..handlers import Handler
 from ..options import Options
+from ..sources import Source
 
 END: Final = "__end__"
 
@@ -56,8 +58,17 @@ class Opening(NamedTuple):
     """How a step run begins: with `total` branches, or with the `problem` that stops it."""
 
     total: int = 0
-    items: Ref | None = None
+    items: Items | None = None
     problem: str | None = None
+    source: SourceState | None = None
+
+
+def _totals(step: StepRun) -> tuple[int, int | None]:
+    """The branches that can succeed or fail, and the number of which `max_failure_percent` is a share."""
+    if step.source and step.has_more_pages:
+        estimate = step.source.estimate
+        return MAX_SOURCE_ITEMS + 1, None if estimate is None else max(estimate, step.total)
+    return step.total - step.skipped, step.original_total or step.total
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,14 +84,37 @@ class StepSpec:
     works: tuple[Work, ...]
     rule: Rule = Rule()  # noqa: RUF009 (it is frozen)
     undo: Call | None = None
+    source: Source | None = None
+    keep_results: bool = True
 
     @property
     def mixed(self) -> bool:
         """Whether its branches differ in handler, and so perhaps in queue and options."""
         return len(self.works) > 1
 
+    @property
+    def handlers(self) -> list[Handler]:
+        own = [work.handler for work in self.works if isinstance(work, Call)]
+        return own + (self.source.handlers if self.source else [])
+
     def work(self, index: int) -> Work:
-        return self.works[index if self.mixed else 0]
+        return self._read if index < 0 else self.works[index if self.mixed else 0]
+
+    @cached_property
+    def _read(self) -> Call:
+        """The work of reading a page of the source. It is retried and routed like the branches, but not limited."""
+        assert self.source
+        options = self.call_options(0)
+        return Call(
+            handler=self.source.read,
+            options=Options(
+                max_attempts=options.max_attempts,
+                backoff=options.backoff,
+                queue=options.queue,
+                priority=options.priority,
+                timeout=None if self.source.of_rows else options.timeout,
+            ),
+        )
 
     def call_options(self, index: int) -> Options:
         work = self.work(index)
@@ -88,11 +122,13 @@ class StepSpec:
         return work.options
 
     def verdict(self, step: StepRun) -> Verdict:
-        return self.rule.decide(step.total, step.succeeded, step.failed, step.original_total)
+        total, original_total = _totals(step)
+        verdict = self.rule.decide(total, step.succeeded, step.failed, original_total)
+        return Verdict.FAILED if verdict is Verdict.UNDECIDED and step.source and step.source.error else verdict
 
     def spare_failures(self, step: StepRun) -> int:
         """One more than this fails the step."""
-        return self.rule.tolerated(step.total, step.original_total) - step.failed
+        return self.rule.tolerated(*_totals(step)) - step.failed
 
     def open(self, state: Refs, settings: Settings) -> Opening:
         return Opening(total=len(self.works))
@@ -100,7 +136,7 @@ class StepSpec:
     def arguments(self, state: Mapping[str, Any], item: Any, index: int) -> tuple[Any, ...]:
         return (state,)
 
-    def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded:
+    def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded | Stored:
         """Check and encode what a handler returned. This happens before any lock is taken."""
         if returned is None:
             returned = {}
@@ -120,6 +156,10 @@ class StepSpec:
         if jump is not None:
             writes |= jump_to(jump)
         return Succeeded(index, packer.fitting(writes_to_output(writes), "The output"), tuple(pages))
+
+    def pack_nothing(self, indexes: Iterable[int]) -> list[Outcome]:
+        """The successes of a chunk whose handler returned None."""
+        return [Succeeded(index, "null") for index in indexes] if self.keep_results else [*map(Stored, indexes)]
 
     def close(self, step: StepRun, outputs: Callable[[], Iterable[str]], *, settled: bool = True) -> Refs:
         """What the step run writes to the state. `outputs` gives its successes so far, by index."""

@@ -1,11 +1,12 @@
-"""One branch for each item of a list in the state, and the reducer that may follow."""
+"""One branch for each item of a list in the state or of a source, and the reducer that may follow."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from uuid import uuid4
 
 from ...errors import InvalidOutput
-from ...records import Aggregate, Refs, StepRun, Succeeded
+from ...records import Aggregate, Refs, SourceItems, SourceState, StepRun, Stored, Succeeded
 from ...settings import Settings
 from ...values.packing import Packer
 from ...values.refs import list_length
@@ -17,10 +18,12 @@ class ForEach(StepSpec):
     kind = "for_each"
     fans_out = True
 
-    items_key: str
+    items_key: str = ""  # if it has no source
     result_key: str
 
     def open(self, state: Refs, settings: Settings) -> Opening:
+        if self.source:
+            return Opening(items=SourceItems(uuid4().hex), source=SourceState())
         items = state.get(self.items_key)
         if items is None:
             return Opening(
@@ -40,8 +43,8 @@ class ForEach(StepSpec):
     def arguments(self, state: Mapping[str, Any], item: Any, index: int) -> tuple[Any, ...]:
         return state, item, index
 
-    def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded:
-        return Succeeded(index, packer.text(returned, "output"))
+    def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded | Stored:
+        return Succeeded(index, packer.text(returned, "output")) if self.keep_results else Stored(index)
 
     def close(self, step: StepRun, outputs: Callable[[], Iterable[str]], *, settled: bool = True) -> Refs:
         return {self.result_key: Aggregate(step.run_id, step.number, settled, step.key)}
@@ -64,7 +67,7 @@ class Reduce(StepSpec):
     def arguments(self, state: Mapping[str, Any], item: Any, index: int) -> tuple[Any, ...]:
         return state, state[self.result_key]
 
-    def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded:
+    def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded | Stored:
         if isinstance(returned, Mapping) and self.result_key in returned:
             raise InvalidOutput(
                 f"The reducer returned {self.result_key!r}, the result_key that holds the aggregate. "

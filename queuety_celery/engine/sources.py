@@ -1,0 +1,68 @@
+"""Counting the reads of a source: a page's items and its cursor are stored in one transaction, and so exactly once."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..records import MAX_SOURCE_ITEMS, Attempt, Failure, PageRead, SourceItems, StepRun
+from ..values.packing import item_pages
+from .transaction import RunTransaction
+
+# While this many branches wait for another attempt, as in an outage, more items would only join them.
+_MAX_QUEUED = 200_000
+
+
+def update(step: StepRun, **changes: Any) -> None:
+    assert step.source
+    step.source = replace(step.source, **changes)
+
+
+def is_read_due(txn: RunTransaction, items_wanted: int) -> bool:
+    """Whether to read another page now, to have that many items in hand and at least a page."""
+    step, source = txn.step, txn.step.source
+    if source is None or source.cursor is None or source.in_a_range or source.error or source.due_at > txn.now:
+        return False
+    return step.uncut < max(items_wanted, source.page_size, 1) and step.queued < _MAX_QUEUED
+
+
+def take_read(step: StepRun) -> Attempt:
+    assert step.source
+    update(step, in_a_range=True)
+    return Attempt(step.source.next_read, step.source.attempts + 1, step.source.deferrals)
+
+
+def queue_read(step: StepRun, attempt: Attempt, due_at: float) -> None:
+    update(step, in_a_range=False, attempts=attempt.number, deferrals=attempt.deferrals, due_at=due_at)
+
+
+def fail(step: StepRun, failure: Failure) -> None:
+    update(step, in_a_range=False, error=str(failure))
+
+
+def revive(step: StepRun) -> None:
+    if step.source:
+        update(step, error=None, attempts=0, deferrals=0, due_at=0)
+
+
+def add_page(txn: RunTransaction, step: StepRun, page: PageRead) -> None:
+    source = step.source
+    assert source and isinstance(step.items, SourceItems)
+    if step.total + len(page.items) > MAX_SOURCE_ITEMS:
+        fail(step, Failure("LimitExceeded", f"it has more than {MAX_SOURCE_ITEMS:,} items"))
+        return
+    txn.db.add_pages(txn.run.family, item_pages(step.items.digest, step.total, page.items))
+    step.total = step.end = step.total + len(page.items)
+    revive(step)
+    estimate = source.estimate if page.estimate is None else page.estimate
+    update(
+        step, cursor=page.cursor, pages=source.pages + 1, page_size=len(page.items), estimate=estimate, in_a_range=False
+    )
+    trim_items(txn, step, source.trimmed)
+
+
+def trim_items(txn: RunTransaction, step: StepRun, start: int = 0) -> None:
+    """If the step keeps no results, delete the stored pages from `start` whose items have all succeeded."""
+    if step.source and isinstance(step.items, SourceItems) and not step.keeps_results:
+        stop = min([step.cursor, *(one.first for one in txn.ranges(step) if not one.is_read)])
+        if stop > start:
+            txn.db.delete_items_without_rows(txn.run.family, step, step.items.digest, range(start, stop))
+            update(step, trimmed=stop)

@@ -1,0 +1,160 @@
+"""Storing each branch's outcome once, and adding it to its step run's counters."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from ..records import (
+    Attempt,
+    BranchRow,
+    BranchStatus,
+    FailedAttempt,
+    Failure,
+    Notification,
+    NotificationKind,
+    Range,
+    StepRun,
+    StepStatus,
+    Succeeded,
+)
+from . import sources
+from .transaction import RunTransaction
+
+
+class Tally:
+    """Collects changes to one step run's branches and counters, and writes them together."""
+
+    def __init__(self, txn: RunTransaction, step: StepRun) -> None:
+        self.task_id: str | None = None  # of the outcomes that it is given from now on
+        self._txn = txn
+        self._step = step
+        self._spec = txn.spec_of(step)
+        self._enough = self._spec.rule.enough(step.total) if self._spec.rule.is_race else math.inf
+        self._first_time_successes: dict[str, list[Succeeded]] = {}
+        self._rows: list[BranchRow] = []
+        self._failed_attempts: list[FailedAttempt] = []
+        self._forgotten: list[int] = []
+
+    @property
+    def _decided(self) -> bool:
+        return self._step.succeeded >= self._enough or self._step.status is StepStatus.SUCCEEDED
+
+    def count_stored(self, first: int, count: int = 1) -> None:
+        self._step.succeeded += count
+        self._step.failed_calls = self._step.failed_probes = 0
+        if self._step.winner is None:
+            self._step.winner = first
+
+    def forget(self, branches: Iterable[int]) -> None:
+        """Delete the rows of these ended branches, if the step keeps no results."""
+        if not self._step.keeps_results:
+            self._forgotten += branches
+
+    def skip(self, attempt: Attempt) -> None:
+        if self._decided:
+            self.supersede(attempt)
+            return
+        self._step.skipped += 1
+        self.forget((attempt.branch,) if attempt.has_row else ())
+        if self._step.keeps_results:
+            self._row(attempt._replace(number=attempt.number - 1), BranchStatus.SKIPPED)
+
+    def succeed(self, attempt: Attempt, success: Succeeded) -> None:
+        if self._decided:
+            self.supersede(attempt)
+            return
+        self.count_stored(attempt.branch)
+        if not self._step.keeps_results:
+            self.forget((attempt.branch,))
+            return
+        self._txn.sole_output = (self._step.number, success.output)
+        if success.pages:
+            self._txn.db.add_pages(self._txn.run.family, success.pages)
+        if attempt.has_row or self.task_id is None:
+            self._row(attempt, BranchStatus.SUCCEEDED).output = success.output
+        else:
+            self._first_time_successes.setdefault(self.task_id, []).append(success)
+
+    def fail(self, attempt: Attempt, failure: Failure, retry_in: float | None = None) -> None:
+        if self._decided:
+            self.supersede(attempt)
+            return
+        self._failed_attempts.append(FailedAttempt(attempt.branch, attempt.number, self.task_id, failure))
+        if retry_in is not None:
+            row = self.queue(attempt, retry_in)
+        elif attempt.branch < 0:
+            sources.fail(self._step, failure)
+            return
+        else:
+            row = self._row(attempt, BranchStatus.FAILED)
+            self._step.failed += 1
+            self._notify_of_failure(attempt, failure)
+        if row:
+            row.error_type, row.error_message, row.details = failure.error_type, failure.message, failure.details
+
+    def _notify_of_failure(self, attempt: Attempt, failure: Failure) -> None:
+        run, step = self._txn.run, self._step
+        if self._spec.fans_out:
+            where = (step.name, step.number, attempt.branch)
+            failed = Notification(NotificationKind.BRANCH_FAILED, run.id, run.name, str(failure), *where)
+            self._txn.effects.notifications.append(failed)
+
+    def queue(self, attempt: Attempt, delay: float = 0) -> BranchRow | None:
+        """Gives its row, if it is a branch that still waits and not the read of a source."""
+        step, due_at = self._step, self._txn.now + delay if delay else 0
+        if self._decided:
+            self.supersede(attempt)
+            return None
+        if attempt.branch < 0:
+            sources.queue_read(step, attempt, due_at)
+            return None
+        row = self._row(attempt, BranchStatus.PENDING)
+        row.due_at = due_at
+        step.queued += 1
+        step.next_due = due_at if step.next_due is None else min(step.next_due, due_at)
+        return row
+
+    def supersede(self, attempt: Attempt) -> None:
+        if attempt.branch >= 0:
+            self._row(attempt, BranchStatus.SUPERSEDED)
+
+    def hand_back(self, attempt: Attempt) -> None:
+        task_id, self.task_id = self.task_id, None  # that task has not started it
+        self.queue(attempt._replace(number=attempt.number - 1))
+        self.task_id = task_id
+
+    def hand_back_ranges(self, unstarted: Sequence[Range]) -> None:
+        """Those that were cut last go back to the cursor, which needs no rows."""
+        for one in sorted(unstarted, key=lambda one: -one.first):
+            if one.listed is None and one.first + one.size == self._step.cursor:
+                self._step.cursor = one.first
+            else:
+                for attempt in one.attempts:
+                    self.hand_back(attempt)
+
+    def _row(self, attempt: Attempt, status: BranchStatus) -> BranchRow:
+        row = BranchRow(
+            index=attempt.branch,
+            status=status,
+            attempts=attempt.number,
+            deferrals=attempt.deferrals,
+            isolated=attempt.isolated,
+            chunk_limit=attempt.chunk_limit,
+            task_id=self.task_id,
+        )
+        self._rows.append(row)
+        return row
+
+    def save(self) -> None:
+        db, step = self._txn.db, self._step
+        for task_id, successes in self._first_time_successes.items():
+            db.add_successes(step, task_id, successes)
+        db.put_branches(step, self._rows)
+        db.delete_branches(step, _spans(self._forgotten))
+        if self._failed_attempts:
+            db.add_failed_attempts(self._txn.run.family, step, self._failed_attempts, self._txn.now)
+
+
+def _spans(indexes: list[int]) -> list[range]:
+    """The same indexes, as runs of consecutive ones."""
+    firsts, lasts = set(indexes) - {index + 1 for index in indexes}, set(indexes) - {index - 1 for index in indexes}
+    return [range(first, last + 1) for first, last in zip(sorted(firsts), sorted(lasts), strict=True)]

@@ -1,0 +1,36 @@
+"""How far a step run has read its source."""
+
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+MAX_SOURCE_ITEMS: Final = 2_000_000_000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SourceState:
+    """The read of each page is work like a branch's, with a negative index. It has no row: this is its record."""
+
+    cursor: str | None = "null"  # encoded; None once the source has ended
+    pages: int = 0  # that have been read
+    page_size: int = 0  # of the last one
+    estimate: int | None = None
+    in_a_range: bool = False  # the next read is
+    attempts: int = 0
+    deferrals: int = 0
+    due_at: float = 0
+    error: str | None = None  # set when the next read is out of attempts
+    trimmed: int = 0  # items below this index have been looked at for deletion
+
+    @property
+    def next_read(self) -> int:
+        """The index that stands for it."""
+        return -1 - self.pages
+
+
+class PageRead(NamedTuple):
+    """The outcome of a read that has succeeded. Its values are encoded."""
+
+    branch: int
+    items: list[str]
+    cursor: str | None
+    estimate: int | None
