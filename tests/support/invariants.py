@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from functools import cache
 
-from django_queuety.models import Branch, FailedAttempt, Range, RunEvent, StepRun, WorkflowRun
+from django_queuety.models import Branch, FailedAttempt, Range, RunEvent, StepRun, Value, WorkflowRun
 from queuety_celery.backend import get_backend
 from queuety_celery.definition.steps import Call
 from queuety_celery.definition.stored import definition_of
@@ -46,22 +46,51 @@ def _counters_equal_rows():
         ranges[one.run_id, one.step_number].append(one)
     for step in StepRun.objects.all():
         where, counted = f"run {step.run_id}, step {step.number}", rows[step.run_id, step.number]
-        own = ranges[step.run_id, step.number]
+        every_range = ranges[step.run_id, step.number]
+        own = [one for one in every_range if one.first >= 0]
         uncounted = sum(one.succeeded for one in own)
-        expected = (step.succeeded + uncounted, step.failed, step.queued + in_ranges[step.run_id, step.number])
-        assert expected == (counted["succeeded"], counted["failed"], counted["pending"]), (
+        if not step.keeps_results:
+            # A row is the proof of an atomic handler's commit, until its range has been counted.
+            assert own or not counted["succeeded"], f"successes leave no rows: {where}"
+            assert not counted["skipped"], f"skips leave no rows: {where}"
+            counted["succeeded"], counted["skipped"] = step.succeeded + uncounted, step.skipped
+        pending = step.queued + in_ranges[step.run_id, step.number]
+        expected = (step.succeeded + uncounted, step.failed, step.skipped, pending)
+        assert expected == (counted["succeeded"], counted["failed"], counted["skipped"], counted["pending"]), (
             f"counters equal rows: {where}"
         )
         without_rows = sum(one.size - one.succeeded for one in own if one.listed is None) + step.end - step.cursor
         if all(one.state in ("ready", "offered") or one.listed is None for one in own):
             assert counted.total() + without_rows == step.total, f"no branch is lost: {where}"
         assert step.in_flight == counted["running"], f"every child is counted out: {where}"
-        assert all(step.oldest_range <= one.number < step.next_range for one in own), f"no range is overlooked: {where}"
+        numbers = range(step.oldest_range, step.next_range)
+        assert all(one.number in numbers for one in every_range), f"no range is overlooked: {where}"
         if step.status == "succeeded" and step.mode != "all_settled":
-            needed = {"all": step.total, "first_success": 1, "quorum": step.quorum}[step.mode]
+            needed = {"all": step.total - step.skipped, "first_success": 1, "quorum": step.quorum}[step.mode]
             assert step.succeeded == needed, f"counting stops at the deciding success: {where}"
         elif step.status == "succeeded":
-            assert step.succeeded + step.failed == step.total, f"a settled step has no unfinished branch: {where}"
+            ended = step.succeeded + step.failed + step.skipped
+            assert ended == step.total, f"a settled step has no unfinished branch: {where}"
+        if step.source:
+            _source_is_in_order(step, [one.first for one in every_range if one.first < 0], where)
+
+
+def _source_is_in_order(step, reads, where):
+    """`reads` are the negative indexes of its ranges that read a page."""
+    record = get_backend().shared_store.read(lambda reader: reader.step(step.run_id, step.number))
+    source = record.source
+    if step.status != "succeeded":
+        assert reads == [source.next_read] * source.in_a_range, f"only the next page is being read: {where}"
+    elif step.mode in ("all", "all_settled"):
+        assert not record.has_more_pages, f"a settled step has read its whole source: {where}"
+    pages = Value.objects.filter(digest=record.items.digest).order_by("first").values_list("first", "last")
+    stored = [index for first, last in pages for index in range(first, last + 1)]
+    if step.keeps_results:
+        assert stored == list(range(step.total)), f"each item is stored once: {where}"
+        return
+    branches = Branch.objects.filter(run=step.run_id, visit=step.number).exclude(status="succeeded")
+    needed = {*branches.values_list("index", flat=True), *range(step.cursor, step.end)}
+    assert not needed.difference(stored), f"an item is kept until it has succeeded: {where}"
 
 
 def _steps_close_once():
@@ -88,7 +117,8 @@ def _hold_against_ledger(ledger, retries, strict):
     """Hold the database against the handlers' own record."""
     noted = defaultdict(lambda: defaultdict(Counter))  # by branch, then event, then attempt
     for entry in ledger.entries():
-        noted[entry.run, entry.key][entry.event][entry.attempt] += 1
+        for key in getattr(entry, "keys", [entry.key]):
+            noted[entry.run, key][entry.event][entry.attempt] += 1
     steps = {(step.run_id, step.key): step for step in StepRun.objects.all()}
     keys = {(step.run_id, step.number): step.key for step in steps.values()}
     successes = {
@@ -107,7 +137,7 @@ def _hold_against_ledger(ledger, retries, strict):
     started = {branch for branch, events in noted.items() if events["start"]}
     for branch in sorted(started | successes.keys() if strict else started):
         run_id, key = branch
-        step_key, _, index = key.rpartition("-")
+        step_key, _, index = key.partition("-")  # the index of a read is negative
         step, (run, definition) = steps[run_id, step_key], load(run_id)
         work = definition.spec(Track(step.track), step.position).work(int(index))
         if not isinstance(work, Call):
@@ -116,6 +146,8 @@ def _hold_against_ledger(ledger, retries, strict):
         rounds = 1 + (retries if isinstance(retries, int) else retries.get(run.family, 0))
         events = noted[branch]
         charged = events["start"] - events["defer"]
+        if work.options.chunk_size and work.options.max_attempts > 1:  # a split repeats an attempt at no cost
+            charged = Counter(set(charged))
         assert charged.total() <= work.options.max_attempts * rounds, f"max_attempts holds: {where}"
         assert max(charged.values(), default=0) <= rounds, f"each attempt starts once: {where}"
         if (winning := successes.get(branch)) is None:

@@ -36,6 +36,7 @@ class Ledger:
             "index": attempt.index,
             "attempt": attempt.attempt,
             "key": attempt.key,
+            **({"keys": attempt.keys} if len(attempt.indexes) > 1 else {}),  # of a chunk
             "pid": os.getpid(),
             "time": time.time(),
             **facts,
