@@ -1,8 +1,8 @@
-"""Included in a worker, this receives `workflow_failed` and does not return until the test lets it."""
+"""Included in a worker, this receives failures and does not return until the test lets it."""
 
 from django.dispatch import receiver
 
-from django_queuety.signals import workflow_failed
+from django_queuety.signals import branch_failed, workflow_failed
 
 from .ledger import Ledger, wait_until
 
@@ -13,3 +13,9 @@ def hold(**_):
     ledger.open_gate("receiver entered")
     wait_until(lambda: ledger.is_open("receiver may return"), 200)
     ledger.open_gate("receiver returned")
+
+
+@receiver(branch_failed)
+def hold_for_a_branch(name, **_):
+    if name == "slow to hear":
+        hold()

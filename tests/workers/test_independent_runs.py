@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,7 +24,16 @@ from queuety_celery import (
 
 from ..support import handlers
 from ..support.ledger import Ledger, wait_until
-from ..support.recovery import ENDLESS_LEASE, PATIENCE, check_at_rest, check_unharmed, fan_out
+from ..support.recovery import (
+    ENDLESS_LEASE,
+    LEASE,
+    PATIENCE,
+    SHORT_LEASE,
+    check_at_rest,
+    check_unharmed,
+    failed_attempts,
+    fan_out,
+)
 
 BACKSTOP = 60
 # SQLite has one writer, so there any open transaction holds up everything.
@@ -147,3 +157,14 @@ def test_an_ordinary_task_waits_only_for_the_async_branches_that_are_running(mak
     assert int((ledger.directory / "starts seen").read_text()) == 20
     workflow_result(run_id, PATIENCE)
     check_at_rest(ledger)
+
+
+def test_a_receiver_that_outlasts_a_lease_costs_the_slots_next_branch_nothing(make_rig, ledger):
+    make_rig(QUEUETY=SHORT_LEASE).worker("--include", "tests.support.slow_receiver", slots=1)
+    flow = workflow("slow to hear").for_each("items", handlers.scripted, mode="all_settled", max_attempts=1)
+    run_id = flow.dispatch({"items": [{"fail": 1}, 1, 2]})
+    wait_until(lambda: ledger.is_open("receiver entered"))
+    time.sleep(2 * LEASE)
+    ledger.open_gate("receiver may return")
+    assert workflow_result(run_id, PATIENCE)["items_results"]["succeeded"] == 2
+    assert failed_attempts(run_id) == [(0, 1, "ValueError")]
