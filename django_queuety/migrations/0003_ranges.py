@@ -52,15 +52,16 @@ def carry_over(apps: Any, schema_editor: Any) -> None:
         retried = rows("Branch").filter(run_id=claim.run_id, visit=claim.visit, index__in=[one[0] for one in held])
         retried.filter(status="running").update(status="pending", due_at=-1)
 
-    schema_editor.execute(
-        "INSERT INTO queuety_run_event (run_id, sender_id, kind) "
-        "SELECT run_id, sender_id, notice FROM queuety_letter ORDER BY id"
-    )
     key = schema_editor.quote_name("key")
-    schema_editor.execute(
-        f"INSERT INTO queuety_rate_limit ({key}, last_start, held_until) "
-        f"SELECT {key}, 0, next_start FROM queuety_budget"
-    )
+    with schema_editor.connection.cursor() as cursor:
+        cursor.execute(
+            "INSERT INTO queuety_run_event (run_id, sender_id, kind) "
+            "SELECT run_id, sender_id, notice FROM queuety_letter ORDER BY id"
+        )
+        cursor.execute(
+            f"INSERT INTO queuety_rate_limit ({key}, last_start, held_until) "
+            f"SELECT {key}, 0, next_start FROM queuety_budget"
+        )
     rows("StepRun").exclude(status="succeeded").update(group_id=models.F("key"))
     # The first sweep cuts their ranges.
     rows("WorkflowRun").filter(status="running").update(due_at=0, route=None, stale_at=None)
