@@ -6,16 +6,16 @@ from pathlib import Path
 from .database import scratch_database
 from .revision import CHECKOUT, exported, run_module
 
-PARTS = ("peers", "shapes", "scale", "variants", "interfaces")
+PARTS = ("peers", "shapes", "scale", "variants", "interfaces", "snapshot")
 # These set up a database for themselves, and take options of their own.
-MODULES = ("controls", "composition", "admin", "cluster", "ceiling")
+MODULES = ("controls", "composition", "admin", "cluster", "ceiling", "big-inputs")
 DATABASES = {"mariadb": "MariaDB", "sqlite": "SQLite"}
 # These know this checkout's tables or internal names, so they cannot measure another revision.
 THIS_REVISION_ONLY = ("admin", "ceiling")
 
 
 def run_here(part: str, chart_path: Path | None, small: bool) -> None:
-    from . import chart, interfaces, peers, scale, shapes, variants
+    from . import chart, interfaces, peers, scale, shapes, snapshot, variants
 
     if part == "headline":
         peers.compare(peers.jobs(small)[:1], other_peers=False)
@@ -28,12 +28,13 @@ def run_here(part: str, chart_path: Path | None, small: bool) -> None:
     elif part in DATABASES:
         variants.measure_database(DATABASES[part], small)
     else:
-        {"shapes": shapes, "scale": scale, "variants": variants, "interfaces": interfaces}[part].measure(small)
+        parts = {"shapes": shapes, "scale": scale, "variants": variants, "interfaces": interfaces, "snapshot": snapshot}
+        parts[part].measure(small)
 
 
 def run_apart(tree: Path, part: str, options: list[str]) -> bool:
     """A process and a database for each part, so that none inherits another's memory or rows."""
-    command = [f"{__package__}.{part}"] if part in MODULES else [__package__, part]
+    command = [f"{__package__}.{part.replace('-', '_')}"] if part in MODULES else [__package__, part]
     return run_module(tree, *command, *options).returncode == 0
 
 

@@ -1,10 +1,11 @@
-"""How long the admin's pages take with very many runs, and with one very large run.
+"""How long the admin's pages take with very many runs, and with very large runs over a list and over a source.
 
 A few real runs are made by the engine, and the rest are copies of their rows, made in SQL.
 """
 
 import argparse
 import logging
+import math
 import statistics
 import sys
 import time
@@ -14,19 +15,17 @@ from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
-from queuety_celery import workflow
+from queuety_celery import paged, workflow, workflow_status
 
 from .. import showcase
-from .database import scratch_database
+from . import work
+from .database import execute, scratch_database
+from .stage import check
 
 TARGET_MS = 300
 REPEATS = 5
 FAILS_AT = 411  # in showcase.index_page
-
-
-def execute(sql: str) -> None:
-    with connection.cursor() as cursor:
-        cursor.execute(sql.replace('"', "`") if connection.vendor == "mysql" else sql)
+SOURCE_FAILURES = 20
 
 
 def make_numbers(count: int) -> None:
@@ -73,6 +72,30 @@ def seed_large_run(size: int, failing: int) -> int:
     counts = {"cursor": size, "succeeded": first_failure - 1, "failed": size - first_failure + 1}
     StepRun.objects.filter(run_id=run_id, number=2).update(**counts)
     return run_id
+
+
+def source_run(size: int, keep_results: bool) -> int:
+    """A real run over a source, which is its step 1, with SOURCE_FAILURES failures spread evenly."""
+    from django_queuety.testing import drain
+
+    options = {"chunk_size": 1000, "keep_results": keep_results, "mode": "all_settled"}
+    flow = workflow("import").for_each(paged(work.numbers), work.refuse_multiples, **options)
+    run_id = flow.dispatch({"count": size, "of": math.ceil(size / SOURCE_FAILURES)})
+    drain()
+    progress = workflow_status(run_id).progress
+    check((progress.succeeded, progress.failed), (size - SOURCE_FAILURES, SOURCE_FAILURES))
+    return run_id
+
+
+def source_pages(size: int, keep_results: bool) -> dict[str, str]:
+    run_id = source_run(size, keep_results)
+    title, step = f"a source of {size:,}{'' if keep_results else ', `keep_results=False`'}", url("step", run_id, 1)
+    return {
+        f"{title}: the run": url("change", run_id),
+        f"{title}: its step, first page": step,
+        f"{title}: its step, last page": f"{step}?start={size - 50}",
+        f"{title}: its {SOURCE_FAILURES} failures": f"{step}?status=failed",
+    }
 
 
 def seed_runs(count: int) -> int:
@@ -125,6 +148,7 @@ def seed(run_count: int, size: int) -> dict[str, str]:
     """Fill the tables, and give the addresses of the pages to time."""
     make_numbers(max(run_count, size))
     few, many = seed_large_run(size, failing=30), seed_large_run(size, failing=size)
+    sources = source_pages(500, True) | source_pages(size, True) | source_pages(size, False)
     parent = seed_runs(run_count)
     for table in ("run", "step", "branch", "failed_attempt", "value"):
         analyse = {"postgresql": "VACUUM ANALYZE", "mysql": "ANALYZE TABLE", "sqlite": "ANALYZE"}[connection.vendor]
@@ -148,6 +172,7 @@ def seed(run_count: int, size: int) -> dict[str, str]:
         "branches of all runs": branches,
         "branches of all runs, a status that none has": f"{branches}?status__exact=pending",
         "branches of all runs, search by run": f"{branches}?q={few}",
+        **sources,
     }
 
 
@@ -157,7 +182,7 @@ def run(run_count: int, size: int) -> bool:
     pages = seed(run_count, size)
     client = Client(headers={"host": "localhost"})
     client.force_login(User.objects.create_superuser("admin"))
-    print(f"\nThe admin on {connection.display_name}: {run_count:,} runs, and two of {size:,} branches each.\n")
+    print(f"\nThe admin on {connection.display_name}: {run_count:,} runs, and four of {size:,} branches each.\n")
     print(f"| page | queries | ms, median of {REPEATS} | of which this process's CPU |\n|---|---|---|---|")
     return all([measure(client, label, address) for label, address in pages.items()])  # noqa: C419 (measure them all)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import django
+from django.apps import apps
 from django.db import connection
 
 from ..environment import service_url, why_unavailable
@@ -35,3 +36,17 @@ def scratch_database(kind: str = "postgres") -> Iterator[None]:
                 with connection.cursor() as cursor:
                     cursor.execute(_END_OTHER_SESSIONS, [name])
             connection.creation.destroy_test_db(original, verbosity=0)
+
+
+def execute(sql: str) -> None:
+    with connection.cursor() as cursor:
+        cursor.execute(sql.replace('"', "`") if connection.vendor == "mysql" else sql)
+
+
+def our_tables() -> list[str]:
+    return [model._meta.db_table for model in apps.get_app_config("django_queuety").get_models()]
+
+
+def empty_our_tables() -> None:
+    """On PostgreSQL, while no worker runs. No dead rows are left either."""
+    execute(f"TRUNCATE {', '.join(our_tables())}")

@@ -47,6 +47,15 @@ def _from_the_command(items: int) -> None:
     _check_sum(_command("start", work.summing.name, "--state", state, "--wait")["id"], items)
 
 
+def _source_from_the_command(items: int) -> None:
+    _check_sum(_command("start", "bench_source", "--state", json.dumps({"count": items}), "--wait")["id"], items)
+
+
+def _chunks_from_the_command(items: int) -> None:
+    printed = _command("start", "bench_chunks", "--state", json.dumps({"count": items}), "--wait")
+    check((printed["status"], printed["progress"]["succeeded"]), ("completed", items))
+
+
 def _drained(items: int) -> None:
     with transaction.atomic():
         run_id = work.summing.dispatch({"items": range(items)})
@@ -79,6 +88,9 @@ def measure(small: bool) -> None:
             "`queuety start --wait`": _from_the_command,
             "`drain()`": _drained,
         }
+        if work.HAS_SOURCES:
+            jobs["`queuety start --wait`, a source"] = _source_from_the_command
+            jobs["the same in chunks of 1,000, `keep_results=False`"] = _chunks_from_the_command
         for label, job in jobs.items():
             print_row(label, *(shown(median_of(3, partial(seconds, partial(job, items)))) for items in sizes))
         for label, timed in {"`queuety status`": _status, "`queuety prune`": _prune}.items():

@@ -10,19 +10,23 @@ from contextlib import contextmanager
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
-_PACKAGES = ("queuety_celery", "django_queuety")
+# The examples come from the revision too: Django imports them all, and this checkout's may need newer features.
+_FOLDERS = ("queuety_celery", "django_queuety", "testproject")
+_BENCHMARK_SUPPORT = ("testproject/rig.py", "testproject/environment.py")
 
 
 @contextmanager
 def exported(revision: str) -> Iterator[Path]:
-    """A temporary folder with the revision's two packages and this checkout's `testproject`."""
-    command = ["git", "archive", "--end-of-options", revision, *_PACKAGES]
+    """A temporary folder with the revision's two packages and examples, and this checkout's benchmarks."""
+    command = ["git", "archive", "--end-of-options", revision, *_FOLDERS]
     archive = subprocess.run(command, cwd=CHECKOUT, capture_output=True)
     if archive.returncode:
         raise SystemExit(f"Could not export {revision!r}: {archive.stderr.decode().strip()}")
     with tempfile.TemporaryDirectory() as directory:
         subprocess.run(["tar", "-x", "-C", directory], input=archive.stdout, check=True)
-        shutil.copytree(CHECKOUT / "testproject", Path(directory, "testproject"))
+        shutil.copytree(CHECKOUT / "testproject/bench", Path(directory, "testproject/bench"), dirs_exist_ok=True)
+        for name in _BENCHMARK_SUPPORT:
+            shutil.copy(CHECKOUT / name, Path(directory, name))
         yield Path(directory)
 
 

@@ -7,6 +7,7 @@ from celery import shared_task
 from django.apps import apps
 from django.db.models import F
 
+import queuety_celery
 from queuety_celery import PermanentError, workflow
 
 
@@ -49,6 +50,27 @@ def add_up(state, for_each):
 
 
 summing = workflow("bench_sum").for_each("items", noop, reducer=add_up).register()
+
+
+def numbers(state, cursor):
+    start = cursor or 0
+    stop = min(start + 10_000, state["count"])
+    return list(range(start, stop)), stop if stop < state["count"] else None
+
+
+def noop_chunk(state, items):
+    return items
+
+
+def refuse_multiples(state, items):
+    return [item if item % state["of"] else PermanentError("broken on purpose") for item in items]
+
+
+HAS_SOURCES = hasattr(queuety_celery, "paged")  # a revision given to --against may be older than they are
+if HAS_SOURCES:
+    _source = queuety_celery.paged(numbers)
+    workflow("bench_source").for_each(_source, noop, reducer=add_up).register()
+    workflow("bench_chunks").for_each(_source, noop_chunk, chunk_size=1000, keep_results=False).register()
 
 
 def always_fail(state, item, index):
