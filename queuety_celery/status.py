@@ -62,6 +62,7 @@ class Progress:
     superseded: int
     skipped: int = 0
     estimated_total: int | None = None  # of a source, whose `total` is the number read so far
+    more_to_read: bool = False  # its source has not been read to the end
 
     @property
     def done(self) -> int:
@@ -78,6 +79,7 @@ class Progress:
             superseded=superseded,
             skipped=step.skipped,
             estimated_total=step.source.estimate if step.source else None,
+            more_to_read=step.has_more_pages,
         )
 
 

@@ -164,6 +164,7 @@ def test_status_shows_progress_and_the_first_failures():
         "superseded": 0,
         "skipped": 0,
         "estimated_total": None,
+        "more_to_read": False,
         "done": 10,
     }
     assert [failure["index"] for failure in facts["failures"]] == [2, 3, 4, 5, 6]
