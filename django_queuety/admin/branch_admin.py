@@ -6,9 +6,11 @@ from django.contrib import admin
 from django.contrib.admin.views.main import SEARCH_VAR, ChangeList
 from django.core.exceptions import PermissionDenied
 from django.db.models import F, OuterRef, QuerySet, Subquery
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html
 from django.utils.text import Truncator
+
+from queuety_celery.errors import UnreadableRun
 
 from ..models import Branch, StepRun
 from ..templatetags.queuety_admin import badge
@@ -72,7 +74,10 @@ class BranchAdmin(ReadOnlyAdmin):
         if request.method == "POST":
             raise PermissionDenied
         branch = self.visible_object(request, object_id)
-        return self.render(request, "branch", **branch_page(Subject(branch.run_id), branch.visit, branch.index))
+        try:
+            return self.render(request, "branch", **branch_page(Subject(branch.run_id), branch.visit, branch.index))
+        except UnreadableRun:
+            return HttpResponseRedirect(self.run_url("change", branch.run_id))  # which says why
 
     @admin.display
     def branch(self, branch: Branch) -> str:

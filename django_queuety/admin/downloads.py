@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from django.http import StreamingHttpResponse
@@ -12,7 +12,9 @@ from django.utils.http import content_disposition_header
 from queuety_celery.records import Aggregate, BranchRow, BranchStatus, Ref, StepRun
 from queuety_celery.status import branch_rows, values_of
 from queuety_celery.values import codec, refs
+from queuety_celery.values.pages import ItemGone
 
+from ..json_lines import json_lines
 from .masking import BranchKeys, is_secret, masked
 from .subject import Subject
 
@@ -37,14 +39,25 @@ def _chunks(pieces: Iterable[str]) -> Iterator[str]:
     yield f"{chunk}\n"
 
 
+def _encoded(value: Any) -> str:
+    return codec.encode(value, "value", sys.maxsize)
+
+
 def _text(value: Any, key: str = "") -> str:
-    return codec.encode(masked(value, key), "value", sys.maxsize)
+    return _encoded(masked(value, key))
 
 
-def _array(texts: Iterable[str]) -> Iterator[str]:
+def _output_pieces(output: Any, key: str) -> Iterator[str]:
+    """A child's output may hold the results of a source, which are masked as they are read."""
+    for position, line in enumerate(json_lines(masked(output, key), _encoded, masked)):
+        yield f"\n{line}" if position else line
+
+
+def _array(elements: Iterable[Iterable[str]]) -> Iterator[str]:
     yield "["
-    for position, text in enumerate(texts):
-        yield f"{',' if position else ''}\n{text}"
+    for position, pieces in enumerate(elements):
+        yield ",\n" if position else "\n"
+        yield from pieces
     yield "\n]"
 
 
@@ -66,34 +79,42 @@ def value_json(subject: Subject, ref: Ref, key: str = "") -> Iterable[str]:
         return branches_json(owner, owner.step(ref.number), None)
     if length := refs.list_length(ref):
         element = values.item_texts(ref)
-        return _array(_text(codec.decode(element(index))) for index in range(length))
+        return _array([_text(codec.decode(element(index)))] for index in range(length))
     return [_text(values.load(ref))]
 
 
 def branches_json(subject: Subject, step_run: StepRun, status: BranchStatus | None) -> Iterator[str]:
-    return _array(_branch_texts(subject, step_run, branch_rows(step_run, status)))
+    return _array(_branch_pieces(subject, step_run, branch_rows(step_run, status)))
 
 
-def branch_json(subject: Subject, step_run: StepRun, index: int) -> list[str]:
+def branch_json(subject: Subject, step_run: StepRun, index: int) -> Iterator[str] | None:
     rows = takewhile(lambda row: row.index == index, islice(branch_rows(step_run, None, index), 1))
-    return list(_branch_texts(subject, step_run, rows))
+    return next(_branch_pieces(subject, step_run, rows), None)
 
 
-def _branch_texts(subject: Subject, step_run: StepRun, rows: Iterable[BranchRow]) -> Iterator[str]:
+def _branch_pieces(subject: Subject, step_run: StepRun, rows: Iterable[BranchRow]) -> Iterator[Iterator[str]]:
     values = values_of(subject.run, frozen=False)
     item_text = values.item_texts(step_run.items)
     keys = BranchKeys.of(subject.spec(step_run))
     for row in rows:
+        try:
+            item = codec.decode(item_text(row.index))
+        except ItemGone:
+            if step_run.keeps_results:
+                raise
+            continue  # it has just succeeded
         # Each is encoded alone, since a value may already be nested as deep as the codec allows.
         members = {
             "index": str(row.index),
             "status": json.dumps(row.status),
             "attempts": str(row.attempts),
-            "item": _text(codec.decode(item_text(row.index)), subject.masking_key(keys.item)),
-            "output": "null" if row.output is None else _text(values.output(row.output), keys.output),
+            "item": _text(item, subject.masking_key(keys.item)),
             "error_type": json.dumps(row.error_type),
             "error_message": json.dumps(row.error_message),
             "details": _text(codec.decode(row.details or "null")),
             "child_id": json.dumps(row.child_id),
         }
-        yield "{" + ", ".join(f'"{name}": {text}' for name, text in members.items()) + "}"
+        start = "{" + "".join(f'"{name}": {text}, ' for name, text in members.items()) + '"output": '
+        yield chain(
+            [start], ["null"] if row.output is None else _output_pieces(values.output(row.output), keys.output), "}"
+        )

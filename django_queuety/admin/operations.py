@@ -64,7 +64,13 @@ def _retried_work(subject: Subject, step_run: StepRun) -> str:
     kinds = {kind: count for kind, count in (("failed", step_run.failed), ("unfinished", step_run.unfinished)) if count}
     which = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no"
     branches = "branch" if step_run.failed + step_run.unfinished == 1 else "branches"
-    return f"Re-runs {which} {branches}; keeps {counted(step_run.succeeded, 'result')}."
+    kept = f"keeps {counted(step_run.succeeded, 'result')}"
+    if not step_run.keeps_results:
+        kept = f"does not repeat the {step_run.succeeded:,} that succeeded"
+    if step_run.source and step_run.has_more_pages:
+        reruns = f"re-runs {which} {branches}; " if kinds else ""
+        return f"Goes on reading the source at page {step_run.source.pages + 1:,}; {reruns}{kept}."
+    return f"Re-runs {which} {branches}; {kept}."
 
 
 def _cancel_forecast(subject: Subject, step_run: StepRun) -> str | None:

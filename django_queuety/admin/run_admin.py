@@ -16,7 +16,7 @@ from django.views.decorators.debug import sensitive_post_parameters
 from django.views.decorators.http import require_POST, require_safe
 
 from queuety_celery import api
-from queuety_celery.errors import QueuetyError, RunNotFound
+from queuety_celery.errors import QueuetyError, RunNotFound, UnreadableRun
 from queuety_celery.records import RunStatus
 
 from ..models import WorkflowRun
@@ -80,8 +80,20 @@ class WorkflowRunAdmin(BulkActionsAdmin, RunListAdmin):
                 return view(request, run, **arguments)
             except RunNotFound as error:
                 raise Http404(str(error)) from error
+            except UnreadableRun as problem:
+                return self._unreadable_page(request, run, problem)
 
         return checked
+
+    def _permissions(self, request: HttpRequest, run: WorkflowRun) -> set[str]:
+        return {permission for permission in _PERMISSIONS if self.may(request, permission, run)}
+
+    def _unreadable_page(self, request: HttpRequest, run: WorkflowRun, problem: UnreadableRun) -> HttpResponse:
+        """What the run's own row says, and the way to be rid of it."""
+        permissions = self._permissions(request, run)
+        may_cancel = "cancel" in permissions and run.status in OPERATIONS["cancel"].statuses
+        context = {"run": run, "problem": problem, "permissions": permissions, "may_cancel": may_cancel}
+        return self.render(request, "unreadable", title=str(run), **context)
 
     def change_view(self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None) -> Any:
         if request.method == "POST":
@@ -89,8 +101,7 @@ class WorkflowRunAdmin(BulkActionsAdmin, RunListAdmin):
         return self._of_run(partial(self._run_page, **extra_context or {}), "view")(request, object_id)
 
     def _run_page(self, request: HttpRequest, run: WorkflowRun, template: str = "run", **extra: Any) -> HttpResponse:
-        permissions = {permission for permission in _PERMISSIONS if self.may(request, permission, run)}
-        context = run_page(Subject(run.pk), permissions, until=id_in(request.GET.get("until", "")))
+        context = run_page(Subject(run.pk), self._permissions(request, run), until=id_in(request.GET.get("until", "")))
         result_url = task_result_url(self.admin_site, request, run.task_id)
         return self.render(request, template, **{"title": str(run), "task_result_url": result_url, **context, **extra})
 

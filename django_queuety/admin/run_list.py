@@ -1,7 +1,7 @@
 """The list of runs: its columns, filters and search."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -12,7 +12,9 @@ from django.db.models.functions import Substr
 from django.http import HttpRequest
 from django.utils.html import format_html
 
+from queuety_celery import records
 from queuety_celery.backend import get_backend
+from queuety_celery.errors import UnreadableRun
 from queuety_celery.records import StepId
 from queuety_celery.status import unclaimed_queue
 
@@ -71,13 +73,21 @@ class ChildrenFilter(admin.SimpleListFilter):
         return queryset if self.value() == "show" else queryset.filter(parent__isnull=self.value() != "only")
 
 
+def _readable_steps(wanted: Collection[StepId]) -> dict[StepId, records.StepRun]:
+    try:
+        return get_backend().shared_store.read(lambda reader: reader.live_steps(wanted))
+    except UnreadableRun:  # one damaged row must not hide the others
+        each = (_readable_steps([one]) for one in wanted) if len(wanted) > 1 else ()
+        return {step_id: step_run for found in each for step_id, step_run in found.items()}
+
+
 class RunChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
         runs = list(self.result_list.annotate(error_start=Substr("error", 1, _ERROR_LENGTH)))
         steps = StepRun.objects.all()
         wanted = {StepId(run.pk, number) for run in runs for number in (run.step_number, run.fan_out_number) if number}
-        step_runs = get_backend().shared_store.read(lambda reader: reader.live_steps(wanted))
+        step_runs = _readable_steps(wanted)
         failed = dict(steps.filter(run_id__in=[run.pk for run in runs]).values_list("run_id").annotate(Sum("failed")))
         for run in runs:
             run.current = step_runs.get(StepId(run.pk, run.step_number))
@@ -144,9 +154,13 @@ class RunListAdmin(ReadOnlyAdmin):
     def progress(self, run: Any) -> str | None:
         if not (step := run.fan_out):
             return None
+        total, unread = show.number(step.total), 0
+        if step.has_more_pages:
+            unread = max((step.source.estimate or 0) - step.total, 0)
+            total = f"about {show.number(step.total + unread)}" if unread else f"{total} read so far"
         return format_html(
             '{}<div class="q-aside" title="Branches of {} that have succeeded">{} of {}</div>',
-            *(show.progress_bar(step), step.name, show.number(step.succeeded), show.number(step.total)),
+            *(show.progress_bar(step, unread), step.name, show.number(step.succeeded), total),
         )
 
     @admin.display(description="failed")

@@ -9,6 +9,7 @@ from queuety_celery.records import BranchStatus
 
 from ..templatetags.queuety_admin import segments
 from . import branches
+from .reads import failed_reads, source_reads
 from .subject import Subject
 from .timeline import controls_of, describe_work, outline, step_status
 
@@ -25,7 +26,7 @@ class BranchFilter(forms.Form):
 
 
 def step_page(subject: Subject, number: int, query: QueryDict) -> dict[str, Any]:
-    step_run = subject.step(number)
+    step_run = subject.with_running_branches(subject.step(number))
     form = BranchFilter(query)
     form.full_clean()
     status, error = form.cleaned_data.get("status"), form.cleaned_data.get("error")
@@ -35,14 +36,17 @@ def step_page(subject: Subject, number: int, query: QueryDict) -> dict[str, Any]
     else:
         page = branches.branch_page(subject, step_run, status, start)
     # Only then are the indexes consecutive, so that the page before can be worked out.
-    consecutive = status is None and step_run.end == step_run.total
+    consecutive = status is None and step_run.end == step_run.total and step_run.keeps_results
+    shown_status = step_status(subject, step_run.status)
     return {
         "title": f"Step {step_run.name}",
         "subject": subject,
         "run": subject.run,
         "step_run": step_run,
         "outline": outline(subject, subject.spec(step_run), step_run.track),
-        "step_status": step_status(subject, step_run.status),
+        "step_status": shown_status,
+        "reads": source_reads(step_run, shown_status),
+        "failed_reads": failed_reads(step_run),
         "form": form,
         "chosen_status": status,
         "chosen_error": error,
@@ -59,7 +63,8 @@ def branch_page(subject: Subject, number: int, index: int) -> dict[str, Any]:
     step_run = subject.step(number)
     branch = branches.one_branch(subject, step_run, index) if index <= LARGEST_INDEX else None
     if branch is None:
-        raise Http404("The step has no such branch.")
+        forgotten = "" if step_run.keeps_results else " It keeps no results, so one that has succeeded has no page."
+        raise Http404(f"The step has no such branch.{forgotten}")
     work = subject.spec(step_run).work(index)
     attempts = list(branches.failed_attempts(step_run).filter(index=index).order_by("-id")[: _ATTEMPTS_SHOWN + 1])
     return {

@@ -15,6 +15,7 @@ from ..templatetags.queuety_admin import counted, duration
 from .branches import Failures, failures
 from .masking import BranchKeys
 from .previews import Preview
+from .reads import SourceReads, source_reads
 from .subject import Subject
 
 STEPS_SHOWN = 50
@@ -47,6 +48,7 @@ class TakenStep:
     width: str
     winning_item: Preview | None
     failures: list[Failures]
+    reads: SourceReads | None
 
 
 class Timeline(NamedTuple):
@@ -90,15 +92,22 @@ def _describe_rule(rule: Rule) -> str:
     return f"all settled, tolerating {'at most ' + ' and '.join(limits) if limits else 'any failures'}"
 
 
+def _describe_input(spec: ForEach) -> str:
+    if spec.source is None:
+        return spec.items_key
+    return f"{'rows' if spec.source.of_rows else 'paged'}({spec.source.read.dotted_path})"
+
+
 def outline(subject: Subject, spec: StepSpec, track: Track = Track.MAIN) -> Outline:
     first, *others = map(controls_of, spec.works)
     does = ", ".join(dict.fromkeys(describe_work(subject, work) for work in spec.works))
+    controls = [control for control in first if all(control in other for other in others)]
     return Outline(
         name=spec.name,
         kind=_ROLES.get(track, "reducer" if isinstance(spec, Reduce) else spec.kind),
-        does=f"{does} over {spec.items_key}" if isinstance(spec, ForEach) else does,
+        does=f"{does} over {_describe_input(spec)}" if isinstance(spec, ForEach) else does,
         rule=_describe_rule(spec.rule) if spec.fans_out else None,
-        controls=[control for control in first if all(control in other for other in others)],
+        controls=controls if spec.keep_results else [*controls, "keep_results=False"],
         fans_out=spec.fans_out,
         has_children=isinstance(spec.work(0), Child),
     )
@@ -116,10 +125,11 @@ def timeline(subject: Subject, until: int | None) -> Timeline:
     earlier = max(last - STEPS_SHOWN, 0)
     steps = StepRun.objects.filter(run_id=run.id, number__gt=earlier, number__lte=last)
     rows = list(steps.defer("state", "writes").order_by("number"))
+    live = subject.steps([row.number for row in rows if row.oldest_range < row.next_range or row.source])
     for row in rows:
-        if row.oldest_range < row.next_range:
-            live = subject.step(row.number)
-            row.succeeded, row.in_flight = live.succeeded, live.in_flight
+        if row.number in live:
+            counts = subject.with_running_branches(live[row.number])
+            row.total, row.succeeded, row.in_flight = counts.total, counts.succeeded, counts.in_flight
     now = datetime.now(UTC)
     start = min((row.started_at for row in rows), default=now)
     span = max(max((row.finished_at or now for row in rows), default=now) - start, timedelta(milliseconds=1))
@@ -129,19 +139,20 @@ def timeline(subject: Subject, until: int | None) -> Timeline:
         spec = subject.spec(row)
         took = (row.finished_at or now) - row.started_at
         width = max(took / span, 0.02)
-        winning_item = None
+        status, winning_item = step_status(subject, row.status), None
         if row.mode in _RACES and row.winner is not None and row.items:
             key = subject.masking_key(BranchKeys.of(spec).item)
             winning_item = subject.previews.item(refs.loads(row.items), row.winner, key)
         return TakenStep(
             row=row,
             outline=outline(subject, spec, Track(row.track)),
-            status=step_status(subject, row.status),
+            status=status,
             took=took,
             offset=f"{min((row.started_at - start) / span, 1 - width):.2%}",
             width=f"{width:.2%}",
             winning_item=winning_item,
             failures=failures(subject, subject.step(row.number)) if row.number in troubled else [],
+            reads=source_reads(live[row.number], status) if row.number in live else None,
         )
 
     is_latest = last == run.step_count

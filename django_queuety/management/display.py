@@ -11,6 +11,11 @@ from typing import Any
 from django.utils import timezone
 
 from queuety_celery import BranchStatus, Progress, RunStatus, WorkflowStatus, workflow_branches
+from queuety_celery.backend import get_backend
+from queuety_celery.status import load_run
+
+from ..json_lines import json_lines
+from ..models import FailedAttempt
 
 _BAR_WIDTH = 24
 _FAILURES_SHOWN = 5
@@ -23,7 +28,11 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def to_json(value: object) -> str:
+def as_json(value: object) -> Iterator[str]:
+    return json_lines(value, _to_json)
+
+
+def _to_json(value: object) -> str:
     # The second pass turns NaN and the infinities, which JSON lacks, into text.
     return json.dumps(json.loads(json.dumps(value, default=_as_text), parse_constant=str), indent=2)
 
@@ -47,14 +56,36 @@ def first_failures(run: WorkflowStatus) -> list[dict[str, Any]]:
     return [{name: getattr(branch, name) for name in ("index", "error_type", "error_message")} for branch in failed]
 
 
+def source_failure(run: WorkflowStatus) -> dict[str, Any] | None:
+    """The latest failed attempt to read the page at which its source stands."""
+    if not (run.progress and run.progress.more_to_read):
+        return None
+    number = load_run(run.id).fan_out_number or 0
+    step = get_backend().shared_store.read(lambda reader: reader.step(run.id, number))
+    if not (step and step.source and (step.source.error or step.source.attempts)):
+        return None
+    attempts = FailedAttempt.objects.filter(run_id=run.id, visit=number, index=step.source.next_read)
+    latest = attempts.order_by("-id").values("error_type", "error_message", "traceback").first()
+    return {"page": step.source.pages + 1, **latest} if latest else None
+
+
+def _expected(progress: Progress) -> int:
+    return max(progress.total, progress.estimated_total or 0) if progress.more_to_read else progress.total
+
+
 def _counts(progress: Progress) -> str:
-    failed = f", {progress.failed:,} failed" if progress.failed else ""
-    superseded = f", {progress.superseded:,} superseded" if progress.superseded else ""
-    return f"{progress.done:,}/{progress.total:,}{failed}{superseded}"
+    total = f"{progress.total:,}{' read so far' if progress.more_to_read else ''}"
+    if (expected := _expected(progress)) > progress.total:
+        total += f" of about {expected:,}"
+    others = {"failed": progress.failed, "skipped": progress.skipped, "superseded": progress.superseded}
+    return ", ".join([f"{progress.done:,}/{total}", *(f"{count:,} {kind}" for kind, count in others.items() if count)])
 
 
 def _bar(progress: Progress) -> str:
-    filled = _BAR_WIDTH * progress.done // progress.total if progress.total else _BAR_WIDTH
+    if progress.more_to_read and progress.estimated_total is None:
+        return f"[{'?' * _BAR_WIDTH}] {_counts(progress)}"
+    whole = _expected(progress) + progress.more_to_read  # so that it is never full before the source has ended
+    filled = _BAR_WIDTH * progress.done // whole if whole else _BAR_WIDTH
     return f"[{'#' * filled:.<{_BAR_WIDTH}}] {_counts(progress)}"
 
 
@@ -76,7 +107,9 @@ def progress_line(run: WorkflowStatus) -> str:
     return f"{_bar(run.progress)}  {where}" if run.progress else where
 
 
-def description(run: WorkflowStatus, failures: Sequence[dict[str, Any]]) -> Iterator[str]:
+def description(
+    run: WorkflowStatus, failures: Sequence[dict[str, Any]], source: dict[str, Any] | None
+) -> Iterator[str]:
     yield f"Run {run.id} ({run.name}): {_standing(run)}"
     rows = [
         ("step", run.current_step),
@@ -88,6 +121,7 @@ def description(run: WorkflowStatus, failures: Sequence[dict[str, Any]]) -> Iter
         ("token", run.wait_token),
         ("error", run.error),
         *(("failure", "branch {index}: {error_type}: {error_message}".format(**failure)) for failure in failures),
+        ("source", source and "page {page}: {error_type}: {error_message}\n{traceback}".format(**source).rstrip()),
         ("notice", run.notice),
     ]
     for label, value in rows:

@@ -29,6 +29,8 @@ class Counters(Protocol):
     @property
     def failed(self) -> int: ...
     @property
+    def skipped(self) -> int: ...
+    @property
     def in_flight(self) -> int: ...
 
 
@@ -80,7 +82,8 @@ def badge(status: str) -> SafeString:
 def segments(step_run: Counters) -> list[tuple[BranchStatus, int]]:
     """How many branches have each status, for those that any has. Part of a slot's batch counts as pending."""
     counts = {BranchStatus.SUCCEEDED: step_run.succeeded, BranchStatus.FAILED: step_run.failed}
-    unfinished = step_run.total - step_run.succeeded - step_run.failed
+    counts[BranchStatus.SKIPPED] = step_run.skipped
+    unfinished = step_run.total - sum(counts.values())
     if step_run.status == StepStatus.SUCCEEDED:
         counts[BranchStatus.SUPERSEDED] = unfinished
     else:
@@ -90,10 +93,12 @@ def segments(step_run: Counters) -> list[tuple[BranchStatus, int]]:
 
 
 @register.filter
-def progress_bar(step_run: Counters) -> SafeString:
+def progress_bar(step_run: Counters, unread: int = 0) -> SafeString:
+    """It leaves room for the `unread` items that a source is thought to have."""
     parts = segments(step_run)
-    widths = [max(100 * count / step_run.total, _THINNEST_SEGMENT) for _, count in parts]
-    scale = sum(widths)
+    whole = step_run.total + (unread or 0) or 1
+    widths = [max(100 * count / whole, _THINNEST_SEGMENT) for _, count in parts]
+    scale = sum(widths) + 100 * (whole - step_run.total) / whole
     rectangles = (
         (status, f"{sum(widths[:position]) / scale:.2%}", f"{widths[position] / scale:.2%}")
         for position, (status, _) in enumerate(parts)

@@ -4,14 +4,15 @@ import io
 
 import pytest
 from django.core.management import call_command
+from django.urls import reverse
 
-from django_queuety.models import WorkflowRun
+from django_queuety.models import Branch, StepRun, WorkflowRun
 from django_queuety.pruning import delete_runs
 from django_queuety.testing import drain
 from queuety_celery import cancel_workflow, workflow, workflow_status
 
 from ..support import handlers, sagas
-from ..support.admin import bulk
+from ..support.admin import bulk, links, listed, press, staff_client, text, url
 from ..support.unreadable import BROKEN, DEFINITIONS, NEWER, says_why, spoil, stored_definition
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("ledger")]
@@ -63,6 +64,42 @@ def test_it_can_be_cancelled_and_then_deleted(admin_client, how, through):
     assert [status(run_id) for run_id in runs] == ["cancelled"] * 2
     assert delete_runs(runs).deleted == runs
     assert not WorkflowRun.objects.exists()
+
+
+@pytest.mark.parametrize("how", NEWER + BROKEN)
+def test_its_pages_say_why_and_have_the_buttons_to_cancel_and_delete_it(admin_client, how):
+    run_id = started(empty.for_each("items", handlers.scripted).wait_for_signal("go"))
+    spoil(run_id, how)
+    page = url("change", run_id)
+    assert listed(admin_client) == [run_id]
+    for address in (page, url("live", run_id), url("step", run_id, 1), url("download_state", run_id)):
+        assert says_why(text(admin_client, address).partition("are not shown.")[2], how)
+    branch = reverse("admin:django_queuety_branch_change", args=[Branch.objects.earliest("id").pk])
+    assert admin_client.get(branch).url == page
+    cancel = f'action="{url("cancel", run_id)}"'
+    assert cancel in admin_client.get(page).text and cancel not in staff_client("view_workflowrun").get(page).text
+    assert url("delete", run_id) not in links(admin_client, page)
+
+    assert "Skipped" in press(admin_client, url("pause", run_id))[0]
+    assert "Cancelled" in press(admin_client, url("cancel", run_id))[0]
+    assert url("delete", run_id) in links(admin_client, page) and cancel not in admin_client.get(page).text
+    assert "Delete 1 run?" in text(admin_client, url("delete", run_id))
+    assert press(admin_client, url("delete", run_id)) == ["Deleted 1 run."]
+
+
+def test_a_damaged_step_run_leaves_the_progress_of_other_runs_in_the_list(admin_client):
+    damaged, _ = started(SIMPLE["running"]), started(SIMPLE["running"])
+    StepRun.objects.filter(run=damaged).update(state='{"cut off')
+    assert text(admin_client, url("changelist")).count("1 of 1") == 1
+    assert "cannot be read" in text(admin_client, url("change", damaged))
+
+
+def test_the_command_goes_on_past_an_unreadable_run_that_is_already_cancelled():
+    damaged, other = (SIMPLE["waiting"].dispatch() for _ in range(2))
+    spoil(damaged, "broken state")
+    cancel_workflow(damaged)
+    call_command("queuety", "cancel", str(damaged), str(other), stdout=io.StringIO())
+    assert status(other) == "cancelled"
 
 
 @pytest.mark.parametrize("cleanup", WITH_CLEANUP)

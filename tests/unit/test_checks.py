@@ -8,8 +8,11 @@ from django.apps import apps
 from django.core import checks
 from django.db import connections
 
-from queuety_celery import workflow
+from django_queuety.sources import rows
+from queuety_celery import paged, workflow
 from queuety_celery.definition import registry
+
+from ..support.handlers import echo
 
 
 def first(state):
@@ -97,6 +100,20 @@ def test_a_handler_of_a_child_that_is_gone(monkeypatch):
     workflow("outer").then(workflow("inner").then(Second).on_failure(first)).register()
     monkeypatch.delattr(sys.modules[__name__], "first")
     assert f"'outer' uses the handler {__name__}.first, which cannot be imported" in only_problem("E004")
+
+
+def read_page(state, cursor):
+    return [], None
+
+
+@pytest.mark.parametrize(
+    ("source", "gone"),
+    [(paged(read_page), "read_page"), (paged(read_page, total=first), "first"), (rows(first), "first")],
+)
+def test_a_function_of_a_source_that_is_gone(monkeypatch, source, gone):
+    workflow("sourced").for_each(source, echo).register()
+    monkeypatch.delattr(sys.modules[__name__], gone)
+    assert f"'sourced' uses the handler {__name__}.{gone}, which cannot be imported" in only_problem("E004")
 
 
 def test_a_handler_whose_name_the_workflow_has_taken(monkeypatch):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from io import TextIOWrapper
+from itertools import chain
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -71,12 +72,12 @@ class Command(BaseCommand):
 
     def _status(self) -> None:
         run = self._latest(checked_id(self._options["id"]))
-        failures = display.first_failures(run)
-        facts, lines = display.facts(run) | {"failures": failures}, list(display.description(run, failures))
+        failures, source = display.first_failures(run), display.source_failure(run)
+        facts = display.facts(run) | {"failures": failures, "source_failure": source}
+        lines = display.description(run, failures, source)
         if self._options["show_state"]:
             facts["state"] = run.state.copy()
-            if not self._options["json"]:
-                lines += display.to_json(facts["state"]).split("\n")
+            lines = chain(lines, display.as_json(facts["state"]))
         self._print(facts, lines)
         self._fail_for(self._bad_endings([run]))
 
@@ -151,9 +152,7 @@ class Command(BaseCommand):
             if changed[run_id]:
                 self._say([f"{done} run {run_id}."])
             else:
-                run = workflow_status(run_id)
-                standing = f"ending as {run.ending}" if run.ending else run.status
-                self._say([f"Run {run_id} is {standing}: nothing to {self._options['action']}."])
+                self._say([f"Run {run_id} is {self._standing(run_id)}: nothing to {self._options['action']}."])
         runs = []
         for run_id in changed:
             with suppress(UnreadableRun):  # which can still be cancelled
@@ -161,6 +160,14 @@ class Command(BaseCommand):
         results = [display.facts(run) | {"changed": changed[run.id], "refused": None} for run in runs]
         self._print(results + refused, self._good_endings(runs))
         self._fail_for([entry["refused"] for entry in refused] + self._bad_endings(runs))
+
+    @staticmethod
+    def _standing(run_id: int) -> str:
+        try:
+            run = workflow_status(run_id)
+        except UnreadableRun:
+            return "unreadable"
+        return f"ending as {run.ending}" if run.ending else run.status
 
     def _conclude(self, run_id: int, done: str) -> None:
         self._say([done])
@@ -197,7 +204,8 @@ class Command(BaseCommand):
 
     def _print(self, data: object, lines: Iterable[str]) -> None:
         if self._options["json"]:
-            self.stdout.write(display.to_json(data))
+            for line in display.as_json(data):
+                self.stdout.write(line)
         self._say(lines)
 
     def _say(self, lines: Iterable[str]) -> None:
