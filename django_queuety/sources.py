@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from django.db import DatabaseError, transaction
+from django.db import DatabaseError, connections, transaction
 from django.db.models import Manager, QuerySet
 
 from queuety_celery.backend import KeyPage
@@ -48,7 +48,8 @@ class QuerysetRows:
             raise InvalidOutput(f"{name} must return a queryset for rows(), not a {type(returned).__name__}.")
         if obstacle := _obstacle(queryset):
             raise InvalidOutput(f"The queryset that {name} returned for rows() {obstacle}.")
-        self._queryset = queryset
+        self._queryset = queryset = queryset.all()
+        queryset.query.standard_ordering = True  # order_by() does not undo reverse()
         # By column, or a key that is a relation would take the ordering of the other model.
         self._columns = [field.attname for field in queryset.model._meta.pk_fields]
 
@@ -80,11 +81,18 @@ class QuerysetRows:
 
     def load(self, keys: Sequence[Any]) -> list[Any]:
         first, last = keys[0], keys[-1]
-        if type(first) is int and list(keys) == list(range(first, first + len(keys))):
-            matching = self._queryset.filter(pk__gte=first, pk__lte=last)  # much quicker to build and plan than IN
-        else:
-            keys = list(map(_as_key, keys))
-            matching = self._queryset.filter(pk__in=keys)
         # In the order of keys, so that transactions which lock their rows cannot deadlock.
-        by_key = {instance.pk: instance for instance in matching.order_by(*self._columns)}
+        ordered = self._queryset.order_by(*self._columns)
+        if type(first) is int and list(keys) == list(range(first, first + len(keys))):
+            parts = [ordered.filter(pk__gte=first, pk__lte=last)]  # much quicker to build and plan than IN
+        else:
+            keys, size = list(map(_as_key, keys)), self._keys_per_query()
+            parts = [ordered.filter(pk__in=keys[start : start + size]) for start in range(0, len(keys), size)]
+        by_key = {instance.pk: instance for part in parts for instance in part}
         return list(map(by_key.get, keys))
+
+    def _keys_per_query(self) -> int:
+        """Databases limit a query's parameters, and the depth of the ORs into which they turn composite keys."""
+        if len(self._columns) == 1:
+            return 30_000
+        return 900 if connections[self._queryset.db].vendor == "sqlite" else 2000
