@@ -7,7 +7,7 @@ from ..records import MAX_SOURCE_ITEMS, Attempt, Failure, PageRead, SourceItems,
 from ..values.packing import item_pages
 from .transaction import RunTransaction
 
-# While this many branches wait for another attempt, as in an outage, more items would only join them.
+# While this many branches wait for another attempt or for their child runs, more items would only join them.
 _MAX_QUEUED = 200_000
 
 
@@ -21,7 +21,7 @@ def is_read_due(txn: RunTransaction, items_wanted: int) -> bool:
     step, source = txn.step, txn.step.source
     if source is None or source.cursor is None or source.in_a_range or source.error or source.due_at > txn.now:
         return False
-    return step.uncut < max(items_wanted, source.page_size, 1) and step.queued < _MAX_QUEUED
+    return step.uncut < max(items_wanted, source.page_size, 1) and step.queued + step.in_flight < _MAX_QUEUED
 
 
 def take_read(step: StepRun) -> Attempt:

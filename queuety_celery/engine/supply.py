@@ -177,14 +177,16 @@ class _Supply:
         txn, leased = self._txn, []
         if start_children and self._request and self._request.route in (None, work.options.route):
             ranges.withdraw(txn)
+            attempts: list[Attempt] = []
             keeps = batch_sizes is not None and _is_quick(txn.definition.children[work.number], batch_sizes)
             if (count := int(min(self._room_under_cap(), _KEPT_CHILDREN if keeps else CHILDREN_PER_TRANSACTION))) > 0:
                 due = txn.db.due_branches(self._step, txn.now, count) if ranges.has_due_rows(txn) else []
                 attempts = ranges.dequeue(txn, list(map(ranges.next_attempt, due)))
                 attempts += map(Attempt, ranges.take_from_cursor(self._step, count - len(attempts)))
                 start_children(txn, work, attempts, keeps)
-            ranges.cut_read(txn, 2 * CHILDREN_PER_TRANSACTION)
-            leased = self._lease()
+            if not attempts:  # else the read queues behind these children, so that it cannot run away from them
+                ranges.cut_read(txn, 1)
+                leased = self._lease()
         if not self._free() and self._room_under_cap() > 0:
             ranges.cut(txn, 1, 1)
             if not self._free():
