@@ -102,7 +102,8 @@ class _RangeCounter:
         """False if it must wait, for a transaction that may yet commit one of its branches."""
         holding = {attempt.branch: attempt for attempt in one.attempts}
         outcomes = {outcome.branch: outcome for outcome in report.outcomes if outcome.branch in holding}
-        failed_chunk = outcomes.pop(one.first) if type(outcomes.get(one.first)) is ChunkFailed else None
+        if failed_chunk := next((outcome for outcome in outcomes.values() if type(outcome) is ChunkFailed), None):
+            del outcomes[failed_chunk.branch]
         kept = [holding.pop(branch) for branch in report.keep or () if branch in holding]
         if self._call(one.first).options.atomic and not self._find_commits(one, report, holding, outcomes):
             return False
@@ -111,7 +112,7 @@ class _RangeCounter:
         lost = [holding[branch] for branch, outcome in outcomes.items() if type(outcome) is Failed and outcome.lost]
         for branch, outcome in outcomes.items():
             self._count_outcome(holding.pop(branch), outcome)
-        if isinstance(failed_chunk, ChunkFailed) and holding:
+        if failed_chunk and holding:
             lost = list(holding.values()) if failed_chunk.lost else []
             self._count_failed_chunk([holding.pop(branch) for branch in list(holding)], failed_chunk)
         if lost:

@@ -96,7 +96,7 @@ def _batches(attempts: Iterator[Attempt], size: int, options: Options) -> Iterat
 
     for (limit, _), alike in groupby(attempts, kind):
         while batch := list(islice(alike, limit)):
-            yield batch
+            yield sorted(batch) if options.chunk_size else batch  # they came in the order of their due times
 
 
 def add_range(

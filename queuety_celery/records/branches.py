@@ -127,7 +127,7 @@ class Failed(NamedTuple):
 
 
 class ChunkFailed(NamedTuple):
-    """The call for all the branches of a range has raised. `branch` is the first."""
+    """The call for a range has raised. It stands for all the branches that have no outcome of their own."""
 
     branch: int
     failure: Failure

@@ -129,7 +129,7 @@ class ChunkInvocation(Invocation):
 
     def outcomes(self, returned: Any) -> Sequence[Outcome]:
         callee, given = self._callee, self._given
-        outcomes: list[Outcome] = [*map(Skipped, {one.branch for one in self.attempts} - {one.branch for one in given})]
+        outcomes = self._skips()
         if returned is None:
             return outcomes + callee.spec.pack_nothing([attempt.branch for attempt in given])
         # A generator's body runs here, so what it raises is the call's.
@@ -140,6 +140,11 @@ class ChunkInvocation(Invocation):
             error = InvalidOutput(self._wrong_shape(returned, entries))
             return outcomes + [callee.outcome_of_error(error, attempt) for attempt in given]
         return outcomes + list(map(self._outcome, given, entries))
+
+    def _skips(self) -> list[Outcome]:
+        if self._given is self.attempts:
+            return []
+        return [*map(Skipped, {one.branch for one in self.attempts} - {one.branch for one in self._given})]
 
     def _outcome(self, attempt: Attempt, entry: Any) -> Outcome:
         callee = self._callee
@@ -166,7 +171,15 @@ class ChunkInvocation(Invocation):
     def raised(self, outcome: Failed | Deferred) -> Sequence[Outcome]:
         if isinstance(outcome, Deferred):
             return [outcome._replace(branch=attempt.branch) for attempt in self.attempts]
-        return (ChunkFailed(*outcome),)
+        if not self._given:  # its middleware has raised
+            return (ChunkFailed(*outcome),)
+        return [ChunkFailed(*outcome._replace(branch=self._given[0].branch)), *self._skips()]
+
+
+def _kind_of(returned: Any) -> str:
+    if isinstance(returned, tuple):
+        return f"a tuple of {len(returned):,}"
+    return "None" if returned is None else f"a {type(returned).__name__}"
 
 
 class PageInvocation(Invocation):
@@ -202,7 +215,7 @@ class PageInvocation(Invocation):
         packer, name = self._callee.packer, self._callee.call.handler.name
         is_pair = isinstance(returned, tuple) and len(returned) == 2
         if (items := codec.as_elements(returned[0]) if is_pair else None) is None:
-            found = f"a {type(returned[0]).__name__} for its items" if is_pair else f"a {type(returned).__name__}"
+            found = f"a {type(returned[0]).__name__} for its items" if is_pair else _kind_of(returned)
             raise InvalidOutput(
                 f"{name} returned {found}. Return a pair: a list of items, and the next cursor or None."
             )
