@@ -1,0 +1,1 @@
+"""An app with a table for each kind of primary key."""

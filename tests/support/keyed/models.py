@@ -1,0 +1,37 @@
+from django.db import models
+
+
+class Row(models.Model):
+    changes = models.IntegerField(default=0)
+
+    class Meta:
+        abstract = True
+
+
+class Numbered(Row):
+    id = models.BigIntegerField(primary_key=True)
+
+    class Meta:
+        ordering = ["changes", "-id"]
+
+
+class ByUuid(Row):
+    id = models.UUIDField(primary_key=True)
+
+
+class ByText(Row):
+    id = models.CharField(primary_key=True, max_length=20)
+
+
+class ByPair(Row):
+    pk = models.CompositePrimaryKey("day", "number")
+    day = models.DateField()
+    number = models.IntegerField()
+
+
+class ByRelation(Row):
+    owner = models.OneToOneField(Numbered, primary_key=True, on_delete=models.CASCADE)
+
+
+class Note(models.Model):
+    about = models.ForeignKey(Numbered, on_delete=models.CASCADE, related_name="notes")
