@@ -1,4 +1,4 @@
-"""`make demo`: four runs on a real Celery worker inside this process, with no server."""
+"""`make demo`: example runs on a real Celery worker inside this process, with no server."""
 
 import argparse
 import sys
@@ -7,14 +7,17 @@ import time
 from pathlib import Path
 
 import django
+from django.db.models import Count
 
-from queuety_celery import RunStatus, WorkflowStatus, retry_workflow, workflow_branches, workflow_status
+from queuety_celery import RunStatus, WorkflowStatus, retry_failed, retry_workflow, workflow_branches, workflow_status
 
 from .embedded import embedded_site
 from .indexing import mirrors
 from .indexing.workflows import index_site
 
 LATENCIES = {"oslo": 0.9, "lima": 0.2, "pune": 0.1, "kobe": 0.5, "cork": 5}
+ACCOUNTS = 10_000
+FULL_ACCOUNTS = (404, 7_777, 9_001)
 
 
 def follow(run_id: int) -> WorkflowStatus:
@@ -24,8 +27,9 @@ def follow(run_id: int) -> WorkflowStatus:
         status = workflow_status(run_id)
         line = f"   {status.status:<9} {status.current_step:<14}"
         if progress := status.progress:
-            filled = 30 * progress.done // max(progress.total, 1)
-            line += f" [{'#' * filled:.<30}] {progress.done:,}/{progress.total:,}"
+            total = max(progress.total, progress.estimated_total or 0)
+            filled = 30 * progress.done // max(total, 1)
+            line += f" [{'#' * filled:.<30}] {progress.done:,}/{total:,}"
         if sys.stdout.isatty():
             print(f"\r{line}\033[K", end="\n" if status.status.finished else "", flush=True)
         elif line != last_line and (status.status.finished or time.monotonic() > shown_at + 0.25):
@@ -57,6 +61,28 @@ def show_mirrors(run_id: int, scratch: Path) -> None:
         print(f"     {branch.item['name']}  {branch.status:<10}  calls: {calls}  {branch.error_message or ''}".rstrip())
 
 
+def show_backfill() -> None:
+    from .backfill.models import Account
+    from .backfill.workflows import grant_bonus
+
+    def show(run_id: int) -> None:
+        if (status := follow(run_id)).status is not RunStatus.COMPLETED:
+            sys.exit(f"   {status.error!r}")
+        for branch in workflow_branches(run_id, status="failed"):
+            print(f"     account {branch.item:<6} failed  {branch.error_message}")
+        counts = Account.objects.values_list("points").annotate(Count("pk")).order_by("points")
+        print("   Accounts: " + ", ".join(f"{count:,} with points={points}" for points, count in counts) + ".")
+
+    print(f"\n5. A backfill adds a point to each of {ACCOUNTS:,} rows, in chunks. Bad rows fail alone.")
+    Account.objects.bulk_create(Account(pk=key) for key in range(1, ACCOUNTS + 1))
+    full = Account.objects.filter(pk__in=FULL_ACCOUNTS)
+    full.update(points=Account.MAX_POINTS)
+    show(run_id := grant_bonus.dispatch())
+    full.update(points=0)
+    print("   The full accounts have been emptied. retry_failed() runs only those rows:")
+    show(retry_failed(run_id))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path(django.__file__).parent)
@@ -84,6 +110,7 @@ def main() -> None:
         show_mirrors(run_id, scratch)
         if workflow_status(run_id).status is not RunStatus.COMPLETED:
             sys.exit("The retry did not complete the run.")
+        show_backfill()
 
 
 if __name__ == "__main__":

@@ -56,6 +56,7 @@ def main() -> None:
         path = reverse("admin:django_queuety_workflowrun_changelist")
         print(f"Open      http://127.0.0.1:{server.server_port}{path}")
         print(f"Username  admin\nPassword  {password}\n")
+        print(f"Upload a JSON Lines file at http://127.0.0.1:{server.server_port}{reverse('contacts:start')}")
         print("Try Retry on the failed index_site run. Ctrl-C stops the demo and deletes its data.", flush=True)
         try:
             keep_a_run_live(live_run)

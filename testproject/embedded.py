@@ -19,6 +19,7 @@ def embedded_site(slots: int = 8) -> Iterator[None]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
         os.environ |= {
             "DATABASE_URL": f"sqlite:///{directory}/demo.sqlite3",
+            "MEDIA_ROOT": directory,
             "BROKER_URL": "memory://",
             "RESULT_BACKEND": "django-db",
         }

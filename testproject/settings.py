@@ -3,6 +3,7 @@
 import json
 import os
 from importlib.util import find_spec
+from pathlib import Path
 
 from .environment import database_settings
 
@@ -11,6 +12,8 @@ DEBUG = False
 ALLOWED_HOSTS = ["127.0.0.1", "localhost"]
 ROOT_URLCONF = "testproject.urls"
 STATIC_URL = "static/"
+LOGIN_URL = "admin:login"
+MEDIA_ROOT = os.environ.get("MEDIA_ROOT", Path(__file__).parent / "uploads")
 TIME_ZONE = "UTC"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
@@ -25,6 +28,7 @@ INSTALLED_APPS = [
     *(["django_celery_beat"] if find_spec("django_celery_beat") else []),
     "django_queuety",
     "testproject.backfill",
+    "testproject.contacts",
     "testproject.fulfilment",
     "testproject.indexing",
     "testproject.invoicing",

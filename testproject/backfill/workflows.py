@@ -1,32 +1,38 @@
-"""A backfill that is not safe to repeat, made exactly-once by `atomic=True`."""
+"""A backfill that is not safe to repeat, over a table of any size, made exactly-once by `atomic=True`."""
 
-from django.db.models import F
-
+from django_queuety.sources import rows
 from queuety_celery import ForEachMode, PermanentError, workflow
 
 from .models import Account
 
 
-def list_accounts(state):
-    return {"account_ids": Account.objects.order_by("pk").values_list("pk", flat=True)}
+def all_accounts(state):
+    return Account.objects.select_for_update()
 
 
-def add_point(state, account_id, index):
-    account = Account.objects.filter(pk=account_id)
-    account.update(points=F("points") + 1)
-    if account.filter(points__gt=Account.MAX_POINTS).exists():
-        raise PermanentError("The account is full.")  # the update is rolled back
+def add_point(account):
+    if account.points >= Account.MAX_POINTS:
+        return PermanentError("The account is full.")
+    account.points += 1
+    return None
+
+
+def add_points(state, accounts):
+    errors = [add_point(account) for account in accounts]
+    changed = [account for account, error in zip(accounts, errors, strict=True) if error is None]
+    Account.objects.bulk_update(changed, ["points"])
+    return errors
 
 
 grant_bonus = (
     workflow("grant_bonus")
-    .then(list_accounts)
     .for_each(
-        "account_ids",
-        add_point,
+        rows(all_accounts),
+        add_points,
+        chunk_size=500,
         atomic=True,
+        keep_results=False,
         max_concurrency=4,
-        max_attempts=5,
         mode=ForEachMode.ALL_SETTLED,
         max_failure_percent=1,
     )

@@ -35,6 +35,7 @@ def test_the_demo_serves_live_and_failed_runs_that_can_be_retried(tmp_path):
         assert ".q-bar" in get(re.search(r'href="([^"]*django_queuety/admin.css)"', page)[1])
         post(f"{failed}/retry/", page)
         wait_until(lambda: f"#{failed} completed" in words(get("")), 120, "the retried run to complete")
+        assert "Import contacts" in get(re.search(r"JSON Lines file at (\S+)", demo.log)[1])
 
         demo.shut_down(timeout=90)
         assert demo.popen.returncode == 0, demo.log

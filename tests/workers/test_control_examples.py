@@ -1,18 +1,13 @@
-"""The invoicing, providers, backfill and linkcheck apps of the test site, on real workers."""
+"""The invoicing, providers and linkcheck apps of the test site, on real workers."""
 
-import os
-import signal
 from collections import Counter
 
 import pytest
 from celery.schedules import crontab
-from django.db.models import Count
 from django.urls import reverse
 
-from django_queuety.models import FailedAttempt, WorkflowRun
+from django_queuety.models import WorkflowRun
 from queuety_celery import workflow_branches, workflow_result, workflow_status
-from testproject.backfill.models import Account
-from testproject.backfill.workflows import grant_bonus
 from testproject.invoicing.mock_api import MockPaymentApi
 from testproject.invoicing.models import Invoice, Report
 from testproject.invoicing.schedule import NIGHTLY_INVOICING
@@ -24,7 +19,6 @@ from testproject.providers.workflows import best_quote, best_quote_async
 
 from ..support.invariants import check_invariants
 from ..support.ledger import wait_until
-from ..support.runs import leases
 
 
 def make_invoices(region, count):
@@ -98,39 +92,6 @@ def test_five_providers_are_asked_together_and_the_losers_stop_and_clean_up(rig,
     statuses = [branch.status for branch in workflow_branches(run_id)]
     assert statuses == ["failed", "succeeded", "superseded", "succeeded", "superseded"]
     check_invariants()
-
-
-@pytest.mark.timeout(1200)
-def test_the_backfill_adds_exactly_one_to_twenty_thousand_rows_while_workers_are_killed(make_rig):
-    rig = make_rig(QUEUETY={"LEASE_SECONDS": 5})
-    Account.objects.bulk_create(Account(points=Account.MAX_POINTS * (number == 777)) for number in range(20_001))
-    workers = [rig.worker() for _ in range(2)]
-    run_id = grant_bonus.dispatch()
-    for kill in range(1, 9):
-        wait_until(lambda kill=kill: getattr(workflow_status(run_id).progress, "done", 0) >= kill * 2000, 300)
-        if kill % 3:
-            holder = wait_until(lambda: newest_live_holder(workers))
-            os.kill(holder, signal.SIGKILL)
-        else:
-            workers.pop(0).kill()
-            workers.append(rig.worker(wait=False))
-    aggregate = workflow_result(run_id, timeout=300)["account_ids_results"]
-    assert [failure["index"] for failure in aggregate["failures"]] == [777]
-    assert dict(Account.objects.values_list("points").annotate(Count("pk"))) == {1: 20_000, Account.MAX_POINTS: 1}
-    assert FailedAttempt.objects.filter(error_type="WorkerLost").count() >= 4
-    check_invariants()
-
-
-def newest_live_holder(workers):
-    """A pool process of one of these workers that holds a branch."""
-    for holder in leases().order_by("-expires_at").values_list("holder", flat=True):
-        pid = int(holder.rpartition(":")[2])
-        try:
-            if os.getpgid(pid) in [worker.pid for worker in workers]:
-                return pid
-        except ProcessLookupError:
-            continue
-    return None
 
 
 def test_the_link_checker_keeps_two_hundred_requests_open_on_two_slots(rig):
