@@ -2,9 +2,11 @@
 
 import random
 from collections import Counter
+from datetime import UTC, datetime
 
 import pytest
 
+from django_queuety.models import FailedAttempt, Range
 from queuety_celery import (
     InvalidTransition,
     pause_workflow,
@@ -14,8 +16,9 @@ from queuety_celery import (
     workflow_branches,
     workflow_status,
 )
-from queuety_celery.records import Failed, Failure, Succeeded
+from queuety_celery.records import ChunkFailed, Failed, Failure, PageRead, Skipped, Stored, Succeeded
 
+from ..support.big_inputs import SETTLED, counts, items_of, over_pages, tenfold
 from ..support.handlers import echo
 from ..support.invariants import check_invariants
 from ..support.runs import Slots
@@ -131,3 +134,156 @@ def test_the_engine_agrees_with_the_model(seed):
     if model.status == "completed" and total:
         assert status.state["items_results"]["winner"]["index"] == model.successes[0]
     check_invariants(finished=False)
+
+
+class SourceModel(Model):
+    """The same, for items that come in pages and may be skipped. The read of a page is the branch -1, -2 and so on."""
+
+    def __init__(self, page_sizes, needed, max_attempts, is_settled):
+        self.page_sizes, self.pages_read, self.skips, self.is_settled = page_sizes, 0, set(), is_settled
+        super().__init__(0, needed, max_attempts)
+
+    @property
+    def next_reads(self):
+        return {-1 - self.pages_read} if self.pages_read < len(self.page_sizes) else set()
+
+    @property
+    def failed_items(self):
+        return self.failures - self.next_reads
+
+    def startable(self):
+        reads = self.next_reads - self.running - self.failures if self.status == "running" else set()
+        return (super().startable() - self.skips) | reads
+
+    def end(self, index, outcome):
+        if index < 0 and outcome == "success":
+            self.running.remove(index)
+            if self.status != "completed":
+                self.total, self.pages_read = self.total + self.page_sizes[self.pages_read], self.pages_read + 1
+        elif outcome == "skip" and len(self.successes) != self.needed:
+            self.running.remove(index)
+            self.skips.add(index)
+        else:
+            super().end(index, outcome)
+
+    def decide(self):
+        if self.status != "running":
+            return
+        could_succeed = self.total - len(self.failed_items) - len(self.skips)
+        if self.needed:
+            is_won, is_lost = len(self.successes) == self.needed, not self.next_reads and could_succeed < self.needed
+        else:
+            is_won = not self.next_reads and could_succeed == len(self.successes)
+            is_lost = self.failed_items and not self.is_settled
+        if is_lost or (self.failures & self.next_reads and not is_won):
+            self.status = "failed"
+        elif is_won:
+            self.status = "completed"
+
+
+class SourcePlay:
+    """Plays slots that read pages and run items or chunks, and tells the model what they have done."""
+
+    def __init__(self, dice):
+        self.dice, self.held, self.reported = dice, [], []
+        needed, rule = dice.choice([(None, {}), (None, SETTLED), (None, SETTLED), (4, {"mode": "quorum", "quorum": 4})])
+        self.chunk_size, self.cap = dice.choice([None, 1, 3, 8]), dice.choice([1, 2, 99])
+        self.keeps, max_attempts = bool(needed) or dice.random() < 0.5, dice.randint(1, 3)
+        page_sizes = [dice.choice([0, 1, 5, 12]) for _ in range(dice.randint(1, 5))]
+        self.model = SourceModel(page_sizes, needed, max_attempts, rule is SETTLED)
+        options = {"chunk_size": self.chunk_size, "keep_results": self.keeps, "max_concurrency": self.cap, **rule}
+        flow = over_pages(tenfold if self.chunk_size else echo, max_attempts=max_attempts, backoff=[0], **options)
+        self.slots = Slots(flow.dispatch())
+
+    def lease(self, *, locks):
+        model = self.model
+        leased = self.slots.claim(self.dice.randint(1, 4)) if locks else self.slots.take()
+        if leased:
+            taken = [one.branch for one in leased.attempts]
+            assert set(taken) <= model.startable()
+            assert all(one.number == model.attempts[one.branch] + 1 <= model.max_attempts for one in leased.attempts)
+            assert not self.chunk_size or (taken == sorted(taken) and len(taken) <= self.chunk_size)
+            model.running |= set(taken)
+            self.held.append(leased)
+            assert len(self.held) <= self.cap
+        elif locks and not self.held:
+            assert not model.startable(), "work is never left with nothing running"
+
+    def outcome(self, index, kind):
+        model = self.model
+        if kind == "success" and index < 0:
+            items = [str(model.total + offset) for offset in range(model.page_sizes[-1 - index])]
+            return PageRead(index, items, str(-index) if -index < len(model.page_sizes) else None, None)
+        if kind == "success" and not self.keeps:
+            return Stored(index)
+        return Skipped(index) if kind == "skip" else _outcome(index, kind)
+
+    def finish(self, ending, choices=("success", "success", "success", "skip", "error", "permanent", None)):
+        """`ending` is "returns", "raises" or "is lost"."""
+        leased, slots, model = self.held.pop(self.dice.randrange(len(self.held))), self.slots, self.model
+        indexes, is_chunk = [one.branch for one in leased.attempts], self.chunk_size and not leased.is_read
+        if ending == "returns":
+            kinds = {i: self.dice.choice([one for one in choices if one != "skip" or i >= 0]) for i in indexes}
+        else:
+            kinds = dict.fromkeys(indexes, "error")
+        outcomes = [self.outcome(index, kind) for index, kind in kinds.items() if kind]
+        if is_chunk and ending == "raises":
+            outcomes = [ChunkFailed(leased.first, Failure("E", "e"))]
+        failed_before = FailedAttempt.objects.count()
+        if ending == "is lost":
+            Range.objects.filter(number=leased.number).update(overdue=True, expires_at=datetime(2020, 1, 1, tzinfo=UTC))
+            slots.engine.decide(slots.run_id, leased.step_number)
+        elif self.dice.random() < 0.5:
+            slots.leave(leased, *outcomes, store=not model.needed)
+        slots.report(leased, *outcomes)
+        if is_chunk and ending != "returns" and len(indexes) > 1 and model.max_attempts > 1:
+            if FailedAttempt.objects.count() == failed_before:  # it has been split
+                kinds = dict.fromkeys(indexes)
+            else:  # it has been taken for an outage
+                assert ending == "raises" and leased.attempts[0].number < model.max_attempts
+        for index, kind in kinds.items():
+            model.end(index, kind)
+        self.reported.append((leased, outcomes))
+
+    def repeat(self):
+        leased, outcomes = self.dice.choice(self.reported)
+        self.slots.leave(leased, *outcomes, store=not self.model.needed)
+        self.slots.report(leased, *outcomes)
+
+    def compare(self):
+        model = self.model
+        model.decide()
+        expected = (model.status, model.total, len(model.successes), len(model.failed_items), len(model.skips))
+        assert counts(workflow_status(self.slots.run_id)) == expected
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize("seed", range(40))
+def test_sources_and_chunks_agree_with_the_model_and_can_always_be_finished(seed):
+    play = SourcePlay(dice := random.Random(seed))
+    model, run_id = play.model, play.slots.run_id
+    actions = ["claim", "take", "returns", "raises", "is lost", "repeat", "retry", "pause", "resume"]
+    weights = [8, 4, *dice.choice([(7, 2), (3, 9)]), 1, 2, 3, 1, 3]
+    for action in dice.choices(actions, weights, k=70):
+        if action in ("claim", "take"):
+            play.lease(locks=action == "claim")
+        elif action in ("retry", "pause", "resume"):
+            _steer(run_id, model, action)
+        elif action == "repeat" and play.reported:
+            play.repeat()
+        elif action != "repeat" and play.held:
+            play.finish(action)
+        play.compare()
+    check_invariants(finished=False)
+
+    for action in ("resume", "retry"):
+        _steer(run_id, model, action)
+        play.compare()
+    while model.status == "running" or play.held:
+        play.lease(locks=True)
+        play.finish("returns", ["success"])
+        play.compare()
+    assert model.status == "completed" or model.needed
+    assert items_of(run_id, "succeeded") == (sorted(model.successes) if play.keeps else [])
+    assert items_of(run_id, "failed") == sorted(model.failed_items)
+    check_invariants(strict=True)

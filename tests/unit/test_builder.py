@@ -3,11 +3,13 @@ import functools
 import pytest
 from celery import shared_task
 
-from queuety_celery import DefinitionError, ForEachMode, Step, workflow
+from django_queuety.sources import rows
+from queuety_celery import DefinitionError, ForEachMode, Step, paged, workflow
 from queuety_celery.definition.options import Options
 from queuety_celery.definition.workflow import Definition
 from queuety_celery.errors import UnreadableRun
 
+from ..support.big_inputs import read_page, tenfold
 from ..support.handlers import echo, step, summarise
 
 flow = workflow("w")
@@ -69,6 +71,10 @@ def celery_task(state):
     pass
 
 
+async def counts_later(state):
+    pass
+
+
 def make_nested():
     def nested(state):
         pass
@@ -122,6 +128,27 @@ MISTAKES = {
     "takes a list": lambda: flow.parallel(step),
     "at least one": lambda: flow.parallel([]),
     "name must be": lambda: workflow("line\nbreak"),
+    r"step must take \(state, cursor\)": lambda: paged(step),
+    r"read_page must take \(state\)": lambda: paged(read_page, total=read_page),
+    r"tenfold must take \(state\)": lambda: rows(tenfold),
+    "lambda.*module level": lambda: rows(lambda state: None),
+    "counts_later must be a plain def": lambda: paged(read_page, total=counts_later),
+    "plain def, not an async one": lambda: rows(counts_later),
+    r"echo must take \(state, items\).*has a chunk_size": lambda: flow.for_each("items", echo, chunk_size=2),
+    r"needs a method handle_items\(self, state, items\)": lambda: flow.for_each("items", Configured, chunk_size=2),
+    "chunk_size must be.*not 0": lambda: flow.for_each("items", tenfold, chunk_size=0),
+    "chunk_size must be.*not True": lambda: flow.for_each("items", tenfold, chunk_size=True),
+    "from 1 to 100,000, not 100001": lambda: flow.for_each("items", tenfold, chunk_size=100_001),
+    "chunk_size does not apply to a child": lambda: flow.for_each("items", flow.then(step), chunk_size=2),
+    "max_batch does not apply": lambda: flow.for_each("items", tenfold, chunk_size=2, max_batch=2),
+    "Leave out chunk_size or atomic": lambda: workflow("w", atomic=True).for_each(
+        "items", tenfold, chunk_size=2, mode="first_success"
+    ),
+    "unknown option 'chunk_size'": lambda: workflow("w", chunk_size=2),
+    "unknown option 'keep_results'": lambda: flow.then(step, keep_results=False),
+    "keep_results must be True or False": lambda: flow.for_each("items", echo, keep_results=0),
+    "winners of mode first_success": lambda: flow.for_each("items", echo, mode="first_success", keep_results=False),
+    "winners of mode quorum": lambda: flow.for_each("items", echo, mode="quorum", quorum=2, keep_results=False),
     "has no steps": lambda: flow.dispatch(),
 }
 
@@ -169,7 +196,8 @@ def test_a_list_of_delays_is_exact_and_its_last_repeats():
 def test_a_definition_survives_storage_and_a_newer_format_is_refused():
     child = flow.then(Configured).compensate_with(step).delay(1).wait_for_signal("go")
     built = flow.for_each("items", child, mode="quorum", quorum=2, reducer=summarise).parallel([step]).on_cancel(step)
-    definition = built._definition
+    built = built.for_each(paged(read_page, total=step), tenfold, chunk_size=100_000, keep_results=False)
+    definition = built.for_each(rows(step), echo)._definition
     assert Definition.parse(definition.text) == definition
     with pytest.raises(UnreadableRun, match="format 2"):
         Definition.parse(definition.text.replace('"version":1', '"version":2'))

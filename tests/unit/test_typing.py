@@ -10,7 +10,8 @@ PROGRAM = """
 from collections.abc import Mapping
 from typing import Any
 
-from queuety_celery import ForEachMode, RunStatus, StepOptions, current, workflow, workflow_status
+from queuety_celery import ChunkHandler, ForEachMode, RunStatus, Source, StepOptions, current, paged
+from queuety_celery import workflow, workflow_status
 
 State = Mapping[str, Any]
 
@@ -43,12 +44,35 @@ def returns_a_list(state: State) -> list[int]:
     return []
 
 
+def list_pages(state: State, cursor: str | None) -> tuple[list[str], str | None]:
+    return [], None
+
+
+async def list_more(state: State, cursor: int | None) -> tuple[range, None]:
+    return range(3), None
+
+
+def count_pages(state: State) -> int:
+    return 0
+
+
+def fetch_all(state: State, urls: list[str]) -> list[int | Exception]:
+    return list(current().indexes)
+
+
+class IndexAll(ChunkHandler):
+    def handle_items(self, state: State, urls: list[str]) -> None: ...
+
+
+source: Source = paged(list_pages, total=count_pages)
 flow = (
     workflow("site", queue="q")
     .then(Plan)
     .for_each("pages", Index, mode=ForEachMode.QUORUM, quorum=2, reducer=summarise, backoff=[1, 2.5])
     .for_each("pages", fetch, "fetched", per_slot=10)
     .for_each("pages", workflow("child").then(publish), "children")
+    .for_each(source, fetch_all, chunk_size=100, keep_results=False)
+    .for_each(paged(list_more), IndexAll, chunk_size=100)
     .parallel([Plan, publish])
     .then(publish, backoff="linear")
 )
@@ -63,6 +87,12 @@ flow.then(Index)  # wrong
 flow.for_each("pages", publish)  # wrong
 flow.for_each("pages", Plan)  # wrong
 flow.for_each("pages", Index, reducer=publish)  # wrong
+flow.for_each(list_pages, Index)  # wrong
+flow.for_each(source, fetch_all, chunk_size="100")  # wrong
+flow.then(publish, chunk_size=100)  # wrong
+paged(count_pages)  # wrong
+paged(summarise)  # wrong
+paged(list_pages, total=returns_a_list)  # wrong
 """
 
 
