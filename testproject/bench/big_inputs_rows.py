@@ -68,8 +68,8 @@ class Rows:
             )
 
     def bulk_update(self) -> Iterator[Line]:
-        # The loop has no start-up to spread and does the same for each chunk, so a fifth of the table gives its rate.
-        return self._beside_the_loop(bodies.bulk_update, self._size // 5, 1.3, 1.8)
+        # The loop has no start-up to spread and does the same for each chunk, so a tenth of the table gives its rate.
+        return self._beside_the_loop(bodies.bulk_update, self._size // 10, 1.3, 1.8)
 
     def one_update(self) -> Iterator[Line]:
         return self._beside_the_loop(bodies.one_update, self._size, 0.7, 1.2)
