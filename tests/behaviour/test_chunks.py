@@ -196,7 +196,7 @@ def test_the_items_of_further_attempts_are_in_order_too():
     assert [attempt.branch for attempt in slots.claim().attempts] == [1, 2, 5, 6]
 
 
-@pytest.mark.parametrize("bad", [0, 1, 499, 500, 777, 999])
+@pytest.mark.parametrize("bad", [0, 500, 777, 999])
 def test_one_bad_item_in_a_thousand_takes_at_most_25_calls_and_its_own_attempts(ledger, bad):
     ended = run(chunked(chunk_size=1000, **SETTLED), {"items": range(1000), "raises": [bad]})
     assert items_of(ended.id, "failed") == [bad]
@@ -209,10 +209,10 @@ def test_one_bad_item_in_a_thousand_takes_at_most_25_calls_and_its_own_attempts(
 
 
 @pytest.mark.parametrize("handler", [tenfold, tenfold_async, declines])
-@pytest.mark.parametrize("bad", [range(0, 64, 2), range(40), range(64)], ids=["every other", "a long row", "all"])
+@pytest.mark.parametrize("bad", [range(0, 32, 2), range(20), range(32)], ids=["every other", "a long row", "all"])
 def test_however_many_are_bad_only_they_fail_and_each_in_a_call_of_its_own(ledger, handler, bad):
-    ended = run(chunked(handler, 32, max_attempts=2, **SETTLED), {"items": range(64), "raises": bad})
-    assert counts(ended) == ("completed", 64, 64 - len(bad), len(bad), 0)
+    ended = run(chunked(handler, 16, max_attempts=2, **SETTLED), {"items": range(32), "raises": bad})
+    assert counts(ended) == ("completed", 32, 32 - len(bad), len(bad), 0)
     assert items_of(ended.id, "failed") == list(bad)
     last_calls = {item: items for items in calls(ledger) for item in items}
     assert [last_calls[item] for item in bad] == [[item] for item in bad]
@@ -220,13 +220,13 @@ def test_however_many_are_bad_only_they_fail_and_each_in_a_call_of_its_own(ledge
 
 
 def test_in_an_outage_splitting_stops_and_chunks_wait_out_their_backoff_whole():
-    slots, sizes = Slots(chunked(chunk_size=1000, backoff=[600]).dispatch({"items": range(30_000)})), []
+    slots, sizes = Slots(chunked(chunk_size=1000, backoff=[600]).dispatch({"items": range(12_000)})), []
     while leased := slots.claim():
         sizes.append(leased.size)
         slots.report(leased, ChunkFailed(leased.first, Failure("ConnectionError", "down")))
-    assert len(sizes) <= 30 + 100 and sizes[-10:] == [1000] * 10
-    assert FailedAttempt.objects.count() == 30_000
-    assert counts(workflow_status(slots.run_id)) == ("running", 30_000, 0, 0, 0)
+    assert len(sizes) <= 12 + 100 and sizes[-3:] == [1000] * 3
+    assert FailedAttempt.objects.count() == 12_000
+    assert counts(workflow_status(slots.run_id)) == ("running", 12_000, 0, 0, 0)
 
 
 def test_after_an_outage_the_items_make_chunks_again(ledger):

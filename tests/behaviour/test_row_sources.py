@@ -18,7 +18,7 @@ from ..support.big_inputs import SETTLED, counts, items_of
 from ..support.invariants import check_invariants
 from ..support.keyed.models import ByPair, ByRelation, ByText, ByUuid, Note, Numbered
 from ..support.ledger import Ledger
-from ..support.runs import run, statuses
+from ..support.runs import in_batches, run, statuses
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("ledger")]
 
@@ -147,10 +147,10 @@ def test_each_row_is_taken_once_in_the_order_of_its_key(small_pages, table, chun
     check_invariants()
 
 
-def test_a_large_chunk_of_composite_keys_is_loaded_whole(ledger):
-    ByPair.objects.bulk_create(ByPair(pk=(date(2026, 1, 1), number)) for number in range(1200))
-    ended = run(over_rows(keys_of, chunk_size=1200, max_attempts=1, keep_results=False), {"table": "composite"})
-    assert counts(ended) == ("completed", 1200, 1200, 0, 0), ended.error
+def test_a_large_chunk_of_composite_keys_is_loaded_whole():
+    ByPair.objects.bulk_create(ByPair(pk=(date(2026, 1, 1), number)) for number in range(2100))
+    ended = run(over_rows(keys_of, chunk_size=2100, max_attempts=1, keep_results=False), {"table": "composite"})
+    assert counts(ended) == ("completed", 2100, 2100, 0, 0), ended.error
 
 
 @pytest.mark.parametrize(
@@ -273,16 +273,13 @@ def test_a_chunk_and_its_related_rows_take_one_query(atomic):
     assert len(selects(queries)) == 2 + 4  # the highest key, the page, and the chunks
 
 
-def test_a_batch_takes_one_query_unless_each_row_has_a_transaction():
-    def loads(count, **options):
-        Numbered.objects.all().delete()
-        fill(count)
-        with CaptureQueriesContext(connection) as queries:
-            assert run(over_rows(key_of, **options)).progress.succeeded == count
-        return len(selects(queries)) - 2
-
-    assert loads(1000) < 600  # drain() runs the first 200 one to a batch
-    assert loads(250, atomic=True) == 250
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_batch_takes_one_query_unless_each_row_has_a_transaction(monkeypatch, atomic):
+    in_batches(monkeypatch, 10)
+    fill(40)
+    with CaptureQueriesContext(connection) as queries:
+        assert run(over_rows(key_of, atomic=atomic)).progress.succeeded == 40
+    assert len(selects(queries)) - 2 == (40 if atomic else 4)
 
 
 def test_the_table_is_counted_once_and_after_the_first_branch_has_started(small_pages):

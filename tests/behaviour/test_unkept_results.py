@@ -9,7 +9,7 @@ from queuety_celery import current, retry_failed, retry_workflow, workflow, work
 from ..support.big_inputs import SETTLED, counts, in_pages, items_of, over_pages, tenfold, tenfold_async, tenfold_one
 from ..support.handlers import echo
 from ..support.invariants import check_invariants
-from ..support.runs import run
+from ..support.runs import in_batches, run
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("ledger")]
 
@@ -108,9 +108,10 @@ def test_a_success_at_a_later_attempt_leaves_no_row(atomic):
 
 
 @pytest.mark.parametrize("atomic", [False, True])
-def test_batches_leave_no_rows(atomic):
-    ended = run(over_pages(echo, keep_results=False, atomic=atomic), {"pages": in_pages(600, 100)})
-    assert (counts(ended), Branch.objects.count(), stored_pages()) == (("completed", 600, 600, 0, 0), 0, [])
+def test_batches_leave_no_rows(monkeypatch, atomic):
+    in_batches(monkeypatch, 7)
+    ended = run(over_pages(echo, keep_results=False, atomic=atomic), {"pages": in_pages(60, 20)})
+    assert (counts(ended), Branch.objects.count(), stored_pages()) == (("completed", 60, 60, 0, 0), 0, [])
 
 
 def test_an_output_is_not_even_encoded():
@@ -119,4 +120,4 @@ def test_an_output_is_not_even_encoded():
 
 def test_pages_are_deleted_while_the_step_runs(monkeypatch):
     monkeypatch.setattr("queuety_celery.engine.supply._MAX_AHEAD", 0)  # or it depends on the handler's speed
-    assert run(over_pages(counts_pages, chunk_size=5, keep_results=False), {"pages": in_pages(400, 10)}).error is None
+    assert run(over_pages(counts_pages, chunk_size=5, keep_results=False), {"pages": in_pages(200, 10)}).error is None

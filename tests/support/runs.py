@@ -23,6 +23,12 @@ def statuses(run_id, step=None):
     return [branch.status for branch in workflow_branches(run_id, step)]
 
 
+def in_batches(monkeypatch, size):
+    """Have drain() run whole batches of this size, however quick or slow the machine is."""
+    monkeypatch.setattr("queuety_celery.worker.batch_sizing.BatchSizer.size", lambda self, call: size)
+    monkeypatch.setattr("queuety_celery.worker.sync_executor.START_WINDOW", 600)
+
+
 class Slots:
     """Plays the slots of a for_each against the real engine, so that a test decides what happens in which order."""
 
