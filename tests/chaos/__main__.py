@@ -41,7 +41,8 @@ def main():
                 }
             )
             django.setup()
-            call_command("migrate", "django_queuety", verbosity=0)
+            for app in ("django_queuety", "backfill"):
+                call_command("migrate", app, verbosity=0)
             from . import drive, measure  # they import the models
 
             if options.measure:

@@ -14,8 +14,7 @@ from testproject.rig import Rig
 from ..support.faults import Fault, Switches
 from ..support.invariants import check_invariants
 from ..support.ledger import Ledger
-from . import handlers
-from .scenarios import MIX
+from . import big_inputs, handlers, scenarios
 from .storm import LEASE, Storm, deck
 
 _SECONDS_BETWEEN_FAULTS = 0.6
@@ -49,7 +48,7 @@ class Chaos:
     def _drive(self, storm, deadline):
         options = self._options
         rng = random.Random(f"runs {options.seed}")
-        kinds = deck(rng, Counter(MIX))
+        kinds = deck(rng, Counter(scenarios.MIX + big_inputs.MIX))
         next_fault = next_word = 0
         while (now := time.monotonic()) < deadline:
             faults = storm.struck.total()
