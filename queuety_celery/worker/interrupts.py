@@ -64,9 +64,21 @@ def _is_handlers_own(frame: FrameType | None) -> bool:
 def _raise_if_armed(signal_number: int, frame: FrameType | None) -> None:
     global _armed
     guard = _armed
-    if guard is not None and guard.stop is not None and not guard.raised and _is_handlers_own(frame):
+    if guard is None or guard.stop is None or guard.raised:
+        return
+    if _is_handlers_own(frame):
         _armed, guard.raised = None, True
         raise guard.stop
+    # The sender gets Python's GIL mostly when this thread waits, so every signal may find it in the same query.
+    if sys.getprofile() is None:
+        sys.setprofile(_raise_at_next_call)
+
+
+def _raise_at_next_call(frame: FrameType, event: str, _: object) -> None:
+    if _armed is None:
+        sys.setprofile(None)
+    elif event == "call" and frame.f_code.co_name not in ("__del__", "__exit__"):
+        _raise_if_armed(0, frame)  # Python removes a profile function that raises
 
 
 def prepare() -> bool:

@@ -235,6 +235,7 @@ def test_a_message_is_a_group_member_with_its_priority_and_only_ids(rig_on_each_
     run_id = (
         workflow("w").for_each("items", scripted, priority=6).dispatch({"items": ["secret"]}, context={"a": "secret"})
     )
+    wait_until(rig.queue_length)
     with rig.app.connection_for_read() as broker:
         message = wait_until(lambda: broker.default_channel.basic_get(rig.queue(), no_ack=True))
     assert (message.headers["task"], message.properties["priority"]) == ("queuety.branch", 6)

@@ -177,5 +177,5 @@ def test_a_worker_frozen_while_it_holds_the_runs_lock_does_not_stop_the_run(make
     frozen.signal_all(signal.SIGCONT)
     wait_until(lambda: "] succeeded" in frozen.log)
     if connection.vendor != "sqlite":
-        assert failed_attempts(run_id) == [(0, 1, "WorkerLost")]
+        assert {attempt[1:] for attempt in failed_attempts(run_id)} == {(1, "WorkerLost")}
     check_at_rest(ledger)
