@@ -121,3 +121,18 @@ def test_an_output_is_not_even_encoded():
 def test_pages_are_deleted_while_the_step_runs(monkeypatch):
     monkeypatch.setattr("queuety_celery.engine.supply._MAX_AHEAD", 0)  # or it depends on the handler's speed
     assert run(over_pages(counts_pages, chunk_size=5, keep_results=False), {"pages": in_pages(200, 10)}).error is None
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda: Branch.objects.update(status="succeeded"), "successes leave no rows"),
+        (lambda: StepRun.objects.update(skipped=1), "no branch is lost"),
+        (lambda: Value.objects.filter(first=5).delete(), "an item is kept until it has succeeded"),
+    ],
+)
+def test_the_invariants_notice_damage_to_a_step_that_keeps_no_results(damage, complaint):
+    run(over_pages(tenfold_one, keep_results=False, **SETTLED), {"pages": in_pages(10, 5), "raises": [7]})
+    damage()
+    with pytest.raises(AssertionError, match=complaint):
+        check_invariants()

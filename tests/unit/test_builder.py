@@ -201,3 +201,10 @@ def test_a_definition_survives_storage_and_a_newer_format_is_refused():
     assert Definition.parse(definition.text) == definition
     with pytest.raises(UnreadableRun, match="format 2"):
         Definition.parse(definition.text.replace('"version":1', '"version":2'))
+
+
+@pytest.mark.parametrize(("source", "timeout"), [(paged(read_page), 9), (rows(step), None)])
+def test_a_read_is_retried_and_routed_like_the_branches_but_is_neither_atomic_nor_rate_limited(source, timeout):
+    shared = {"max_attempts": 5, "backoff": (1, 2), "queue": "bulk", "priority": 4}
+    built = flow.for_each(source, echo, timeout=9, atomic=True, rate_limit="1/s", **shared)
+    assert built._definition.steps[0].work(-1).options == Options(timeout=timeout, **shared)
