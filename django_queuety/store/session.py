@@ -1,5 +1,6 @@
 """Sending SQL to one connection, and what differs between the databases."""
 
+import json
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import chain
@@ -13,7 +14,8 @@ Statement: TypeAlias = tuple[str, Sequence[Any]]
 Rows: TypeAlias = Sequence[tuple[Any, ...]]
 
 READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
-_ROWS_PER_INSERT = 200
+_FEW_ROWS = 3
+_ROWS_PER_INSERT = 1000
 # A statement with more text than this is sent at once, so that large values do not pile up.
 _WAITING_BYTES = 128 * 1024
 _packet_bytes: dict[str, int] = {}
@@ -192,10 +194,17 @@ class Session:
             sql = f"INSERT INTO {into} VALUES {row_marks} {suffix}"
             self._cursor.executemany(_with_backticks(sql) if self._packet_bytes else sql, rows)
             return
+        if len(rows) <= _FEW_ROWS:
+            values = ", ".join([row_marks] * len(rows))
+            self.write(f"INSERT INTO {into} VALUES {values} {suffix}", list(chain.from_iterable(rows)))
+            return
+        # One parameter for many rows, since psycopg takes longer over each than PostgreSQL takes to store it.
+        table, columns = into.removesuffix(")").split(" (")
+        names = columns.replace('"', "").split(", ")
+        sql = f"INSERT INTO {into} SELECT {columns} FROM json_populate_recordset(NULL:: {table}, %s) {suffix}"
         for start in range(0, len(rows), _ROWS_PER_INSERT):
-            chunk = rows[start : start + _ROWS_PER_INSERT]
-            values = ", ".join([row_marks] * len(chunk))
-            self.write(f"INSERT INTO {into} VALUES {values} {suffix}", list(chain.from_iterable(chunk)))
+            records = [dict(zip(names, row, strict=True)) for row in rows[start : start + _ROWS_PER_INSERT]]
+            self.write(sql, [json.dumps(records, ensure_ascii=False)])
 
     def update_unlocked(
         self,

@@ -94,16 +94,8 @@ class SqlTransaction(SqlReader):
             self._db.write(*table.insert(*records[start : start + at_once]))
 
     def _insert_free_ranges(self, shared: tuple[int, int, str, str], ranges: list[Range]) -> None:
-        if self._db.vendor == "postgresql" and not any(new.listed for new in ranges):
-            columns = zip(*[(new.number, new.first, new.size) for new in ranges], strict=True)
-            self._db.write(
-                f"INSERT INTO {_FREE_RANGE} SELECT %s, %s, %s, %s, FALSE, 0, *, NULL "
-                "FROM unnest(%s::int[], %s::int[], %s::int[])",
-                [*shared, *[f"{{{numbers(column)}}}" for column in columns]],
-            )
-        else:
-            rows = [(*shared, False, 0, r.number, r.first, r.size, RANGES.dump("listed", r.listed)) for r in ranges]
-            self._db.insert_rows(_FREE_RANGE, rows)
+        rows = [(*shared, False, 0, r.number, r.first, r.size, RANGES.dump("listed", r.listed)) for r in ranges]
+        self._db.insert_rows(_FREE_RANGE, rows)
 
     def lock(self, run_id: int, *, wait: bool, last_seen: tuple[Run, StepRun] | None = None) -> Locked | None:
         how = self._db.dialect.for_update + ("" if wait else self._db.skip_locked)
