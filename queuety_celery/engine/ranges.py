@@ -90,7 +90,10 @@ def _batches(attempts: Iterator[Attempt], size: int, options: Options) -> Iterat
     def kind(attempt: Attempt) -> tuple[int, int]:
         """The most in its batch, and what else they must share."""
         if options.chunk_size:
-            return 1 if attempt.isolated else min(attempt.chunk_limit or size, size), attempt.number
+            # After a Retry the cause may have been mended, so items that had failed alone make chunks again.
+            return 1 if attempt.isolated and attempt.number > 1 else min(
+                attempt.chunk_limit or size, size
+            ), attempt.number
         # A lost lease costs all its branches an attempt, which must never be an innocent one's last.
         return 1 if attempt.isolated or attempt.number >= options.max_attempts else size, 0
 

@@ -87,8 +87,12 @@ class FailureLog:
                 self._sentry.send_message(message, _WORKER_LOST, attempt)
         _log(
             logging.ERROR if last_attempts else logging.WARNING,
-            "%s: worker lost (%s) while it held %s branch(es), from index %s.",
-            *(where, worker, len(attempts), first.index),
+            "%s: worker lost (%s) while it held %s.",
+            *(
+                where,
+                worker,
+                first.subject if first.index < 0 else f"{len(attempts)} branch(es), from index {first.index}",
+            ),
         )
 
     def flush(self, force: bool = False) -> None:

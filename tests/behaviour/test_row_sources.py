@@ -14,9 +14,9 @@ from django_queuety.sources import rows
 from django_queuety.testing import drain
 from queuety_celery import current, retry_failed, retry_workflow, workflow, workflow_branches, workflow_status
 
+from ..keyed.models import ByPair, ByRelation, ByText, ByUuid, Note, Numbered
 from ..support.big_inputs import SETTLED, counts, items_of
 from ..support.invariants import check_invariants
-from ..support.keyed.models import ByPair, ByRelation, ByText, ByUuid, Note, Numbered
 from ..support.ledger import Ledger
 from ..support.runs import in_batches, run, statuses
 
