@@ -41,7 +41,7 @@ class SqlAtomicWriter:
         with self._session() as session:
             # A share lock: at REPEATABLE READ, a stronger one would fail once the heartbeat had renewed the lease.
             stands = (
-                f'SELECT 1 FROM queuety_range WHERE {of_step(step)} AND "number" = {leased.number:d} '
+                f'SELECT 1 FROM queuety_range WHERE {of_step(step)} AND "number" = %s '
                 f"AND token = %s{session.dialect.for_share}"
             )
             if not self._connection.savepoint_ids:  # else the transaction is a test's
@@ -51,10 +51,10 @@ class SqlAtomicWriter:
                 sql, params = branch_rows.insert_successes(
                     step, [leased.task_id or ""], successes, attempts, f"EXISTS ({stands})"
                 )
-                return session.count(sql, [*params, leased.token]) > 0
+                return session.count(sql, [*params, leased.number, leased.token]) > 0
             if getattr(session.connection, "mysql_is_mariadb", False) and session.connection.mysql_version >= (11, 6):  # type: ignore[attr-defined]
                 stands = f"SET STATEMENT innodb_snapshot_isolation = OFF FOR {stands}"
-            if not session.rows(stands, [leased.token]):
+            if not session.rows(stands, [leased.number, leased.token]):
                 return False
             branch_rows.add_successes(session, step, leased.task_id, successes, attempts)
             return True

@@ -41,8 +41,8 @@ def insert_successes(
     values = f"{step.run_id}, {step.number}, i, 'succeeded', {'a' if attempts else '1'}, 0, FALSE, 0, {task_id}, o"
     if len(successes) == 1:
         number = attempts[0].number if attempts else 1
-        source = f"(SELECT {successes[0].branch} AS i, %s::text AS o, {number} AS a) given"
-        params = [successes[0].output]
+        source = f"(SELECT %s AS i, %s::text AS o, {number} AS a) given"
+        params: list[object] = [successes[0].branch, successes[0].output]
     else:
         # No output holds a line break.
         params = [f"{{{numbers([one.branch for one in successes])}}}", "\n".join([one.output for one in successes])]

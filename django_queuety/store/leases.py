@@ -124,14 +124,15 @@ class SqlLeases:
             assignments += f'CASE "number" {counts} ELSE "size" END, report = CASE "number" {texts} END'
             params = [part.text for part in partial]
         tokens = list({part.leased.token for part in parts})
-        listed = numbers([part.leased.number for part in parts])
-        where = f"\"number\" IN ({listed}) AND token IN ({marks(tokens)}) AND state <> 'reported'"
-        return (assignments, params), (where, tokens)
+        # Parameters, so that psycopg finds the statement in its cache.
+        listed = [part.leased.number for part in parts]
+        where = f"\"number\" IN ({marks(listed)}) AND token IN ({marks(tokens)}) AND state <> 'reported'"
+        return (assignments, params), (where, [*listed, *tokens])
 
     @staticmethod
-    def _next_ready(parts: Sequence[_Reported]) -> str:
+    def _next_ready(parts: Sequence[_Reported]) -> Statement:
         # Ranges are offered in order, so none before these can be ready.
-        return f"state = 'ready' AND \"number\" > {min(part.leased.number for part in parts)}"
+        return "state = 'ready' AND \"number\" > %s", [min(part.leased.number for part in parts)]
 
     def _finish_at_once(
         self, step: StepId, parts: Sequence[_Reported], *, offer: bool, group: str | None
@@ -151,9 +152,11 @@ class SqlLeases:
         if not offer:
             self._db.write(f"{sql} SELECT", params)
             return None
+        is_next, after = self._next_ready(parts)
+        params += after
         count = "1" if len(parts) == 1 else "(SELECT count(*) FROM ended)"
         ready = (
-            f"FROM queuety_range WHERE {scope} AND {self._next_ready(parts)} AND EXISTS (SELECT FROM ended) "
+            f"FROM queuety_range WHERE {scope} AND {is_next} AND EXISTS (SELECT FROM ended) "
             f'ORDER BY "number" LIMIT {count} FOR NO KEY UPDATE SKIP LOCKED'
         )
         sql += f" UPDATE queuety_range SET state = 'offered' WHERE {at_address(ready, is_one=len(parts) == 1)}"
@@ -165,14 +168,14 @@ class SqlLeases:
     def _finish_in_steps(
         self, step: StepId, parts: Sequence[_Reported], *, offer: bool, group: str | None
     ) -> str | None:
-        assignments, (where, tokens) = self._ending(parts)
+        assignments, (where, leases) = self._ending(parts)
         scope = of_step(step)
         if len(parts) > 1:
             lock = f'SELECT "number" FROM queuety_range WHERE {scope} AND {where}{self._db.dialect.for_update}'
-            standing = set(self._db.column(lock, tokens))
+            standing = set(self._db.column(lock, leases))
             parts = [part for part in parts if part.leased.number in standing]
         update = f"UPDATE queuety_range SET {assignments[0]} WHERE {scope} AND {where}"
-        if not self._db.count(update, [*assignments[1], *tokens]):
+        if not self._db.count(update, [*assignments[1], *leases]):
             return None
         for task_id, alike in groupby(parts, lambda part: part.leased.task_id):
             successes = [success for part in alike for success in part.successes]
@@ -182,7 +185,7 @@ class SqlLeases:
             return None
         offered = self._db.update_unlocked(
             *(RANGES.name, scope, '"number"'),
-            where=(self._next_ready(parts), ()),
+            where=self._next_ready(parts),
             assignments=("state = 'offered'", ()),
             limit=len(parts),
             returning=f'"number", {group or "NULL"}',

@@ -159,10 +159,12 @@ class SqlReader:
         accepting, has_uncut_work, *present = rows[0] if rows else (False, False)
         return RangeSummary(bool(accepting), bool(has_uncut_work), frozenset(compress(RangeState, present)))
 
-    def leased_with(self, run_id: int, token: str) -> list[Range]:
-        return self._select(
-            RANGES, "run_id = %s AND token = %s AND state = 'leased' ORDER BY \"number\"", run_id, token
-        )
+    def is_accepting(self, step: StepId) -> bool:
+        sql = 'SELECT 1 FROM queuety_step WHERE run_id = %s AND "number" = %s AND take_from IS NOT NULL'
+        return bool(self._db.rows(sql, step))
+
+    def leased_with(self, token: str) -> list[Range]:
+        return self._select(RANGES, "state = 'leased' AND token = %s ORDER BY run_id, \"number\"", token)
 
     def lease_statuses(self, leased: Collection[Range]) -> dict[tuple[StepId, int], LeaseStatus]:
         by_step: dict[StepId, list[int]] = defaultdict(list)

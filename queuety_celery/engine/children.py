@@ -10,6 +10,7 @@ from ..values.loading import Values
 from ..values.packing import Packer
 from ..values.refs import writes_to_output
 from . import control, transitions
+from .supply import LeaseRequest
 from .tally import Tally
 from .transaction import KeptChild, RunTransaction
 
@@ -17,8 +18,8 @@ from .transaction import KeptChild, RunTransaction
 _ITEM_PACKER = Packer(2**62, 2**62, "")
 
 
-def start_children(txn: RunTransaction, work: Child, branches: Sequence[Attempt], keeps: bool) -> None:
-    """With `keeps`, the calling slot goes on to run them, which is cheaper than a message for each."""
+def start_children(txn: RunTransaction, work: Child, branches: Sequence[Attempt], request: LeaseRequest | None) -> None:
+    """With `request`, that slot gets their first steps, which is cheaper than a message for each."""
     run, step, db = txn.run, txn.step, txn.db
     had_child = [attempt.branch for attempt in branches if attempt.has_row]
     earlier = {row.index: db.run(row.child_id) for row in db.branches_at(step, had_child) if row.child_id}
@@ -40,7 +41,7 @@ def start_children(txn: RunTransaction, work: Child, branches: Sequence[Attempt]
                 item, pages = _ITEM_PACKER.value(codec.decode(item_text(attempt.branch)), "item")
                 db.add_pages(run.family, pages)
                 state = state | {"item": item, "index": str(attempt.branch)}
-            child = _start_child(txn, work, attempt.branch, state, _key_for(txn, attempt.branch, child), keeps)
+            child = _start_child(txn, work, attempt.branch, state, _key_for(txn, attempt.branch, child), request)
         rows.append(BranchRow(index=attempt.branch, status=BranchStatus.RUNNING, attempts=attempts, child_id=child.id))
     tally.save()
     db.put_branches(step, rows)
@@ -74,7 +75,9 @@ def _key_for(txn: RunTransaction, index: int, earlier: Run | None) -> str:
     return uuid4().hex if _was_undone(earlier) else earlier.key
 
 
-def _start_child(txn: RunTransaction, work: Child, index: int, state: Refs, key: str, keeps: bool) -> Run:
+def _start_child(
+    txn: RunTransaction, work: Child, index: int, state: Refs, key: str, request: LeaseRequest | None
+) -> Run:
     parent = txn.run
     definition = txn.definition.children[work.number]
     child = Run(
@@ -91,10 +94,8 @@ def _start_child(txn: RunTransaction, work: Child, index: int, state: Refs, key:
         parent_index=index,
         created_at=txn.now,
     )
-    wake_ups, before = txn.effects.wake_ups, len(txn.effects.wake_ups)
-    control.begin(begun := txn.on_new_run(child, definition))
-    if keeps and len(wake_ups) == before + 1 and wake_ups[-1].route == work.options.route:
-        txn.kept_children.append(KeptChild(wake_ups.pop(), child, begun.step, definition))
+    begun = txn.on_new_run(child, definition)
+    txn.kept_children += [KeptChild(child, begun.step, definition, one) for one in control.begin(begun, request)]
     return child
 
 

@@ -2,11 +2,11 @@
 
 from ..definition.steps import Wait
 from ..errors import InvalidTransition
-from ..records import Run, RunEventKind, RunStatus, StepRun, StepStatus, Track
+from ..records import Range, Run, RunEventKind, RunStatus, StepRun, StepStatus, Track
 from . import sources, stopping, transitions, waits
 from .advance import advance, enter_step
 from .steps import open_step
-from .supply import supply
+from .supply import LeaseRequest, supply
 from .transaction import RunTransaction
 
 
@@ -58,12 +58,12 @@ def _reopen(step: StepRun) -> None:
     sources.revive(step)
 
 
-def begin(txn: RunTransaction) -> None:
-    """Take a new run to its first piece of work."""
+def begin(txn: RunTransaction, request: LeaseRequest | None = None) -> list[Range]:
+    """Take a new run to its first piece of work, and lease that to `request`."""
     _start_clock(txn)
     enter_step(txn, 0)
     advance(txn)
-    supply(txn)
+    return supply(txn, request=request)
 
 
 def _start_clock(txn: RunTransaction) -> None:

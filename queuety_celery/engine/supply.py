@@ -33,7 +33,7 @@ _KEPT_CHILDREN = 20
 
 # How many branches of a handler make a batch, if the caller has timed it.
 BatchSizes: TypeAlias = Callable[[Call], int | None]
-StartChildren: TypeAlias = Callable[[RunTransaction, Child, list[Attempt], bool], None]
+StartChildren: TypeAlias = Callable[[RunTransaction, Child, list[Attempt], "LeaseRequest | None"], None]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,7 +95,15 @@ def _is_quick(child: Definition, batch_sizes: BatchSizes) -> bool:
     works = [work for spec in child.steps for work in spec.works if not isinstance(work, Wait)]
     if any(spec.fans_out for spec in child.steps):
         return False
-    return all(isinstance(work, Call) and (batch_sizes(work) or 0) >= _KEPT_CHILDREN * len(works) for work in works)
+    return all(
+        isinstance(work, Call) and _fits_a_batch(work, batch_sizes, _KEPT_CHILDREN * len(works)) for work in works
+    )
+
+
+def _fits_a_batch(call: Call, batch_sizes: BatchSizes, count: int) -> bool:
+    # As in any batch, a crash costs an attempt to those that have not started.
+    allowed = call.options.max_attempts > 1 and (call.options.max_batch or count) >= count
+    return allowed and (batch_sizes(call) or 0) >= count
 
 
 class _Supply:
@@ -183,7 +191,8 @@ class _Supply:
                 due = txn.db.due_branches(self._step, txn.now, count) if ranges.has_due_rows(txn) else []
                 attempts = ranges.dequeue(txn, list(map(ranges.next_attempt, due)))
                 attempts += map(Attempt, ranges.take_from_cursor(self._step, count - len(attempts)))
-                start_children(txn, work, attempts, keeps)
+                own = LeaseRequest(holder=self._request.holder, route=self._request.route) if keeps else None
+                start_children(txn, work, attempts, own)
             if not attempts:  # else the read queues behind these children, so that it cannot run away from them
                 ranges.cut_read(txn, 1)
                 leased = self._lease()

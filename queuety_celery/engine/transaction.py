@@ -42,12 +42,12 @@ class Effects:
 
 
 class KeptChild(NamedTuple):
-    """A new child run, whose wake-up the slot that started it keeps for itself."""
+    """A new child run, whose first step is leased to the slot that has started it."""
 
-    wake_up: WakeUp
     run: Run
     step: StepRun
     definition: Definition
+    leased: Range
 
 
 @dataclass(slots=True, kw_only=True)

@@ -12,7 +12,7 @@ from ..definition.stored import definition_of
 from ..engine import ranges, rate_limits
 from ..engine.engine import Decision
 from ..engine.supply import LeaseRequest
-from ..engine.transaction import KeptChild, RunTransaction
+from ..engine.transaction import RunTransaction
 from ..errors import DatabaseUnavailable, LimitExceeded, RunNotFound, SetupError, StatementFailed, UnreadableRun
 from ..records import (
     Deferred,
@@ -33,12 +33,15 @@ from ..transport.messages import WakeUp
 from . import error_outcomes
 from .context import WorkerContext
 from .group_commit import Reported
+from .kept_children import KeptChildren
 from .lease import START_WINDOW, Assignment, Lease
 from .pool_process import child_limits
 from .slices import Slice
 
 # A slot tries for a busy lock this often, and then leaves the decision to the maintenance thread.
 _LOCK_PAUSES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032)
+# Even the shortest lease is given a second's grace, so one that is younger than this needs no check of its own.
+_SURELY_HELD = 0.5
 
 Finished = Sequence[tuple[Lease, Report]]
 
@@ -47,18 +50,19 @@ class RunClient:
     """Owns the leases of one slot, from the moment that they are taken until they are reported."""
 
     def __init__(
-        self, context: WorkerContext, wake_up: WakeUp, task_id: str, slice_: Slice, assignment: Assignment | None = None
+        self, context: WorkerContext, wake_up: WakeUp, task_id: str, slice_: Slice, kept: Lease | None = None
     ) -> None:
-        self.leases: set[Lease] = set()
-        self.kept_children: list[KeptChild] = []
+        """With `kept`, the slot already has that lease, and no message has woken it."""
+        self.leases = {kept} if kept else set()
+        self.kept_children = KeptChildren(context)
         self._context = context
         self._store = context.engine.store
         self._run_id = wake_up.run_id
         self._route = wake_up.route or None
         self._task_id = task_id
         self._slice = slice_
-        self._wake_up: WakeUp | None = wake_up  # until it first asks for work
-        self._assignment = assignment
+        self._wake_up = None if kept else wake_up  # until it first asks for work
+        self._assignment = kept.assignment if kept else None
         self._wants_refill = False
         self._has_successor = False
 
@@ -122,10 +126,15 @@ class RunClient:
 
     def confirm(self, leases: Sequence[Lease]) -> bool:
         """Look whether their step still wants them."""
-        statuses = self._context.read(lambda reader: reader.lease_statuses([lease.range for lease in leases]))
+        held, step = [lease.range for lease in leases], leases[0].range.step_id
+        if time.monotonic() < leases[0].taken_at + _SURELY_HELD and not held[0].is_read:
+            is_wanted = self._context.read(lambda reader: reader.is_accepting(step))
+        else:
+            statuses = self._context.read(lambda reader: reader.lease_statuses(held))
+            is_wanted = list(statuses.values()) == [LeaseStatus(StepStatus.OPEN, RunStatus.RUNNING)] * len(leases)
         for lease in leases:
             lease.confirmed_at = time.monotonic()
-        return list(statuses.values()) == [LeaseStatus(StepStatus.OPEN, RunStatus.RUNNING)] * len(leases)
+        return is_wanted
 
     def report_missing_handler(self, leases: Sequence[Lease], action: Callable[[RunTransaction], None]) -> None:
         reports = [lease.report() for lease in leases]
@@ -159,8 +168,10 @@ class RunClient:
         if request is None:
             return []
         token = request.holder.token
-        for one in self._store.read(lambda reader: reader.leased_with(self._run_id, token)):
-            if not any((held.range.step_id, held.range.number) == (one.step_id, one.number) for held in self.leases):
+        for one in self._store.read(lambda reader: reader.leased_with(token)):
+            if one.run_id != self._run_id:
+                self.kept_children.add(Lease(self._load_assignment(one.step_id), one, is_last=True))
+            elif not any((held.range.step_id, held.range.number) == (one.step_id, one.number) for held in self.leases):
                 self._hold(self._load_assignment(one.step_id), [one])
         return [lease for lease in self.leases if lease.range.token == token]
 
@@ -293,7 +304,8 @@ class RunClient:
         leases: list[Lease] = []
 
         def hold(decision: Decision) -> None:
-            self.kept_children += decision.kept_children
+            for run, child_step, definition, leased in decision.kept_children:
+                self.kept_children.add(Lease(Assignment(run, child_step, definition), leased, is_last=True))
             if decision.leased:
                 assignment = Assignment(decision.run, decision.step, decision.definition)
                 is_last = sum(one.size for one in decision.leased) == decision.step.unfinished

@@ -1,7 +1,6 @@
 """What a branch task does with the slot that Celery gives it: take a range, run it, report it, and again."""
 
 import logging
-import time
 from contextlib import suppress
 from functools import partial
 
@@ -15,9 +14,9 @@ from .async_executor import AsyncExecutor
 from .context import WorkerContext
 from .event_loop import no_running_loop
 from .handler_call import HandlerCall, HandlerMissing
-from .lease import Assignment, Lease
+from .lease import Lease
 from .run_client import RunClient
-from .slices import SHORTEST, Slice
+from .slices import Slice
 from .sync_executor import SyncExecutor
 
 logger = logging.getLogger("queuety")
@@ -27,13 +26,14 @@ class Slot:
     """One Celery task's time in a worker's pool. It works on one run, and any quick children, for one slice."""
 
     def __init__(
-        self, context: WorkerContext, wake_up: WakeUp, task_id: str, slice_: Slice, assignment: Assignment | None = None
+        self, context: WorkerContext, wake_up: WakeUp, task_id: str, slice_: Slice, kept: Lease | None = None
     ) -> None:
         self._context = context
         self._run_id = wake_up.run_id
+        self._route = wake_up.route
         self._task_id = task_id
         self._slice = slice_
-        self._client = RunClient(context, wake_up, task_id, slice_, assignment)
+        self._client = RunClient(context, wake_up, task_id, slice_, kept)
         self._calls: dict[bool, HandlerCall] = {}  # the latest for a source's reads, and for anything else
         self._executor: SyncExecutor | None = None
 
@@ -42,19 +42,26 @@ class Slot:
         kept = self._client.kept_children
         try:
             found_work = self._work_on_run() or bool(kept)
-            while kept and not self._slice.is_over and time.monotonic() < self._slice.started + SHORTEST:
-                wake_up, run, step, definition = kept.pop(0)
-                Slot(self._context, wake_up, self._task_id, self._slice, Assignment(run, step, definition)).work()
+            while kept and not self._slice.is_over:
+                lease, may_run = kept.take()
+                if may_run:
+                    self._slot_for(lease).work()
+                else:
+                    self._slot_for(lease)._give_up_leases()
         finally:
-            for child in kept:
-                self._context.send(child.wake_up)
+            while kept:
+                self._slot_for(kept.take()[0])._give_up_leases()
         return found_work
+
+    def _slot_for(self, kept: Lease) -> "Slot":
+        wake_up = WakeUp(kept.range.run_id, self._route, None, None)
+        return Slot(self._context, wake_up, self._task_id, self._slice, kept)
 
     def _work_on_run(self) -> bool:
         found_work = False
         try:
             with no_running_loop():
-                leases = self._client.report_and_take()
+                leases = list(self._client.leases) or self._client.report_and_take()
                 if found_work := bool(leases):
                     with self._context.connection_care() as care:
                         while leases:

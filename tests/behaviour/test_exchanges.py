@@ -72,8 +72,12 @@ def test_a_slot_starts_quick_children_and_runs_them_itself():
     slots.claim(1000)
     assert WorkflowRun.objects.filter(parent=run_id).count() == 20
     assert {wake_up.run_id for wake_up in slots.effects[-1].wake_ups} == {run_id}
+    kept = Range.objects.filter(state="leased")
+    assert kept.count() == 20
     slots.claim(1)
     assert len(slots.effects[-1].wake_ups) == 30, "slow ones get a message each"
+    for one in kept:
+        slots.engine.decide(one.run_id, one.step_number, [Report(one.number, one.token)])
     drain()
     assert workflow_result(run_id)["items_results"]["succeeded"] == 50
 
