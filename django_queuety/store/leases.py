@@ -168,14 +168,9 @@ class SqlLeases:
     def _finish_in_steps(
         self, step: StepId, parts: Sequence[_Reported], *, offer: bool, group: str | None
     ) -> str | None:
-        assignments, (where, leases) = self._ending(parts)
-        scope = of_step(step)
-        if len(parts) > 1:
-            lock = f'SELECT "number" FROM queuety_range WHERE {scope} AND {where}{self._db.dialect.for_update}'
-            standing = set(self._db.column(lock, leases))
-            parts = [part for part in parts if part.leased.number in standing]
-        update = f"UPDATE queuety_range SET {assignments[0]} WHERE {scope} AND {where}"
-        if not self._db.count(update, [*assignments[1], *leases]):
+        # One at a time: given several keys, MariaDB may search all the step's ranges, and wait for any that is locked.
+        scope, parts = of_step(step), [part for part in parts if self._end(step, part)]
+        if not parts:
             return None
         for task_id, alike in groupby(parts, lambda part: part.leased.task_id):
             successes = [success for part in alike for success in part.successes]
@@ -191,6 +186,11 @@ class SqlLeases:
             returning=f'"number", {group or "NULL"}',
         )
         return offered[0][1] if offered else None
+
+    def _end(self, step: StepId, part: _Reported) -> bool:
+        assignments, where = self._ending([part])
+        sql = f"UPDATE queuety_range SET {assignments[0]} WHERE {of_step(step)} AND {where[0]}"
+        return self._db.count(sql, [*assignments[1], *where[1]]) > 0
 
     def take(self, step: StepId, holders: Sequence[Holder], route: str | None, group_id: str | None) -> Taken:
         floor: Statement = (_step_column(step, "take_from"), ())

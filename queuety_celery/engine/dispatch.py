@@ -75,7 +75,8 @@ def dispatch(engine: Engine, request: DispatchRequest) -> int:
         return engine.transact(create)
     except DuplicateKey:
         assert key is not None
-        existing = engine.store.read(lambda reader: reader.run_with_key(key))
+        # As a write, because only then can it see past the snapshot of the caller's transaction.
+        existing = engine.store.write(lambda db: db.run_with_key(key))
     if existing is None:
         raise DatabaseUnavailable("Another transaction has just used this idempotency key. Try again in a new one.")
     if existing.fingerprint != fingerprint:

@@ -6,13 +6,15 @@ from unittest import mock
 
 from django.db import connection
 
-_POSTGRES_LEVELS = {"repeatable read": 3, "serializable": 4}
-
 
 @contextmanager
 def isolation_level(name):
     """For this process, and for the workers that it starts."""
-    level = _POSTGRES_LEVELS[name] if connection.vendor == "postgresql" else name
+    level = name
+    if connection.vendor == "postgresql":
+        from django.db.backends.postgresql.psycopg_any import IsolationLevel  # each driver has its own numbers
+
+        level = int(IsolationLevel[name.upper().replace(" ", "_")])
     connection.close()
     with mock.patch.dict(connection.settings_dict, OPTIONS={"isolation_level": level}), closing(connection):
         yield

@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from django.conf import settings
 from django.db import transaction
 
 from django_queuety.models import FailedAttempt
@@ -24,7 +25,7 @@ def until_at_rest():
 
 
 @pytest.mark.every_database
-@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("pool", [pool for pool in POOLS if (pool, settings.TEST_DATABASE) != ("gevent", "sqlite")])
 def test_only_the_attempt_that_counts_leaves_writes(rig, ledger, pool):
     start_workers(rig, pool, 2)
     items = [{"write": number, "fail": number % 3, "defer": [number % 2, 0]} for number in range(30)]

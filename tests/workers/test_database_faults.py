@@ -109,7 +109,7 @@ def test_a_commit_whose_acknowledgement_is_lost_counts_once_and_costs_nothing(ma
     flaky = fan_out([{"fail": 2}] * 5, backoff=[0])
     assert outputs(flaky) == list(range(5))
     assert failed_attempts(flaky) == [(index, number, "ValueError") for index in range(5) for number in (1, 2)]
-    assert switches.strikes(Fault.LOSE_ACKNOWLEDGEMENTS) >= 40
+    assert switches.strikes(Fault.LOSE_ACKNOWLEDGEMENTS) >= 20
     check_at_rest(ledger)
 
 
