@@ -49,6 +49,14 @@ class Locked(NamedTuple):
     has_events: bool
 
 
+class LastSeen(NamedTuple):
+    """What a slot knows of its run, and the range that it is about to report, if it holds just one."""
+
+    run: Run
+    step: StepRun
+    leased: Range | None
+
+
 class Taken(NamedTuple):
     """The ranges that a slot has leased without the run's lock."""
 
@@ -187,7 +195,7 @@ class Transaction(Reader, Protocol):
     def reads_old_snapshot(self) -> bool:
         """Whether this is a user's transaction that may not see what slots have done since it began."""
 
-    def lock(self, run_id: int, *, wait: bool, last_seen: tuple[Run, StepRun] | None = None) -> Locked | None:
+    def lock(self, run_id: int, *, wait: bool, last_seen: LastSeen | None = None) -> Locked | None:
         """None if the run does not exist. `last_seen` only saves reading what has not changed, and a round trip."""
 
     def lock_step(self, run_id: int, number: int) -> StepRun: ...

@@ -24,13 +24,13 @@ from queuety_celery.records import (
     StepRun,
     Succeeded,
 )
-from queuety_celery.store import DuplicateKey, Locked, RunBusy
+from queuety_celery.store import DuplicateKey, LastSeen, Locked, RunBusy
 from queuety_celery.values import tracebacks
 
 from . import branch_rows
 from .leases import of_step, take_offered
 from .reader import OF_STEP, UNFINISHED, SqlReader
-from .session import Rows, Session, Statement, marks, numbers
+from .session import Session, Statement, marks, numbers
 from .tables import RANGES, RUNS, STEPS, R, Table, dump_flow_state
 
 _RECORDS_PER_INSERT = 50
@@ -60,7 +60,7 @@ class SqlTransaction(SqlReader):
         self._new_runs: list[Run] = []
         self._new_steps: list[StepRun] = []
         self._new_ranges: list[Range] = []
-        self._range_rows: dict[StepId, Rows] = {}
+        self._known_ranges: dict[StepId, list[Range]] = {}
 
     def _track(self, table: Table[R], record: R) -> R:
         self._loaded.append((table, record, table.snapshot(record)))
@@ -97,12 +97,11 @@ class SqlTransaction(SqlReader):
         rows = [(*shared, False, 0, r.number, r.first, r.size, RANGES.dump("listed", r.listed)) for r in ranges]
         self._db.insert_rows(_FREE_RANGE, rows)
 
-    def lock(self, run_id: int, *, wait: bool, last_seen: tuple[Run, StepRun] | None = None) -> Locked | None:
+    def lock(self, run_id: int, *, wait: bool, last_seen: LastSeen | None = None) -> Locked | None:
         how = self._db.dialect.for_update + ("" if wait else self._db.skip_locked)
-        # Others change a fan-out all the time, but seldom a step of one branch.
-        if last_seen and last_seen[1].total == 1 and (unchanged := self._lock_unchanged(*last_seen, how)):
+        if last_seen and not wait and (unchanged := self._lock_unchanged(*last_seen, how)):
             return unchanged
-        with_ranges = last_seen[1] if last_seen else None
+        with_ranges = last_seen.step if last_seen else None
         # Later statements see what the lock's last holder committed, and the time after waiting for it.
         current = f"(SELECT step_number FROM queuety_run WHERE id = %s AND NOT pruned{self._lock_step})"
         queries: list[Statement] = [
@@ -119,22 +118,20 @@ class SqlTransaction(SqlReader):
         if not steps:
             raise UnreadableRun("Its current step is missing from the database.")
         if with_ranges and ranges:
-            self._range_rows[with_ranges.id] = ranges[0]
+            self._known_ranges[with_ranges.id] = list(map(RANGES.load, ranges[0]))
         *_, now, has_any = steps[0]
         return Locked(self._track(RUNS, RUNS.load(runs[0])), self._track_step(steps[0]), now, bool(has_any))
 
-    def _lock_unchanged(self, run: Run, step: StepRun, how: str) -> Locked | None:
-        same = "id = %s AND revision = %s AND step_number = %s AND NOT pruned"
-        locked, ((now, has_events),), ranges = self._db.rows_of_each(
-            [
-                (f"SELECT 1 FROM queuety_run WHERE {same}{how}", [run.id, run.revision, step.number]),
-                (f"SELECT {self._now}, {_HAS_EVENTS}", [run.id]),
-                self._ranges_query(step),
-            ]
-        )
-        if not locked:
+    def _lock_unchanged(self, run: Run, step: StepRun, leased: Range | None, how: str) -> Locked | None:
+        """If the slot holds the step's only range, and the run's revision is the same, there is nothing new to read."""
+        if leased is None or leased.step_id != step.id or not step.oldest_range == leased.number == step.next_range - 1:
             return None
-        self._range_rows[step.id] = ranges
+        same = "id = %s AND revision = %s AND step_number = %s AND NOT pruned"
+        sql = f"SELECT {self._now}, {_HAS_EVENTS} FROM queuety_run WHERE {same}{how}"
+        if not (locked := self._db.rows(sql, [run.id, run.id, run.revision, step.number])):
+            return None
+        ((now, has_events),) = locked
+        self._known_ranges[step.id] = [leased]
         self._steps[step.id] = step = self._track(STEPS, STEPS.copy(step))
         return Locked(self._track(RUNS, RUNS.copy(run)), step, now, bool(has_events))
 
@@ -217,8 +214,8 @@ class SqlTransaction(SqlReader):
         return bool(self._rows(sql, [run_id, kind.value]))
 
     def ranges(self, step: StepRun) -> list[Range]:
-        rows = self._range_rows.pop(step.id, None)
-        return super().ranges(step) if rows is None else list(map(RANGES.load, rows))
+        known = self._known_ranges.pop(step.id, None)
+        return super().ranges(step) if known is None else known
 
     def add_range(self, new: Range) -> None:
         self._new_ranges.append(new)

@@ -10,7 +10,7 @@ from ..definition.stored import definition_of
 from ..definition.workflow import Definition
 from ..errors import DatabaseUnavailable, QueuetyError, RunNotFound, SetupError, UnreadableRun
 from ..records import Range, Report, Run, StepRun
-from ..store import RunBusy, Store, Transaction
+from ..store import LastSeen, RunBusy, Store, Transaction
 from .abandoning import follow_abandoned_parent
 from .advance import advance
 from .children import start_children
@@ -84,7 +84,7 @@ class Engine:
         number: int | None = None,
         reports: Sequence[Report] = (),
         *,
-        last_seen: tuple[Run, StepRun] | None = None,
+        last_seen: LastSeen | None = None,
         request: LeaseRequest | None = None,
         batch_sizes: BatchSizes | None = None,
         action: Callable[[RunTransaction], None] | None = None,
@@ -152,7 +152,7 @@ class Engine:
         run_id: int,
         *,
         wait: bool,
-        last_seen: tuple[Run, StepRun] | None = None,
+        last_seen: LastSeen | None = None,
     ) -> RunTransaction:
         locked = db.lock(run_id, wait=wait, last_seen=last_seen)
         if locked is None:

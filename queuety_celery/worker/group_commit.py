@@ -19,7 +19,7 @@ Exchange: TypeAlias = Callable[[Reported, Sequence[Holder]], Taken]
 class _Group:
     reported: list[tuple[Range, Report]] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
-    done: threading.Event = field(default_factory=threading.Event)
+    done: threading.Event | None = None  # made when a second slot joins
     taken: Taken | None = None
 
 
@@ -46,10 +46,11 @@ class GroupCommit:
             group = queue.forming = queue.forming or _Group()
             group.reported += reported
             group.holders.append(holder)
-        if is_first:
-            self._lead(queue, group, exchange)
+            done = group.done = None if is_first else group.done or threading.Event()
+        if done:
+            done.wait()
         else:
-            group.done.wait()
+            self._lead(queue, group, exchange)
         if group.taken is None:  # each then tries again by itself, and so meets only its own errors
             raise DatabaseUnavailable("A transaction that several slots shared has failed.")
         own = [one for one in group.taken.ranges if one.token == holder.token]
@@ -65,7 +66,8 @@ class GroupCommit:
                 raise
         finally:
             self._close(queue, group)
-            group.done.set()
+            if group.done:
+                group.done.set()
 
     def _close(self, queue: _Queue, group: _Group) -> None:
         with self._lock:

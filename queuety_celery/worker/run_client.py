@@ -28,7 +28,7 @@ from ..records import (
     Stored,
     Succeeded,
 )
-from ..store import Leases, RunBusy, Taken
+from ..store import LastSeen, Leases, RunBusy, Taken
 from ..transport.messages import WakeUp
 from . import error_outcomes
 from .context import WorkerContext
@@ -301,6 +301,7 @@ class RunClient:
         """Under the run's lock. None if that could not be had; the last try then leaves it to another thread."""
         context, number = self._context, step.number if step else None
         known = self._assignment if self._assignment and self._assignment.step.number == number else None
+        leased = next(iter(self.leases)).range if reports and len(self.leases) == 1 else None
         leases: list[Lease] = []
 
         def hold(decision: Decision) -> None:
@@ -315,7 +316,7 @@ class RunClient:
             try:
                 context.engine.decide(
                     *(self._run_id, number, reports),
-                    last_seen=(known.run, known.step) if known else None,
+                    last_seen=LastSeen(known.run, known.step, leased) if known else None,
                     request=request,
                     batch_sizes=context.batch_sizer.size,
                     action=action,

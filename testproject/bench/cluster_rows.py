@@ -118,7 +118,7 @@ def rows(*, small: bool, ideal_seconds: float) -> dict[str, Row]:
         "threads-500ms": _filling(0.5, "threads", 64 // fewer_slots, ideal_seconds),
         "prefork-100ms": _filling(0.1, "prefork", 16 // fewer_slots, ideal_seconds),
     }
-    atomic = partial(Row, job=_updates, options={"atomic": True}, distant=True)
+    atomic = partial(Row, job=_updates, options={"atomic": True}, distant=True, repeats=3)
     return {
         **filling,
         "gevent-2s": _filling(2, "gevent", 500 // fewer_slots, 2 * ideal_seconds),

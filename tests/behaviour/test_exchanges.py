@@ -75,7 +75,7 @@ def test_a_slot_starts_quick_children_and_runs_them_itself():
     kept = Range.objects.filter(state="leased")
     assert kept.count() == 20
     slots.claim(1)
-    assert len(slots.effects[-1].wake_ups) == 30, "slow ones get a message each"
+    assert len(slots.effects[-1].wake_ups) == 20 + 1, "slow ones get a message each"
     for one in kept:
         slots.engine.decide(one.run_id, one.step_number, [Report(one.number, one.token)])
     drain()

@@ -10,7 +10,7 @@ class Fault(StrEnum):
     # These last until they are switched off.
     DOUBLE_MESSAGES = auto()
     DROP_MESSAGES = auto()
-    LOSE_ACKNOWLEDGEMENTS = auto()  # every other commit goes through, but its connection reports an error
+    LOSE_ACKNOWLEDGEMENTS = auto()  # many commits go through, but their connections report an error
     SLOW_CONNECTIONS = auto()  # as to a distant database
     NO_TOKEN_CHECK = auto()
     # These strike one process, and switch themselves off.

@@ -1,7 +1,7 @@
 """Wraps a worker's store and publisher so that they obey the switches of `faults`. Import it only in workers."""
 
-import itertools
 import os
+import random
 import signal
 import time
 from functools import partialmethod
@@ -19,7 +19,7 @@ from .faults import Fault, Switches
 from .ledger import Ledger
 
 switches = Switches(Ledger().directory)
-_commits = itertools.count()
+_chance = random.Random(1)  # strict turns could fall on the same one of a pair of commits for ever
 
 
 def _wraps(owner):
@@ -57,7 +57,7 @@ def send_tasks(broker, original, messages):
 def flush(self, original, results=0):
     commits = self._statements and (self._statements[-1] == "COMMIT" or self.preamble)
     original(self, results)
-    if commits and next(_commits) % 2 == 0 and _strikes(Fault.LOSE_ACKNOWLEDGEMENTS):
+    if commits and _chance.random() < 0.4 and _strikes(Fault.LOSE_ACKNOWLEDGEMENTS):
         self.connection.connection.close()
         raise self.connection.Database.OperationalError("the connection was lost before the reply came")
 
