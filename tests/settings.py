@@ -14,7 +14,7 @@ from testproject.settings import *  # noqa: F403
 TEST_DATABASE = os.environ.get("TEST_DATABASE", "sqlite")
 DATABASE_PROBLEM = None
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
-INSTALLED_APPS = [*INSTALLED_APPS, "tests.keyed"]  # noqa: F405
+INSTALLED_APPS = list(dict.fromkeys([*INSTALLED_APPS, "tests.keyed"]))  # noqa: F405
 
 
 def _use_driver(name):

@@ -72,8 +72,10 @@ class AsyncExecutor:
         self._slice.closed |= closes
 
     def _keep_full(self) -> list[Lease]:
+        # A wake-up brings one range. The rest are asked for at once, before a handler can tie up this thread.
+        is_first = True
         while True:
-            finished = self._wait()
+            finished, is_first = [] if is_first else self._wait(), False
             room = self._width - len(self._in_flight)
             if not (finished or (room and time.monotonic() >= self._ask_at and not self._slice.is_over)):
                 continue

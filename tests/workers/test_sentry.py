@@ -123,7 +123,10 @@ def test_a_branchs_last_failure_is_one_clean_event(project, pool, log_events):
                 "run_id": str(run_id),
                 f"item-{index}": "yes",
             }
-            assert [crumb["message"] for crumb in event["breadcrumbs"]["values"]] == [str(index)]
+            # An attempt that has to read the state may open a connection.
+            assert [one["message"] for one in event["breadcrumbs"]["values"] if one["message"] != "connect"] == [
+                str(index)
+            ]
         assert private("") not in json.dumps(events)
 
 
