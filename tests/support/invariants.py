@@ -1,8 +1,12 @@
 """What must be true of every run, whatever went wrong on the way. One checker serves all the tests."""
 
 from collections import Counter, defaultdict
+from contextlib import contextmanager
 from functools import cache
 
+from django.db import connections, transaction
+
+from django_queuety.managers import database_alias
 from django_queuety.models import Branch, FailedAttempt, Range, RunEvent, StepRun, Value, WorkflowRun
 from queuety_celery.backend import get_backend
 from queuety_celery.definition.steps import Call
@@ -11,6 +15,19 @@ from queuety_celery.records import Track
 from queuety_celery.status import load_run
 
 
+@contextmanager
+def one_snapshot():
+    """Losers and sweepers may still be writing, so the tables must be read as they were at one moment."""
+    connection = connections[database_alias()]
+    is_outermost = not connection.in_atomic_block
+    with transaction.atomic(using=connection.alias):
+        if is_outermost and connection.vendor != "sqlite":
+            with connection.cursor() as cursor:
+                cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        yield
+
+
+@one_snapshot()
 def check_invariants(ledger=None, *, retries=0, finished=True, strict=False, earlier_successes=None):
     """Call it when the runs are at rest.
 
