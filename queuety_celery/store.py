@@ -63,6 +63,11 @@ class Taken(NamedTuple):
     ranges: Sequence[Range] = ()
     wants_refill: bool = False  # one of them is the step's `refill_at`
 
+    def by_holder(self, holders: Sequence[Holder]) -> list["Taken"]:
+        """What each has got, if they all asked for one range. The first sees to the refill."""
+        own = {one.token: [one] for one in self.ranges}
+        return [Taken(own.get(one.token, ()), self.wants_refill and one is holders[0]) for one in holders]
+
 
 class StepToSweep(NamedTuple):
     """A step run with leases that have ended, or reports that have waited."""

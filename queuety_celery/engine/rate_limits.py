@@ -6,6 +6,8 @@ holds no slot and no booking: it sets a timer. Steps that share a key and a rate
 
 import math
 import time
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from ..definition.options import Options
@@ -82,10 +84,15 @@ def next_start(reader: Reader, step: StepRun, options: Options, interval: float)
     return max(limit.last_start + interval, limit.held_until)
 
 
-def book(store: Store, step: StepRun, options: Options, interval: float, count: int) -> Booking | None:
-    """All of `count` starts, or none if the first is too far off."""
-    wait = store.lease(lambda db: db.book_starts(_key(step, options), interval, count, LOOKAHEAD))
-    return None if wait is None else Booking(time.monotonic() + wait, interval)
+def book(
+    store: Store, step: StepRun, options: Options, interval: float, counts: Sequence[int]
+) -> Sequence[Booking | None]:
+    """A booking for each count of starts, one after another; or none, if the first is too far off."""
+    wait = store.lease(lambda db: db.book_starts(_key(step, options), interval, sum(counts), LOOKAHEAD))
+    if wait is None:
+        return [None] * len(counts)
+    first = time.monotonic() + wait
+    return [Booking(first + before * interval, interval) for before in accumulate(counts[:-1], initial=0)]
 
 
 def hold_back(store: Store, step: StepRun, options: Options, seconds: float) -> None:

@@ -19,8 +19,9 @@ from ..transport.messages import WakeUp
 from . import ranges, rate_limits, sources
 from .transaction import RunTransaction
 
-# Up to this many branches, each range is offered at once. A larger fan-out has as many wake-ups on their way as it
-# has slots at work, so it grows until the slots are full, and other tasks never queue behind many of ours.
+# Up to this many branches, each range is offered at once. A larger fan-out begins with enough wake-ups to fill one
+# worker, and then has as many on their way as it has slots at work. So it grows until the slots are full, and other
+# tasks never queue behind many of ours.
 _SMALL_FAN_OUT = 16
 _MAX_WAKE_UPS = 64
 _MAX_COPIES = 16
@@ -43,6 +44,7 @@ class LeaseRequest:
     holder: Holder
     route: str | None  # None takes work from any
     woken: bool = False  # it comes with a wake-up, which is then no longer on its way
+    pool_size: int = 1
     only_step: int | None = None
     room: int | None = None  # the most ranges that it can take, if that is fewer than a slot holds
 
@@ -119,6 +121,7 @@ class _Supply:
         self._options = self._spec.call_options(0)
         self._width = ranges.ranges_per_slot(self._spec, work) if isinstance(work, Call) else 1
         self._stored_below = self._step.next_range  # later ranges are not in the database yet
+        self._first_pool_size = request.pool_size if request and self._step.range_size is None else 1
         self._starts_left = math.inf  # that the rate limit has in reach
         self._next_start = txn.now
         self._announced = Counter(one.route for one in self._in(RangeState.OFFERED))
@@ -147,13 +150,13 @@ class _Supply:
         if self._step.total <= _SMALL_FAN_OUT and not self._step.has_more_pages:
             return self._step.total
         slots_at_work = math.ceil(len(self._in(RangeState.LEASED)) / self._width)
-        return min(max(slots_at_work, 2), _MAX_WAKE_UPS)
+        return min(max(slots_at_work, self._first_pool_size - 1, 2), _MAX_WAKE_UPS)
 
     def replenish(self, batch_sizes: BatchSizes | None, start_children: StartChildren | None) -> list[Range]:
         step, txn = self._step, self._txn
         offers, leases = self._announced.total(), len(self._in(RangeState.LEASED))
         # If workers have left, the wake-ups that they sent as they went would stand before other tasks for good.
-        if self._resend or offers > 4 * leases + _SMALL_FAN_OUT * self._width:
+        if self._resend or step.total - step.unfinished >= offers > 4 * leases + _SMALL_FAN_OUT * self._width:
             ranges.withdraw(txn)
             step.group_id = uuid4().hex
             self._announced.clear()

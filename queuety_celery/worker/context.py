@@ -25,6 +25,7 @@ class WorkerContext(ABC):
     """Owns what the slots of one process share. `process.WorkerProcess` and `inline.Inline` implement it."""
 
     holder: str  # names the process in its leases
+    pool_size: int = 1  # the slots of its worker
     missing_handler_patience: float  # seconds for which a handler may be missing before its step fails
     loads_in_any_thread: bool  # False if only the slot's own thread can see the stored values
 

@@ -1,30 +1,28 @@
-"""Letting the slots of a threads or gevent worker that finish together report and take in one transaction."""
+"""Letting the slots of a threads or gevent worker that need the same statement at the same time share one."""
 
+import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from .. import threads
 from ..errors import DatabaseUnavailable
-from ..records import Holder, Range, Report
-from ..store import Taken
 
-Reported: TypeAlias = Sequence[tuple[Range, Report]]
-Exchange: TypeAlias = Callable[[Reported, Sequence[Holder]], Taken]
+Request = TypeVar("Request")
+Answer = TypeVar("Answer")
 
 
 @dataclass(slots=True)
 class _Group:
-    reported: list[tuple[Range, Report]] = field(default_factory=list)
-    holders: list[Holder] = field(default_factory=list)
+    requests: list[Any] = field(default_factory=list)
     done: threading.Event | None = None  # made when a second slot joins
-    taken: Taken | None = None
+    answers: Sequence[Any] | None = None
 
 
 class _Queue:
-    """While one of a step's transactions is under way, the slots that finish form the next."""
+    """While one group's transaction is under way, the slots that arrive form the next."""
 
     def __init__(self) -> None:
         self.gate = threading.Lock()
@@ -32,37 +30,44 @@ class _Queue:
 
 
 class GroupCommit:
-    """Owns the groups that are forming in one process. The first slot of each makes the exchange for them all."""
+    """Owns the groups that are forming in one process. The first slot of each makes the transaction for them all."""
 
     def __init__(self) -> None:
         self._lock = threads.new_lock()
         self._queues = WeakValueDictionary[Hashable, _Queue]()
 
-    def join(self, key: Hashable, reported: Reported, holder: Holder, exchange: Exchange) -> Taken:
-        """Report, and take one range. Slots with the same `key` must have an `exchange` that does the same."""
+    def join(
+        self,
+        key: Hashable,
+        request: Request,
+        perform: Callable[[Sequence[Request]], Sequence[Answer]],
+        largest_group: float = math.inf,
+    ) -> Answer:
+        """`perform` gives an answer to each request, and must do the same for all slots with this `key`."""
         with self._lock:
             queue = self._queues.get(key) or self._queues.setdefault(key, _Queue())
-            is_first = queue.forming is None
-            group = queue.forming = queue.forming or _Group()
-            group.reported += reported
-            group.holders.append(holder)
-            done = group.done = None if is_first else group.done or threading.Event()
+            if queue.forming is None or len(queue.forming.requests) >= largest_group:
+                queue.forming = _Group()
+            group = queue.forming
+            place = len(group.requests)
+            group.requests.append(request)
+            done = group.done = (group.done or threading.Event()) if place else None
         if done:
             done.wait()
         else:
-            self._lead(queue, group, exchange)
-        if group.taken is None:  # each then tries again by itself, and so meets only its own errors
+            self._lead(queue, group, perform)
+        if group.answers is None:  # each then tries again by itself, and so meets only its own errors
             raise DatabaseUnavailable("A transaction that several slots shared has failed.")
-        own = [one for one in group.taken.ranges if one.token == holder.token]
-        return Taken(own, group.taken.wants_refill and own == group.taken.ranges[:1])
+        answer: Answer = group.answers[place]
+        return answer
 
-    def _lead(self, queue: _Queue, group: _Group, exchange: Exchange) -> None:
+    def _lead(self, queue: _Queue, group: _Group, perform: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
         try:
             with queue.gate:
                 self._close(queue, group)
-                group.taken = exchange(group.reported, group.holders)
+                group.answers = perform(group.requests)
         except Exception:
-            if len(group.holders) == 1:
+            if len(group.requests) == 1:
                 raise
         finally:
             self._close(queue, group)

@@ -32,7 +32,7 @@ from .maintenance import Maintenance, OutageLog
 from .pool_file import pool_file
 from .slices import SharedSlice
 from .slot import Slot
-from .waiting_tasks import others_may_wait
+from .waiting_tasks import others_may_wait, waiting_tasks
 
 logger = logging.getLogger("queuety")
 T = TypeVar("T")
@@ -62,6 +62,7 @@ class WorkerProcess(WorkerContext):
         backend = get_backend()
         super().__init__(Engine(backend.slot_store, self._deliver_in_slot), BatchSizer())
         self.holder = holder_name(os.getpid())
+        self.pool_size = waiting_tasks.worker.concurrency if waiting_tasks.worker else 1
         self.missing_handler_patience = MISSING_HANDLER_SECONDS
         self._app = app
         self._heartbeat = Heartbeat(backend.background_store)

@@ -32,7 +32,6 @@ from ..store import LastSeen, Leases, RunBusy, Taken
 from ..transport.messages import WakeUp
 from . import error_outcomes
 from .context import WorkerContext
-from .group_commit import Reported
 from .kept_children import KeptChildren
 from .lease import START_WINDOW, Assignment, Lease
 from .pool_process import child_limits
@@ -44,6 +43,7 @@ _LOCK_PAUSES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032)
 _SURELY_HELD = 0.5
 
 Finished = Sequence[tuple[Lease, Report]]
+Reported = Sequence[tuple[Range, Report]]
 
 
 class RunClient:
@@ -77,6 +77,7 @@ class RunClient:
                 holder=Holder(secrets.token_hex(16), self._task_id, self._context.holder),
                 route=self._route,
                 woken=self._wake_up is not None,
+                pool_size=self._context.pool_size,
                 only_step=self._assignment.step.number if room and self._assignment else None,
                 room=int(min(room or 2**31, max(child_limits.attempts_left(), 1))),
             )
@@ -113,7 +114,11 @@ class RunClient:
         options = (limited or leases)[0].call.options
         if (interval := self._context.engine.rate_limiter.interval(options)) is not None:
             starts = sum(options.calls_for(lease.range.size) for lease in limited)
-            booking = self._context.patiently(lambda: rate_limits.book(self._store, step, options, interval, starts))
+            book = partial(rate_limits.book, self._store, step, options, interval)
+            sharers = rate_limits.starts_in_a_booking(interval) / max(starts, 1)
+            booking = self._context.patiently(
+                lambda: self._context.group_commit.join((step.id, options), starts, book, sharers)
+            )
             if booking is None:
                 return False
             for position, lease in enumerate(limited):
@@ -251,10 +256,14 @@ class RunClient:
         def transact(reported: Reported, holders: Sequence[Holder]) -> Taken:
             return self._store.lease(lambda db: exchange(db, reported, holders))
 
+        def transact_for_each(requests: Sequence[tuple[Reported, Holder]]) -> list[Taken]:
+            holders = [holder for _, holder in requests]
+            return transact([one for reported, _ in requests for one in reported], holders).by_holder(holders)
+
         own = [(lease.range, report) for lease, report in finished]
         holders = [request.holder] * (self._ranges_to_take(assignment, request) if assignment else 1) if request else []
         if may_share and own and offers and len(holders) == 1:
-            taken = self._context.group_commit.join((step, self._route), own, holders[0], transact)
+            taken = self._context.group_commit.join((step, self._route), (own, holders[0]), transact_for_each)
         else:
             taken = transact(own, holders)
         if successor:

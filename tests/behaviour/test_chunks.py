@@ -262,7 +262,7 @@ def test_max_concurrency_counts_calls():
 
 def test_a_rate_limit_counts_calls(ledger, monkeypatch):
     booked, book = [], rate_limits.book
-    monkeypatch.setattr(rate_limits, "book", lambda *arguments: booked.append(arguments[-1]) or book(*arguments))
+    monkeypatch.setattr(rate_limits, "book", lambda *arguments: booked.extend(arguments[-1]) or book(*arguments))
     monkeypatch.setattr(rate_limits.IgnoredRates, "interval", lambda self, options: options.rate_limit and 1e-6)
     assert run(chunked(rate_limit="1000/s"), {"items": range(10)}).status == "completed"
     assert booked == [1, 1, 1]

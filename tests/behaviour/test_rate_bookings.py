@@ -47,7 +47,7 @@ class Cluster:
             return []
         step, options = self._step_and_options(slots, leased)
         interval = EnforcedRates().interval(options)
-        booking = rate_limits.book(slots.engine.store, step, options, interval, leased.size)
+        (booking,) = rate_limits.book(slots.engine.store, step, options, interval, [leased.size])
         if retry_after:
             rate_limits.hold_back(slots.engine.store, step, options, retry_after)
         if booking is None:
