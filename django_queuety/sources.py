@@ -1,8 +1,10 @@
 """`rows`: a source over a queryset, read by primary key."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from uuid import UUID
 
 from django.db import DatabaseError, connections, transaction
 from django.db.models import Manager, QuerySet
@@ -10,6 +12,7 @@ from django.db.models import Manager, QuerySet
 from queuety_celery.backend import KeyPage
 from queuety_celery.definition.sources import Source, plain_function
 from queuety_celery.errors import InvalidOutput
+from queuety_celery.values import codec
 
 __all__ = ["rows"]
 
@@ -37,6 +40,11 @@ def _obstacle(queryset: "QuerySet[Any]") -> str | None:
 def _as_key(stored: Any) -> Any:
     """A composite key is stored as a list."""
     return tuple(stored) if isinstance(stored, list) else stored
+
+
+def _as_stored(key: Any) -> Any:
+    """What a key is once it has been stored and read back. A member of an Enum, say, is then its value."""
+    return key if type(key) in (int, str, UUID) else _as_key(codec.decode(codec.encode(key, "key", sys.maxsize)))
 
 
 class QuerysetRows:
@@ -88,7 +96,7 @@ class QuerysetRows:
         else:
             keys, size = list(map(_as_key, keys)), self._keys_per_query()
             parts = [ordered.filter(pk__in=keys[start : start + size]) for start in range(0, len(keys), size)]
-        by_key = {instance.pk: instance for part in parts for instance in part}
+        by_key = {_as_stored(instance.pk): instance for part in parts for instance in part}
         return list(map(by_key.get, keys))
 
     def _keys_per_query(self) -> int:

@@ -1,6 +1,6 @@
 """The statements that write branches and pages, for whichever transaction or slot has the right to."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from queuety_celery.records import Attempt, BranchRow, BranchStatus, Page, Range, StepId, Succeeded
 
@@ -9,6 +9,16 @@ from .session import Session, Statement, numbers
 BRANCH = 'queuety_branch (run_id, visit, "index", status, attempts, deferrals, isolated, due_at, task_id'
 _ERROR_COLUMNS = ("error_type", "error_message", "details")
 _KEY = 'run_id, visit, "index"'
+
+
+def at_indexes(session: Session, step: StepId, indexes: Collection[int]) -> str:
+    """The condition for the rows of these branches."""
+    of_step = f"run_id = {step.run_id:d} AND visit = {step.number:d}"
+    if session.vendor != "postgresql":
+        return f'{of_step} AND "index" IN ({numbers(indexes)})'
+    # Until it has analysed a new run's rows, PostgreSQL takes them for a few, and would read them all to answer IN.
+    one = f'SELECT ctid FROM queuety_branch WHERE {of_step} AND "index" BETWEEN i AND i ORDER BY "index" LIMIT 1'
+    return f"ctid = ANY(ARRAY(SELECT ({one}) FROM unnest('{{{numbers(indexes)}}}'::int[]) i))"
 
 
 def add_pages(session: Session, family: int, pages: Sequence[Page]) -> None:

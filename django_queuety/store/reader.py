@@ -24,6 +24,7 @@ from queuety_celery.records import (
 )
 from queuety_celery.store import StepToSweep
 
+from .branch_rows import at_indexes
 from .session import Rows, Session, Statement, numbers
 from .tables import BRANCHES, RANGES, RUNS, STEPS, R, Table
 
@@ -123,8 +124,8 @@ class SqlReader:
         return self._select(BRANCHES, where, step.run_id, step.number, start, limit)
 
     def branches_at(self, step: StepRun, indexes: Collection[int]) -> list[BranchRow]:
-        where = f'{OF_STEP} AND "index" IN ({numbers(indexes)}) ORDER BY "index"'
-        return self._select(BRANCHES, where, *step.id) if indexes else []
+        where = f'{at_indexes(self._db, step.id, indexes)} ORDER BY "index"'
+        return self._select(BRANCHES, where) if indexes else []
 
     def due_branches(self, step: StepRun, now: float | None, limit: int) -> list[BranchRow]:
         where = f"{OF_STEP} AND status = 'pending' AND due_at BETWEEN 0 AND %s ORDER BY due_at, \"index\" LIMIT %s"

@@ -271,10 +271,12 @@ class SqlTransaction(SqlReader):
         branch_rows.put_branches(self._db, step.id, rows)
 
     def delete_branches(self, step: StepRun, spans: Sequence[range]) -> None:
-        singles = [span.start for span in spans if len(span) == 1]
-        conditions = [f'"index" BETWEEN {span.start} AND {span.stop - 1}' for span in spans if len(span) > 1]
-        for condition in conditions + [f'"index" IN ({numbers(singles)})'] * bool(singles):
-            self._db.write(f"DELETE FROM queuety_branch WHERE {OF_STEP} AND {condition}", step.id)
+        for span in spans:
+            if len(span) > 1:
+                sql = f'DELETE FROM queuety_branch WHERE {OF_STEP} AND "index" BETWEEN %s AND %s'
+                self._db.write(sql, [*step.id, span.start, span.stop - 1])
+        if singles := [span.start for span in spans if len(span) == 1]:
+            self._db.write(f"DELETE FROM queuety_branch WHERE {branch_rows.at_indexes(self._db, step.id, singles)}")
 
     def delete_items_without_rows(self, family: int, step: StepRun, digest: str, ends: range) -> None:
         self._db.write(
@@ -285,8 +287,8 @@ class SqlTransaction(SqlReader):
         )
 
     def set_due(self, step: StepRun, indexes: Collection[int], due_at: float) -> None:
-        sql = f'UPDATE queuety_branch SET due_at = %s WHERE {OF_STEP} AND "index" IN ({numbers(indexes)})'
-        self._db.write(sql, [due_at, *step.id])
+        where = branch_rows.at_indexes(self._db, step.id, indexes)
+        self._db.write(f"UPDATE queuety_branch SET due_at = %s WHERE {where}", [due_at])
 
     def add_failed_attempts(self, family: int, step: StepRun, attempts: Sequence[FailedAttempt], now: float) -> None:
         templates = {attempt.failure.traceback for attempt in attempts}

@@ -8,6 +8,7 @@ from itertools import chain
 
 import pytest
 from django.contrib.auth.models import Group
+from django.db import connection
 
 from django_queuety.models import Branch, FailedAttempt, StepRun
 from django_queuety.testing import drain, fake_current
@@ -315,3 +316,25 @@ def test_a_retry_runs_no_success_again(ledger, fault, rule, retry):
     drain()
     assert sorted(chain(*calls(ledger)[before:])) == left and 3 in left
     check_invariants(strict=True)
+
+
+def refuse_some_once(state, items):
+    return [ValueError() if item % 50 == 0 and current().attempt == 1 else item for item in items]
+
+
+def branch_rows_read():
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'queuety_branch'"
+        )
+        return cursor.fetchone()[0]
+
+
+@pytest.mark.on_databases("postgres")
+def test_a_failure_is_counted_without_reading_the_rows_of_other_chunks():
+    flow = workflow("scattered").for_each("items", refuse_some_once, chunk_size=200, atomic=True)
+    with connection.cursor() as cursor:
+        cursor.execute("SET LOCAL enable_seqscan = off")  # which is the right choice for a table this small
+    before = branch_rows_read()
+    assert run(flow, {"items": range(20_000)}).progress.succeeded == 20_000
+    assert branch_rows_read() - before < 3 * 20_000

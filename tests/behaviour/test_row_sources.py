@@ -14,7 +14,7 @@ from django_queuety.sources import rows
 from django_queuety.testing import drain
 from queuety_celery import current, retry_failed, retry_workflow, workflow, workflow_branches, workflow_status
 
-from ..keyed.models import ByPair, ByRelation, ByText, ByUuid, Note, Numbered
+from ..keyed.models import ByEnum, ByPair, ByRelation, ByText, ByUuid, Letter, Note, Numbered
 from ..support.big_inputs import SETTLED, counts, items_of
 from ..support.invariants import check_invariants
 from ..support.ledger import Ledger
@@ -30,6 +30,7 @@ TABLES = {
     "text": (ByText, ["", "10", "9", "a", "B", "c d", "Z", "ñ", "o'clock", "x\ny", "100%", "null", "日本"]),
     "composite": (ByPair, [(date(2026, 1, day), number) for day in (3, 1, 20) for number in range(7)]),
     "relation": (ByRelation, list(range(1, 24))),
+    "enum": (ByEnum, list(Letter)),
 }
 QUERYSETS = {
     "all": lambda: Numbered.objects.all(),
@@ -141,7 +142,8 @@ def test_each_row_is_taken_once_in_the_order_of_its_key(small_pages, table, chun
     assert counts(ended) == ("completed", len(keys), len(keys), 0, 0)
     assert changes(model) == dict.fromkeys(keys, 1)
     in_order = model.objects.order_by("owner_id" if model is ByRelation else "pk").values_list("pk", flat=True)
-    assert items_of(ended.id, "succeeded") == [list(key) if model is ByPair else key for key in in_order]
+    as_stored = {ByPair: list, ByEnum: lambda key: key.value}.get(model, lambda key: key)
+    assert items_of(ended.id, "succeeded") == list(map(as_stored, in_order))
     assert ended.progress.estimated_total == len(keys)
     assert not [sql for sql in selects(queries) if "OFFSET" in sql]
     check_invariants()

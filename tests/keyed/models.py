@@ -1,4 +1,6 @@
 # ruff: noqa: DJ008
+from enum import Enum
+
 from django.db import models
 
 
@@ -22,6 +24,21 @@ class ByUuid(Row):
 
 class ByText(Row):
     id = models.CharField(primary_key=True, max_length=20)
+
+
+Letter = Enum("Letter", {letter: letter for letter in "abcdefg"})
+
+
+class LetterField(models.CharField):
+    def from_db_value(self, value, expression, connection):
+        return Letter(value)
+
+    def get_prep_value(self, value):
+        return Letter(value).value
+
+
+class ByEnum(Row):
+    id = LetterField(primary_key=True, max_length=1)
 
 
 class ByPair(Row):
