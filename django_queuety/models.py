@@ -37,6 +37,9 @@ class WorkflowRun(PrimaryModel):
     state = models.TextField()
     context = models.TextField()
     flow = models.TextField()
+    overrides = models.TextField(null=True)
+    tags = models.TextField(null=True)
+    trace = models.TextField(null=True)
     error = models.TextField(null=True)
     current_step = models.CharField(max_length=200)
     step_number = models.IntegerField()
@@ -59,6 +62,7 @@ class WorkflowRun(PrimaryModel):
     report_due = models.BigIntegerField(null=True, db_index=True)
     problem = models.TextField(null=True)
     problem_since = InstantField(null=True)
+    has_shares = models.BooleanField(db_default=False)
     pruned = models.BooleanField()
     revision = models.BigIntegerField(db_default=0)
 
@@ -74,6 +78,7 @@ class WorkflowRun(PrimaryModel):
             # With `pruned`, the admin lists the workflows' names from the index alone.
             models.Index(fields=["name", "status", "pruned"], name="queuety_run_name"),
             models.Index(fields=["parent", "status"], name="queuety_run_children"),
+            models.Index(fields=["status", "id"], name="queuety_run_status"),
         ]
 
     def __str__(self) -> str:
@@ -107,10 +112,13 @@ class StepRun(PrimaryModel):
     succeeded = models.IntegerField()
     failed = models.IntegerField()
     skipped = models.IntegerField(db_default=0)
+    skipped_ahead = models.TextField(null=True)
     failed_calls = models.IntegerField(db_default=0)
     failed_probes = models.IntegerField(db_default=0)
     queued = models.IntegerField()
+    retrying = models.IntegerField(db_default=0)
     in_flight = models.IntegerField()
+    last_error = models.TextField(null=True)
     winner = models.IntegerField(null=True)
     next_due = InstantField(null=True)
     wake_at = InstantField(null=True)
@@ -125,6 +133,12 @@ class StepRun(PrimaryModel):
     refill_at = models.BigIntegerField(null=True)
     group_id = models.CharField(max_length=32)
     resends = models.IntegerField()
+    route = models.CharField(max_length=204, null=True)
+    is_limited = models.BooleanField(db_default=False)
+    in_chunks = models.BooleanField(db_default=False)
+    due_since = InstantField(null=True)
+    checkpoints = models.TextField(null=True)
+    progressed_at = InstantField(null=True)
     started_at = InstantField()
     finished_at = InstantField(null=True)
 
@@ -150,6 +164,9 @@ class Branch(PrimaryModel):
     isolated = models.BooleanField()
     chunk_limit = models.IntegerField(null=True)
     due_at = InstantField()  # 0 unless it is pending
+    waits_for = models.CharField(max_length=20, null=True)
+    started_at = InstantField(null=True)
+    duration = models.FloatField(null=True)  # in seconds
     task_id = models.CharField(max_length=255, null=True)
     child = _run_key("+", null=True)
     output = models.TextField(null=True)
@@ -221,6 +238,7 @@ class Range(PrimaryModel):
     token = models.CharField(max_length=32, null=True)
     task_id = models.CharField(max_length=255, null=True)
     holder = models.CharField(max_length=255, null=True)
+    leased_at = InstantField(null=True)
     expires_at = InstantField(null=True)
     overdue = models.BooleanField()
     succeeded = models.IntegerField()
@@ -262,6 +280,7 @@ class RunEvent(PrimaryModel):
     sender = _run_key("+", db_index=True)
     kind = models.CharField(max_length=10)
     time = InstantField(null=True)
+    overrides = models.TextField(null=True)
 
     class Meta:
         db_table = "queuety_run_event"
@@ -285,6 +304,81 @@ class RateLimit(PrimaryModel):
 
     def __str__(self) -> str:
         return self.key
+
+
+class Share(PrimaryModel):
+    """A step run's part of the places under a `concurrency_key`."""
+
+    pk = models.CompositePrimaryKey("run", "step_number")
+    run = _run_key("+")
+    step_number = models.IntegerField()
+    key = models.CharField(max_length=40)
+    cap = models.IntegerField()
+    held = models.IntegerField()
+    wanted = models.IntegerField()
+    queued_at = InstantField()
+    turn_began_at = InstantField(null=True)
+
+    class Meta:
+        db_table = "queuety_share"
+        default_permissions = ()
+        indexes = [
+            models.Index(fields=["key", "queued_at", "run"], name="queuety_share_line"),
+            models.Index(fields=["key", "held"], name="queuety_share_held"),
+        ]
+
+    def __str__(self) -> str:
+        return f"Share of run #{self.run_id}"
+
+
+class Tag(PrimaryModel):
+    """Repeats one of a run's `tags`, so that an index can find the run by it."""
+
+    run = _run_key("tag_rows", db_index=True)
+    name = models.CharField(max_length=200)
+    value = models.CharField(max_length=200)
+
+    class Meta:
+        db_table = "queuety_tag"
+        default_permissions = ()
+        indexes = [models.Index(fields=["value", "name", "run"], name="queuety_tag_value")]
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.value}"
+
+
+class Intervention(PrimaryModel):
+    """What an operator has done to a run's options or branches."""
+
+    id = models.CharField(max_length=32, primary_key=True)
+    run = _run_key("interventions", db_index=True)
+    time = InstantField()
+    action = models.CharField(max_length=20)
+    step = models.TextField()
+    details = models.TextField()
+
+    class Meta:
+        db_table = "queuety_intervention"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.action
+
+
+class Consumer(PrimaryModel):
+    """A worker has lately said that it consumes a queue. Both are named by digest."""
+
+    pk = models.CompositePrimaryKey("queue", "worker")
+    queue = models.CharField(max_length=40)
+    worker = models.CharField(max_length=40)
+    expires_at = InstantField()
+
+    class Meta:
+        db_table = "queuety_consumer"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.worker
 
 
 class NamedLock(PrimaryModel):

@@ -20,7 +20,21 @@ from queuety_celery.records import FINISHED, RunEventKind, RunStatus
 from queuety_celery.status import checked_id
 
 from .managers import database_alias
-from .models import Branch, FailedAttempt, NamedLock, Range, RateLimit, RunEvent, StepRun, Value, Winner, WorkflowRun
+from .models import (
+    Branch,
+    Consumer,
+    FailedAttempt,
+    Intervention,
+    NamedLock,
+    Range,
+    RateLimit,
+    RunEvent,
+    StepRun,
+    Tag,
+    Value,
+    Winner,
+    WorkflowRun,
+)
 from .store.errors import translated_errors
 from .store.stores import write_transaction
 
@@ -29,6 +43,8 @@ _RUNS_PER_CHUNK = 400
 _ROWS_PER_CHUNK: dict[type[models.Model], int] = {
     RunEvent: 5000,
     Winner: 5000,
+    Tag: 5000,
+    Intervention: 2000,
     Branch: 5000,
     FailedAttempt: 2000,
     StepRun: 2000,
@@ -103,6 +119,7 @@ def prune(older_than_days: float, *, include_failed: bool = False, dry_run: bool
         if not dry_run:
             idle = now - _IDLE_SECONDS
             _delete_in_chunks(_rows(RateLimit).filter(last_start__lt=idle, held_until__lt=idle), _RUNS_PER_CHUNK)
+            _rows(Consumer).filter(expires_at__lt=idle).delete()
             _delete_in_chunks(_rows(NamedLock).filter(stamp__lt=idle), _RUNS_PER_CHUNK)
     return result
 
@@ -134,6 +151,7 @@ def _obstacles(roots: Collection[int], spare: _Spare) -> dict[int, str]:
     conditions = [
         (_UNFINISHED, "has not finished"),
         (_pointed_at_by(_rows(Range), "run"), "still has branches running"),
+        (Q(has_shares=True), "has yet to give back its places under a concurrency_key"),
         (_pointed_at_by(orders, "run"), "has yet to act on an order from its parent"),
         *_protections(),
         *spare,

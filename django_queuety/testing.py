@@ -1,6 +1,6 @@
 """Helpers for a project's own tests."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -11,15 +11,20 @@ from queuety_celery.worker.current import Current, StepInfo, running
 from queuety_celery.worker.inline import Inline
 
 
-def drain(advance: timedelta | None = None) -> None:
+def drain(advance: timedelta | None = None, *, until: Callable[[], object] | None = None) -> None:
     """Run all outstanding work in this thread and transaction, on the real engine, with no broker.
 
     Backoff, rate limits and delays are skipped. Only `advance` reaches a deadline or a signal's timeout: that much
     time passes first, with the work done as it comes due.
+
+    `until` is called before each call of a handler, and ends the drain by returning true. If the work runs out first,
+    this raises `AssertionError`.
     """
     if advance is not None and not (isinstance(advance, timedelta) and advance >= timedelta()):
         raise UsageError(f"advance must be a timedelta that is not negative, not {advance!r}.")
-    inline = Inline(raises_assertions=True)
+    if not (until is None or callable(until)):
+        raise UsageError(f"until must be a function that takes no arguments, not {until!r:.80}.")
+    inline = Inline(raises_assertions=True, until=until)
     with inline.activated():
         get_backend().act_as_if_committed()
         if advance:
@@ -27,6 +32,8 @@ def drain(advance: timedelta | None = None) -> None:
         inline.work_on_everything(skip_waits=True)
         while get_backend().act_as_if_committed():
             inline.work_on_everything(skip_waits=True)
+    if until and not inline.has_stopped:
+        raise AssertionError("drain() ran out of work before its condition was met.")
 
 
 @contextmanager

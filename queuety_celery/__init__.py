@@ -4,15 +4,19 @@ from .api import (
     cancel_workflow,
     pause_workflow,
     resume_workflow,
+    retry_branches,
     retry_failed,
     retry_workflow,
     signal_workflow,
+    skip_branches,
     start_workflow,
+    update_workflow,
 )
 from .builder import Workflow, workflow
 from .definition.completion import ForEachMode
 from .definition.handlers import ChunkHandler, ForEachHandler, ForEachReducer, Step
 from .definition.options import StepOptions
+from .definition.overrides import UpdateOptions
 from .definition.sources import Source, paged
 from .definition.steps import END
 from .errors import (
@@ -40,13 +44,29 @@ from .errors import (
     WorkflowCancelled,
     WorkflowFailed,
 )
-from .records import BranchStatus, RunStatus
-from .status import BranchInfo, Progress, WorkflowStatus, workflow_branches, workflow_result, workflow_status
+from .records import Backlog, BlockReason, BranchStatus, RunStatus
+from .status import (
+    Blocked,
+    BranchInfo,
+    HistoryEntry,
+    Progress,
+    Stats,
+    WorkflowStatus,
+    find_workflows,
+    workflow_branches,
+    workflow_history,
+    workflow_result,
+    workflow_stats,
+    workflow_status,
+)
 from .worker.current import Current, current
 
 __all__ = [
     "END",
     "AttemptTimeout",
+    "Backlog",
+    "BlockReason",
+    "Blocked",
     "BranchInfo",
     "BranchStatus",
     "ChunkHandler",
@@ -56,6 +76,7 @@ __all__ = [
     "ForEachHandler",
     "ForEachMode",
     "ForEachReducer",
+    "HistoryEntry",
     "IdempotencyConflict",
     "Interrupted",
     "InvalidOutput",
@@ -72,11 +93,13 @@ __all__ = [
     "SetupError",
     "Source",
     "StatementFailed",
+    "Stats",
     "Step",
     "StepOptions",
     "UnknownWorkflow",
     "UnreadableRun",
     "UnstorableValue",
+    "UpdateOptions",
     "UsageError",
     "WaitOver",
     "Workflow",
@@ -85,15 +108,21 @@ __all__ = [
     "WorkflowStatus",
     "cancel_workflow",
     "current",
+    "find_workflows",
     "paged",
     "pause_workflow",
     "resume_workflow",
+    "retry_branches",
     "retry_failed",
     "retry_workflow",
     "signal_workflow",
+    "skip_branches",
     "start_workflow",
+    "update_workflow",
     "workflow",
     "workflow_branches",
+    "workflow_history",
     "workflow_result",
+    "workflow_stats",
     "workflow_status",
 ]

@@ -1,17 +1,21 @@
 """Starting and steering runs. Each call joins the caller's transaction."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 from uuid import UUID
 
 from .backend import packer_for
 from .caller_engine import caller_engine
 from .definition import registry
+from .definition.overrides import UpdateOptions
+from .definition.tags import checked_tags
 from .definition.workflow import Definition
-from .engine import control, waits
+from .engine import control, updates, waits
 from .engine.abandoning import cancel_unreadable
+from .engine.branch_actions import RETRY, SKIP
+from .engine.branch_control import Selection
 from .engine.dispatch import DispatchRequest, Overlap, dispatch, dispatch_rerun
 from .engine.sweep import Sweeper, Swept
 from .errors import DatabaseUnavailable, UnreadableRun, UsageError
@@ -36,6 +40,7 @@ def dispatch_definition(
     state: Mapping[str, Any] | None,
     idempotency_key: str | int | UUID | None,
     context: Mapping[str, Any] | None,
+    tags: Mapping[str, object] | None,
     *,
     skip_overlap: bool = False,
 ) -> int:
@@ -45,6 +50,7 @@ def dispatch_definition(
         definition=definition,
         state=_mapping(state, "state"),
         context=_mapping(context, "context"),
+        tags=checked_tags(tags),
         idempotency_key=None if idempotency_key is None else str(idempotency_key),
         skip_overlap=skip_overlap,
     )
@@ -57,6 +63,7 @@ def start_workflow(
     *,
     idempotency_key: str | int | UUID | None = None,
     context: Mapping[str, Any] | None = None,
+    tags: Mapping[str, object] | None = None,
     overlap: Literal["allow", "skip"] = "allow",
 ) -> int | None:
     """Dispatch a registered workflow. Returns None if `overlap="skip"` skipped it."""
@@ -64,7 +71,7 @@ def start_workflow(
         raise UsageError(f'overlap is "allow" or "skip", not {overlap!r}.')
     try:
         definition = registry.lookup(name)
-        return dispatch_definition(definition, state, idempotency_key, context, skip_overlap=overlap == "skip")
+        return dispatch_definition(definition, state, idempotency_key, context, tags, skip_overlap=overlap == "skip")
     except Overlap as overlapping:
         logger.warning("Skipped a start of %s: run %s has not finished.", name, overlapping.run_id)
         return None
@@ -101,6 +108,25 @@ def signal_workflow(run_id: int, signal: str, payload: Any = None, *, token: str
     engine = caller_engine()
     ref, pages = packer_for(engine.store).value(payload, "payload")
     return engine.steer(checked_id(run_id), lambda txn: waits.deliver_signal(txn, signal, ref, pages, token))
+
+
+def update_workflow(run_id: int, step: str | None = None, **options: Unpack[UpdateOptions]) -> None:
+    """Change the options of the named step, or of the current one. None lifts a limit."""
+    if not options:
+        raise UsageError("update_workflow() needs an option to change, such as max_concurrency=5.")
+    caller_engine().steer(checked_id(run_id), lambda txn: updates.update(txn, step, options))
+
+
+def skip_branches(
+    run_id: int, indexes: Iterable[int] | None = None, *, error_type: str | None = None, reason: str = ""
+) -> int:
+    """Give up on failed or waiting branches of the latest fan-out, and return how many."""
+    return SKIP.apply(caller_engine(), checked_id(run_id), Selection.checked(indexes, error_type, reason))
+
+
+def retry_branches(run_id: int, indexes: Iterable[int] | None = None, *, error_type: str | None = None) -> int:
+    """Give failed branches of the current step fresh attempts, make waiting ones due now, and return how many."""
+    return RETRY.apply(caller_engine(), checked_id(run_id), Selection.checked(indexes, error_type))
 
 
 def sweep() -> Swept:

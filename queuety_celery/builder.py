@@ -11,10 +11,15 @@ from .definition import registry
 from .definition.completion import ForEachMode, Rule
 from .definition.handlers import ChunkHandlerLike, ForEachHandlerLike, ForEachReducerLike, StepLike, describe
 from .definition.options import (
+    CHILD_OPTIONS,
     MAX_NAME_LENGTH,
     MAX_SECONDS,
+    REDUCER_OPTIONS,
     Options,
     StepOptions,
+    check_chunk_size,
+    check_concurrency_key,
+    check_for_child,
     checked,
     is_count,
     is_name,
@@ -24,6 +29,7 @@ from .definition.sources import Source
 from .definition.steps import (
     END,
     NEXT_STEP,
+    OPTIONS,
     Call,
     Child,
     Delay,
@@ -39,8 +45,6 @@ from .definition.workflow import Definition
 from .errors import DefinitionError
 
 MAX_NESTING = 8
-MAX_CHUNK_SIZE = 100_000
-_CHILD_OPTIONS = ("queue", "priority", "max_concurrency")
 _FOR_EACH_KEYWORDS = (
     "handler",
     "result_key",
@@ -53,8 +57,6 @@ _FOR_EACH_KEYWORDS = (
     "keep_results",
     "name",
 )
-# The others are about the branches.
-_REDUCER_OPTIONS = ("max_attempts", "backoff", "queue", "priority", "atomic")
 
 
 def workflow(name: str, **options: Unpack[StepOptions]) -> "Workflow":
@@ -93,7 +95,11 @@ class Workflow:
             raise DefinitionError("parallel() needs at least one handler.")
         # The cap is on the fan-out, so one handler's binds them all.
         cap = min((call.options.max_concurrency for call in calls if call.options.max_concurrency), default=None)
-        calls = tuple(replace(call, options=replace(call.options, max_concurrency=cap)) for call in calls)
+        key, *other_keys = {call.options.concurrency_key for call in calls} - {None} or {None}
+        if other_keys:
+            raise DefinitionError("The handlers of parallel() share one cap, so they cannot differ in concurrency_key.")
+        shared: dict[str, Any] = {"max_concurrency": cap, "concurrency_key": key}
+        calls = tuple(replace(call, options=replace(call.options, **shared)) for call in calls)
         default_name = "+".join(call.handler.name for call in calls)
         return self._add(name, default_name, Parallel(name="", works=calls))
 
@@ -137,7 +143,7 @@ class Workflow:
             )
         ]
         if reducer is not None:
-            shared = {key: value for key, value in given.items() if key in _REDUCER_OPTIONS}
+            shared = {key: value for key, value in given.items() if key in REDUCER_OPTIONS}
             specs.append(Reduce(name="", works=(self._call(reducer, "reduce", shared),), result_key=result_key))
         return extended._add(name, default_name, *specs)
 
@@ -204,9 +210,10 @@ class Workflow:
         *,
         idempotency_key: str | int | UUID | None = None,
         context: Mapping[str, Any] | None = None,
+        tags: Mapping[str, object] | None = None,
     ) -> int:
         """Start a run, as part of the caller's transaction, and return its id."""
-        return api.dispatch_definition(self._complete(), state, idempotency_key, context)
+        return api.dispatch_definition(self._complete(), state, idempotency_key, context, tags)
 
     def _complete(self) -> Definition:
         """The definition, after the checks that need all of its steps."""
@@ -250,14 +257,11 @@ class Workflow:
         if not isinstance(target, Workflow):
             call = self._call(target, method, given)
             return self, call, call.handler.name
-        if refused := [key for key in given if key not in _CHILD_OPTIONS]:
-            raise DefinitionError(
-                f"{refused[0]} does not apply to the child workflow {target.name!r}. Set it on the child's own steps."
-            )
+        check_for_child(given, target.name)
         child = target._complete()
         if child.depth >= MAX_NESTING:
             raise DefinitionError(f"Workflows nest at most {MAX_NESTING} deep. Flatten {child.name!r}.")
-        merged = {key: value for key, value in {**self._defaults, **given}.items() if key in _CHILD_OPTIONS}
+        merged = {key: value for key, value in {**self._defaults, **given}.items() if key in CHILD_OPTIONS}
         children = self._definition.children
         return (
             self._with(children=(*children, child)),
@@ -278,6 +282,7 @@ class Workflow:
             )
         if not handler.is_async and own.get("per_slot", 1) > 1:
             raise DefinitionError(f"per_slot needs an `async def` handler, and {handler.name} is not one.")
+        check_concurrency_key(own, merged)
         return Call(handler=handler, options=merged)
 
 
@@ -290,8 +295,8 @@ def _name(value: object, what: str) -> str:
 
 
 def _state_key(value: object, what: str) -> str:
-    if value == NEXT_STEP:
-        raise DefinitionError(f"{what} cannot be {NEXT_STEP}, which is kept for jumps.")
+    if value in (NEXT_STEP, OPTIONS):
+        raise DefinitionError(f"{what} cannot be {value}, with which a step's output steers its run.")
     return _name(value, what)
 
 
@@ -305,8 +310,7 @@ def _duration(what: str, seconds: float | timedelta, minutes: float = 0, hours: 
 
 
 def _in_chunks(work: Call | Child, size: int, rule: Rule, given: Mapping[str, Any]) -> Call:
-    if not (is_count(size) and size <= MAX_CHUNK_SIZE):
-        raise DefinitionError(f"chunk_size must be a whole number from 1 to {MAX_CHUNK_SIZE:,}, not {size!r}.")
+    check_chunk_size(size)
     if not isinstance(work, Call):
         raise DefinitionError("chunk_size does not apply to a child workflow, which is one run for each item.")
     if given.get("max_batch"):
@@ -326,13 +330,8 @@ def _rule(mode: object, quorum: int | None, max_failures: int | None, percent: f
         raise DefinitionError(f"mode=QUORUM needs quorum=, a whole number of 1 or more, not {quorum!r}.")
     if mode != ForEachMode.QUORUM and quorum is not None:
         raise DefinitionError("quorum applies only with mode=ForEachMode.QUORUM. Add that, or remove quorum.")
-    if mode != ForEachMode.ALL_SETTLED and (max_failures, percent) != (None, None):
-        raise DefinitionError("max_failures and max_failure_percent apply only with mode=ForEachMode.ALL_SETTLED.")
-    if max_failures is not None and not is_count(max_failures, 0):
-        raise DefinitionError(f"max_failures must be a whole number, 0 or more, not {max_failures!r}.")
-    if percent is not None and not (is_seconds(percent) and percent <= 100):
-        raise DefinitionError(f"max_failure_percent must be a number from 0 to 100, not {percent!r}.")
     rule = Rule(mode=str(mode), quorum=quorum, max_failures=max_failures, max_failure_percent=percent)
+    rule.check_tolerance()
     if not isinstance(keeps, bool):
         raise DefinitionError(f"keep_results must be True or False, not {keeps!r}.")
     if rule.is_race and not keeps:

@@ -2,18 +2,21 @@
 
 A store obeys and decides nothing, and sees values only as text.
 
-Lock order: one run's row; then that run's steps, ranges and branches. No transaction locks two runs that others can
-see. `Leases` locks no run, and never waits for a range that it does not hold.
+Lock order: one run's row; then that run's steps, ranges and branches; then concurrency keys, by name. No transaction
+locks two runs that others can see. `Leases` locks no run, and never waits for a range that it does not hold.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from .records import (
+    Backlog,
+    BlockReason,
     BranchRow,
     BranchStatus,
     FailedAttempt,
     Holder,
+    Intervention,
     LeaseStatus,
     Page,
     Range,
@@ -24,9 +27,13 @@ from .records import (
     RunEvent,
     RunEventKind,
     RunOutcome,
+    RunStatus,
+    Share,
     StepId,
     StepRun,
     Succeeded,
+    Timing,
+    Timings,
 )
 
 T = TypeVar("T")
@@ -62,11 +69,14 @@ class Taken(NamedTuple):
 
     ranges: Sequence[Range] = ()
     wants_refill: bool = False  # one of them is the step's `refill_at`
+    group_id: str | None = None  # the step's, which changes with its options
 
     def by_holder(self, holders: Sequence[Holder]) -> list["Taken"]:
         """What each has got, if they all asked for one range. The first sees to the refill."""
         own = {one.token: [one] for one in self.ranges}
-        return [Taken(own.get(one.token, ()), self.wants_refill and one is holders[0]) for one in holders]
+        return [
+            Taken(own.get(one.token, ()), self.wants_refill and one is holders[0], self.group_id) for one in holders
+        ]
 
 
 class StepToSweep(NamedTuple):
@@ -76,6 +86,15 @@ class StepToSweep(NamedTuple):
     age: float
     has_unmarked_lease: bool
     can_be_counted: bool
+
+
+class RunFilter(NamedTuple):
+    """What `Reader.find_runs` looks for. A part that is empty matches every run."""
+
+    name: str | None
+    statuses: Collection[RunStatus]
+    tags: Mapping[str, str]
+    children: bool = True
 
 
 class Reader(Protocol):
@@ -93,7 +112,7 @@ class Reader(Protocol):
         """Newest first."""
 
     def live_steps(self, wanted: Collection[StepId]) -> dict[StepId, StepRun]:
-        """For people: with the leases in `in_flight`, and the successes that are yet to be counted in `succeeded`."""
+        """For people: with running branches in `in_flight`, and successes that are yet to be counted in `succeeded`."""
 
     def ranges(self, step: StepRun) -> list[Range]:
         """By number."""
@@ -106,6 +125,9 @@ class Reader(Protocol):
 
     def due_branches(self, step: StepRun, now: float | None, limit: int) -> list[BranchRow]:
         """Queued rows, earliest first: those due by `now`, or all."""
+
+    def troubled_branches(self, step: StepRun, error_type: str | None) -> list[int]:
+        """The indexes of the failed rows, and then of the pending ones that have failed or been deferred."""
 
     def outputs(self, step: StepRun, start: int, stop: int) -> Sequence[tuple[int, int, str]]:
         """The index, id and output of the successes in this range of indexes, in order."""
@@ -135,6 +157,28 @@ class Reader(Protocol):
 
     def expired_ranges(self, lookback: float, limit: int) -> list[StepToSweep]:
         """Oldest first, from that many seconds ago. Runs that are put off are left out."""
+
+    def find_runs(self, wanted: RunFilter, before: int, limit: int) -> list[int]:
+        """Newest first, from below the id `before`. Some databases also give names and tags that differ in case."""
+
+    def interventions(self, run_id: int) -> list[Intervention]:
+        """Oldest first."""
+
+    def has_worker(self, queue: str | None) -> bool:
+        """Whether a live worker consumes the queue, or with None any queue."""
+
+    def has_live_lease(self, step: StepRun) -> bool: ...
+    def has_live_lease_below(self, run_id: int) -> bool:
+        """Whether a child of the run has one, or for a root, any descendant."""
+
+    def some_children(self, run_id: int, limit: int) -> list[Run]:
+        """Up to `limit` for each unfinished status."""
+
+    def backlogs(self) -> dict[str, Backlog]:
+        """By route."""
+
+    def run_counts(self) -> dict[str, dict[RunStatus, int]]:
+        """By the workflow's name."""
 
 
 class Leases(Protocol):
@@ -167,6 +211,9 @@ class Leases(Protocol):
         """Seconds until the first of `count` evenly spaced starts; None, and no booking, if that is too far off."""
 
     def hold_starts(self, key: str, seconds: float) -> None: ...
+    def note_worker(self, name: str, queues: Collection[str], seconds: float) -> None:
+        """Say that the worker consumes these queues and no others, and may be taken to for that long."""
+
     def put_off(self, run_id: int, problem: str) -> bool:
         """Leave a run alone for a time that grows while the problem lasts. True if this problem is new."""
 
@@ -186,7 +233,7 @@ class AtomicWriter(Protocol):
     They update no row that anyone else does, so they work at any isolation level.
     """
 
-    def store_successes(self, leased: Range, family: int, successes: Sequence[Succeeded]) -> bool:
+    def store_successes(self, leased: Range, family: int, successes: Sequence[Succeeded], timing: Timing) -> bool:
         """False if the lease has ended. Otherwise it cannot end until the transaction does."""
 
     def take_winning_place(self, step: StepId, first: int, last: int) -> int | None:
@@ -236,23 +283,43 @@ class Transaction(Reader, Protocol):
     def last_in_rate_queue(self, step: StepRun, queue: str) -> tuple[int, float] | None:
         """The run id and `quiet_until` of the other step that waits longest."""
 
+    def lift_hold(self, key: str, ends_by: float) -> bool:
+        """End a `RetryAfter`'s hold on a rate limit, unless it lasts longer than that."""
+
+    def tell_rate_queues(self, prefix: str, event: RunEvent) -> None:
+        """Send it to each run that waits in a rate queue whose name starts so."""
+
+    def shares_of(self, run_id: int) -> list[Share]: ...
+    def shares_in_line(self, key: str, limit: int) -> tuple[list[Share], int]:
+        """The first by `queued_at`, and the places that all the key's shares hold. The key must be locked."""
+
+    def put_share(self, share: Share) -> None: ...
+    def drop_share(self, share: Share) -> None: ...
+    def put_intervention(self, run_id: int, intervention: Intervention) -> None:
+        """Insert it, or replace the one that has its id."""
+
     def next_due(self, step: StepRun) -> float | None: ...
-    def add_successes(self, step: StepRun, task_id: str, successes: Sequence[Succeeded]) -> None:
+    def add_successes(self, step: StepRun, task_id: str, successes: Sequence[Succeeded], timings: Timings) -> None:
         """Insert branches that succeeded at their first attempt."""
 
     def put_branches(self, step: StepRun, rows: Sequence[BranchRow]) -> None:
-        """Insert or update. A row keeps its task and child unless given others, and its error until it succeeds."""
+        """Insert or update. A row keeps its task, child and times until given others, and its error until success."""
 
     def delete_branches(self, step: StepRun, spans: Sequence[range]) -> None: ...
     def delete_items_without_rows(self, family: int, step: StepRun, digest: str, ends: range) -> None:
         """Delete the pages whose last index is in `ends`, and none of whose indexes has a branch row."""
 
-    def set_due(self, step: StepRun, indexes: Collection[int], due_at: float) -> None: ...
+    def set_due(
+        self, step: StepRun, indexes: Collection[int], due_at: float, waits_for: BlockReason | None = None
+    ) -> None: ...
     def add_failed_attempts(
         self, family: int, step: StepRun, attempts: Sequence[FailedAttempt], now: float
     ) -> None: ...
     def supersede_queued(self, step: StepRun) -> None: ...
     def hasten_queued(self, step: StepRun, seconds: float) -> None: ...
+    def shorten_waits(self, step: StepRun, waits_for: BlockReason | None, latest: Sequence[float]) -> None:
+        """Make the rows that wait for this due by `latest[attempts - 1]`, or by the last of those times."""
+
     def revive(self, step: StepRun, status: BranchStatus, limit: int) -> int:
         """Queue up to `limit` rows of this status that have used attempts, with none used; say how many."""
 
@@ -266,7 +333,7 @@ class Transaction(Reader, Protocol):
         """Remove and return the oldest events for this run."""
 
     def send(self, run_id: int, event: RunEvent) -> None: ...
-    def send_to_children(self, kind: RunEventKind, step: StepRun, statuses: Collection[BranchStatus]) -> None: ...
+    def send_to_children(self, event: RunEvent, step: StepRun, statuses: Collection[BranchStatus]) -> None: ...
     def recipients(self, sender_id: int, limit: int) -> list[int]: ...
     def settled_children(self, run_ids: Collection[int]) -> list[Run]:
         """Those that have finished and have no event waiting."""

@@ -89,11 +89,12 @@ def start(
     *,
     overlap: Literal["allow", "skip"] = "allow",
     context: Mapping[str, Any] | None = None,
+    tags: Mapping[str, object] | None = None,
 ) -> int | None:
     # The message's id is the key, so a redelivery finds the run that the first delivery made.
     key = f"task:{task.request.id}" if task.request.id else None
     try:
-        return api.start_workflow(name, state, idempotency_key=key, context=context, overlap=overlap)
+        return api.start_workflow(name, state, idempotency_key=key, context=context, tags=tags, overlap=overlap)
     except DatabaseUnavailable as error:
         if task.request.is_eager or task.request.called_directly:
             raise

@@ -12,11 +12,10 @@ from django.db.models.functions import Substr
 from django.http import HttpRequest
 from django.utils.html import format_html
 
-from queuety_celery import records
+from queuety_celery import records, workflow_status
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import UnreadableRun
 from queuety_celery.records import StepId
-from queuety_celery.status import unclaimed_queue
 
 from ..models import StepRun, WorkflowRun
 from ..templatetags import queuety_admin as show
@@ -144,8 +143,8 @@ class RunListAdmin(ReadOnlyAdmin):
         if run.error_start:
             cause = _BEFORE_THE_CAUSE.sub("", run.error_start)
             aside = format_html('<div class="q-aside q-one-line" title="{}">{}</div>', run.error_start, cause)
-        elif run.current and (queue := unclaimed_queue(run.route, run.current)):
-            aside = format_html('<div class="q-aside q-attention">no worker yet on queue {}</div>', queue)
+        elif run.status == "running" and (notice := workflow_status(run.pk).notice):
+            aside = format_html('<div class="q-aside q-attention">{}</div>', notice)
         else:
             return str(run.current_step)
         return format_html("{} {}", run.current_step, aside)

@@ -26,7 +26,7 @@ class BranchFilter(forms.Form):
 
 
 def step_page(subject: Subject, number: int, query: QueryDict) -> dict[str, Any]:
-    step_run = subject.with_running_branches(subject.step(number))
+    step_run = subject.step(number)
     form = BranchFilter(query)
     form.full_clean()
     status, error = form.cleaned_data.get("status"), form.cleaned_data.get("error")

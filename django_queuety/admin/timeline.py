@@ -66,7 +66,7 @@ def controls_of(work: Work) -> list[str]:
     return [
         f"{name}={list(value) if isinstance(value, tuple) else value}"
         for name, value, default in values
-        if value != default
+        if value != default and name != "defined_rate"
     ]
 
 
@@ -128,7 +128,7 @@ def timeline(subject: Subject, until: int | None) -> Timeline:
     live = subject.steps([row.number for row in rows if row.oldest_range < row.next_range or row.source])
     for row in rows:
         if row.number in live:
-            counts = subject.with_running_branches(live[row.number])
+            counts = live[row.number]
             row.total, row.succeeded, row.in_flight = counts.total, counts.succeeded, counts.in_flight
     now = datetime.now(UTC)
     start = min((row.started_at for row in rows), default=now)

@@ -4,11 +4,15 @@ import json
 import sys
 from argparse import SUPPRESS, ArgumentParser
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from queuety_celery import RunStatus, UsageError
+from queuety_celery.definition.overrides import CHANGEABLE
+
+_TEXT_OPTIONS = ("queue", "concurrency_key", "rate_limit", "rate_key")
 
 
 def add_actions(parser: ArgumentParser) -> None:
@@ -31,16 +35,18 @@ def add_actions(parser: ArgumentParser) -> None:
     start.add_argument("name", metavar="NAME")
     _add_json(start, "state", "the start state, a JSON object")
     _add_json(start, "context", "the run's context, a JSON object")
+    start.add_argument("--tag", action="append", metavar="NAME=VALUE", help="a tag to find the run by; repeatable")
     start.add_argument("--idempotency-key", metavar="KEY", help="the same key gives the same run")
     start.add_argument("--overlap", choices=["allow", "skip"], default="allow", help="while a twin is unfinished")
 
     status = action("status", "Show a run.", waits=True)
     status.add_argument("id", metavar="ID")
-    status.add_argument("--show-state", action="store_true", help="print its whole state too")
+    status.add_argument("--show-state", action="store_true", help="print its whole state and its context too")
 
     listing = action("list", "List runs, newest first.")
     listing.add_argument("--status", action="append", choices=[status.value for status in RunStatus])
     listing.add_argument("--name", help="only runs of this workflow")
+    listing.add_argument("--tag", action="append", metavar="NAME=VALUE", help="only runs with this tag; repeatable")
     listing.add_argument("--children", action="store_true", help="include child runs")
     listing.add_argument("--limit", type=int, default=20, metavar="N", help="default: %(default)s")
 
@@ -55,6 +61,21 @@ def add_actions(parser: ArgumentParser) -> None:
     rerun = action("retry-failed", "Start a linked run over the items that failed in a completed run.", waits=True)
     rerun.add_argument("id", metavar="ID")
     rerun.add_argument("--step", metavar="NAME", help="default: the latest for_each that had failures")
+
+    update = action("update", 'Change a step\'s options on a run in flight. The value "none" lifts a limit.')
+    update.add_argument("id", metavar="ID")
+    update.add_argument("--step", metavar="NAME", help="default: the current one; CHILD.NAME for a child workflow's")
+    for option in CHANGEABLE:
+        update.add_argument(f"--{option.replace('_', '-')}", dest=f"new_{option}", metavar="VALUE")
+
+    skip = action("skip", "Give up on failed or waiting branches.", waits=True)
+    for choosing in (skip, action("retry-branches", "Run failed or waiting branches again now.", waits=True)):
+        choosing.add_argument("id", metavar="ID")
+        choosing.add_argument("indexes", nargs="*", metavar="INDEX", help="default: all that have failed or wait")
+        choosing.add_argument("--error-type", metavar="NAME", help="only those whose last error has this type")
+    skip.add_argument("--reason", default="", metavar="TEXT", help="for the run's history")
+
+    action("stats", "Count the branches on each queue, and the runs of each workflow.")
 
     signal = action("signal", "Send a run a signal.", waits=True)
     signal.add_argument("id", metavar="ID")
@@ -96,6 +117,38 @@ def json_value(options: Mapping[str, Any], name: str, *, object_only: bool = Fal
     if object_only and not isinstance(value, dict):
         raise UsageError(f'{source} must be a JSON object, such as {{"site_id": 42}}.')
     return value
+
+
+def tags_in(texts: Iterable[str] | None) -> dict[str, str]:
+    tags: dict[str, str] = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not equals or tags.setdefault(name, value) != value:
+            raise UsageError(f"--tag takes NAME=VALUE, such as order=1234, once for each name; not {text!r:.80}.")
+    return tags
+
+
+def number_in(text: str) -> Any:
+    """What is not a number stays text, so that it gets the error that it would in Python."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def changed_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: text for name in CHANGEABLE if (text := options[f"new_{name}"]) is not None}
+    if not given:
+        raise UsageError("Name an option to change, such as --max-concurrency 5 or --rate-limit none.")
+    return {name: _option_value(name, text) for name, text in given.items()}
+
+
+def _option_value(name: str, text: str) -> Any:
+    if text.lower() == "none":
+        return None
+    if name == "backoff" and not text.isalpha():
+        return [number_in(part) for part in text.strip("[]").split(",")]
+    return text if name in _TEXT_OPTIONS else number_in(text)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

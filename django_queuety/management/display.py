@@ -2,20 +2,21 @@
 
 import base64
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 from itertools import islice
 from typing import Any
 
 from django.utils import timezone
 
-from queuety_celery import BranchStatus, Progress, RunStatus, WorkflowStatus, workflow_branches
+from queuety_celery import BranchStatus, HistoryEntry, Progress, RunStatus, Stats, WorkflowStatus, workflow_branches
 from queuety_celery.backend import get_backend
 from queuety_celery.status import load_run
 
 from ..json_lines import json_lines
 from ..models import FailedAttempt
+from ..templatetags.queuety_admin import duration, rate
 
 _BAR_WIDTH = 24
 _FAILURES_SHOWN = 5
@@ -46,7 +47,9 @@ def _as_text(value: object) -> str:
 def facts(run: WorkflowStatus) -> dict[str, Any]:
     public = {field.name: getattr(run, field.name) for field in fields(run) if not field.name.startswith("_")}
     progress = run.progress and asdict(run.progress) | {"done": run.progress.done}
-    return public | {"progress": progress}
+    if run.progress and progress and run.progress.eta is not None:
+        progress["eta"] = run.progress.eta.total_seconds()
+    return public | {"progress": progress, "blocked": run.blocked and asdict(run.blocked)}
 
 
 def first_failures(run: WorkflowStatus) -> list[dict[str, Any]]:
@@ -78,6 +81,7 @@ def _counts(progress: Progress) -> str:
     if (expected := _expected(progress)) > progress.total:
         total += f" of about {expected:,}"
     others = {"failed": progress.failed, "skipped": progress.skipped, "superseded": progress.superseded}
+    others["retrying"] = progress.retrying
     return ", ".join([f"{progress.done:,}/{total}", *(f"{count:,} {kind}" for kind, count in others.items() if count)])
 
 
@@ -87,6 +91,20 @@ def _bar(progress: Progress) -> str:
     whole = _expected(progress) + progress.more_to_read  # so that it is never full before the source has ended
     filled = _BAR_WIDTH * progress.done // whole if whole else _BAR_WIDTH
     return f"[{'#' * filled:.<{_BAR_WIDTH}}] {_counts(progress)}"
+
+
+def _pace(progress: Progress) -> str:
+    if progress.rate is None:
+        return ""
+    return f", {rate(progress.rate)}{'' if progress.eta is None else f', {_time_left(progress.eta)} left'}"
+
+
+def _time_left(eta: timedelta) -> str:
+    return duration(max(round(eta.total_seconds()), 1))
+
+
+def assignments(options: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in options.items())
 
 
 def _time(moment: datetime) -> str:
@@ -104,17 +122,24 @@ def _standing(run: WorkflowStatus) -> str:
 
 def progress_line(run: WorkflowStatus) -> str:
     where = _standing(run) if run.status is RunStatus.COMPLETED else f"{run.current_step}: {_standing(run)}"
-    return f"{_bar(run.progress)}  {where}" if run.progress else where
+    where += f" ({run.blocked.reason})" if run.blocked and run.status is RunStatus.RUNNING else ""
+    return f"{_bar(run.progress)}{_pace(run.progress)}  {where}" if run.progress else where
 
 
 def description(
-    run: WorkflowStatus, failures: Sequence[dict[str, Any]], source: dict[str, Any] | None
+    run: WorkflowStatus,
+    failures: Sequence[dict[str, Any]],
+    source: dict[str, Any] | None,
+    history: Sequence[HistoryEntry],
 ) -> Iterator[str]:
     yield f"Run {run.id} ({run.name}): {_standing(run)}"
     rows = [
         ("step", run.current_step),
-        ("progress", run.progress and f"{run.progress.step} {_bar(run.progress)}"),
+        ("progress", run.progress and f"{run.progress.step} {_bar(run.progress)}{_pace(run.progress)}"),
+        ("running", run.progress and run.progress.running and f"{run.progress.running:,} branch(es)"),
+        ("tags", ", ".join(f"{name}={value}" for name, value in run.tags.items())),
         ("started", _time(run.created_at)),
+        ("moved", not run.finished_at and _time(run.last_progress_at)),
         ("finished", run.finished_at and _time(run.finished_at)),
         ("parent", run.parent_id and f"run {run.parent_id}"),
         ("retries", run.source_id and f"the failures of run {run.source_id}"),
@@ -122,7 +147,9 @@ def description(
         ("error", run.error),
         *(("failure", "branch {index}: {error_type}: {error_message}".format(**failure)) for failure in failures),
         ("source", source and "page {page}: {error_type}: {error_message}\n{traceback}".format(**source).rstrip()),
-        ("notice", run.notice),
+        ("attempt", run.progress and run.progress.retrying and run.progress.last_error),
+        *(("history", f"{_time(one.time)} {one.action} {one.step}: {assignments(one.details)}") for one in history),
+        ("blocked", run.blocked and f"{run.blocked.reason}: {run.blocked.message}"),
     ]
     for label, value in rows:
         for number, line in enumerate(str(value).split("\n") if value else ()):
@@ -134,6 +161,19 @@ def table(runs: Sequence[WorkflowStatus]) -> Iterator[str]:
     for run in runs:
         progress = _counts(run.progress) if run.progress else "-"
         rows.append([str(run.id), run.name, run.status, run.current_step, progress, _time(run.created_at)])
+    return _aligned(rows)
+
+
+def stats_tables(stats: Stats) -> Iterator[str]:
+    queues = [["QUEUE", "DUE", "RUNNING", "WAITING", "OLDEST DUE"]]
+    for queue, (*counts, age) in stats.queues.items():
+        queues.append([queue, *(f"{count:,}" for count in counts), "-" if age is None else duration(age)])
+    workflows = [["WORKFLOW", *(status.upper() for status in RunStatus)]]
+    workflows += [[name, *(f"{count:,}" for count in counts.values())] for name, counts in stats.workflows.items()]
+    yield from (*_aligned(queues), "", *_aligned(workflows))
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()

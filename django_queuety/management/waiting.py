@@ -6,7 +6,7 @@ import time
 
 from django.core.management.base import CommandError, OutputWrapper
 
-from queuety_celery import DatabaseUnavailable, UsageError, WorkflowStatus, workflow_status
+from queuety_celery import BlockReason, DatabaseUnavailable, UsageError, WorkflowStatus, workflow_status
 from queuety_celery.backend import get_backend
 
 from .display import printable, progress_line
@@ -15,8 +15,8 @@ TIMED_OUT = 3
 _INTERRUPTED = 130
 _FIRST_POLL_SECONDS = 0.005
 _POLL_SECONDS = 0.1
-# Work is unclaimed for a moment between any two steps.
-_NOTICE_AFTER_SECONDS = 3
+# A worker may be just starting.
+_EXPLAIN_AFTER_SECONDS = 3
 _LOG_EVERY_SECONDS = 2
 
 
@@ -69,7 +69,8 @@ def wait_for(run_id: int, stream: OutputWrapper, deadline: float) -> WorkflowSta
 
 def _follow(run_id: int, display: _Display, deadline: float) -> WorkflowStatus:
     backend = get_backend()
-    previous, changed_at, pause = None, 0.0, _FIRST_POLL_SECONDS
+    previous: BlockReason | None = None
+    changed_at, pause = 0.0, _FIRST_POLL_SECONDS
     while True:
         try:
             run = workflow_status(run_id)
@@ -84,10 +85,10 @@ def _follow(run_id: int, display: _Display, deadline: float) -> WorkflowStatus:
                 return run
             if backend.shared_store.in_transaction():
                 raise UsageError(f"Run {run_id} has not finished, and --wait inside a transaction could last for ever.")
-            if run != previous:
-                previous, changed_at = run, time.monotonic()
-            elif run.notice and time.monotonic() >= min(changed_at + _NOTICE_AFTER_SECONDS, deadline):
-                display.say_once(run.notice)
+            if (reason := run.blocked.reason if run.blocked else None) != previous:
+                previous, changed_at = reason, time.monotonic()
+            if run.blocked and time.monotonic() >= min(changed_at + _EXPLAIN_AFTER_SECONDS, deadline):
+                display.say_once(run.blocked.message)
         if time.monotonic() >= deadline:
             raise CommandError(f"Run {run_id} did not finish within the timeout. It goes on.", returncode=TIMED_OUT)
         time.sleep(pause)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from django.db import IntegrityError, connections
 
-from queuety_celery.records import Range, StepId, Succeeded
+from queuety_celery.records import Range, StepId, Succeeded, Timing
 
 from ..managers import database_alias
 from . import branch_rows
@@ -36,8 +36,9 @@ class SqlAtomicWriter:
             self._open.flush()
             self._driver = connection.connection
 
-    def store_successes(self, leased: Range, family: int, successes: Sequence[Succeeded]) -> bool:
+    def store_successes(self, leased: Range, family: int, successes: Sequence[Succeeded], timing: Timing) -> bool:
         step, attempts = leased.step_id, branch_rows.attempts_of([leased], successes)
+        timings = {success.branch: timing for success in successes}
         with self._session() as session:
             # A share lock: at REPEATABLE READ, a stronger one would fail once the heartbeat had renewed the lease.
             stands = (
@@ -49,14 +50,14 @@ class SqlAtomicWriter:
             branch_rows.add_pages(session, family, [page for success in successes for page in success.pages])
             if session.vendor == "postgresql":
                 sql, params = branch_rows.insert_successes(
-                    step, [leased.task_id or ""], successes, attempts, f"EXISTS ({stands})"
+                    step, [leased.task_id or ""], successes, attempts, timings, f"EXISTS ({stands})"
                 )
                 return session.count(sql, [*params, leased.number, leased.token]) > 0
             if getattr(session.connection, "mysql_is_mariadb", False) and session.connection.mysql_version >= (11, 6):  # type: ignore[attr-defined]
                 stands = f"SET STATEMENT innodb_snapshot_isolation = OFF FOR {stands}"
             if not session.rows(stands, [leased.number, leased.token]):
                 return False
-            branch_rows.add_successes(session, step, leased.task_id, successes, attempts)
+            branch_rows.add_successes(session, step, leased.task_id, successes, timings, attempts)
             return True
 
     def take_winning_place(self, step: StepId, first: int, last: int) -> int | None:

@@ -1,13 +1,15 @@
 """The statements that write branches and pages, for whichever transaction or slot has the right to."""
 
+import json
 from collections.abc import Collection, Sequence
 
-from queuety_celery.records import Attempt, BranchRow, BranchStatus, Page, Range, StepId, Succeeded
+from queuety_celery.records import Attempt, BranchRow, BranchStatus, Page, Range, StepId, Succeeded, Timings, in_seconds
 
 from .session import Session, Statement, numbers
 
 BRANCH = 'queuety_branch (run_id, visit, "index", status, attempts, deferrals, isolated, due_at, task_id'
 _ERROR_COLUMNS = ("error_type", "error_message", "details")
+_TIMES = "started_at, duration"
 _KEY = 'run_id, visit, "index"'
 
 
@@ -35,11 +37,16 @@ def attempts_of(leased: Sequence[Range], successes: Sequence[Succeeded]) -> list
     return [by_branch[success.branch] for success in successes]
 
 
+def _array(values: Sequence[int | None]) -> str:
+    return f"{{{json.dumps(values)[1:-1]}}}"
+
+
 def insert_successes(
     step: StepId,
     task_ids: Sequence[str],
     successes: Sequence[Succeeded],
     attempts: Sequence[Attempt] | None,
+    timings: Timings,
     where: str,
 ) -> Statement:
     """For PostgreSQL: one statement with a few parameters, whatever the number of rows.
@@ -49,18 +56,26 @@ def insert_successes(
     """
     task_id = "%s" if len(task_ids) == 1 else "(string_to_array(%s, chr(10)))[n]"
     values = f"{step.run_id}, {step.number}, i, 'succeeded', {'a' if attempts else '1'}, 0, FALSE, 0, {task_id}, o"
+    values += ", b / 1e9::float8, d / 1e9::float8"
     if len(successes) == 1:
         number = attempts[0].number if attempts else 1
-        source = f"(SELECT %s AS i, %s::text AS o, {number} AS a) given"
-        params: list[object] = [successes[0].branch, successes[0].output]
+        source = f"(SELECT %s AS i, %s::text AS o, {number} AS a, %s::int8 AS b, %s::int8 AS d) given"
+        params: list[object] = [
+            successes[0].branch,
+            successes[0].output,
+            *timings.get(successes[0].branch, (None, None)),
+        ]
     else:
+        times = [timings.get(one.branch, (None, None)) for one in successes]
         # No output holds a line break.
-        params = [f"{{{numbers([one.branch for one in successes])}}}", "\n".join([one.output for one in successes])]
-        params.append(f"{{{numbers([attempt.number for attempt in attempts or ()])}}}")
-        source = "unnest(%s::int[], string_to_array(%s, chr(10)), %s::int[]) WITH ORDINALITY given (i, o, a, n)"
-    sql = f"INSERT INTO {BRANCH}, output) SELECT {values} FROM {source} WHERE {where}"
+        params = [_array([one.branch for one in successes]), "\n".join([one.output for one in successes])]
+        params += [_array([attempt.number for attempt in attempts or ()]), *map(_array, zip(*times, strict=True))]
+        arrays = "%s::int[], string_to_array(%s, chr(10)), %s::int[], %s::int8[], %s::int8[]"
+        source = f"unnest({arrays}) WITH ORDINALITY given (i, o, a, b, d, n)"
+    sql = f"INSERT INTO {BRANCH}, output, {_TIMES}) SELECT {values} FROM {source} WHERE {where}"
     if attempts:
-        taken = [f"{name} = EXCLUDED.{name}" for name in ("status", "attempts", "due_at", "task_id", "output")]
+        replaced = ("status", "attempts", "due_at", "task_id", "output", "started_at", "duration")
+        taken = [f"{name} = EXCLUDED.{name}" for name in replaced]
         sql += f" ON CONFLICT ({_KEY}) DO UPDATE SET {', '.join(taken + [f'{name} = NULL' for name in _ERROR_COLUMNS])}"
     return sql, ["\n".join(task_ids), *params]
 
@@ -70,6 +85,7 @@ def add_successes(
     step: StepId,
     task_id: str | None,
     successes: Sequence[Succeeded],
+    timings: Timings,
     attempts: Sequence[Attempt] | None = None,
 ) -> None:
     if attempts is not None:
@@ -78,12 +94,17 @@ def add_successes(
             BranchRow(index=one.branch, status=done, attempts=attempt.number, task_id=task_id, output=one.output)
             for one, attempt in zip(successes, attempts, strict=True)
         ]
+        for row in rows:
+            row.started_at, row.duration = in_seconds(timings.get(row.index))
         put_branches(session, step, rows)
     elif session.vendor == "postgresql" and len(successes) > 1:
-        session.write(*insert_successes(step, [task_id or ""], successes, None, "TRUE"))
+        session.write(*insert_successes(step, [task_id or ""], successes, None, timings, "TRUE"))
     else:
-        values = [(*step, one.branch, "succeeded", 1, 0, False, 0, task_id, one.output) for one in successes]
-        session.insert_rows(f"{BRANCH}, output)", values)
+        values = [
+            (*step, one.branch, "succeeded", 1, 0, False, 0, task_id, one.output, *in_seconds(timings.get(one.branch)))
+            for one in successes
+        ]
+        session.insert_rows(f"{BRANCH}, output, {_TIMES})", values)
 
 
 def put_branches(session: Session, step: StepId, rows: Sequence[BranchRow]) -> None:
@@ -93,19 +114,21 @@ def put_branches(session: Session, step: StepId, rows: Sequence[BranchRow]) -> N
     keeps_error = f"{new('error_type')} IS NULL AND {new('status')} <> 'succeeded'"
     assignments = [
         *(f"{name} = {new(name)}" for name in ("status", "attempts", "deferrals", "isolated", "due_at", "output")),
-        f"chunk_limit = {new('chunk_limit')}",
-        *(f"{name} = COALESCE({new(name)}, queuety_branch.{name})" for name in ("task_id", "child_id")),
+        *(f"{name} = {new(name)}" for name in ("chunk_limit", "waits_for")),
+        f"duration = CASE WHEN {new('started_at')} IS NULL THEN queuety_branch.duration ELSE {new('duration')} END",
+        *(f"{name} = COALESCE({new(name)}, queuety_branch.{name})" for name in ("task_id", "child_id", "started_at")),
         *(
             f"{name} = CASE WHEN {keeps_error} THEN queuety_branch.{name} ELSE {new(name)} END"
             for name in _ERROR_COLUMNS
         ),
     ]
     session.insert_rows(
-        f"{BRANCH}, chunk_limit, child_id, output, {', '.join(_ERROR_COLUMNS)})",
+        f"{BRANCH}, chunk_limit, child_id, output, waits_for, {_TIMES}, {', '.join(_ERROR_COLUMNS)})",
         [
             (
                 *(*step, row.index, row.status.value, row.attempts, row.deferrals, row.isolated, row.due_at),
                 *(row.task_id, row.chunk_limit, row.child_id, row.output),
+                *(row.waits_for and row.waits_for.value, row.started_at, row.duration),
                 *(row.error_type, row.error_message, row.details),
             )
             for row in rows

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from queuety_celery.backend import get_backend
@@ -16,8 +16,10 @@ from queuety_celery.records import (
     StepId,
     Stored,
     Succeeded,
+    Timings,
 )
 from queuety_celery.store import Taken
+from queuety_celery.values.refs import digest
 
 from . import branch_rows
 from .session import Session, Statement, at_address, marks, numbers
@@ -39,12 +41,13 @@ def _step_column(step: StepId, column: str, condition: str = "") -> str:
 
 def take_offered(
     session: Session, step: StepId, holders: Sequence[Holder], route: str | None, floor: Statement, extra: str = "0"
-) -> tuple[list[Range], list[Any]]:
-    """Lease the first offered ranges from number `floor`. Also gives the value of `extra` for each."""
+) -> tuple[list[Range], Sequence[Any]]:
+    """Lease the first offered ranges from number `floor`. If there are any, also gives the columns of `extra`."""
     where, params = f"state = 'offered' AND \"number\" >= {floor[0]}", list(floor[1])
     if route is not None:
         where, params = f"{where} AND route = %s", [*params, route]
-    leasing = f"state = 'leased', expires_at = {session.dialect.now} + {get_backend().settings.lease_seconds}"
+    now = session.dialect.now
+    leasing = f"state = 'leased', leased_at = {now}, expires_at = {now} + {get_backend().settings.lease_seconds}"
     returning, is_shared = f'"number", route, "first", "size", listed, {extra}', len(set(holders)) > 1
     if is_shared and session.vendor == "postgresql":
         first = f'{of_step(step)} AND {where} ORDER BY "number" LIMIT {len(holders)} FOR NO KEY UPDATE SKIP LOCKED'
@@ -67,9 +70,9 @@ def take_offered(
             session.write(f'UPDATE queuety_range SET {_HOLDER} WHERE {of_step(step)} AND "number" = {number:d}', holder)
     leased = [
         Range(*step, number, RangeState.LEASED, route, first, size, listed and load_attempts(listed), *holder)
-        for (number, route, first, size, listed, _), holder in zip(sorted(rows), holders, strict=False)
+        for (number, route, first, size, listed, *_), holder in zip(sorted(rows), holders, strict=False)
     ]
-    return leased, [row[-1] for row in rows]
+    return leased, rows[0][5:] if rows else ()
 
 
 class _Reported:
@@ -77,6 +80,7 @@ class _Reported:
 
     def __init__(self, leased: Range, report: Report, *, store: bool) -> None:
         self.leased = leased
+        self.timings = report.timings
         self.all_successes = [outcome for outcome in report.outcomes if type(outcome) is Succeeded]
         # An interim report may have counted some of a stalled lease's, which only the run's lock can tell.
         self.successes = self.all_successes if store and not report.stalled else []
@@ -88,6 +92,10 @@ class _Reported:
             if not leased.is_all_stored(report):
                 self.succeeded = 0 if report.stalled else sum(type(one) is Stored for one in report.outcomes)
                 self.text = dump_report(report)
+
+
+def _timings(parts: Sequence[_Reported]) -> Timings:
+    return parts[0].timings if len(parts) == 1 else dict(chain.from_iterable(part.timings.items() for part in parts))
 
 
 class SqlLeases:
@@ -131,8 +139,9 @@ class SqlLeases:
 
     @staticmethod
     def _next_ready(parts: Sequence[_Reported]) -> Statement:
-        # Ranges are offered in order, so none before these can be ready.
-        return "state = 'ready' AND \"number\" > %s", [min(part.leased.number for part in parts)]
+        # Ranges are offered in order, so none before these can be ready. One for another queue needs a wake-up.
+        after = min(part.leased.number for part in parts)
+        return "state = 'ready' AND \"number\" > %s AND route = %s", [after, parts[0].leased.route]
 
     def _finish_at_once(
         self, step: StepId, parts: Sequence[_Reported], *, offer: bool, group: str | None
@@ -147,7 +156,7 @@ class SqlLeases:
             stands = "EXISTS (SELECT FROM ended)" if len(parts) == 1 else 'i = ANY(ARRAY(SELECT "first" FROM ended))'
             task_ids = [part.leased.task_id or "" for part in parts if part.successes]
             attempts = branch_rows.attempts_of([part.leased for part in parts], successes)
-            insert, more = branch_rows.insert_successes(step, task_ids, successes, attempts, stands)
+            insert, more = branch_rows.insert_successes(step, task_ids, successes, attempts, _timings(parts), stands)
             sql, params = f"{sql}, stored AS ({insert})", [*params, *more]
         if not offer:
             self._db.write(f"{sql} SELECT", params)
@@ -175,7 +184,7 @@ class SqlLeases:
         for task_id, alike in groupby(parts, lambda part: part.leased.task_id):
             successes = [success for part in alike for success in part.successes]
             attempts = branch_rows.attempts_of([part.leased for part in parts], successes)
-            branch_rows.add_successes(self._db, step, task_id, successes, attempts)
+            branch_rows.add_successes(self._db, step, task_id, successes, _timings(parts), attempts)
         if not offer:
             return None
         offered = self._db.update_unlocked(
@@ -196,8 +205,9 @@ class SqlLeases:
         floor: Statement = (_step_column(step, "take_from"), ())
         if group_id:
             floor = (_step_column(step, "take_from", " AND group_id = %s"), [group_id])
-        leased, refill_at = take_offered(self._db, step, holders, route, floor, _step_column(step, "refill_at"))
-        return Taken(leased, any(one.number in refill_at for one in leased))
+        columns = f"{_step_column(step, 'refill_at')}, {_step_column(step, 'group_id')}"
+        leased, values = take_offered(self._db, step, holders, route, floor, columns)
+        return Taken(leased, any(one.number == values[0] for one in leased), values[1]) if leased else Taken()
 
     def _update_leases(self, step: StepId, where: Statement, assignments: str) -> None:
         condition = (f"state = 'leased' AND {where[0]}", where[1])
@@ -254,6 +264,15 @@ class SqlLeases:
         self._add_rate_limit(key)
         until = f"{self._db.dialect.greatest}(held_until, {self._now} + {seconds!r})"
         self._db.write(f'UPDATE queuety_rate_limit SET held_until = {until} WHERE "key" = %s', [key])
+
+    def note_worker(self, name: str, queues: Collection[str], seconds: float) -> None:
+        worker = digest(name)
+        self._db.write("DELETE FROM queuety_consumer WHERE worker = %s", [worker])
+        for queue in sorted(queues):
+            self._db.write(
+                f"INSERT INTO queuety_consumer (queue, worker, expires_at) VALUES (%s, %s, {self._now} + %s)",
+                [digest(queue), worker, seconds],
+            )
 
     def _update_runs(self, run_ids: Sequence[int], assignments: Statement) -> int:
         scope, assignments = (

@@ -25,25 +25,20 @@ from queuety_celery.records import (
 from queuety_celery.store import StepToSweep
 
 from .branch_rows import at_indexes
+from .overview import RANGES_OF_S, RUNNING_IN_G, UNFINISHED, SqlOverview
 from .session import Rows, Session, Statement, numbers
 from .tables import BRANCHES, RANGES, RUNS, STEPS, R, Table
 
-UNFINISHED = "status IN ('running', 'waiting', 'paused')"
 OF_STEP = "run_id = %s AND visit = %s"
-# The ranges of the step run `s`. The lower bound spares the index entries of deleted ones.
-_RANGES_OF_S = (
-    'FROM queuety_range g WHERE g.run_id = s.run_id AND g.step_number = s."number" AND g."number" >= s.oldest_range'
-)
 _IS_PUT_OFF = "EXISTS (SELECT 1 FROM queuety_run r WHERE r.id = {} AND r.problem IS NOT NULL)"
 # A busy run's own slots count its reports sooner than this.
 _REPORT_PATIENCE = 0.25
 _CONDITIONS_PER_QUERY = 200
 
 
-class SqlReader:
+class SqlReader(SqlOverview):
     def __init__(self, session: Session) -> None:
-        self._db = session
-        self._now = session.dialect.now
+        super().__init__(session)
         # Added to a query so that it sees the latest rows, where a transaction would otherwise read its snapshot.
         self._latest = ""
         # A whole number, so that PostgreSQL can compare it with an index.
@@ -99,13 +94,15 @@ class SqlReader:
             return {}
         which = " OR ".join(f'(run_id = {run_id:d} AND "number" = {number:d})' for run_id, number in wanted)
         rows = self._db.rows(
-            f"SELECT {STEPS.columns}, (SELECT SUM(g.succeeded) {_RANGES_OF_S} AND g.state = 'reported'), "
-            f"(SELECT COUNT(*) {_RANGES_OF_S} AND g.state = 'leased') FROM queuety_step s WHERE {which}"
+            f"SELECT {STEPS.columns}, (SELECT SUM(g.succeeded) {RANGES_OF_S} AND g.state = 'reported'), "
+            f"(SELECT MAX(g.expires_at) {RANGES_OF_S} AND g.state = 'reported' AND g.succeeded > 0), "
+            f"(SELECT SUM({RUNNING_IN_G}) {RANGES_OF_S} AND g.state = 'leased') FROM queuety_step s WHERE {which}"
         )
         steps = list(map(STEPS.load, rows))
-        for step, (*_, uncounted, leases) in zip(steps, rows, strict=True):
+        for step, (*_, uncounted, reported_at, running) in zip(steps, rows, strict=True):
             step.succeeded += int(uncounted or 0)
-            step.in_flight += leases
+            step.progressed_at = max(step.progressed_at or 0, reported_at or 0) or None
+            step.in_flight += int(running or 0)
         return {step.id: step for step in steps}
 
     @staticmethod
@@ -131,6 +128,15 @@ class SqlReader:
         where = f"{OF_STEP} AND status = 'pending' AND due_at BETWEEN 0 AND %s ORDER BY due_at, \"index\" LIMIT %s"
         return self._select(BRANCHES, where, step.run_id, step.number, 1e300 if now is None else now, limit)
 
+    def troubled_branches(self, step: StepRun, error_type: str | None) -> list[int]:
+        sql, params = f'SELECT "index" FROM queuety_branch WHERE {OF_STEP}', list[object](step.id)
+        if error_type is not None:
+            sql, params = f"{sql} AND error_type = %s", [*params, error_type]
+        waiting = "status = 'pending' AND (error_type IS NOT NULL OR deferrals > 0)"
+        return [
+            index for which in ("status = 'failed'", waiting) for index in self._db.column(f"{sql} AND {which}", params)
+        ]
+
     def outputs(self, step: StepRun, start: int, stop: int) -> Sequence[tuple[Any, ...]]:
         return self._rows(
             f"SELECT \"index\", id, output FROM queuety_branch WHERE {OF_STEP} AND status = 'succeeded' "
@@ -151,7 +157,7 @@ class SqlReader:
         return RateLimit(*rows[0]) if rows else RateLimit()
 
     def range_summary(self, step: StepId) -> RangeSummary:
-        states = ", ".join(f"EXISTS (SELECT 1 {_RANGES_OF_S} AND g.state = '{state}')" for state in RangeState)
+        states = ", ".join(f"EXISTS (SELECT 1 {RANGES_OF_S} AND g.state = '{state}')" for state in RangeState)
         rows = self._db.rows(
             f'SELECT take_from IS NOT NULL, "cursor" < "end" OR next_due <= {self._now}, {states} '
             'FROM queuety_step s WHERE run_id = %s AND "number" = %s',

@@ -10,8 +10,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from queuety_celery.errors import UnreadableRun
 from queuety_celery.records import (
     Attempt,
+    BlockReason,
     BranchRow,
     BranchStatus,
+    Checkpoint,
     ChunkFailed,
     Deferred,
     Failed,
@@ -27,6 +29,7 @@ from queuety_celery.records import (
     Rerun,
     Run,
     RunStatus,
+    Share,
     Skipped,
     SourceState,
     StepRun,
@@ -40,7 +43,7 @@ from queuety_celery.values import refs
 
 from .session import Statement
 
-R = TypeVar("R", Run, StepRun, Range, BranchRow)
+R = TypeVar("R", Run, StepRun, Range, BranchRow, Share)
 
 
 class Column(NamedTuple):
@@ -94,12 +97,15 @@ def dump_report(report: Report) -> str:
             outcomes.append([type(outcome).__name__.lower(), outcome.branch, astuple(outcome.failure), outcome.lost])
         else:
             outcomes.append([type(outcome).__name__.lower(), *outcome])
-    return "\n".join([_to_json([report.number, report.token, report.stalled, outcomes]), *outputs])
+    # A stored success has its times in its row, or is to have none.
+    timed = [one.branch for one in report.outcomes if type(one) is not Stored and one.branch in report.timings]
+    timings = [(branch, *report.timings[branch]) for branch in timed]
+    return "\n".join([_to_json([report.number, report.token, report.stalled, outcomes, timings]), *outputs])
 
 
 def _load_report(text: str) -> Report:
     lines = iter(text.split("\n"))
-    number, token, stalled, outcomes = json.loads(next(lines))
+    number, token, stalled, outcomes, timings = json.loads(next(lines))
     readers: dict[str, Callable[..., Outcome]] = {
         "succeeded": lambda branch: Succeeded(branch, next(lines)),
         "failed": lambda branch, failure, lost: Failed(branch, Failure(*failure), lost),
@@ -110,7 +116,8 @@ def _load_report(text: str) -> Report:
         "superseded": Superseded,
         "deferred": Deferred,
     }
-    return Report(number, token, tuple([readers[kind](*rest) for kind, *rest in outcomes]), stalled)
+    loaded = tuple([readers[kind](*rest) for kind, *rest in outcomes])
+    return Report(number, token, loaded, stalled, timings={branch: (began, took) for branch, began, took in timings})
 
 
 def _quoted(names: Sequence[str]) -> str:
@@ -191,6 +198,8 @@ RUNS = Table(
     state=_REFS,
     context=_REFS,
     flow=Column(dump_flow_state, _load_flow_state),
+    tags=Column(_to_json, json.loads),
+    has_shares=_BOOL,
     pruned=_BOOL,
 )
 STEPS = Table(
@@ -205,7 +214,11 @@ STEPS = Table(
     source=Column(lambda source: _to_json(asdict(source)), lambda text: SourceState(**json.loads(text))),
     keeps_results=_BOOL,
     opened=_BOOL,
+    skipped_ahead=Column(_to_json, lambda text: tuple(json.loads(text))),
     reviving=_BOOL,
+    is_limited=_BOOL,
+    in_chunks=_BOOL,
+    checkpoints=Column(_to_json, lambda text: tuple(map(Checkpoint._make, json.loads(text)))),
 )
 RANGES = Table(
     "queuety_range",
@@ -216,4 +229,12 @@ RANGES = Table(
     overdue=_BOOL,
     report=Column(dump_report, _load_report),
 )
-BRANCHES = Table("queuety_branch", BranchRow, ["id"], status=Column(str, BranchStatus), isolated=_BOOL)
+BRANCHES = Table(
+    "queuety_branch",
+    BranchRow,
+    ["id"],
+    status=Column(str, BranchStatus),
+    waits_for=Column(str, BlockReason),
+    isolated=_BOOL,
+)
+SHARES = Table("queuety_share", Share, ["run_id", "step_number"])

@@ -1,5 +1,6 @@
 """The statements made under a run's lock. `queuety_celery.store.Transaction` describes them."""
 
+import json
 import secrets
 from collections.abc import Collection, Sequence
 from itertools import groupby
@@ -9,11 +10,13 @@ from django.db import IntegrityError
 
 from queuety_celery.errors import UnreadableRun
 from queuety_celery.records import (
+    BlockReason,
     BranchRow,
     BranchStatus,
     FailedAttempt,
     FlowState,
     Holder,
+    Intervention,
     Page,
     Range,
     Run,
@@ -23,18 +26,20 @@ from queuety_celery.records import (
     StepId,
     StepRun,
     Succeeded,
+    Timings,
 )
 from queuety_celery.store import DuplicateKey, LastSeen, Locked, RunBusy
 from queuety_celery.values import tracebacks
 
 from . import branch_rows
 from .leases import of_step, take_offered
-from .reader import OF_STEP, UNFINISHED, SqlReader
+from .overview import UNFINISHED
+from .reader import OF_STEP
 from .session import Session, Statement, marks, numbers
+from .shared_limits import EVENT, SqlSharedLimits
 from .tables import RANGES, RUNS, STEPS, R, Table, dump_flow_state
 
 _RECORDS_PER_INSERT = 50
-_EVENT = 'queuety_run_event (run_id, kind, sender_id, "time")'
 _HAS_EVENTS = "EXISTS (SELECT 1 FROM queuety_run_event WHERE run_id = %s)"
 _FREE_RANGE = 'queuety_range (run_id, step_number, state, route, overdue, succeeded, "number", "first", "size", listed)'
 
@@ -44,7 +49,7 @@ def _new_revision() -> int:
     return secrets.randbits(62)
 
 
-class SqlTransaction(SqlReader):
+class SqlTransaction(SqlSharedLimits):
     """Owns the records that one transaction has read or made, and saves those that have changed."""
 
     def __init__(self, session: Session, *, reads_old_snapshot: bool) -> None:
@@ -175,6 +180,7 @@ class SqlTransaction(SqlReader):
                 raise
             raise DuplicateKey from error
         self._track(RUNS, run)
+        self._db.insert_rows("queuety_tag (run_id, name, value)", [(run.id, *tag) for tag in (run.tags or {}).items()])
 
     def add_step(self, step: StepRun) -> None:
         self._steps[step.id] = step
@@ -191,7 +197,7 @@ class SqlTransaction(SqlReader):
         now, write = self.now(), self._db.write
         write(
             "UPDATE queuety_run SET status = 'cancelled', error = %s, flow = %s, finished_at = %s, report_due = 1, "
-            "revision = revision + 1, "
+            "revision = revision + 1, has_shares = FALSE, "
             "due_at = NULL, route = NULL, stale_at = NULL, problem = NULL, problem_since = NULL WHERE id = %s",
             [error, dump_flow_state(FlowState(ending=RunStatus.CANCELLED)), now, run_id],
         )
@@ -200,9 +206,13 @@ class SqlTransaction(SqlReader):
             "WHERE run_id = %s AND status = 'open'",
             [now, run_id],
         )
-        for table in ("queuety_range", "queuety_run_event"):
+        shares = self.shares_of(run_id)
+        for table in ("queuety_range", "queuety_run_event", "queuety_share"):
             write(f"DELETE FROM {table} WHERE run_id = %s", [run_id])
-        tell = f"INSERT INTO {_EVENT} SELECT {{}}, %s, NULL FROM queuety_run WHERE {{}}".format
+        for share in shares:
+            for other in self.shares_in_line(share.key, share.cap)[0]:
+                self.send(other.run_id, RunEvent(RunEventKind.EARLIER_TURN, run_id))
+        tell = f"INSERT INTO {EVENT} SELECT {{}}, %s, NULL, NULL FROM queuety_run WHERE {{}}".format
         write(
             tell("parent_id, 'finished'", f"id = %s AND parent_id IN (SELECT id FROM queuety_run WHERE {UNFINISHED})"),
             [run_id] * 2,
@@ -251,21 +261,18 @@ class SqlTransaction(SqlReader):
             f'DELETE FROM queuety_range WHERE run_id = %s AND step_number = %s AND "number" IN ({listed})', step.id
         )
 
-    def last_in_rate_queue(self, step: StepRun, queue: str) -> tuple[Any, ...] | None:
-        rows = self._db.rows(
-            "SELECT run_id, quiet_until FROM queuety_step WHERE rate_queue = %s AND run_id <> %s "
-            "ORDER BY quiet_until DESC LIMIT 1",
-            [queue, step.run_id],
-        )
-        return rows[0] if rows else None
+    def put_intervention(self, run_id: int, intervention: Intervention) -> None:
+        dialect, row = self._db.dialect, (run_id, *intervention[:-1], json.dumps(intervention.details))
+        replacing = f"{dialect.on_duplicate.format('id')} details = {dialect.incoming.format('details')}"
+        self._db.insert_rows('queuety_intervention (run_id, id, "time", action, step, details)', [row], replacing)
 
     def next_due(self, step: StepRun) -> float | None:
         queued = f"{OF_STEP} AND status = 'pending' AND due_at >= 0"
         rows = self._rows(f"SELECT due_at FROM queuety_branch WHERE {queued} ORDER BY due_at LIMIT 1", step.id)
         return rows[0][0] if rows else None
 
-    def add_successes(self, step: StepRun, task_id: str, successes: Sequence[Succeeded]) -> None:
-        branch_rows.add_successes(self._db, step.id, task_id, successes)
+    def add_successes(self, step: StepRun, task_id: str, successes: Sequence[Succeeded], timings: Timings) -> None:
+        branch_rows.add_successes(self._db, step.id, task_id, successes, timings)
 
     def put_branches(self, step: StepRun, rows: Sequence[BranchRow]) -> None:
         branch_rows.put_branches(self._db, step.id, rows)
@@ -286,9 +293,14 @@ class SqlTransaction(SqlReader):
             [family, digest, ends.start, ends.stop, *step.id],
         )
 
-    def set_due(self, step: StepRun, indexes: Collection[int], due_at: float) -> None:
+    def set_due(
+        self, step: StepRun, indexes: Collection[int], due_at: float, waits_for: BlockReason | None = None
+    ) -> None:
         where = branch_rows.at_indexes(self._db, step.id, indexes)
-        self._db.write(f"UPDATE queuety_branch SET due_at = %s WHERE {where}", [due_at])
+        self._db.write(
+            f"UPDATE queuety_branch SET due_at = %s, waits_for = %s WHERE {where}",
+            [due_at, waits_for and waits_for.value],
+        )
 
     def add_failed_attempts(self, family: int, step: StepRun, attempts: Sequence[FailedAttempt], now: float) -> None:
         templates = {attempt.failure.traceback for attempt in attempts}
@@ -316,6 +328,15 @@ class SqlTransaction(SqlReader):
             step, f"due_at = CASE WHEN due_at < {self._now} + {seconds} THEN 0 ELSE due_at - {seconds} END"
         )
 
+    def shorten_waits(self, step: StepRun, waits_for: BlockReason | None, latest: Sequence[float]) -> None:
+        by_attempts = " ".join(f"WHEN {attempts} THEN {time!r}" for attempts, time in enumerate(latest, 1))
+        due_at = f"CASE attempts {by_attempts} ELSE {latest[-1]!r} END"
+        self._db.write(
+            f"UPDATE queuety_branch SET due_at = {due_at} WHERE {OF_STEP} AND status = 'pending' "
+            f"AND due_at > {min(latest)!r} AND due_at > {due_at} AND COALESCE(waits_for, '') = %s",
+            [*step.id, str(waits_for or "")],
+        )
+
     def revive(self, step: StepRun, status: BranchStatus, limit: int) -> int:
         sql = f"SELECT id FROM queuety_branch WHERE {OF_STEP} AND status = %s AND due_at >= 0 AND attempts > 0 LIMIT %s"
         if ids := self._db.column(sql, [*step.id, status.value, limit]):
@@ -336,22 +357,23 @@ class SqlTransaction(SqlReader):
         )
 
     def take_events(self, run_id: int, limit: int) -> list[RunEvent]:
-        sql = 'SELECT id, kind, sender_id, "time" FROM queuety_run_event WHERE run_id = %s ORDER BY id LIMIT %s'
+        columns = 'id, kind, sender_id, "time", overrides'
+        sql = f"SELECT {columns} FROM queuety_run_event WHERE run_id = %s ORDER BY id LIMIT %s"
         if rows := self._db.rows(sql, [run_id, limit]):
             self._db.write(f"DELETE FROM queuety_run_event WHERE id IN ({numbers([row[0] for row in rows])})")
-        return [RunEvent(RunEventKind(kind), sender_id, time) for _, kind, sender_id, time in rows]
+        return [RunEvent(RunEventKind(kind), *rest) for _, kind, *rest in rows]
 
     def send(self, run_id: int, event: RunEvent) -> None:
-        self._db.insert_rows(_EVENT, [(run_id, event.kind.value, event.sender_id, event.time)])
+        self._db.insert_rows(EVENT, [(run_id, event.kind.value, *event[1:])])
 
-    def send_to_children(self, kind: RunEventKind, step: StepRun, statuses: Collection[BranchStatus]) -> None:
+    def send_to_children(self, event: RunEvent, step: StepRun, statuses: Collection[BranchStatus]) -> None:
         listed = [status.value for status in statuses]
         # A run that retries failures also points at the children of the run that it came from.
         self._db.write(
-            f"INSERT INTO {_EVENT} SELECT b.child_id, %s, b.run_id, NULL "
+            f"INSERT INTO {EVENT} SELECT b.child_id, %s, b.run_id, NULL, %s "
             "FROM queuety_branch b JOIN queuety_run child ON child.id = b.child_id AND child.parent_id = b.run_id "
             f"WHERE b.run_id = %s AND b.visit = %s AND b.status IN ({marks(listed)})",
-            [kind.value, *step.id, *listed],
+            [event.kind.value, event.overrides, *step.id, *listed],
         )
 
     def recipients(self, sender_id: int, limit: int) -> list[int]:

@@ -61,6 +61,16 @@ def duration(span: timedelta | float, units: int = 2) -> str:
 
 
 @register.filter
+def rate(per_second: float) -> str:
+    """In the unit that keeps it above one, where there is such a unit."""
+    amount, unit = next(
+        ((per_second * size, unit) for unit, size in (("s", 1), ("min", 60)) if per_second * size >= 1),
+        (per_second * 3600, "h"),
+    )
+    return f"{amount:,.{0 if amount >= 10 else 1}f}/{unit}"
+
+
+@register.filter
 def clock(moment: datetime) -> str:
     return timezone.localtime(moment).strftime("%Y-%m-%d %H:%M:%S %Z")
 

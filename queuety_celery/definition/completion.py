@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from fractions import Fraction
 
+from ..errors import DefinitionError
+from .options import is_count, is_seconds
+
 
 class ForEachMode(StrEnum):
     """When a for_each is over: once all have succeeded, one has, `quorum` have, or all have ended either way."""
@@ -33,6 +36,15 @@ class Rule:
     def is_race(self) -> bool:
         """Whether a success may come too late to count."""
         return self.mode in (ForEachMode.FIRST_SUCCESS, ForEachMode.QUORUM)
+
+    def check_tolerance(self) -> None:
+        max_failures, percent = self.max_failures, self.max_failure_percent
+        if self.mode != ForEachMode.ALL_SETTLED and (max_failures, percent) != (None, None):
+            raise DefinitionError("max_failures and max_failure_percent apply only with mode=ForEachMode.ALL_SETTLED.")
+        if max_failures is not None and not is_count(max_failures, 0):
+            raise DefinitionError(f"max_failures must be a whole number, 0 or more, not {max_failures!r}.")
+        if percent is not None and not (is_seconds(percent) and percent <= 100):
+            raise DefinitionError(f"max_failure_percent must be a number from 0 to 100, not {percent!r}.")
 
     def enough(self, total: int) -> int:
         """The number of successes at which counting stops."""

@@ -10,9 +10,13 @@ from typing import Any, Literal, TypedDict
 
 from ..errors import DefinitionError
 
+MAX_CHUNK_SIZE = 100_000
 MAX_DEFERRALS = 100
 MAX_NAME_LENGTH = 200
 MAX_SECONDS = 100 * 365 * 24 * 3600
+CHILD_OPTIONS = ("queue", "priority", "max_concurrency")
+# What a reducer takes from its for_each. The others are about the branches.
+REDUCER_OPTIONS = ("max_attempts", "backoff", "queue", "priority", "atomic")
 _RATE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*/\s*([smh])\s*")
 _PERIODS = {"s": 1, "m": 60, "h": 3600}
 _BACKOFFS: dict[str, Callable[[int], float]] = {
@@ -32,6 +36,7 @@ class StepOptions(TypedDict, total=False):
     priority: int | None
     max_batch: int | None
     max_concurrency: int | None
+    concurrency_key: str | None
     rate_limit: str | None
     rate_key: str | None
     timeout: float | None
@@ -50,6 +55,7 @@ class Options:
     priority: int | None = None
     max_batch: int | None = None
     max_concurrency: int | None = None
+    concurrency_key: str | None = None
     rate_limit: str | None = None
     rate_key: str | None = None
     timeout: float | None = None
@@ -57,6 +63,8 @@ class Options:
     atomic: bool = False
     per_slot: int = 1
     chunk_size: int | None = None  # only for_each() sets it, since it changes the handler's arguments
+    # Once `rate_limit` has been changed in flight, the first one as text. It still names the step run's own limit.
+    defined_rate: str | None = None
 
     @cached_property
     def route(self) -> str:
@@ -119,6 +127,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "priority": (lambda value: is_count(value, 0) and value <= 255, "a whole number from 0 to 255"),
     "max_batch": _COUNT,
     "max_concurrency": _COUNT,
+    "concurrency_key": _NAME,
     "rate_limit": (_is_rate, 'a rate such as "20/s", "100/m" or "5/h"'),
     "rate_key": _NAME,
     "timeout": (lambda value: is_seconds(value) and value > 0, "a number of seconds above 0"),
@@ -137,6 +146,23 @@ def checked(given: Mapping[str, Any], where: str, *other_keywords: str) -> dict[
         if not valid(value) and not (value is None and getattr(Options, key) is None):
             raise DefinitionError(f"{where}: {key} must be {expected}, not {value!r}.")
     return {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+
+
+def check_chunk_size(size: object) -> None:
+    if not (isinstance(size, int) and is_count(size) and size <= MAX_CHUNK_SIZE):
+        raise DefinitionError(f"chunk_size must be a whole number from 1 to {MAX_CHUNK_SIZE:,}, not {size!r}.")
+
+
+def check_for_child(given: Mapping[str, Any], child_name: str) -> None:
+    if refused := [key for key in given if key not in CHILD_OPTIONS]:
+        raise DefinitionError(
+            f"{refused[0]} does not apply to the child workflow {child_name!r}. Set it on the child's own steps."
+        )
+
+
+def check_concurrency_key(given: Mapping[str, Any], merged: Options) -> None:
+    if given.get("concurrency_key") and not merged.max_concurrency:
+        raise DefinitionError("concurrency_key names a cap that steps share, so it needs max_concurrency too.")
 
 
 def _suggestion(key: str, other_keywords: Sequence[str]) -> str:

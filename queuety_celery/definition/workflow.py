@@ -37,6 +37,15 @@ class Definition:
             return self._compensations[position]
         return (self.on_failure if track is Track.ON_FAILURE else self.on_cancel)[position]
 
+    def places(self) -> list[tuple[Track, int]]:
+        """The track and position of every step, compensation and hook."""
+        lists = {Track.ON_FAILURE: self.on_failure, Track.ON_CANCEL: self.on_cancel}
+        return [
+            *((Track.MAIN, position) for position in range(len(self.steps))),
+            *((Track.UNDO, position) for position in self._compensations),
+            *((track, position) for track, hooks in lists.items() for position in range(len(hooks))),
+        ]
+
     @cached_property
     def _compensations(self) -> dict[int, StepSpec]:
         return {
@@ -69,8 +78,7 @@ class Definition:
 
     def handlers(self) -> list[Handler]:
         """Every handler that a run of it may call, its children's included."""
-        specs = (*self.steps, *self._compensations.values(), *self.on_failure, *self.on_cancel)
-        own = [handler for spec in specs for handler in spec.handlers]
+        own = [handler for place in self.places() for handler in self.spec(*place).handlers]
         return own + [handler for child in self.children for handler in child.handlers()]
 
     def descend(self, path: str) -> "Definition":

@@ -58,6 +58,7 @@ def _revive_some(txn: RunTransaction, step: StepRun) -> None:
     failed = txn.db.revive(step, BranchStatus.FAILED, _REVIVE_CHUNK) if step.failed else 0
     step.failed -= failed
     step.queued += failed
+    step.retrying -= waiting
     step.reviving = _REVIVE_CHUNK in (waiting, failed)
     if not step.reviving:
         step.next_due = txn.db.next_due(step)

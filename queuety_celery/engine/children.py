@@ -1,8 +1,10 @@
 """Child runs: starting them, and counting them when they have ended."""
 
+import json
 from collections.abc import Sequence
 from uuid import uuid4
 
+from ..definition.overrides import merged, of_child
 from ..definition.steps import Child
 from ..records import Attempt, BranchRow, BranchStatus, Failure, Refs, Run, RunEventKind, RunStatus, Succeeded
 from ..values import codec
@@ -42,7 +44,15 @@ def start_children(txn: RunTransaction, work: Child, branches: Sequence[Attempt]
                 db.add_pages(run.family, pages)
                 state = state | {"item": item, "index": str(attempt.branch)}
             child = _start_child(txn, work, attempt.branch, state, _key_for(txn, attempt.branch, child), request)
-        rows.append(BranchRow(index=attempt.branch, status=BranchStatus.RUNNING, attempts=attempts, child_id=child.id))
+        rows.append(
+            BranchRow(
+                index=attempt.branch,
+                status=BranchStatus.RUNNING,
+                attempts=attempts,
+                child_id=child.id,
+                started_at=txn.now,
+            )
+        )
     tally.save()
     db.put_branches(step, rows)
     step.in_flight += len(rows)
@@ -88,6 +98,8 @@ def _start_child(
         path=f"{parent.path}/{work.number}",
         state=state,
         context=parent.context,
+        overrides=parent.overrides and merged(None, of_child(json.loads(parent.overrides), work.number)),
+        trace=parent.trace,
         root_id=parent.family,
         parent_id=parent.id,
         parent_step=txn.step.number,
@@ -122,6 +134,8 @@ def count_children(txn: RunTransaction, children: Sequence[Run]) -> None:
 
 def _count_child(tally: Tally, row: BranchRow, child: Run) -> None:
     attempt = Attempt(row.index, has_row=True)
+    began = row.started_at or child.created_at
+    tally.timings = {row.index: (int(began * 1e9), int(((child.finished_at or began) - began) * 1e9))}
     if child.status is RunStatus.COMPLETED:
         tally.succeed(attempt, _success_of(attempt.branch, child))
     elif not row.attempts and not transitions.cleanup_failed(child):

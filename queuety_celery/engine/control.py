@@ -3,7 +3,7 @@
 from ..definition.steps import Wait
 from ..errors import InvalidTransition
 from ..records import Range, Run, RunEventKind, RunStatus, StepRun, StepStatus, Track
-from . import sources, stopping, transitions, waits
+from . import pace, sources, stopping, transitions, waits
 from .advance import advance, enter_step
 from .steps import open_step
 from .supply import LeaseRequest, supply
@@ -56,6 +56,7 @@ def _reopen(step: StepRun) -> None:
     step.missing_since = step.quiet_until = None
     step.failed_calls = step.failed_probes = 0
     sources.revive(step)
+    pace.restart(step)
 
 
 def begin(txn: RunTransaction, request: LeaseRequest | None = None) -> list[Range]:
@@ -95,6 +96,7 @@ def resume(txn: RunTransaction) -> bool:
     if txn.run.status is not RunStatus.PAUSED:
         return False
     txn.run.status, txn.step.missing_since = RunStatus.RUNNING, None
+    pace.restart(txn.step)
     stopping.tell_all_children(txn, RunEventKind.RESUME)
     return True
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
+from .. import telemetry
 from ..backend import packer_for
 from ..definition.workflow import Definition
 from ..errors import DatabaseUnavailable, IdempotencyConflict
@@ -31,6 +32,7 @@ class DispatchRequest:
     definition: Definition
     state: Mapping[str, Any]
     context: Mapping[str, Any]
+    tags: dict[str, str]
     idempotency_key: str | None = None
     skip_overlap: bool = False
 
@@ -61,6 +63,8 @@ def dispatch(engine: Engine, request: DispatchRequest) -> int:
             definition=definition.digest,
             state=state,
             context=context,
+            tags=request.tags or None,
+            trace=telemetry.current_trace(),
             fingerprint=fingerprint,
             idempotency=key,
             created_at=db.now(),
@@ -101,6 +105,9 @@ def dispatch_rerun(txn: RunTransaction, step: str | None) -> int:
         state={},
         context=run.context,
         flow=FlowState(rerun=rerun),
+        overrides=run.overrides,
+        tags=run.tags,
+        trace=telemetry.current_trace() or run.trace,
         fingerprint=run.fingerprint,
         idempotency=key,
         root_id=run.family,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from .. import telemetry
 from ..definition.stored import definition_of
 from ..definition.workflow import Definition
 from ..errors import DatabaseUnavailable, QueuetyError, RunNotFound, SetupError, UnreadableRun
@@ -52,6 +53,7 @@ class Engine:
         def after_commit(done: tuple[T, Effects]) -> None:
             if on_commit:
                 on_commit(done[0])
+            telemetry.count_effects(done[1].notifications, done[1].lost)
             self.deliver(done[1])
 
         return self.store.write(with_effects, after_commit)[0]
@@ -99,7 +101,7 @@ class Engine:
 
         def work(db: Transaction, effects: Effects) -> Decision:
             txn = self._lock(db, effects, run_id, wait=False, last_seen=last_seen)
-            run = txn.run
+            run, txn.may_lock_keys = txn.run, True
             # The worker that put it off may have used up its wake-ups.
             resends = run.problem is not None or bool(resend and resend(run))
             run.problem = run.problem_since = None

@@ -1,7 +1,9 @@
-"""Run events: acting on what a run's parent, children and neighbours at a rate limit have told it."""
+"""Run events: acting on what a run's parent, children and neighbours at a shared limit have told it."""
+
+import json
 
 from ..records import BranchStatus, RunEvent, RunEventKind, RunStatus
-from . import control, stopping, transitions
+from . import branch_control, control, stopping, transitions, updates
 from .advance import advance
 from .children import count_children
 from .transaction import RunTransaction
@@ -18,20 +20,26 @@ def read_events(txn: RunTransaction) -> None:
     for event in events:
         if event.kind is RunEventKind.EARLIER_TURN:
             _take_earlier_turn(txn, event)
+        elif event.kind is RunEventKind.LIFT_HOLD:
+            branch_control.lift_hold(txn, event.time or 0)
         elif event.kind is not RunEventKind.FINISHED:
-            _obey(txn, event.kind)
+            _obey(txn, event)
     if len(events) == _EVENTS_PER_TRANSACTION:
         txn.effects.recipients.append(txn.run.id)
 
 
 def _take_earlier_turn(txn: RunTransaction, event: RunEvent) -> None:
+    """At a shared cap there is nothing to do but look, which every transaction does."""
     step = txn.step
     if step.rate_queue and step.quiet_until and event.time:
         step.quiet_until = min(step.quiet_until, event.time)
 
 
-def _obey(txn: RunTransaction, kind: RunEventKind) -> None:
-    if kind is RunEventKind.RETRY:
+def _obey(txn: RunTransaction, event: RunEvent) -> None:
+    kind = event.kind
+    if kind is RunEventKind.UPDATE:
+        updates.apply(txn, json.loads(event.overrides or "{}"))
+    elif kind is RunEventKind.RETRY:
         if not control.retry_obstacle(txn.run, txn.step):
             control.retry(txn)
     elif kind in (RunEventKind.CANCEL, RunEventKind.ABANDON):

@@ -8,6 +8,7 @@ from ..definition.steps import Call
 from ..records import (
     Attempt,
     AttemptInfo,
+    BlockReason,
     BranchStatus,
     ChunkFailed,
     Deferred,
@@ -26,7 +27,7 @@ from ..records import (
     Superseded,
 )
 from ..store import RunBusy
-from . import chunks, sources
+from . import chunks, pace, sources
 from .tally import Tally
 from .transaction import RunTransaction
 
@@ -53,6 +54,7 @@ def count_ranges(txn: RunTransaction, step: StepRun, brought: Sequence[Report] =
         return
 
     counter = _RangeCounter(txn, step)
+    pace.begin(step, [one.leased_at for one in left + [one for one, _ in ending]])
     for one in sorted(left, key=lambda one: one.expires_at or 0):
         counter.count_left(one)
     for one, report in ending:
@@ -108,12 +110,14 @@ class _RangeCounter:
         if self._call(one.first).options.atomic and not self._find_commits(one, report, holding, outcomes):
             return False
 
-        self._tally.task_id = one.task_id
+        self._tally.task_id, self._tally.timings = one.task_id, report.timings
         lost = [holding[branch] for branch, outcome in outcomes.items() if type(outcome) is Failed and outcome.lost]
         for branch, outcome in outcomes.items():
             self._count_outcome(holding.pop(branch), outcome)
         if failed_chunk and holding:
             lost = list(holding.values()) if failed_chunk.lost else []
+            if timing := report.timings.get(failed_chunk.branch):
+                self._tally.timings = dict.fromkeys(holding, timing)
             self._count_failed_chunk([holding.pop(branch) for branch in list(holding)], failed_chunk)
         if lost:
             self._note_loss(one, lost)
@@ -158,7 +162,8 @@ class _RangeCounter:
         elif isinstance(outcome, Skipped):
             tally.skip(attempt)
         elif isinstance(outcome, Deferred):
-            tally.queue(attempt._replace(number=attempt.number - 1, deferrals=attempt.deferrals + 1), outcome.seconds)
+            free = attempt._replace(number=attempt.number - 1, deferrals=attempt.deferrals + 1)
+            tally.queue(free, outcome.seconds, BlockReason.RETRY_AFTER)
         elif isinstance(outcome, PageRead):
             if self._step.status is not StepStatus.SUCCEEDED:
                 sources.add_page(self._txn, self._step, outcome)
@@ -212,6 +217,9 @@ class _RangeCounter:
             self._txn.report_times.append(min(one.expires_at or 0, self._txn.now))
 
     def save(self) -> None:
+        self._tally.timings = {}
         self._tally.hand_back_ranges(self._unstarted)
-        self._tally.save()
+        # Reports that slots have left say when they were made. The others are made now.
+        times = [min(one.expires_at or 0, self._txn.now) for one in self._ended]
+        self._tally.save(max(times, default=None))
         self._txn.drop_ranges(self._step, self._ended)

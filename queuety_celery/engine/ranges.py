@@ -52,13 +52,23 @@ def dequeue(txn: RunTransaction, attempts: list[Attempt]) -> list[Attempt]:
     if attempts:
         txn.db.set_due(step, [attempt.branch for attempt in attempts], IN_A_RANGE)
         step.queued -= len(attempts)
+        step.retrying -= sum(attempt.is_repeat for attempt in attempts)
         step.next_due = txn.db.next_due(step) if step.queued else None
     return attempts
 
 
 def take_from_cursor(step: StepRun, count: int) -> range:
-    first, step.cursor = step.cursor, min(step.cursor + count, step.end)
-    return range(first, step.cursor)
+    taken = range(step.cursor, min(step.cursor + count, step.end, *(step.skipped_ahead or ())[:1]))
+    step.cursor = taken.stop
+    pass_skipped(step)
+    return taken
+
+
+def pass_skipped(step: StepRun) -> None:
+    """Keep the cursor off the branches that were skipped before their turn."""
+    if ahead := step.skipped_ahead:
+        passed = next((count for count, index in enumerate(ahead) if index != step.cursor + count), len(ahead))
+        step.cursor, step.skipped_ahead = step.cursor + passed, ahead[passed:] or None
 
 
 def cut(txn: RunTransaction, count: int, size: int) -> None:
@@ -133,7 +143,7 @@ def withdraw(txn: RunTransaction) -> list[Range]:
 def stop_supply(txn: RunTransaction, *, revoke: bool = False) -> None:
     """Let no more of the current step's branches start. `revoke` also spares workers its waiting wake-ups."""
     step = txn.step
-    step.take_from = step.refill_at = None
+    step.take_from = step.refill_at = step.due_since = None
     if txn.reads_old_snapshot:
         return
     if any(one.state is RangeState.OFFERED for one in withdraw(txn)):

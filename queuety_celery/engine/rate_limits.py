@@ -11,8 +11,8 @@ from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from ..definition.options import Options
-from ..records import StepRun
-from ..store import Reader, Store
+from ..records import RunEvent, RunEventKind, StepRun
+from ..store import Reader, Store, Transaction
 from ..values.refs import digest
 
 # The longest that a slot waits for its first booked start, and the most time that one booking covers after that.
@@ -44,6 +44,9 @@ class RateLimiter(Protocol):
     def interval(self, options: Options) -> float | None:
         """Seconds from one start to the next, or None if starts need no booking."""
 
+    def concurrency_key(self, options: Options) -> str | None:
+        """The key under which the step must have a share, if there is one."""
+
 
 class EnforcedRates:
     """Rate limits as workers keep them."""
@@ -51,11 +54,17 @@ class EnforcedRates:
     def interval(self, options: Options) -> float | None:
         return None if options.start_interval is None else options.start_interval * _HEADROOM
 
+    def concurrency_key(self, options: Options) -> str | None:
+        return digest("cap", options.concurrency_key) if options.concurrency_key and options.max_concurrency else None
+
 
 class IgnoredRates:
-    """Rate limits in eager mode and `drain()`, where they take no time."""
+    """Rate limits in eager mode and `drain()`, where they take no time. Runs there move one at a time."""
 
     def interval(self, options: Options) -> None:
+        return None
+
+    def concurrency_key(self, options: Options) -> None:
         return None
 
 
@@ -71,17 +80,27 @@ def starts_in_reach(wait: float, interval: float) -> float:
 
 
 def _key(step: StepRun, options: Options) -> str:
-    return digest("rate", options.rate_key) if options.rate_key else digest(step.key, str(options.rate_limit))
+    if options.rate_key:
+        return digest("rate", options.rate_key)
+    return digest(step.key, options.defined_rate or str(options.rate_limit))
+
+
+def _queue_prefix(rate_key: str) -> str:
+    return digest(rate_key)[:24]
 
 
 def queue_name(options: Options) -> str | None:
     """Shared by the steps that take turns with this one."""
-    return digest(options.rate_key, str(options.start_interval)) if options.rate_key else None
+    return options.rate_key and _queue_prefix(options.rate_key) + digest(str(options.start_interval))[:16]
 
 
 def next_start(reader: Reader, step: StepRun, options: Options, interval: float) -> float:
     limit = reader.rate_limit(_key(step, options))
     return max(limit.last_start + interval, limit.held_until)
+
+
+def held_until(reader: Reader, step: StepRun, options: Options) -> float:
+    return reader.rate_limit(_key(step, options)).held_until
 
 
 def book(
@@ -98,3 +117,9 @@ def book(
 def hold_back(store: Store, step: StepRun, options: Options, seconds: float) -> None:
     """Let nothing that shares this limit start for `seconds`."""
     store.lease(lambda db: db.hold_starts(_key(step, options), seconds))
+
+
+def lift_hold(db: Transaction, step: StepRun, options: Options, ends_by: float) -> None:
+    """A hold that lasts longer was asked for by another branch, and stays."""
+    if db.lift_hold(_key(step, options), ends_by) and options.rate_key:
+        db.tell_rate_queues(_queue_prefix(options.rate_key), RunEvent(RunEventKind.EARLIER_TURN, step.run_id, db.now()))

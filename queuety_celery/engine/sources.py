@@ -30,8 +30,9 @@ def take_read(step: StepRun) -> Attempt:
     return Attempt(step.source.next_read, step.source.attempts + 1, step.source.deferrals)
 
 
-def queue_read(step: StepRun, attempt: Attempt, due_at: float) -> None:
-    update(step, in_a_range=False, attempts=attempt.number, deferrals=attempt.deferrals, due_at=due_at)
+def queue_read(step: StepRun, attempt: Attempt, due_at: float, *, is_deferred: bool) -> None:
+    update(step, in_a_range=False, attempts=attempt.number, deferrals=attempt.deferrals)
+    update(step, due_at=due_at, is_deferred=is_deferred)
 
 
 def fail(step: StepRun, failure: Failure) -> None:

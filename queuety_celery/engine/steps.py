@@ -1,5 +1,6 @@
 """Opening and closing step runs, and finishing a run."""
 
+import json
 from collections.abc import Iterable
 from uuid import uuid4
 
@@ -17,7 +18,7 @@ from ..records import (
     StepStatus,
     Track,
 )
-from ..values.refs import digest
+from ..values.refs import OVERRIDES_OF, digest, state_writes
 from . import sources, waits
 from .ranges import stop_supply
 from .transaction import RunTransaction
@@ -109,7 +110,8 @@ def close_step(txn: RunTransaction) -> Ref | None:
         txn.tell_children(RunEventKind.CANCEL, (BranchStatus.RUNNING, BranchStatus.PENDING))
         if step.queued:
             txn.db.supersede_queued(step)
-    step.take_from, step.queued, step.next_due = None, 0, None
+    step.take_from = step.next_due = step.due_since = None
+    step.queued = step.retrying = 0
     return merge_writes(txn, settled=True)
 
 
@@ -122,8 +124,11 @@ def merge_writes(txn: RunTransaction, *, settled: bool) -> Ref | None:
         return [output for _, _, output in txn.db.outputs(step, 0, step.total)]
 
     writes = txn.spec.close(step, outputs, settled=settled)
-    jump = writes.pop(NEXT_STEP, None)
-    step.writes = writes
+    jump = writes.get(NEXT_STEP)
+    for key, ref in writes.items():
+        if key.startswith(OVERRIDES_OF) and isinstance(ref, str):
+            txn.override(json.loads(ref))
+    step.writes = writes = state_writes(writes)
     run.state = run.state | writes
     if step.track is Track.MAIN:
         if txn.spec.undo:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..definition.completion import Verdict
 from ..definition.steps import Child
 from ..definition.stored import root_definition_of
-from ..records import BranchStatus, Run, RunEventKind, RunStatus, StepStatus, Track
+from ..records import BranchStatus, Run, RunEvent, RunEventKind, RunStatus, StepStatus, Track
 from . import transitions
 from .ranges import stop_supply
 from .steps import finish, merge_writes, open_step
@@ -13,6 +13,7 @@ from .transaction import RunTransaction
 
 CANCELLED_CAUSE = "The run was cancelled."
 _CHILDREN_PER_READ = 1000
+_GIVEN_UP = (BranchStatus.FAILED, BranchStatus.SKIPPED)
 
 
 def stop(txn: RunTransaction, ending: RunStatus, cause: str) -> None:
@@ -33,16 +34,17 @@ def stop(txn: RunTransaction, ending: RunStatus, cause: str) -> None:
 
 
 def tell_all_children(txn: RunTransaction, kind: RunEventKind) -> None:
-    """Failed ones too, also where an earlier step tolerated them.
+    """Failed and skipped ones too, also where an earlier step tolerated them.
 
     They may have done steps that they can undo, and their own children may still be running.
     """
     statuses = [BranchStatus.RUNNING]
     if txn.definition.children and (kind is RunEventKind.CANCEL or txn.definition.depth > 1):
-        statuses += [BranchStatus.FAILED, BranchStatus.PENDING]
+        statuses += [*_GIVEN_UP, BranchStatus.PENDING]
         for step in txn.db.steps(txn.run.id):
-            if step.number != txn.step.number and step.failed and isinstance(txn.spec_of(step).work(0), Child):
-                txn.db.send_to_children(kind, step, [BranchStatus.FAILED])
+            has_given_up = step.number != txn.step.number and (step.failed or step.skipped)
+            if has_given_up and isinstance(txn.spec_of(step).work(0), Child):
+                txn.db.send_to_children(RunEvent(kind, txn.run.id), step, _GIVEN_UP)
     txn.tell_children(kind, statuses)
 
 

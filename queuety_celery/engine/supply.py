@@ -14,9 +14,12 @@ from uuid import uuid4
 from ..definition.completion import Verdict
 from ..definition.steps import Call, Child, Wait
 from ..definition.workflow import Definition
-from ..records import Attempt, Holder, Range, RangeState, StepStatus
+from ..records import Attempt, BlockReason, Holder, Range, RangeState, StepStatus
+from ..transport.broker import celery_app
 from ..transport.messages import WakeUp
-from . import ranges, rate_limits, sources
+from ..transport.routing import queue_name
+from . import pace, ranges, rate_limits, sources
+from .shares import Shares
 from .transaction import RunTransaction
 
 # Up to this many branches, each range is offered at once. A larger fan-out begins with enough wake-ups to fill one
@@ -66,6 +69,7 @@ def supply(
     if not txn.may_start_branches or isinstance(txn.spec.work(0), Wait):
         ranges.stop_supply(txn)
         run.route = run.stale_at = None
+        _give_back_places(txn)
     elif not txn.reads_old_snapshot:
         wanted = request if request and request.only_step in (None, step.number) else None
         leased = _Supply(txn, wanted, resend=resend).replenish(batch_sizes, start_children)
@@ -73,10 +77,16 @@ def supply(
     return leased
 
 
+def _give_back_places(txn: RunTransaction) -> None:
+    if txn.run.has_shares and txn.may_lock_keys:
+        Shares(txn, None).settle()
+
+
 def _set_timer(txn: RunTransaction) -> None:
     run, step, now = txn.run, txn.step, txn.now
-    timers: list[float | None] = []
-    if txn.reads_old_snapshot or run.problem:  # in the second case, sweepers look at nothing but its timer
+    timers = [txn.look_again_at]
+    has_left_work = txn.reads_old_snapshot or txn.look_again_at == now or (run.has_shares and not txn.may_lock_keys)
+    if has_left_work or run.problem:  # in the second case, sweepers look at nothing but its timer
         timers.append(now)
         txn.effects.recipients.append(run.id)
     if not run.status.finished:
@@ -124,6 +134,9 @@ class _Supply:
         self._first_pool_size = request.pool_size if request and self._step.range_size is None else 1
         self._starts_left = math.inf  # that the rate limit has in reach
         self._next_start = txn.now
+        self._cap: float = self._options.max_concurrency or math.inf
+        self._shares: Shares | None = None
+        self._lacks_share = False  # it may then be offered, but only a slot with the lock can get it a place
         self._announced = Counter(one.route for one in self._in(RangeState.OFFERED))
         if request and request.woken:
             self._announced[request.route or self._options.route] -= self._width
@@ -140,9 +153,43 @@ class _Supply:
         )
 
     def _room_under_cap(self) -> float:
-        if not (cap := self._options.max_concurrency):
+        if self._cap == math.inf:
             return math.inf
-        return cap - self._step.in_flight - len(self._in(RangeState.LEASED)) - len(self._in(RangeState.OFFERED))
+        return self._cap - self._step.in_flight - len(self._in(RangeState.LEASED)) - len(self._in(RangeState.OFFERED))
+
+    def _claim_places(self) -> None:
+        """Under a concurrency_key, the step's cap is its share."""
+        txn = self._txn
+        if (key := txn.rate_limiter.concurrency_key(self._options)) is None:
+            return
+        is_working = bool(self._in(RangeState.LEASED))
+        if txn.may_lock_keys and (self._request or is_working or self._has_worker()):
+            self._shares = Shares(txn, key)
+            self._cap = self._shares.claim(int(self._cap))
+            if self._step.take_from is None and not (self._request and self._request.woken):
+                self._withdraw()  # what was offered without a share may have lost its wake-up
+        else:
+            self._lacks_share, self._request, self._cap = True, None, 1
+            txn.look_again_at = txn.now if is_working else None
+
+    def _has_worker(self) -> bool:
+        """Places that wait on a dead queue would be lost to the other runs."""
+        return self._txn.db.has_worker(queue_name(celery_app(), self._options.route))
+
+    def _settle_places(self) -> None:
+        step = self._step
+        if self._shares is None:
+            _give_back_places(self._txn)
+            return
+        is_held_back = self._room_under_cap() <= 0 and step.quiet_until is None
+        has_work = step.uncut or ranges.has_due_rows(self._txn) or sources.is_read_due(self._txn, 1)
+        ready = len(self._in(RangeState.READY))
+        more = ready + (max(math.ceil((step.uncut + step.queued) / (step.range_size or 1)), 1) if has_work else 0)
+        self._shares.settle(more if is_held_back else 0)
+
+    def _withdraw(self) -> None:
+        ranges.withdraw(self._txn)
+        self._announced.clear()
 
     def _wake_ups_wanted(self) -> int:
         if isinstance(self._work, Child) or (self._step.range_size is None and not self._spec.mixed):
@@ -157,15 +204,20 @@ class _Supply:
         offers, leases = self._announced.total(), len(self._in(RangeState.LEASED))
         # If workers have left, the wake-ups that they sent as they went would stand before other tasks for good.
         if self._resend or step.total - step.unfinished >= offers > 4 * leases + _SMALL_FAN_OUT * self._width:
-            ranges.withdraw(txn)
+            self._withdraw()
             step.group_id = uuid4().hex
-            self._announced.clear()
+        self._claim_places()
+        if self._room_under_cap() < 0:
+            # The cap has been lowered. With no range ready, a slot that reports cannot pass its place on.
+            self._withdraw()
         leased: list[Range] = []
         is_quiet = (step.quiet_until or 0) > txn.now
         if not is_quiet:
             step.quiet_until = step.rate_queue = None
             self._consult_rate_limit()
-        if not is_quiet and self._starts_left:
+        if self._room_under_cap() < 0 or not self._cap:
+            pass
+        elif not is_quiet and self._starts_left:
             if isinstance(self._work, Child):
                 leased = self._start_children(self._work, start_children, batch_sizes)
             elif self._spec.mixed:
@@ -179,7 +231,21 @@ class _Supply:
             ranges.withdraw(txn)
         self._wait_for_rate_limit()
         self._send_wake_ups()
+        self._settle_places()
+        self._describe()
         return leased
+
+    def _describe(self) -> None:
+        """Keep up what the status and the stats read from the step's row."""
+        txn, step, options = self._txn, self._step, self._options
+        step.route, step.in_chunks = options.route, bool(options.chunk_size)
+        step.is_limited = bool(options.max_concurrency or options.start_interval or step.quiet_until)
+        starts = [one.leased_at for one in self._in(RangeState.LEASED)]
+        pace.begin(step, starts + [txn.now] * bool(step.in_flight))
+        if not (self._in(RangeState.OFFERED) if step.is_limited else self._free()):
+            step.due_since = None
+        elif step.due_since is None or (step.is_limited and txn.report_times):
+            step.due_since = txn.now
 
     def _start_children(
         self, work: Child, start_children: StartChildren | None, batch_sizes: BatchSizes | None
@@ -216,7 +282,7 @@ class _Supply:
             interval = txn.rate_limiter.interval(options)
             start = 0 if interval is None else rate_limits.next_start(txn.db, step, options, interval)
             if start > txn.now + rate_limits.LOOKAHEAD:
-                txn.db.set_due(step, [row.index], start - rate_limits.WAKE_EARLY)
+                txn.db.set_due(step, [row.index], start - rate_limits.WAKE_EARLY, BlockReason.RATE_LIMIT)
                 step.next_due = txn.db.next_due(step)
             else:
                 due.append(ranges.next_attempt(row))
@@ -230,6 +296,8 @@ class _Supply:
             step.range_size = call.options.chunk_size
         elif batch_sizes or longest == 1 or step.total == 1:
             step.range_size = int(min((batch_sizes and batch_sizes(call)) or before, longest))
+        elif before > longest:  # its options have been changed
+            step.range_size = int(longest)
         size = step.range_size or 1
         if self._spec.rule.is_race and not call.options.chunk_size:
             # A range with more than the successes still needed would run losers that could have been spared.
@@ -294,7 +362,7 @@ class _Supply:
         for one in offered:
             if one.number >= self._stored_below and len(leased) < count:
                 one.token, one.task_id, one.holder = request.holder
-                one.expires_at = txn.now + txn.settings.lease_seconds
+                one.leased_at, one.expires_at = txn.now, txn.now + txn.settings.lease_seconds
                 leased.append(one)
                 numbers.add(one.number)
         for one in mine:
@@ -324,7 +392,8 @@ class _Supply:
         txn, run, step = self._txn, self._txn.run, self._step
         free = self._free()
         offered = [one for one in free if one.state is RangeState.OFFERED]
-        take_from = None if isinstance(self._work, Child) else free[0].number if free else step.next_range
+        needs_lock = self._lacks_share or isinstance(self._work, Child)
+        take_from = None if needs_lock else free[0].number if free else step.next_range
         has_moved = bool(txn.report_times) or take_from != step.take_from
         step.take_from = take_from
         if self._resend:

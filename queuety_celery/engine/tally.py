@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from ..records import (
     Attempt,
+    BlockReason,
     BranchRow,
     BranchStatus,
     FailedAttempt,
@@ -15,21 +16,30 @@ from ..records import (
     StepRun,
     StepStatus,
     Succeeded,
+    Timing,
+    Timings,
+    in_seconds,
 )
-from . import sources
+from . import pace, sources
 from .transaction import RunTransaction
+
+_LAST_ERROR_LENGTH = 500
 
 
 class Tally:
     """Collects changes to one step run's branches and counters, and writes them together."""
 
     def __init__(self, txn: RunTransaction, step: StepRun) -> None:
-        self.task_id: str | None = None  # of the outcomes that it is given from now on
+        # Of the outcomes that it is given from now on.
+        self.task_id: str | None = None
+        self.timings: Timings = {}
         self._txn = txn
         self._step = step
+        self._done_before = step.done
         self._spec = txn.spec_of(step)
         self._enough = self._spec.rule.enough(step.total) if self._spec.rule.is_race else math.inf
         self._first_time_successes: dict[str, list[Succeeded]] = {}
+        self._first_timings: dict[int, Timing] = {}
         self._rows: list[BranchRow] = []
         self._failed_attempts: list[FailedAttempt] = []
         self._forgotten: list[int] = []
@@ -73,12 +83,15 @@ class Tally:
             self._row(attempt, BranchStatus.SUCCEEDED).output = success.output
         else:
             self._first_time_successes.setdefault(self.task_id, []).append(success)
+            if timing := self.timings.get(attempt.branch):
+                self._first_timings[attempt.branch] = timing
 
     def fail(self, attempt: Attempt, failure: Failure, retry_in: float | None = None) -> None:
         if self._decided:
             self.supersede(attempt)
             return
         self._failed_attempts.append(FailedAttempt(attempt.branch, attempt.number, self.task_id, failure))
+        self._step.last_error = str(failure)[:_LAST_ERROR_LENGTH]
         if retry_in is not None:
             row = self.queue(attempt, retry_in)
         elif attempt.branch < 0:
@@ -98,18 +111,19 @@ class Tally:
             failed = Notification(NotificationKind.BRANCH_FAILED, run.id, run.name, str(failure), *where)
             self._txn.effects.notifications.append(failed)
 
-    def queue(self, attempt: Attempt, delay: float = 0) -> BranchRow | None:
+    def queue(self, attempt: Attempt, delay: float = 0, waits_for: BlockReason | None = None) -> BranchRow | None:
         """Gives its row, if it is a branch that still waits and not the read of a source."""
         step, due_at = self._step, self._txn.now + delay if delay else 0
         if self._decided:
             self.supersede(attempt)
             return None
         if attempt.branch < 0:
-            sources.queue_read(step, attempt, due_at)
+            sources.queue_read(step, attempt, due_at, is_deferred=waits_for is not None)
             return None
         row = self._row(attempt, BranchStatus.PENDING)
-        row.due_at = due_at
+        row.due_at, row.waits_for = due_at, waits_for
         step.queued += 1
+        step.retrying += row.was_tried
         step.next_due = due_at if step.next_due is None else min(step.next_due, due_at)
         return row
 
@@ -141,13 +155,17 @@ class Tally:
             chunk_limit=attempt.chunk_limit,
             task_id=self.task_id,
         )
+        row.started_at, row.duration = in_seconds(self.timings.get(attempt.branch))
         self._rows.append(row)
         return row
 
-    def save(self) -> None:
+    def save(self, ended_at: float | None = None) -> None:
+        """`ended_at` is when the last of the branches ended, if that was before now."""
         db, step = self._txn.db, self._step
+        if step.done != self._done_before:
+            pace.note_progress(step, ended_at or self._txn.now)
         for task_id, successes in self._first_time_successes.items():
-            db.add_successes(step, task_id, successes)
+            db.add_successes(step, task_id, successes, self._first_timings)
         db.put_branches(step, self._rows)
         db.delete_branches(step, _spans(self._forgotten))
         if self._failed_attempts:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..backend import get_backend
+from ..definition.overrides import Overrides, merged
 from ..definition.steps import StepSpec
+from ..definition.stored import definition_of
 from ..definition.workflow import Definition
 from ..records import (
     AttemptInfo,
@@ -65,6 +67,9 @@ class RunTransaction:
     has_events: bool = False
     # In a user's transaction with an old snapshot, whatever depends on ranges or other runs waits for the commit.
     reads_old_snapshot: bool = False
+    # False in a transaction that may be a user's, and for a run that another's transaction has just made.
+    may_lock_keys: bool = False
+    look_again_at: float | None = None  # a timer that only this transaction knows of
     # Spares reading back the row of a one-branch step that this transaction has just written.
     sole_output: tuple[int, str] | None = None
     # When each range of the current step that this transaction has counted was reported.
@@ -112,6 +117,10 @@ class RunTransaction:
         step = self.step
         return self.run.status is RunStatus.RUNNING and step.status is StepStatus.OPEN and not step.reviving
 
+    def override(self, changes: Overrides) -> None:
+        self.run.overrides = merged(self.run.overrides, changes)
+        self.definition = definition_of(self.run, self.db)
+
     def update_flow(self, **changes: Any) -> None:
         self.run.flow = replace(self.run.flow, **changes)
 
@@ -126,9 +135,11 @@ class RunTransaction:
         if self.run.parent_id:
             self.tell(self.run.parent_id, RunEventKind.FINISHED)
 
-    def tell_children(self, kind: RunEventKind, statuses: Collection[BranchStatus]) -> None:
+    def tell_children(
+        self, kind: RunEventKind, statuses: Collection[BranchStatus], overrides: str | None = None
+    ) -> None:
         if self.definition.children:
-            self.db.send_to_children(kind, self.step, statuses)
+            self.db.send_to_children(RunEvent(kind, self.run.id, None, overrides), self.step, statuses)
             self.effects.recipients += self.db.recipients(self.run.id, MAX_RECIPIENTS)
 
     def mark_unreported(self) -> None:

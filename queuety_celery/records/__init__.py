@@ -7,6 +7,7 @@ from .branches import (
     IN_A_RANGE,
     Attempt,
     AttemptInfo,
+    BlockReason,
     BranchRow,
     BranchStatus,
     ChunkFailed,
@@ -19,12 +20,17 @@ from .branches import (
     Stored,
     Succeeded,
     Superseded,
+    Timing,
+    Timings,
+    in_seconds,
 )
-from .ranges import Holder, LeaseStatus, Range, RangeState, RangeSummary, RateLimit, Report
+from .ranges import Backlog, Holder, LeaseStatus, Range, RangeState, RangeSummary, RateLimit, Report, Share
 from .runs import (
     FINISHED,
+    Checkpoint,
     FlowState,
     Hook,
+    Intervention,
     Notification,
     NotificationKind,
     Pass,
@@ -43,10 +49,12 @@ from .sources import MAX_SOURCE_ITEMS, PageRead, SourceState
 from .values import Aggregate, Items, Page, Paged, PagedList, Ref, Refs, Segment, SourceItems
 
 __all__ = [
-    "FINISHED", "IN_A_RANGE", "MAX_SOURCE_ITEMS", "Aggregate", "Attempt", "AttemptInfo", "BranchRow", "BranchStatus",
-    "ChunkFailed", "Deferred", "Failed", "FailedAttempt", "Failure", "FlowState", "Holder", "Hook", "Items",
-    "LeaseStatus", "Notification", "NotificationKind", "Outcome", "Page", "PageRead", "Paged", "PagedList", "Pass",
-    "Range", "RangeState", "RangeSummary", "RateLimit", "Ref", "Refs", "Report", "Rerun", "Run", "RunEvent",
-    "RunEventKind", "RunOutcome", "RunStatus", "Segment", "Skipped", "SourceItems", "SourceState", "StepId", "StepRun",
-    "StepStatus", "Stored", "Succeeded", "Superseded", "Track",
+    "FINISHED", "IN_A_RANGE", "MAX_SOURCE_ITEMS", "Aggregate", "Attempt", "AttemptInfo", "Backlog", "BlockReason",
+    "BranchRow", "BranchStatus", "Checkpoint", "ChunkFailed", "Deferred", "Failed", "FailedAttempt", "Failure",
+    "FlowState", "Holder", "Hook", "Intervention", "Items", "LeaseStatus", "Notification", "NotificationKind",
+    "Outcome", "Page", "PageRead", "Paged", "PagedList", "Pass", "Range", "RangeState", "RangeSummary", "RateLimit",
+    "Ref", "Refs", "Report", "Rerun", "Run", "RunEvent", "RunEventKind", "RunOutcome", "RunStatus", "Segment", "Share",
+    "Skipped", "SourceItems", "SourceState", "StepId", "StepRun", "StepStatus", "Stored", "Succeeded", "Superseded",
+    "Timing", "Timings", "Track",
+    "in_seconds",
 ]  # fmt: skip

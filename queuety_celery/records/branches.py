@@ -1,6 +1,6 @@
 """Branches, their attempts, and how an attempt can end."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Final, NamedTuple, TypeAlias
@@ -21,6 +21,32 @@ class BranchStatus(StrEnum):
     SKIPPED = "skipped"
 
 
+class BlockReason(StrEnum):
+    """Why a run, or one of its branches, is not moving."""
+
+    NO_WORKER = "no_worker"
+    QUEUED = "queued"
+    MISSING_HANDLER = "missing_handler"
+    UNREADABLE = "unreadable"
+    BACKOFF = "backoff"
+    RETRY_AFTER = "retry_after"
+    RATE_LIMIT = "rate_limit"
+    CONCURRENCY = "concurrency"
+    CHILDREN = "children"
+    SIGNAL = "signal"
+    DELAY = "delay"
+    PAUSED = "paused"
+
+
+# When an attempt began by its worker's clock, and how long it took, in nanoseconds. A plain tuple is the quickest.
+Timing: TypeAlias = tuple[int, int]
+Timings: TypeAlias = Mapping[int, Timing]  # by branch
+
+
+def in_seconds(timing: Timing | None) -> tuple[float | None, float | None]:
+    return (None, None) if timing is None else (timing[0] / 1e9, timing[1] / 1e9)
+
+
 @dataclass(slots=True, kw_only=True)
 class BranchRow:
     """A branch as it is stored, which it is from the end of its first attempt."""
@@ -32,6 +58,9 @@ class BranchRow:
     isolated: bool = False
     chunk_limit: int | None = None
     due_at: float = 0
+    waits_for: BlockReason | None = None  # what has set `due_at`, if that was not a backoff
+    started_at: float | None = None  # of its latest attempt
+    duration: float | None = None
     task_id: str | None = None
     child_id: int | None = None
     output: str | None = field(default=None, repr=False)
@@ -39,6 +68,11 @@ class BranchRow:
     error_message: str | None = None
     details: str | None = field(default=None, repr=False)
     id: int | None = None
+
+    @property
+    def was_tried(self) -> bool:
+        """Whether an attempt has ended since it was last given fresh ones."""
+        return self.attempts > 0 or self.deferrals > 0
 
 
 class Attempt(NamedTuple):
@@ -50,6 +84,10 @@ class Attempt(NamedTuple):
     isolated: bool = False  # it gets a range to itself, because it may be slow or may kill its process
     has_row: bool = False
     chunk_limit: int | None = None  # the most items in its chunk, after a larger one has raised
+
+    @property
+    def is_repeat(self) -> bool:
+        return self.number > 1 or self.deferrals > 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,11 +1,11 @@
 """Ranges: the rows through which slots take work and report it without the run's lock."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from .branches import Attempt, Outcome, Stored
+from .branches import Attempt, Outcome, Stored, Timings
 from .runs import RunStatus, StepId, StepStatus
 
 
@@ -35,6 +35,7 @@ class Report:
     outcomes: tuple[Outcome, ...] = ()
     stalled: bool = False  # the rest were handed back because one was slow; an interim report may have counted some
     keep: frozenset[int] | None = None  # given in an interim report, after which the lease goes on
+    timings: Timings = field(default_factory=dict, repr=False)
 
 
 @dataclass(slots=True)
@@ -52,6 +53,7 @@ class Range:
     token: str | None = None
     task_id: str | None = None
     holder: str | None = None
+    leased_at: float | None = None
     expires_at: float | None = None  # the end of its lease, or the time of its report
     overdue: bool = False
     succeeded: int = 0  # the successes that its report has stored
@@ -99,3 +101,31 @@ class RateLimit(NamedTuple):
 
     last_start: float = 0
     held_until: float = 0  # by a `RetryAfter`
+
+
+@dataclass(slots=True, kw_only=True)
+class Share:
+    """One step run's part of the places under a `concurrency_key`. It has one while it holds or wants any."""
+
+    run_id: int
+    step_number: int
+    key: str
+    cap: int
+    held: int = 0  # at least its ranges that are offered or leased
+    wanted: int = 0
+    queued_at: float  # its position among those that share the key
+    turn_began_at: float | None = None  # its first lease since then
+
+
+class Backlog(NamedTuple):
+    """The unfinished branches on one route or queue."""
+
+    due: int = 0
+    running: int = 0
+    waiting: int = 0
+    oldest_due_seconds: float | None = None
+
+    def plus(self, other: "Backlog") -> "Backlog":
+        ages = [one.oldest_due_seconds for one in (self, other) if one.oldest_due_seconds is not None]
+        counts = self.due + other.due, self.running + other.running, self.waiting + other.waiting
+        return Backlog(*counts, max(ages, default=None))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .sources import SourceState
 from .values import Items, Ref, Refs
@@ -96,6 +96,9 @@ class Run:
     state: Refs = field(repr=False)
     context: Ref = field(repr=False)
     flow: FlowState = field(default_factory=FlowState, repr=False)
+    overrides: str | None = None  # the options that have been changed since the dispatch, as JSON
+    tags: dict[str, str] | None = field(default=None, repr=False)
+    trace: str | None = None  # the dispatcher's span, as JSON of W3C Trace Context headers
     error: str | None = None
     current_step: str = ""
     step_number: int = 0  # of the current step run
@@ -118,6 +121,7 @@ class Run:
     report_due: int | None = None  # set while the result backend is behind
     problem: str | None = None  # why a worker could not process it, and put it off
     problem_since: float | None = None
+    has_shares: bool = False  # under a concurrency_key
     pruned: bool = False
     revision: int = 0  # random, and new whenever the run or one of its step runs changes
 
@@ -141,6 +145,13 @@ class RunOutcome(NamedTuple):
 class StepId(NamedTuple):
     run_id: int
     number: int
+
+
+class Checkpoint(NamedTuple):
+    """How many of a step run's branches had ended by some time."""
+
+    time: float
+    done: int
 
 
 @dataclass(slots=True, kw_only=True)
@@ -174,10 +185,13 @@ class StepRun:
     succeeded: int = 0
     failed: int = 0
     skipped: int = 0
+    skipped_ahead: tuple[int, ...] | None = None  # the skipped indexes beyond `cursor`, in order
     failed_calls: int = 0  # the chunks that have been split since the last success
     failed_probes: int = 0  # the items that have then failed alone
     queued: int = 0  # pending rows that are in no range
-    in_flight: int = 0  # unfinished children; `Reader.live_steps` adds the leases
+    retrying: int = 0  # those of them that have been tried
+    in_flight: int = 0  # unfinished children; `Reader.live_steps` adds the branches that slots are running
+    last_error: str | None = field(default=None, repr=False)
     winner: int | None = None
     next_due: float | None = None  # of the queued rows
     wake_at: float | None = None  # the end of a delay or a wait
@@ -192,6 +206,13 @@ class StepRun:
     refill_at: int | None = None  # the slot that takes this range has more cut and offered
     group_id: str  # of its wake-ups; those of an earlier group take nothing
     resends: int = 0
+    # These four repeat what its options and ranges say, so that one query can sum up every queue.
+    route: str | None = None
+    is_limited: bool = False  # by a cap or a rate
+    in_chunks: bool = False
+    due_since: float | None = None  # since when it has had branches that wait only for a slot
+    checkpoints: tuple[Checkpoint, ...] | None = None  # its rate is measured from the first
+    progressed_at: float | None = None  # when a branch last ended
     started_at: float
     finished_at: float | None = None
 
@@ -200,8 +221,12 @@ class StepRun:
         return StepId(self.run_id, self.number)
 
     @property
+    def done(self) -> int:
+        return self.succeeded + self.failed + self.skipped
+
+    @property
     def unfinished(self) -> int:
-        return self.total - self.succeeded - self.failed - self.skipped
+        return self.total - self.done
 
     @property
     def has_more_pages(self) -> bool:
@@ -210,7 +235,7 @@ class StepRun:
 
     @property
     def uncut(self) -> int:
-        return self.end - self.cursor
+        return self.end - self.cursor - len(self.skipped_ahead or ())
 
     def branch_key(self, index: int) -> str:
         return f"{self.key}-{index}"
@@ -223,7 +248,9 @@ class RunEventKind(StrEnum):
     PAUSE = "pause"
     RESUME = "resume"
     RETRY = "retry"
-    EARLIER_TURN = "turn"  # at a shared rate limit, which the sender no longer needs
+    EARLIER_TURN = "turn"  # at a shared rate limit or cap, which the sender no longer needs
+    UPDATE = "update"  # its options have changed, or are to
+    LIFT_HOLD = "lift_hold"  # on its rate limit, if that ends by the event's time
 
 
 class RunEvent(NamedTuple):
@@ -232,6 +259,17 @@ class RunEvent(NamedTuple):
     kind: RunEventKind
     sender_id: int
     time: float | None = None
+    overrides: str | None = None
+
+
+class Intervention(NamedTuple):
+    """What an operator has done to a run's options or branches."""
+
+    id: str
+    time: float
+    action: str
+    step: str
+    details: dict[str, Any]
 
 
 class NotificationKind(StrEnum):

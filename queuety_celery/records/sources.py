@@ -18,6 +18,7 @@ class SourceState:
     attempts: int = 0
     deferrals: int = 0
     due_at: float = 0
+    is_deferred: bool = False  # `due_at` comes from a `RetryAfter`
     error: str | None = None  # set when the next read is out of attempts
     trimmed: int = 0  # items below this index have been looked at for deletion
 

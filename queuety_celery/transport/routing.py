@@ -54,6 +54,10 @@ def queue_name(app: Celery, route: str) -> str | None:
     return queue.name if queue else None
 
 
+def shown_queue(app: Celery, route: str) -> str:
+    return queue_name(app, route) or f"(whichever {BRANCH_TASK} is routed to)"
+
+
 def own_route(app: Celery) -> str:
     """A route to a queue that this worker consumes: that of branch tasks if it is one."""
     consumed, default = app.amqp.queues.consume_from, Options().route

@@ -45,7 +45,7 @@ class AggregateBuilder:
             total=step.total,
             succeeded=len(results) if step.keeps_results else step.succeeded,
             failed=len(failures),
-            **({"skipped": step.skipped} if isinstance(step.items, SourceItems) else {}),
+            skipped=step.skipped,
             settled=settled,
             winner=self._winner(results),
             results=results,

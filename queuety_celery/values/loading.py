@@ -60,8 +60,7 @@ class Values:
     def output(self, text: str) -> Any:
         if not refs.holds_writes(text):
             return self.load(text)
-        writes = refs.output_to_writes(text)
-        writes.pop(refs.NEXT_STEP, None)
+        writes = refs.state_writes(refs.output_to_writes(text))
         return (FrozenDict if self._frozen else dict)({key: self.load(ref) for key, ref in writes.items()})
 
     def item_texts(self, ref: Items | None) -> Callable[[int], str]:

@@ -17,6 +17,9 @@ from typing import Any, Final
 from ..records import Aggregate, Items, Paged, PagedList, Refs, Segment, SourceItems
 
 NEXT_STEP: Final = "_next_step"
+OPTIONS: Final = "_options"
+# Among a branch's writes, the checked form of its `_options`. The index follows, since parallel branches are merged.
+OVERRIDES_OF: Final = "_options of branch "
 ELEMENT_BREAK = ",\n"
 # Marks a branch's output as the refs that a step wrote, not one value. No JSON text starts with it.
 _WRITES = "@"
@@ -107,3 +110,8 @@ def holds_writes(output: str) -> bool:
 def output_to_writes(output: str) -> Refs:
     writes: Refs = loads(output[1:])
     return writes
+
+
+def state_writes(writes: Refs) -> Refs:
+    """Without those that only steer the run."""
+    return {key: ref for key, ref in writes.items() if key != NEXT_STEP and not key.startswith(OVERRIDES_OF)}

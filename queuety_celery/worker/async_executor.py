@@ -10,7 +10,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from .. import threads
 from ..engine import ranges, rate_limits
 from ..errors import Interrupted
-from ..records import Outcome, Report
+from ..records import Outcome, Report, Timings
 from . import error_outcomes, interrupts
 from .event_loop import LoopBridge, RunningCoroutine
 from .handler_call import HandlerCall
@@ -28,6 +28,7 @@ class _InFlight:
     lease: Lease
     started: float
     cancelled_by: type[BaseException] | None = None
+    timings: Timings | None = None
 
 
 class AsyncExecutor:
@@ -108,8 +109,8 @@ class AsyncExecutor:
             self._stop(SystemExit)
         if self._in_flight:
             self._slice.note_batch(time.monotonic() - next(iter(self._in_flight.values())).started)
-        leases = [(self._in_flight.pop(running).lease, running.result) for running in ended]
-        return [(lease, lease.report(*outcomes or ())) for lease, outcomes in leases]
+        branches = [(self._in_flight.pop(running), running.result) for running in ended]
+        return [(one.lease, one.lease.report(*outcomes or (), timings=one.timings)) for one, outcomes in branches]
 
     def _start(self, leases: list[Lease]) -> None:
         booking = None
@@ -127,7 +128,10 @@ class AsyncExecutor:
             await asyncio.sleep(max(lease.booking.seconds_until(0), 0))
             if lease.booking.is_missed(0):
                 return ()
-        return await self._call.attempt_async(invocation, lambda: lease.cancelled, lambda: branch.cancelled_by)
+        began = time.time_ns()
+        outcomes = await self._call.attempt_async(invocation, lambda: lease.cancelled, lambda: branch.cancelled_by)
+        branch.timings = dict.fromkeys([outcome.branch for outcome in outcomes], (began, time.time_ns() - began))
+        return outcomes
 
     def _look(self) -> None:
         """Cancel the branches that are not wanted. It runs on the loop, since the slot's thread may be in a query."""

@@ -8,19 +8,21 @@ import pkgutil
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from types import CoroutineType
 from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from .. import threads
+from .. import telemetry, threads
 from ..backend import ConnectionCare, Rows, get_backend, packer_for
 from ..definition.completion import ForEachMode
 from ..definition.handlers import Handler
+from ..definition.overrides import from_output
+from ..definition.steps import Steering
 from ..errors import Interrupted, RunNotFound
-from ..records import Attempt, AttemptInfo, Deferred, Failed, Outcome, Stored, Succeeded
+from ..records import Attempt, AttemptInfo, Deferred, Failed, Outcome, Stored, Succeeded, Timing
 from ..store import Reader
 from ..values.loading import Values
 from ..values.state import State, for_attempt
@@ -110,7 +112,7 @@ class HandlerCall:
             call=call,
             handler=handler,
             packer=self._packer,
-            step_names=assignment.definition.positions,
+            steering=Steering(assignment.definition.positions, partial(from_output, assignment.definition)),
             item_text=values.item_texts(step.items),
             rows=_rows_of(source.read) if source and source.of_rows else None,
             total=_load(source.total) if source and source.total else None,
@@ -130,6 +132,8 @@ class HandlerCall:
         self._savepoint = None if call.options.atomic else care.savepoint
         self._is_wrapped = bool(self._middleware or self._savepoint)
         self._uses_sentry = sentry.is_active()
+        is_observed = telemetry.has_tracing() or telemetry.has_metrics()
+        self._observer = telemetry.AttemptObserver(run.name, step.name, run.trace) if is_observed else None
         self._fork_barrier = ForkBarrier()
         self._decimal_context = decimal.getcontext()
         self._own_loop = vars(_left_running).get(call.handler.path)
@@ -139,7 +143,8 @@ class HandlerCall:
             self._prepare_for_loop()
 
     def serves(self, lease: Lease) -> bool:
-        return lease.range.step_number == self._assignment.step.number and lease.call == self._call
+        is_same = lease.call == self._call if self._spec.mixed else lease.call.handler == self._call.handler
+        return is_same and lease.range.step_number == self._assignment.step.number
 
     def _prepare_for_loop(self) -> None:
         if not self._context.loads_in_any_thread:
@@ -149,6 +154,7 @@ class HandlerCall:
     def invocations(self, lease: Lease) -> Iterator[Invocation]:
         """The calls that a lease takes, in order. Making one may read items, which is no part of its attempt."""
         callee, attempts = self._callee, lease.range.attempts
+        self._follow_options(lease)
         if lease.range.is_read:
             if (step := self._context.read(lambda reader: reader.step(*lease.range.step_id))) is None:
                 raise RunNotFound(lease.range.run_id)
@@ -162,6 +168,12 @@ class HandlerCall:
             for attempt in attempts:
                 yield ItemInvocation(callee, attempt, batch)
 
+    def _follow_options(self, lease: Lease) -> None:
+        """They may have been changed in flight, while an async handler's earlier branches still run."""
+        if lease.assignment.spec is not self._spec:
+            self._spec, self._call = lease.assignment.spec, lease.call
+            self.spare_failures = self._spec.spare_failures(lease.assignment.step)
+
     def read_items(self, lease: Lease) -> None:
         if not lease.range.is_read:
             self._callee.item_text(lease.range.first)
@@ -170,10 +182,22 @@ class HandlerCall:
         self, invocation: Invocation, is_cancelled: Callable[[], bool], guard: Guard | None
     ) -> Sequence[Outcome]:
         """Call a plain handler once. Run this in a copy of the thread's context."""
-        if not self._uses_sentry:
+        if not (self._uses_sentry or self._observer):
             return self._attempt(invocation, is_cancelled, guard)
-        with sentry.AttemptScope(self.attempt_info(invocation.attempts)):
-            return self._attempt(invocation, is_cancelled, guard)
+        with self._reported(invocation) as outcomes:
+            outcomes += self._attempt(invocation, is_cancelled, guard)
+        return outcomes
+
+    @contextmanager
+    def _reported(self, invocation: Invocation) -> Iterator[list[Outcome]]:
+        """Tell Sentry and OpenTelemetry of an attempt, whose outcomes are to be added to the list."""
+        outcomes: list[Outcome] = []
+        with ExitStack() as stack:
+            if self._uses_sentry:
+                stack.enter_context(sentry.AttemptScope(self.attempt_info(invocation.attempts)))
+            if self._observer:
+                stack.enter_context(self._observer.observing(self.attempt_info(invocation.attempts), outcomes))
+            yield outcomes
 
     def _attempt(
         self, invocation: Invocation, is_cancelled: Callable[[], bool], guard: Guard | None
@@ -247,13 +271,14 @@ class HandlerCall:
     ) -> Sequence[Outcome]:
         """Call an async handler once. Run this as a task of its own."""
         current = self._enter(invocation, is_cancelled)
-        with sentry.AttemptScope(self.attempt_info(invocation.attempts)) if self._uses_sentry else nullcontext():
+        with self._reported(invocation) as outcomes:
             try:
-                return await self._call_in_savepoint(invocation, current)
+                outcomes += await self._call_in_savepoint(invocation, current)
             except BaseException as error:
                 if is_a(error, asyncio.CancelledError) and (reason := cancelled_by()):
                     error = reason().with_traceback(traceback_of(error))
-                return self.failed(error, invocation)
+                outcomes += self.failed(error, invocation)
+        return outcomes
 
     async def _call_in_savepoint(self, invocation: Invocation, current: Current) -> Sequence[Outcome]:
         savepoint, raised = None, None
@@ -312,7 +337,7 @@ class HandlerCall:
         for factory in self._middleware:
             yield factory(current)
 
-    def store_atomically(self, lease: Lease, successes: Sequence[Succeeded | Stored]) -> bool:
+    def store_atomically(self, lease: Lease, successes: Sequence[Succeeded | Stored], timing: Timing) -> bool:
         """Write successes in the handler's transaction. False if they cannot count, and that must be rolled back."""
         assert self._writer
         step = self._assignment.step
@@ -320,7 +345,7 @@ class HandlerCall:
         rows = [one for one in successes if type(one) is Succeeded] or [
             Succeeded(successes[0].branch, json.dumps([one.branch for one in successes]))
         ]
-        if not self._writer.store_successes(lease.range, self._assignment.run.family, rows):
+        if not self._writer.store_successes(lease.range, self._assignment.run.family, rows, timing):
             return False
         if not self._spec.rule.is_race:
             return True

@@ -24,7 +24,7 @@ from .context import WorkerContext
 from .exception_reading import is_a
 from .heartbeat import notice_cancellation
 from .lease import Assignment, Lease
-from .slices import Slice
+from .slices import OneLease, Slice
 from .slot import Slot
 
 T = TypeVar("T")
@@ -43,9 +43,13 @@ class Inline(WorkerContext):
     missing_handler_patience = 0
     loads_in_any_thread = False
 
-    def __init__(self, *, raises_assertions: bool) -> None:
+    def __init__(self, *, raises_assertions: bool, until: Callable[[], object] | None = None) -> None:
+        """With `until`, it asks that after each branch or chunk, and stops for good once the answer is true."""
+        self.has_stopped = False
+        self._until = until
         self._store = get_backend().inline_store
-        super().__init__(Engine(self._store, self.collect, IgnoredRates()), BatchSizer(warm_up=_UNBATCHED_BRANCHES))
+        warm_up = _ALL if until else _UNBATCHED_BRANCHES
+        super().__init__(Engine(self._store, self.collect, IgnoredRates()), BatchSizer(warm_up=warm_up))
         self._leases: set[Lease] = set()
         self._raises_assertions = raises_assertions
         self._assertion: BaseException | None = None
@@ -91,15 +95,25 @@ class Inline(WorkerContext):
     def work(self, run_ids: Iterable[int] = (), *, skip_waits: bool = True) -> None:
         """Do what is due, and then end the earliest backoff or delay, until nothing is left."""
         self._ready |= dict.fromkeys(run_ids)
-        while self._ready or (skip_waits and self._timers):
+        while not self._must_stop() and (self._ready or (skip_waits and self._timers)):
             if self._ready:
                 run_id = next(iter(self._ready))
                 del self._ready[run_id]
-                self._activity += Slot(self, WakeUp(run_id, "", None, None), str(uuid4()), Slice()).work()
+                slice_ = OneLease() if self._until else Slice()
+                self._activity += (
+                    has_worked := Slot(self, WakeUp(run_id, "", None, None), str(uuid4()), slice_).work()
+                )
+                if has_worked and self._until:
+                    self.engine.process(run_id)  # so that the condition sees it counted
+                    self._ready[run_id] = None
                 if self._assertion is not None:
                     raise self._assertion
             elif not self._find_new_runs():
                 self._skip_earliest_wait()
+
+    def _must_stop(self) -> bool:
+        self.has_stopped = self.has_stopped or bool(self._until and self._until())
+        return self.has_stopped
 
     def _find_new_runs(self) -> bool:
         """What a handler dispatches inside a test's transaction never commits, so it has to be looked for."""
@@ -130,6 +144,8 @@ class Inline(WorkerContext):
         end = self._clock + seconds
         while self._clock < end:
             self.work_on_everything(skip_waits=False)
+            if self.has_stopped:
+                return
             earliest = self._timers[0][0] if self._timers else end
             before, self._clock = self._clock, min(max(earliest, self._clock + _SHORTEST_LEAP), end)
             rung = set()

@@ -1,14 +1,14 @@
 """One call of the project's code, for an item, a chunk or a page: what it is given, and what its return value means."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 from ..backend import Rows, get_backend
 from ..definition.options import is_count
-from ..definition.steps import Call, StepSpec
+from ..definition.steps import Call, Steering, StepSpec
 from ..errors import InvalidOutput, LimitExceeded
 from ..records import Attempt, ChunkFailed, Deferred, Failed, Outcome, PageRead, Skipped, StepRun
 from ..values import codec
@@ -27,7 +27,7 @@ class Callee:
     call: Call
     handler: Callable[..., Any]
     packer: Packer
-    step_names: Collection[str]
+    steering: Steering
     item_text: Callable[[int], str]
     rows: Callable[[State], Rows] | None  # of a `rows` source
     total: Callable[[State], Any] | None  # of a `paged` source
@@ -104,7 +104,7 @@ class ItemInvocation(Invocation):
         if self._batch and self._instance is None:
             return (Skipped(self._index),)
         callee = self._callee
-        return (callee.spec.pack(self._index, returned, callee.packer, callee.step_names),)
+        return (callee.spec.pack(self._index, returned, callee.packer, callee.steering),)
 
 
 class ChunkInvocation(Invocation):
@@ -151,7 +151,7 @@ class ChunkInvocation(Invocation):
         if isinstance(entry, BaseException):
             return callee.outcome_of_error(entry, attempt)
         try:
-            return callee.spec.pack(attempt.branch, entry, callee.packer, callee.step_names)
+            return callee.spec.pack(attempt.branch, entry, callee.packer, callee.steering)
         except Exception as error:
             if callee.call.options.atomic:  # its writes must be rolled back, and only a split can tell them apart
                 raise

@@ -7,7 +7,7 @@ from functools import cached_property
 from ..definition.steps import Call, StepSpec
 from ..definition.workflow import Definition
 from ..engine.rate_limits import Booking
-from ..records import Outcome, Range, Report, Run, StepRun
+from ..records import Outcome, Range, Report, Run, StepRun, Timings
 
 # A branch starts within this long of a look at its step, which is how a pause, a cancel or a decided race reaches it.
 START_WINDOW = 0.09
@@ -47,5 +47,11 @@ class Lease:
         assert isinstance(call, Call)
         return call
 
-    def report(self, *outcomes: Outcome, stalled: bool = False, keep: frozenset[int] | None = None) -> Report:
-        return Report(self.range.number, self.range.token or "", outcomes, stalled, keep)
+    def report(
+        self,
+        *outcomes: Outcome,
+        stalled: bool = False,
+        keep: frozenset[int] | None = None,
+        timings: Timings | None = None,
+    ) -> Report:
+        return Report(self.range.number, self.range.token or "", outcomes, stalled, keep, timings or {})

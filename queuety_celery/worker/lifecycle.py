@@ -16,14 +16,13 @@ from ..transport.broker import celery_app
 from ..transport.publisher import publisher
 from .pool_file import pool_file
 from .pool_process import child_limits
-from .process import expire_lost_leases, this_process
+from .presence import share_queues
+from .process import expire_lost_leases, holder_name, this_process
 from .waiting_tasks import waiting_tasks
 
 logger = logging.getLogger("queuety")
 
 _LAST_SWEEP_SECONDS = 2
-
-_main_pid: int | None = None  # unknown to a process that was spawned
 
 
 class Sweeping(bootsteps.StartStopStep):
@@ -39,6 +38,7 @@ class Sweeping(bootsteps.StartStopStep):
         pool_file.create(inherited=not spawns)
 
     def start(self, parent: Any) -> None:
+        share_queues(parent)
         if threads.is_eventlet():
             logger.info("This worker uses eventlet, so it will neither run workflows nor sweep for them.")
         elif not isinstance(parent.pool, PreforkPool):
@@ -59,14 +59,13 @@ class Sweeping(bootsteps.StartStopStep):
 
 @signals.worker_init.connect
 def _add_bootstep(sender: Any, **_: Any) -> None:
-    global _main_pid
-    _main_pid = os.getpid()
+    waiting_tasks.main_pid = os.getpid()
     sender.app.steps["worker"].add(Sweeping)
 
 
 @signals.worker_process_init.connect
 def _start_in_pool_process(**_: Any) -> None:
-    if os.getpid() != _main_pid:  # the solo pool sends this signal too
+    if os.getpid() != waiting_tasks.main_pid:  # the solo pool sends this signal too
         pool_file.attach()
         child_limits.install()
         this_process(celery_app()).start_sweeping(pool_file.is_sweeper)
@@ -95,5 +94,8 @@ def _expire_last_leases(**_: Any) -> None:
     """The pool has ended, so there is no sweeper left to do this, and no process whose lock it could wait for."""
     try:
         expire_lost_leases()
+        get_backend().background_store.lease(lambda db: db.note_worker(holder_name(os.getpid()), (), 0))
     except (DatabaseUnavailable, SetupError) as error:
-        logger.warning("Could not record a lost task (%s). Its lease will run out instead.", error)
+        logger.warning(
+            "Could not record this worker's end (%s). Any leases that it has lost will run out instead.", error
+        )

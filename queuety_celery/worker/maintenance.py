@@ -68,12 +68,15 @@ class OutageLog:
 class Maintenance:
     """Owns a process's timers and its sweeper. Other threads only leave it requests, in queues."""
 
-    def __init__(self, app: Celery, engine: Engine, each_second: Callable[[], None]) -> None:
+    def __init__(
+        self, app: Celery, engine: Engine, each_second: Callable[[], None], after_sweep: Callable[[], None]
+    ) -> None:
         self.swept = threads.Signal()
         self._app = app
         self._engine = engine
         self._sweeper = Sweeper(engine, _RUNS_PER_ROUND)
         self._each_second = each_second
+        self._after_sweep = after_sweep
         self._before_sweep: Callable[[], bool] = lambda: False
         self._requests: deque[Callable[[], None]] = deque()
         self._interim: dict[Lease, Callable[[], Report]] = {}
@@ -129,6 +132,7 @@ class Maintenance:
                 self._each_second()
                 if self._before_sweep():
                     self._sweep()
+                    self._after_sweep()
                 self.swept.set()
             pause = _FIRST_RETRY_SECONDS * 2 if self._interim else math.inf
         except Exception as error:

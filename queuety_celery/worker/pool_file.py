@@ -1,4 +1,4 @@
-"""The file through which a worker's processes elect a sweeper, and hear of lost tasks and of waiting ones.
+"""The file through which a worker's processes elect a sweeper, and hear of its queues and of lost and waiting tasks.
 
 The main process learns first that a pool process is dead or is about to be killed. It must not wait for the database,
 whose lock that process may hold, and a thread is unsafe in a process that forks. So it writes the task down here.
@@ -6,24 +6,27 @@ whose lock that process may hold, and a thread is unsafe in a process that forks
 
 import atexit
 import contextlib
+import json
 import math
 import os
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from .. import threads
 
 _PATH_VARIABLE = "QUEUETY_POOL_FILE"
 
-# Three numbers and a pair, each with one writer, and then a ring of tasks.
+# Three numbers and a pair, each with one writer, then a ring of tasks, and then the names of the queues.
 _NUMBER = struct.Struct("q")
 _WRITTEN, _HANDLED, _LAST_SWEEP, _WAITING = (position * _NUMBER.size for position in range(4))
 _PAIR = struct.Struct("qd")
 _RING = _WAITING + _PAIR.size
 _RECORD = struct.Struct("q120p")
 _RING_SIZE = 1024
+_QUEUES = _RING + _RING_SIZE * _RECORD.size
+_QUEUES_BYTES = 1024 * 1024
 
 
 class LostTask(NamedTuple):
@@ -89,6 +92,19 @@ class PoolFile:
             return 0, -math.inf
         only_run, seen_at = _PAIR.unpack(os.pread(self._descriptor, _PAIR.size, _WAITING))
         return only_run, seen_at
+
+    def note_queues(self, names: Collection[str]) -> None:
+        with contextlib.suppress(OSError):
+            self._write(_QUEUES, json.dumps(sorted(names)).encode() + b"\n")
+
+    def queues(self) -> list[str] | None:
+        """Those that the worker consumes now, if its main process has said."""
+        if self._descriptor is None:
+            return None
+        with contextlib.suppress(ValueError):
+            names: list[str] = json.loads(os.pread(self._descriptor, _QUEUES_BYTES, _QUEUES).partition(b"\n")[0])
+            return names
+        return None
 
     def add_lost_task(self, task: LostTask) -> None:
         # On a full disk the task's leases run out instead.

@@ -12,12 +12,13 @@ from cachetools import LRUCache
 from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
 
-from .. import threads
+from .. import telemetry, threads
 from ..backend import ConnectionCare, get_backend
+from ..engine.backlog import backlog_by_queue
 from ..engine.engine import Engine
 from ..engine.transaction import Effects
 from ..errors import DatabaseUnavailable, StatementFailed
-from ..records import Report
+from ..records import Backlog, Report
 from ..transport import messages
 from ..transport.messages import WakeUp
 from ..transport.publisher import publisher
@@ -30,6 +31,7 @@ from .heartbeat import Heartbeat
 from .lease import Assignment, Lease
 from .maintenance import Maintenance, OutageLog
 from .pool_file import pool_file
+from .presence import Presence
 from .slices import SharedSlice
 from .slot import Slot
 from .waiting_tasks import others_may_wait, waiting_tasks
@@ -66,7 +68,12 @@ class WorkerProcess(WorkerContext):
         self.missing_handler_patience = MISSING_HANDLER_SECONDS
         self._app = app
         self._heartbeat = Heartbeat(backend.background_store)
-        self._maintenance = Maintenance(app, Engine(backend.background_store, self._deliver_in_background), self._tidy)
+        self._maintenance = Maintenance(
+            app, Engine(backend.background_store, self._deliver_in_background), self._tidy, self._show_presence
+        )
+        # Two workers may be given one name, and a pool's processes all speak for their main one.
+        self._presence = Presence(app, backend.background_store, holder_name(waiting_tasks.main_pid or os.getppid()))
+        self._observes_backlog = False
         self._results = threads.Loop("result reporter", self._report_results)
         self._results_outage = OutageLog("result reporter")
         self._results_done = threads.Signal()
@@ -117,6 +124,16 @@ class WorkerProcess(WorkerContext):
         get_backend().close_thread()
         self._results_done.set()
         return None
+
+    def _show_presence(self) -> None:
+        self._presence.note()
+        if not self._observes_backlog and telemetry.has_metrics():
+            self._observes_backlog = True
+            telemetry.observe_backlog(self._read_backlog)
+
+    def _read_backlog(self) -> dict[str, Backlog]:
+        """On OpenTelemetry's thread."""
+        return get_backend().background_store.read(lambda db: backlog_by_queue(self._app, db, self._presence.queues))
 
     def _tidy(self) -> None:
         self.cache.expire()

@@ -272,8 +272,8 @@ class RunClient:
         if not taken.ranges:
             return [], successor is not None
         self._wants_refill |= taken.wants_refill
-        if assignment is None or assignment.step.id != step:
-            assignment = self._assignment_for(step, group_id, taken.ranges)
+        if assignment is None or assignment.step.id != step or assignment.step.group_id != taken.group_id:
+            assignment = self._assignment_for(step, taken.group_id, taken.ranges)
         return self._hold(assignment, taken.ranges, is_last=assignment.step.total == 1), False
 
     def _ranges_to_take(self, assignment: Assignment, request: LeaseRequest) -> int:

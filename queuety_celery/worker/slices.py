@@ -38,6 +38,13 @@ class Slice:
         pass
 
 
+class OneLease(Slice):
+    """A slice that is over as soon as its slot has taken work."""
+
+    def _must_yield(self, age: float) -> bool:
+        return True
+
+
 class SharedSlice(Slice):
     """A slice of a slot that other tasks may be waiting for."""
 

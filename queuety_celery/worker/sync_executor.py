@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from .. import threads
 from ..backend import get_backend
 from ..errors import AttemptTimeout, Interrupted
-from ..records import Deferred, Failed, Outcome, Report, Stored, Succeeded, Superseded
+from ..records import Deferred, Failed, Outcome, Report, Stored, Succeeded, Superseded, Timing
 from . import error_outcomes, interrupts
 from .context import WorkerContext
 from .exception_reading import Description
@@ -51,6 +51,8 @@ class SyncExecutor:
 
         self._mutex = threads.new_lock()
         self._outcomes: list[Outcome] = []
+        self._timings: dict[int, Timing] = {}
+        self._began_ns = 0
         self._running: Invocation | None = None
         self._running_since = 0.0
         self._guard: Guard | None = None
@@ -132,12 +134,16 @@ class SyncExecutor:
             if self._is_guarded:
                 deadline = now + (self._options.timeout or math.inf)
                 self._guard = Guard(deadline, self._can_raise, threading.get_ident())
+            self._began_ns = time.time_ns()
         return True
 
     def _end(self, outcomes: Sequence[Outcome]) -> None:
         with self._mutex:
             if not self._timed_out:
                 self._outcomes += outcomes
+                timing = self._began_ns, time.time_ns() - self._began_ns
+                for outcome in outcomes:
+                    self._timings[outcome[0]] = timing
             guard, self._running, self._guard = self._guard, None, None
         self._call.care.after_attempt(guard is not None and guard.raised)
 
@@ -180,18 +186,21 @@ class SyncExecutor:
             if self._timed_out:
                 return False  # and `_end` drops the outcomes
             self._guard = None
-        return self._call.store_atomically(self.lease, successes)
+        return self._call.store_atomically(self.lease, successes, self._timing_so_far())
+
+    def _timing_so_far(self) -> Timing:
+        return self._began_ns, time.time_ns() - self._began_ns
 
     def final_report(self) -> Report:
         with self._mutex:
-            return self.lease.report(*self._outcomes, stalled=self._stalled)
+            return self.lease.report(*self._outcomes, stalled=self._stalled, timings=self._timings)
 
     def _interim_report(self) -> Report:
         """Everything but the attempt under way. The final report will repeat it, harmlessly."""
         with self._mutex:
             running = self._running.attempts if self._running and not self._timed_out else ()
             keep = frozenset(attempt.branch for attempt in running)
-            return self.lease.report(*self._outcomes, stalled=True, keep=keep)
+            return self.lease.report(*self._outcomes, stalled=True, keep=keep, timings=self._timings.copy())
 
     def inspect(self, now: float) -> None:
         with self._mutex:
@@ -226,5 +235,6 @@ class SyncExecutor:
                 return
             self._timed_out = self._stalled = True
             self._outcomes += invocation.raised(outcome)
+            self._timings |= {attempt.branch: self._timing_so_far() for attempt in invocation.attempts}
         self._context.report_interim(self.lease, self._interim_report)
         self._context.failure_log.record(error, outcome.failure, self._call.attempt_info(invocation.attempts))

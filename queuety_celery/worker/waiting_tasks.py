@@ -20,6 +20,7 @@ class WaitingTasks:
 
     def __init__(self) -> None:
         self.worker: Any = None
+        self.main_pid: int | None = None  # both are unknown to a process that was spawned
         self._is_watching = False
 
     def watch(self) -> None:

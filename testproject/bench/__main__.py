@@ -8,10 +8,10 @@ from .revision import CHECKOUT, exported, run_module
 
 PARTS = ("peers", "shapes", "scale", "variants", "interfaces", "snapshot")
 # These set up a database for themselves, and take options of their own.
-MODULES = ("controls", "composition", "admin", "cluster", "ceiling", "big-inputs")
+MODULES = ("controls", "composition", "admin", "cluster", "ceiling", "big-inputs", "steering")
 DATABASES = {"mariadb": "MariaDB", "sqlite": "SQLite"}
 # These know this checkout's tables or internal names, so they cannot measure another revision.
-THIS_REVISION_ONLY = ("admin", "ceiling")
+THIS_REVISION_ONLY = ("admin", "ceiling", "steering")
 
 
 def run_here(part: str, chart_path: Path | None, small: bool) -> None:

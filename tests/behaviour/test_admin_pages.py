@@ -148,10 +148,10 @@ def test_the_branch_admin_finds_failures_across_runs(admin_client):
 def test_a_run_that_no_worker_has_picked_up_names_its_queue(admin_client):
     run_id = workflow("lonely", queue="reports").then(handlers.step).dispatch()
     assert "It waits on the queue 'reports'" in text(admin_client, url("change", run_id))
-    assert "no worker yet on queue reports" in text(admin_client, url("changelist"))
+    assert "queue 'reports'" in text(admin_client, url("changelist"))
     drain()
     assert "queue 'reports'" not in text(admin_client, url("change", run_id))
-    assert "no worker" not in text(admin_client, url("changelist"))
+    assert "No worker" not in text(admin_client, url("changelist"))
 
 
 def test_only_an_unfinished_run_refreshes_itself(admin_client):

@@ -45,6 +45,7 @@ def test_the_aggregate_lists_results_and_failures(ledger):
         "total": 4,
         "succeeded": 2,
         "failed": 2,
+        "skipped": 0,
         "settled": True,
         "winner": {"index": 3, "item": GOOD, "output": 3, "branch_id": ids[3]},
         "results": [

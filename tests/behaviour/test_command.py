@@ -5,13 +5,14 @@ from decimal import Decimal
 from types import SimpleNamespace
 
 import pytest
-from django.core.management import CommandError, call_command
 from django.db import connection
 
 from django_queuety.management import waiting
 from django_queuety.models import WorkflowRun
 from django_queuety.testing import drain
 from queuety_celery import DatabaseUnavailable, PermanentError, current, workflow, workflow_result, workflow_status
+
+from ..support.command import as_json, queuety
 
 pytestmark = pytest.mark.django_db
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b31m\r\u202e\x7f"
@@ -37,24 +38,6 @@ def _nothing_is_broken():
 class Terminal(io.StringIO):
     def isatty(self):
         return True
-
-
-def queuety(*arguments, stderr=None):
-    out, err = io.StringIO(), stderr or io.StringIO()
-    result = SimpleNamespace(code=0, error=None)
-    try:
-        call_command("queuety", *arguments, stdout=out, stderr=err)
-    except CommandError as error:
-        result.code, result.error = error.returncode, str(error)
-    result.out, result.err = out.getvalue(), err.getvalue()
-    return result
-
-
-def as_json(*arguments):
-    def refuse(constant):
-        raise AssertionError(f"{constant} is not JSON")
-
-    return json.loads(queuety(*arguments, "--json").out, parse_constant=refuse)
 
 
 def drained(flow, state=None):
@@ -163,6 +146,11 @@ def test_status_shows_progress_and_the_first_failures():
         "failed": 7,
         "superseded": 0,
         "skipped": 0,
+        "running": 0,
+        "retrying": 0,
+        "last_error": "PermanentError: cannot do 8",
+        "rate": None,
+        "eta": None,
         "estimated_total": None,
         "more_to_read": False,
         "done": 10,
@@ -188,9 +176,7 @@ def test_status_prints_any_state_as_strict_json():
 
 def test_status_names_the_queue_of_a_run_that_no_worker_has_picked_up():
     run_id = workflow("routed", queue="reports").for_each("items", process).dispatch({"items": [1]})
-    assert (
-        "No worker has picked up step 'process' yet. It waits on the queue 'reports'" in queuety("status", run_id).out
-    )
+    assert "No worker has picked up step 'process'. It waits on the queue 'reports'" in queuety("status", run_id).out
     assert as_json("status", run_id)["unclaimed_queue"] == "reports"
     drain()
     assert "No worker" not in queuety("status", run_id).out
@@ -300,13 +286,13 @@ def test_wait_shows_a_bar_and_keeps_standard_output_for_json(between_polls):
     between_polls(lambda poll: drain())
     result = queuety("start", "command_strict", "--state", '{"items": [1, 2]}', "--wait", "--json")
     assert (result.code, json.loads(result.out)["status"]) == (0, "completed")
-    assert result.err == f"[{'.' * 24}] 0/2  process: running\n[{'#' * 24}] 2/2  completed\n"
+    assert result.err == f"[{'.' * 24}] 0/2  process: running (no_worker)\n[{'#' * 24}] 2/2  completed\n"
 
 
 def test_on_a_terminal_the_bar_is_one_line_that_is_redrawn(between_polls):
     between_polls(lambda poll: poll == 3 and drain())
     result = queuety("start", "command_strict", "--state", '{"items": [1, 2]}', "--wait", stderr=Terminal())
-    assert result.err == f"\r[{'.' * 24}] 0/2  process: running\r[{'#' * 24}] 2/2  completed       \n"
+    assert result.err == f"\r[{'.' * 24}] 0/2  process: running (no_worker)\r[{'#' * 24}] 2/2  completed{' ' * 19}\n"
     assert result.out.endswith(" completed.\n")
 
 

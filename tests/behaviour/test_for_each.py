@@ -77,6 +77,7 @@ def test_the_aggregate_has_exactly_the_documented_shape():
         "total": 5,
         "succeeded": 2,
         "failed": 1,
+        "skipped": 0,
         "settled": True,
         "winner": first,
         "results": [first, {"index": 2, "item": items[2], "output": None, "branch_id": ids[2]}],

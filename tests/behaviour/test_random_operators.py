@@ -8,6 +8,7 @@ import contextlib
 import os
 import random
 from datetime import timedelta
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ import pytest
 from django_queuety.models import Branch, Range, RunEvent, WorkflowRun
 from django_queuety.testing import drain
 from queuety_celery import (
+    DefinitionError,
     InvalidTransition,
     PermanentError,
     UsageError,
@@ -23,10 +25,16 @@ from queuety_celery import (
     current,
     pause_workflow,
     resume_workflow,
+    retry_branches,
     retry_workflow,
     signal_workflow,
+    skip_branches,
+    update_workflow,
     workflow,
 )
+from queuety_celery.backend import get_backend
+from queuety_celery.definition.overrides import steps_by_name
+from queuety_celery.definition.stored import definition_of
 from queuety_celery.engine.transitions import cleanup_failed
 from queuety_celery.status import load_run
 
@@ -71,9 +79,22 @@ class World:
         run_id, status = runs[0] if self.random.random() < 0.4 else self.random.choice(runs)
         fitting = {"failed": retry_workflow, "paused": resume_workflow, "waiting": signal}.get(status, pause_workflow)
         action = self.random.choice([cancel_workflow, pause_workflow, retry_workflow, signal, *[fitting] * 4])
+        if self.random.random() < 0.35:
+            action = self.random.choice([self.update, self.update, self.skip, retry_branches])
         with contextlib.suppress(InvalidTransition):
             action(run_id)
         return True
+
+    def update(self, run_id):
+        definition = get_backend().shared_store.read(partial(definition_of, load_run(run_id)))
+        name = self.random.choice([None, *(name for name, _ in steps_by_name(definition))])
+        changes = [{"max_concurrency": 1}, {"max_concurrency": None}, {"queue": "other"}, {"max_failures": 0}]
+        with contextlib.suppress(DefinitionError):  # it may not fit that step
+            update_workflow(run_id, name, **self.random.choice(changes))
+
+    def skip(self, run_id):
+        with contextlib.suppress(UsageError):  # it may have no such branch
+            skip_branches(run_id, self.random.choice([None, [0], [1, 2]]))
 
 
 world = None

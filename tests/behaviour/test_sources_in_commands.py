@@ -55,7 +55,7 @@ def test_status_list_and_wait_show_how_far_a_source_has_been_read(estimate, line
     assert (progress["total"], progress["estimated_total"], progress["more_to_read"]) == (10, estimate, True)
     with pytest.raises(CommandError):
         queuety("status", run_id, "--wait", "--timeout=0", out=(out := io.StringIO()))
-    assert out.getvalue() == f"{line}  work: running\n"
+    assert out.getvalue() == f"{line}  work: running (no_worker)\n"
 
 
 def test_status_counts_skipped_rows():

@@ -178,7 +178,7 @@ def test_a_wrong_signal_or_payload_is_refused_and_changes_nothing():
         (lambda flow: flow.delay(days=float("inf")), "100 years"),
         (lambda flow: flow.delay("5"), "takes numbers"),
         (lambda flow: flow.wait_for_signal(""), "A signal's name"),
-        (lambda flow: flow.wait_for_signal("go", "_next_step"), "kept for jumps"),
+        (lambda flow: flow.wait_for_signal("go", "_next_step"), "steers its run"),
         (lambda flow: flow.wait_for_signal("go", on_timeout="a"), "needs a timeout"),
         (lambda flow: flow.wait_for_signal("go", timeout=1, on_timeout="b").dispatch(), "'b' is not a step"),
     ],

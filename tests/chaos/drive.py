@@ -7,14 +7,14 @@ from collections import Counter, defaultdict
 
 from django.db import connection
 
-from django_queuety.models import Branch, FailedAttempt, Range, RunEvent, WorkflowRun
+from django_queuety.models import Branch, FailedAttempt, Range, RunEvent, Share, WorkflowRun
 from queuety_celery import workflow_status
 from testproject.rig import Rig
 
 from ..support.faults import Fault, Switches
 from ..support.invariants import check_invariants
 from ..support.ledger import Ledger
-from . import big_inputs, handlers, scenarios
+from . import big_inputs, handlers, scenarios, steering
 from .storm import LEASE, Storm, deck
 
 _SECONDS_BETWEEN_FAULTS = 0.6
@@ -48,7 +48,7 @@ class Chaos:
     def _drive(self, storm, deadline):
         options = self._options
         rng = random.Random(f"runs {options.seed}")
-        kinds = deck(rng, Counter(scenarios.MIX + big_inputs.MIX))
+        kinds = deck(rng, Counter(scenarios.MIX + big_inputs.MIX + steering.MIX))
         next_fault = next_word = 0
         while (now := time.monotonic()) < deadline:
             faults = storm.struck.total()
@@ -75,7 +75,8 @@ class Chaos:
 
     def _is_at_rest(self):
         unfinished = WorkflowRun.objects.filter(finished_at=None)
-        return not (self._under_way or unfinished.exists() or Range.objects.exists() or RunEvent.objects.exists())
+        left = (unfinished, Range.objects, RunEvent.objects, Share.objects)
+        return not (self._under_way or any(rows.exists() for rows in left))
 
     def _judge(self):
         noted = defaultdict(list)

@@ -154,9 +154,10 @@ def start_workers(rig, pool, slots, **settings):
     return started
 
 
-def most_at_once(ledger, **wanted):
+def most_at_once(ledger, from_index=0, **wanted):
     changes = {"start": 1, "finally": -1}
-    return max(accumulate(changes.get(entry.event, 0) for entry in ledger.entries(**wanted)))
+    entries = [entry for entry in ledger.entries(**wanted) if (entry.index or 0) >= from_index]
+    return max(accumulate(changes.get(entry.event, 0) for entry in entries))
 
 
 def points():

@@ -1,13 +1,25 @@
 """What must be true of every run, whatever went wrong on the way. One checker serves all the tests."""
 
+import json
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from functools import cache
 
 from django.db import connections, transaction
+from django.db.models import Q
 
 from django_queuety.managers import database_alias
-from django_queuety.models import Branch, FailedAttempt, Range, RunEvent, StepRun, Value, WorkflowRun
+from django_queuety.models import (
+    Branch,
+    FailedAttempt,
+    Intervention,
+    Range,
+    RunEvent,
+    Share,
+    StepRun,
+    Value,
+    WorkflowRun,
+)
 from queuety_celery.backend import get_backend
 from queuety_celery.definition.steps import Call
 from queuety_celery.definition.stored import definition_of
@@ -58,6 +70,11 @@ def _counters_equal_rows():
     in_ranges = Counter(Branch.objects.filter(due_at__lt=0).values_list("run_id", "visit"))
     for run_id, visit, status in Branch.objects.values_list("run_id", "visit", "status"):
         rows[run_id, visit][status] += 1
+    tried = Branch.objects.filter(Q(attempts__gt=0) | Q(deferrals__gt=0), status="pending", due_at__gte=0)
+    retrying = Counter(tried.values_list("run_id", "visit"))
+    skipped_by_hand = Counter()
+    for run_id, details in Intervention.objects.filter(action="skip").values_list("run_id", "details"):
+        skipped_by_hand[run_id] += json.loads(details)["count"]
     ranges = defaultdict(list)
     for one in Range.objects.all():
         ranges[one.run_id, one.step_number].append(one)
@@ -69,7 +86,7 @@ def _counters_equal_rows():
         if not step.keeps_results:
             # A row is the proof of an atomic handler's commit, until its range has been counted.
             assert own or not counted["succeeded"], f"successes leave no rows: {where}"
-            assert not counted["skipped"], f"skips leave no rows: {where}"
+            assert counted["skipped"] <= skipped_by_hand[step.run_id], f"rows that are gone leave none: {where}"
             counted["succeeded"], counted["skipped"] = step.succeeded + uncounted, step.skipped
         pending = step.queued + in_ranges[step.run_id, step.number]
         expected = (step.succeeded + uncounted, step.failed, step.skipped, pending)
@@ -77,6 +94,8 @@ def _counters_equal_rows():
             f"counters equal rows: {where}"
         )
         without_rows = sum(one.size - one.succeeded for one in own if one.listed is None) + step.end - step.cursor
+        without_rows -= len(json.loads(step.skipped_ahead or "[]"))
+        assert step.retrying == retrying[step.run_id, step.number], f"retrying branches are counted: {where}"
         if all(one.state in ("ready", "offered") or one.listed is None for one in own):
             assert counted.total() + without_rows == step.total, f"no branch is lost: {where}"
         assert step.in_flight == counted["running"], f"every child is counted out: {where}"
@@ -125,6 +144,7 @@ def _steps_close_once():
 def _nothing_is_left_over():
     assert not list(Range.objects.values_list("run_id", "holder")), "every range ends"
     assert not list(RunEvent.objects.values_list("run_id", "kind")), "every event is read"
+    assert not list(Share.objects.values_list("run_id", "held")), "every place is given back"
     assert not list(Branch.objects.filter(status="running").values_list("run_id", "index")), "no row stays running"
     finished = WorkflowRun.objects.exclude(finished_at=None)
     assert not list(finished.exclude(due_at=None, route=None)), "a finished run gives the sweeper no work"

@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from django_queuety.models import FailedAttempt, Range
+from django_queuety.models import FailedAttempt, Range, RunEvent, Share
 from queuety_celery import workflow, workflow_result, workflow_status
 from queuety_celery.transport.broker import REVOKE_COMMAND
 from queuety_celery.transport.publisher import publisher
@@ -44,7 +44,7 @@ def failed_attempts(run_id):
 
 def check_at_rest(ledger):
     try:
-        wait_until(lambda: not Range.objects.exists(), 60)
+        wait_until(lambda: not any(model.objects.exists() for model in (Range, Share, RunEvent)), 60)
     except AssertionError:
         raise AssertionError(f"ranges are left: {list(Range.objects.values()[:5])}") from None
     check_invariants(ledger, strict=True)

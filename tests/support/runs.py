@@ -9,7 +9,8 @@ from queuety_celery.backend import get_backend
 from queuety_celery.engine.engine import Engine
 from queuety_celery.engine.rate_limits import IgnoredRates
 from queuety_celery.engine.supply import LeaseRequest
-from queuety_celery.records import Failed, Failure, Holder, Report, StepId, Succeeded
+from queuety_celery.records import Deferred, Failed, Failure, Holder, Report, StepId, Succeeded
+from queuety_celery.values.refs import writes_to_output
 
 
 def run(flow, state=None, **options):
@@ -68,11 +69,21 @@ class Slots:
     def _succeeded(self, leased):
         return StepRun.objects.get(run=self.run_id, number=leased.step_number).succeeded
 
-    def succeed(self, leased):
-        return self.report(leased, *(Succeeded(one.branch, str(one.branch * 10)) for one in leased.attempts))
+    def successes(self, leased):
+        return [Succeeded(one.branch, str(one.branch * 10)) for one in leased.attempts]
 
-    def fail(self, leased, permanent=False):
-        failure = Failure("ValueError", "boom", permanent=permanent)
+    def empty_outputs(self, leased):
+        """For a step that is no for_each."""
+        return [Succeeded(one.branch, writes_to_output({})) for one in leased.attempts]
+
+    def succeed(self, leased):
+        return self.report(leased, *self.successes(leased))
+
+    def defer(self, leased, seconds):
+        self.report(leased, *(Deferred(one.branch, seconds) for one in leased.attempts))
+
+    def fail(self, leased, permanent=False, error_type="ValueError"):
+        failure = Failure(error_type, "boom", permanent=permanent)
         return self.report(leased, *(Failed(one.branch, failure) for one in leased.attempts))
 
 

@@ -159,6 +159,8 @@ class MariaDB(_Server):
             f"GRANT ALL ON site.* TO site@'{LOOPBACK}';\n"
         )
         install = [_program("mariadb-install-db"), *self._OPTIONS, f"--datadir={self.directory}/data", "--skip-test-db"]
+        # A server that starts deletes the temporary tables in its tmpdir, whichever server they belong to.
+        install.append(f"--tmpdir={self.directory}")
         certify = [_program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
         for command in (
             [*install, "--auth-root-authentication-method=normal"],
@@ -169,6 +171,7 @@ class MariaDB(_Server):
     def _command(self):
         files = {
             "datadir": "data",
+            "tmpdir": "",
             "socket": "socket",
             "init-file": "init.sql",
             "ssl-key": "key.pem",

@@ -1,11 +1,13 @@
+import json
 import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from io import TextIOWrapper
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -13,22 +15,23 @@ from django.db import connections
 
 from queuety_celery import (
     QueuetyError,
-    RunNotFound,
     RunStatus,
     UnreadableRun,
     UsageError,
     WorkflowStatus,
     api,
+    find_workflows,
+    workflow_history,
+    workflow_stats,
     workflow_status,
 )
 from queuety_celery.status import checked_id
 
 from ... import pruning
 from ...managers import database_alias
-from ...models import WorkflowRun
 from ...store.errors import translated_errors
 from .. import display
-from ..arguments import add_actions, json_value
+from ..arguments import add_actions, changed_options, json_value, number_in, tags_in
 from ..waiting import wait_for
 
 _MAX_LISTED = 100_000
@@ -62,6 +65,7 @@ class Command(BaseCommand):
             name,
             json_value(options, "state", object_only=True),
             context=json_value(options, "context", object_only=True),
+            tags=tags_in(options["tag"]),
             idempotency_key=options["idempotency_key"],
             overlap=options["overlap"],
         )
@@ -73,10 +77,14 @@ class Command(BaseCommand):
     def _status(self) -> None:
         run = self._latest(checked_id(self._options["id"]))
         failures, source = display.first_failures(run), display.source_failure(run)
+        history = workflow_history(run.id)
         facts = display.facts(run) | {"failures": failures, "source_failure": source}
-        lines = display.description(run, failures, source)
+        facts["history"] = list(map(asdict, history))
+        lines = display.description(run, failures, source, history)
         if self._options["show_state"]:
-            facts["state"] = run.state.copy()
+            facts["state"], facts["context"] = run.state.copy(), run.context
+            if run.context:
+                lines = chain(lines, [f"  {'context':<10}{json.dumps(run.context, default=str)}"])
             lines = chain(lines, display.as_json(facts["state"]))
         self._print(facts, lines)
         self._fail_for(self._bad_endings([run]))
@@ -85,17 +93,10 @@ class Command(BaseCommand):
         options = self._options
         if not 0 < options["limit"] <= _MAX_LISTED:
             raise UsageError(f"--limit is a number from 1 to {_MAX_LISTED:,}.")
-        rows = WorkflowRun.objects.filter(pruned=False).order_by("-pk")
-        if not options["children"]:
-            rows = rows.filter(parent=None)
-        if options["status"]:
-            rows = rows.filter(status__in=options["status"])
-        if options["name"] is not None:
-            rows = rows.filter(name=display.printable(options["name"]))  # as every name is, and a database needs
-        runs = []
-        for run_id in rows.values_list("pk", flat=True)[: options["limit"]]:
-            with suppress(RunNotFound, UnreadableRun):  # pruned meanwhile, or damaged
-                runs.append(workflow_status(run_id))
+        found = find_workflows(
+            options["name"], options["status"], tags_in(options["tag"]), children=options["children"]
+        )
+        runs = list(islice(found, options["limit"]))
         self._print(list(map(display.facts, runs)), display.table(runs) if runs else ["No runs."])
 
     def _retry(self) -> None:
@@ -114,6 +115,29 @@ class Command(BaseCommand):
         source = checked_id(self._options["id"])
         run_id = api.retry_failed(source, self._options["step"])
         self._conclude(run_id, f"Run {run_id} retries the failures of run {source}.")
+
+    def _update(self) -> None:
+        options = self._options
+        run_id, changes = checked_id(options["id"]), changed_options(options)
+        api.update_workflow(run_id, options["step"], **changes)
+        self._conclude(run_id, f"Changed run {run_id}: {display.assignments(changes)}.")
+
+    def _skip(self) -> None:
+        self._change_branches(partial(api.skip_branches, reason=self._options["reason"]), "Skipped")
+
+    def _retry_branches(self) -> None:
+        self._change_branches(api.retry_branches, "Retrying")
+
+    def _change_branches(self, act: Callable[..., int], done: str) -> None:
+        options = self._options
+        run_id, indexes = checked_id(options["id"]), [number_in(text) for text in options["indexes"]]
+        count = act(run_id, indexes or None, error_type=options["error_type"])
+        self._conclude(run_id, f"{done} {count:,} branch(es) of run {run_id}.", count=count)
+
+    def _stats(self) -> None:
+        stats = workflow_stats()
+        queues = {queue: backlog._asdict() for queue, backlog in stats.queues.items()}
+        self._print({"queues": queues, "workflows": stats.workflows}, display.stats_tables(stats))
 
     def _signal(self) -> None:
         options = self._options
@@ -169,10 +193,10 @@ class Command(BaseCommand):
             return "unreadable"
         return f"ending as {run.ending}" if run.ending else run.status
 
-    def _conclude(self, run_id: int, done: str) -> None:
+    def _conclude(self, run_id: int, done: str, **more_facts: object) -> None:
         self._say([done])
         run = self._latest(run_id)
-        self._print(display.facts(run), self._good_endings([run]))
+        self._print(display.facts(run) | more_facts, self._good_endings([run]))
         self._fail_for(self._bad_endings([run]))
 
     def _end_of_waiting(self) -> float | None:

@@ -1,17 +1,18 @@
 """What every kind of step has in common."""
 
+import json
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Final, NamedTuple, TypeAlias
 
-from ...errors import InvalidOutput
+from ...errors import DefinitionError, InvalidOutput
 from ...records import MAX_SOURCE_ITEMS, Items, Outcome, Refs, SourceState, StepRun, Stored, Succeeded
 from ...settings import Settings
 from ...values import codec
 from ...values.packing import Packer
-from ...values.refs import NEXT_STEP, output_to_writes, writes_to_output
+from ...values.refs import NEXT_STEP, OPTIONS, OVERRIDES_OF, output_to_writes, writes_to_output
 from ..completion import Rule, Verdict
 from ..handlers import Handler
 from ..options import Options
@@ -61,6 +62,13 @@ class Opening(NamedTuple):
     items: Items | None = None
     problem: str | None = None
     source: SourceState | None = None
+
+
+class Steering(NamedTuple):
+    """What a step's output is checked against, where it steers its run."""
+
+    step_names: Collection[str]
+    overrides: Callable[[object], Mapping[str, Any]]  # for its `_options`
 
 
 def _totals(step: StepRun) -> tuple[int, int | None]:
@@ -121,6 +129,10 @@ class StepSpec:
         assert not isinstance(work, Wait)
         return work.options
 
+    @property
+    def all_options(self) -> list[Options]:
+        return [work.options for work in self.works if not isinstance(work, Wait)]
+
     def verdict(self, step: StepRun) -> Verdict:
         total, original_total = _totals(step)
         verdict = self.rule.decide(total, step.succeeded, step.failed, original_total)
@@ -136,7 +148,7 @@ class StepSpec:
     def arguments(self, state: Mapping[str, Any], item: Any, index: int) -> tuple[Any, ...]:
         return (state,)
 
-    def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded | Stored:
+    def pack(self, index: int, returned: Any, packer: Packer, steering: Steering) -> Succeeded | Stored:
         """Check and encode what a handler returned. This happens before any lock is taken."""
         if returned is None:
             returned = {}
@@ -147,12 +159,21 @@ class StepSpec:
                 'Return a dict to merge into the state, such as {"result": value}, or None.'
             )
         jump = returned.get(NEXT_STEP)
-        if jump is not None and not (isinstance(jump, str) and (jump == END or jump in step_names)):
+        if jump is not None and not (isinstance(jump, str) and (jump == END or jump in steering.step_names)):
             raise InvalidOutput(
                 f"{NEXT_STEP} is {jump!r:.200}, which is not a step of this workflow. "
-                f"Use END or one of: {', '.join(step_names)}."
+                f"Use END or one of: {', '.join(steering.step_names)}."
             )
+        overrides: Mapping[str, Any] = {}
+        if OPTIONS in returned:
+            try:
+                overrides = steering.overrides({} if returned[OPTIONS] is None else returned[OPTIONS])
+            except DefinitionError as error:
+                raise InvalidOutput(str(error)) from None
+            returned = {key: value for key, value in returned.items() if key != OPTIONS}
         writes, pages = packer.mapping(returned)
+        if overrides:
+            writes[f"{OVERRIDES_OF}{index}"] = json.dumps(overrides)
         if jump is not None:
             writes |= jump_to(jump)
         return Succeeded(index, packer.fitting(writes_to_output(writes), "The output"), tuple(pages))

@@ -1,6 +1,6 @@
 """One branch for each item of a list in the state or of a source, and the reducer that may follow."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
@@ -10,7 +10,7 @@ from ...records import Aggregate, Refs, SourceItems, SourceState, StepRun, Store
 from ...settings import Settings
 from ...values.packing import Packer
 from ...values.refs import list_length
-from .base import Opening, StepSpec
+from .base import Opening, Steering, StepSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class ForEach(StepSpec):
     def arguments(self, state: Mapping[str, Any], item: Any, index: int) -> tuple[Any, ...]:
         return state, item, index
 
-    def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded | Stored:
+    def pack(self, index: int, returned: Any, packer: Packer, steering: Steering) -> Succeeded | Stored:
         return Succeeded(index, packer.text(returned, "output")) if self.keep_results else Stored(index)
 
     def close(self, step: StepRun, outputs: Callable[[], Iterable[str]], *, settled: bool = True) -> Refs:
@@ -67,10 +67,10 @@ class Reduce(StepSpec):
     def arguments(self, state: Mapping[str, Any], item: Any, index: int) -> tuple[Any, ...]:
         return state, state[self.result_key]
 
-    def pack(self, index: int, returned: Any, packer: Packer, step_names: Collection[str]) -> Succeeded | Stored:
+    def pack(self, index: int, returned: Any, packer: Packer, steering: Steering) -> Succeeded | Stored:
         if isinstance(returned, Mapping) and self.result_key in returned:
             raise InvalidOutput(
                 f"The reducer returned {self.result_key!r}, the result_key that holds the aggregate. "
                 "Return its summary under another key."
             )
-        return super().pack(index, returned, packer, step_names)
+        return super().pack(index, returned, packer, steering)

@@ -1,0 +1,172 @@
+"""Options that are changed on a run in flight: checking them, and the definition that has them.
+
+A run stores them as JSON, by step. A step's address is its track and position, after the number of each child on the
+way to it: "main:2", or "0/main:1" for the second step of the first child workflow.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+
+from ..errors import DefinitionError
+from ..records import Track
+from .options import REDUCER_OPTIONS, check_chunk_size, check_concurrency_key, check_for_child, checked
+from .steps import OPTIONS, Child, StepSpec, Wait, Work
+from .workflow import Definition
+
+Overrides: TypeAlias = dict[str, dict[str, Any]]
+_OF_THE_RULE = ("max_failures", "max_failure_percent")
+_OF_FOR_EACH = ("chunk_size", *_OF_THE_RULE)
+
+
+class UpdateOptions(TypedDict, total=False):
+    """The options that can be changed on a run in flight."""
+
+    queue: str | None
+    priority: int | None
+    max_concurrency: int | None
+    concurrency_key: str | None
+    rate_limit: str | None
+    rate_key: str | None
+    timeout: float | None
+    max_attempts: int
+    backoff: Literal["fixed", "linear", "exponential"] | Sequence[float]
+    chunk_size: int
+    max_failures: int | None
+    max_failure_percent: float | None
+
+
+CHANGEABLE = tuple(UpdateOptions.__annotations__)
+
+
+class Target(NamedTuple):
+    """A step of a definition, or of one of its descendants."""
+
+    definition: Definition  # that has the step
+    track: Track
+    position: int
+    prefix: str = ""
+
+    @property
+    def address(self) -> str:
+        return f"{self.prefix}{self.track}:{self.position}"
+
+    @property
+    def spec(self) -> StepSpec:
+        return self.definition.spec(self.track, self.position)
+
+
+def steps_by_name(definition: Definition, prefix: str = "") -> Iterator[tuple[str, Target]]:
+    """Main steps come first, then compensations and hooks, and then the steps of children, as "child.step"."""
+    for track, position in definition.places():
+        if not (target := Target(definition, track, position, prefix)).spec.continues:
+            yield target.spec.name, target
+    for number, child in enumerate(definition.children):
+        for name, target in steps_by_name(child, f"{prefix}{number}/"):
+            yield f"{child.name}.{name}", target
+
+
+def named(definition: Definition, name: object) -> list[Target]:
+    """A main step is the only one of its name. A child workflow or a compensation may be used more than once."""
+    if isinstance(name, str) and name in definition.positions:
+        return [Target(definition, Track.MAIN, definition.positions[name])]
+    steps = list(steps_by_name(definition))
+    if not (targets := [target for known, target in steps if known == name]):
+        names = ", ".join(dict.fromkeys(known for known, _ in steps))
+        raise DefinitionError(f"Workflow {definition.name!r} has no step named {name!r:.200}. Its steps are: {names}.")
+    return targets
+
+
+def overrides_for(targets: Sequence[Target], given: Mapping[str, Any], where: str) -> Overrides:
+    """Check `given` as the builder would. A reducer follows its for_each in the options that it took from it."""
+    checked({key: value for key, value in given.items() if key not in _OF_FOR_EACH}, where, *_OF_FOR_EACH)
+    if fixed := [key for key in given if key not in CHANGEABLE]:
+        raise DefinitionError(
+            f"{where}: {fixed[0]} cannot be changed once a run has begun. These can: {', '.join(CHANGEABLE)}."
+        )
+    overrides: Overrides = {}
+    for target in targets:
+        _check(target, given)
+        overrides[target.address] = dict(given)
+        following = target._replace(position=target.position + 1)
+        is_reduced = target.track is Track.MAIN and following.position < len(target.definition.steps)
+        if is_reduced and following.spec.continues:
+            overrides[following.address] = {key: value for key, value in given.items() if key in REDUCER_OPTIONS}
+    return {address: options for address, options in overrides.items() if options}
+
+
+def _check(target: Target, given: Mapping[str, Any]) -> None:
+    spec, work = target.spec, target.spec.work(0)
+    if isinstance(work, Wait):
+        raise DefinitionError(f"Step {spec.name!r} only waits, so it has no options. Name the step to change.")
+    if isinstance(work, Child):
+        own = {key: value for key, value in given.items() if key not in _OF_THE_RULE}
+        check_for_child(own, target.definition.children[work.number].name)
+    if "chunk_size" in given:
+        if not work.options.chunk_size:
+            raise DefinitionError(f"Step {spec.name!r} has no chunk_size, and its handler would not take chunks.")
+        check_chunk_size(given["chunk_size"])
+    changed = _changed_spec(spec, given)
+    changed.rule.check_tolerance()
+    check_concurrency_key(given, changed.call_options(0))
+
+
+def from_output(definition: Definition, given: object) -> Overrides:
+    """For the `_options` of a step's output."""
+    if not (isinstance(given, Mapping) and all(isinstance(options, Mapping) for options in given.values())):
+        raise DefinitionError(
+            f'{OPTIONS} must be a dict of options for each step, such as {{"send": {{"queue": "x"}}}}.'
+        )
+    overrides: Overrides = {}
+    for name, options in given.items():
+        overrides |= overrides_for(named(definition, name), options, f"{OPTIONS}[{name!r}]")
+    return overrides
+
+
+def merged(stored: str | None, changes: Overrides) -> str | None:
+    overrides: Overrides = json.loads(stored or "{}")
+    for address, options in changes.items():
+        overrides[address] = overrides.get(address, {}) | options
+    return json.dumps(overrides, sort_keys=True) if overrides else None
+
+
+def of_child(overrides: Overrides, number: int) -> Overrides:
+    """Those that are for the child workflow of this number, as a run of it has them."""
+    prefix = f"{number}/"
+    return {address.removeprefix(prefix): own for address, own in overrides.items() if address.startswith(prefix)}
+
+
+def applied(definition: Definition, overrides: Overrides) -> Definition:
+    if not overrides:
+        return definition
+
+    def changed(specs: Sequence[StepSpec], track: Track) -> tuple[StepSpec, ...]:
+        return tuple(_changed_spec(spec, overrides.get(f"{track}:{at}", {})) for at, spec in enumerate(specs))
+
+    steps = (
+        replace(spec, undo=spec.undo and _changed_work(spec.undo, overrides.get(f"{Track.UNDO}:{at}", {})))  # type: ignore[arg-type]
+        for at, spec in enumerate(changed(definition.steps, Track.MAIN))
+    )
+    return replace(
+        definition,
+        steps=tuple(steps),
+        on_failure=changed(definition.on_failure, Track.ON_FAILURE),
+        on_cancel=changed(definition.on_cancel, Track.ON_CANCEL),
+        children=tuple(applied(child, of_child(overrides, at)) for at, child in enumerate(definition.children)),
+    )
+
+
+def _changed_spec(spec: StepSpec, given: Mapping[str, Any]) -> StepSpec:
+    rule = replace(spec.rule, **{key: given[key] for key in _OF_THE_RULE if key in given})
+    return replace(spec, rule=rule, works=tuple(_changed_work(work, given) for work in spec.works))
+
+
+def _changed_work(work: Work, given: Mapping[str, Any]) -> Work:
+    if isinstance(work, Wait):
+        return work
+    own = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+    if "rate_limit" in own:
+        own["defined_rate"] = work.options.defined_rate or str(work.options.rate_limit)
+    options: dict[str, Any] = {key: value for key, value in own.items() if key not in _OF_THE_RULE}
+    return replace(work, options=replace(work.options, **options))

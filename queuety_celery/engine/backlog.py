@@ -1,0 +1,19 @@
+"""What waits on each queue."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from celery import Celery
+
+from ..records import Backlog
+from ..store import Reader
+from ..transport.routing import shown_queue
+
+
+def backlog_by_queue(app: Celery, reader: Reader, always: Iterable[str] = ()) -> dict[str, Backlog]:
+    """The queues in `always` are there even if nothing waits on them, so that a poller sees a zero."""
+    found: dict[str, Backlog] = defaultdict(Backlog, dict.fromkeys(always, Backlog()))
+    for route, backlog in reader.backlogs().items():
+        queue = shown_queue(app, route)
+        found[queue] = found[queue].plus(backlog)
+    return {queue: one if one.due else one._replace(oldest_due_seconds=None) for queue, one in sorted(found.items())}

@@ -1,0 +1,56 @@
+"""Working through any number of chosen branches, in transactions that are each short."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from ..errors import InvalidTransition
+from ..records import StepRun
+from . import branch_control
+from .branch_control import Selection
+from .engine import Engine
+from .transaction import RunTransaction
+
+_BRANCHES_PER_TRANSACTION = 2000
+
+
+@dataclass(frozen=True)
+class BranchAction:
+    """What `skip_branches` or `retry_branches` does."""
+
+    name: str
+    step_for: Callable[[RunTransaction], StepRun]  # it raises if the action does not apply
+    check: Callable[[StepRun, Selection], None]
+    change: Callable[[RunTransaction, StepRun, Sequence[int], Selection], int]
+
+    def apply(self, engine: Engine, run_id: int, selection: Selection) -> int:
+        step = engine.steer(run_id, self.step_for)
+        self.check(step, selection)
+        indexes = selection.indexes
+        if indexes is None:
+            # Failures come first, so that the step cannot end with some of them left.
+            indexes = engine.store.read(lambda reader: reader.troubled_branches(step, selection.error_type))
+        count = 0
+        for start in range(0, max(len(indexes), 1), _BRANCHES_PER_TRANSACTION):
+            some = indexes[start : start + _BRANCHES_PER_TRANSACTION]
+            count = engine.steer(run_id, partial(self._change_some, step.number, some, selection, count))
+        return count
+
+    def _change_some(
+        self, number: int, indexes: Sequence[int], selection: Selection, count: int, txn: RunTransaction
+    ) -> int:
+        """Gives the count so far. Nothing more is done once the step has ended."""
+        try:
+            step = self.step_for(txn)
+        except InvalidTransition:
+            return count
+        if step.number == number and (changed := self.change(txn, step, indexes, selection)):
+            count += changed
+            branch_control.record(txn, self.name, step, selection, count)
+        return count
+
+
+SKIP = BranchAction("skip", branch_control.step_to_skip_in, branch_control.check_skips, branch_control.skip)
+RETRY = BranchAction(
+    "retry_branches", branch_control.step_to_retry_in, branch_control.check_indexes, branch_control.retry
+)

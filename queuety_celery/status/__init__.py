@@ -1,0 +1,28 @@
+"""Reading runs: their status and progress, why they stand still, their branches, and sums over all of them."""
+
+from .blocking import Blocked
+from .branches import BranchInfo, branch_rows, workflow_branches
+from .lookup import checked_id, load_run, moment, values_of
+from .progress import Progress
+from .runs import HistoryEntry, WorkflowStatus, find_workflows, workflow_history, workflow_result, workflow_status
+from .stats import Stats, workflow_stats
+
+__all__ = [
+    "Blocked",
+    "BranchInfo",
+    "HistoryEntry",
+    "Progress",
+    "Stats",
+    "WorkflowStatus",
+    "branch_rows",
+    "checked_id",
+    "find_workflows",
+    "load_run",
+    "moment",
+    "values_of",
+    "workflow_branches",
+    "workflow_history",
+    "workflow_result",
+    "workflow_stats",
+    "workflow_status",
+]

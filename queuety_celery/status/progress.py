@@ -1,0 +1,67 @@
+"""How far a fan-out has come, and how fast it goes."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from ..definition.completion import Rule
+from ..engine import pace
+from ..records import StepRun, StepStatus
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """The counts of one fan-out."""
+
+    step: str
+    total: int
+    succeeded: int
+    failed: int
+    superseded: int
+    skipped: int = 0
+    running: int = 0
+    retrying: int = 0  # that wait for another attempt
+    last_error: str | None = None  # of any attempt
+    rate: float | None = None  # the branches that have lately ended in a second
+    eta: timedelta | None = None
+    estimated_total: int | None = None  # of a source, whose `total` is the number read so far
+    more_to_read: bool = False  # its source has not been read to the end
+
+    @property
+    def done(self) -> int:
+        return self.succeeded + self.failed + self.superseded + self.skipped
+
+
+def progress_of(step: StepRun, now: float | None) -> Progress:
+    """`step` is as `Reader.live_steps` gives it. `now` is None if nothing can be foretold, as in a paused run."""
+    is_decided = step.status is StepStatus.SUCCEEDED
+    rate, eta = _forecast(step, now) if now is not None and step.status is StepStatus.OPEN else (None, None)
+    return Progress(
+        step=step.name,
+        total=step.total,
+        succeeded=step.succeeded,
+        failed=step.failed,
+        superseded=step.unfinished if is_decided else 0,
+        skipped=step.skipped,
+        running=0 if is_decided else min(step.in_flight, step.unfinished),
+        retrying=step.retrying,
+        last_error=step.last_error,
+        rate=rate,
+        eta=eta,
+        estimated_total=step.source.estimate if step.source else None,
+        more_to_read=step.has_more_pages,
+    )
+
+
+def _forecast(step: StepRun, now: float) -> tuple[float | None, timedelta | None]:
+    if (measured := pace.rate_and_idle_seconds(step, now)) is None:
+        return None, None
+    (rate, idle), left = measured, step.unfinished
+    if step.source and step.has_more_pages:
+        if step.source.estimate is None or step.source.estimate < step.total:
+            return rate, None
+        left += step.source.estimate - step.total
+    if (rule := Rule(mode=step.mode, quorum=step.quorum)).is_race:
+        left = min(left, rule.enough(step.total) - step.succeeded)
+    # It cannot end before the first of its waiting branches is due.
+    seconds = max(left / rate - idle, (step.next_due or 0) - now, 0)
+    return rate, timedelta(seconds=min(seconds, timedelta.max.total_seconds() / 2))

@@ -1,0 +1,198 @@
+"""A run's status, history and result, and finding runs."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from operator import methodcaller
+from typing import Any
+
+from ..backend import get_backend
+from ..definition.options import is_name
+from ..definition.steps import Wait
+from ..definition.stored import definition_of
+from ..definition.tags import checked_tags
+from ..errors import ResultTimeout, RunNotFound, UnreadableRun, UsageError, WorkflowCancelled, WorkflowFailed
+from ..records import Run, RunStatus, StepId, StepRun, StepStatus
+from ..store import Reader, RunFilter
+from ..transport.broker import celery_app
+from ..transport.routing import shown_queue
+from ..values.state import State
+from ..worker.current import running
+from .blocking import Blocked, why_blocked
+from .lookup import load_run, moment, values_of
+from .progress import Progress, progress_of
+
+_RUNS_PER_READ = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkflowStatus:
+    """What `workflow_status` gives: a run as it was at one moment."""
+
+    id: int
+    name: str
+    status: RunStatus
+    current_step: str
+    error: str | None
+    progress: Progress | None
+    tags: Mapping[str, str] = field(hash=False)
+    task_id: str
+    created_at: datetime
+    last_progress_at: datetime  # when a branch last ended, or else when its current step began
+    finished_at: datetime | None
+    parent_id: int | None
+    source_id: int | None  # the run whose failures this one retries
+    ending: RunStatus | None  # how it will end, while its compensations and hooks run
+    waiting_for: str | None  # a signal's name
+    wait_token: str | None
+    wakes_at: datetime | None  # the end of a delay, or a signal's timeout
+    unclaimed_queue: str | None  # where its work waits, if no worker has picked it up
+    blocked: Blocked | None
+    notice: str | None  # the message of `blocked`, if a person may need to act
+    _run: Run = field(repr=False, compare=False)
+
+    @cached_property
+    def state(self) -> State:
+        return State(self._run.state, values_of(self._run, frozen=True).shared)
+
+    @cached_property
+    def context(self) -> Mapping[str, Any]:
+        context: Mapping[str, Any] = values_of(self._run, frozen=True).load(self._run.context)
+        return context
+
+
+def workflow_status(run_id: int) -> WorkflowStatus:
+    return get_backend().shared_store.read(partial(status_of, load_run(run_id)))
+
+
+def status_of(run: Run, reader: Reader) -> WorkflowStatus:
+    current, latest_fan_out = StepId(run.id, run.step_number), StepId(run.id, run.fan_out_number or 0)
+    steps = reader.live_steps({current, latest_fan_out})
+    if (step := steps.get(current)) is None:
+        raise RunNotFound(run.id)
+    now = 0 if run.status.finished else reader.now()
+    fan_out, wait, blocked = steps.get(latest_fan_out), _wait_of(run, step, reader), why_blocked(run, step, reader, now)
+    is_moving = run.status is RunStatus.RUNNING and not (blocked and blocked.needs_person)
+    return WorkflowStatus(
+        id=run.id,
+        name=run.name,
+        status=run.status,
+        current_step=run.current_step,
+        error=run.error,
+        progress=progress_of(fan_out, now if is_moving else None) if fan_out else None,
+        tags=run.tags or {},
+        task_id=run.task_id,
+        created_at=datetime.fromtimestamp(run.created_at, UTC),
+        last_progress_at=datetime.fromtimestamp(max(step.started_at, step.progressed_at or 0), UTC),
+        finished_at=moment(run.finished_at),
+        parent_id=run.parent_id,
+        source_id=run.source_id,
+        ending=None if run.status.finished else run.flow.ending,
+        waiting_for=wait.signal if wait else None,
+        wait_token=step.key if wait and wait.signal else None,
+        wakes_at=moment(step.wake_at) if wait else None,
+        unclaimed_queue=shown_queue(celery_app(), run.route) if run.route and not step.in_flight else None,
+        blocked=blocked,
+        notice=blocked.notice if blocked else None,
+        _run=run,
+    )
+
+
+def _wait_of(run: Run, step: StepRun, reader: Reader) -> Wait | None:
+    if not run.status.finished and step.status is StepStatus.OPEN and step.unfinished:
+        with suppress(UnreadableRun):
+            work = definition_of(run, reader).spec(step.track, step.position).work(0)
+            return work if isinstance(work, Wait) else None
+    return None
+
+
+def find_workflows(
+    name: str | None = None,
+    status: RunStatus | str | Iterable[RunStatus | str] | None = None,
+    tags: Mapping[str, object] | None = None,
+    *,
+    children: bool = True,
+) -> Iterator[WorkflowStatus]:
+    """The runs that have this name, one of these statuses and all these tags, newest first."""
+    statuses = (
+        [] if status is None else list(status) if isinstance(status, list | tuple | set | frozenset) else [status]
+    )
+    for one in statuses:
+        if one not in list(RunStatus):
+            raise UsageError(f"A run's status is one of {', '.join(RunStatus)}; not {one!r:.80}.")
+    if not isinstance(name, str | None):
+        raise UsageError(f"A workflow's name is a str, not a value of type {type(name).__name__}.")
+    wanted = RunFilter(name, [RunStatus(str(one)) for one in statuses], checked_tags(tags), children)
+    matches_nothing = (name is not None and not is_name(name)) or (status is not None and not statuses)
+    return iter(()) if matches_nothing else _found(wanted)
+
+
+def _found(wanted: RunFilter) -> Iterator[WorkflowStatus]:
+    read, before = get_backend().shared_store.read, 2**63 - 1
+    while run_ids := read(methodcaller("find_runs", wanted, before, _RUNS_PER_READ)):
+        for run_id in run_ids:
+            try:
+                run = workflow_status(run_id)
+            except (RunNotFound, UnreadableRun):  # pruned meanwhile, or damaged
+                continue
+            is_exact = wanted.name in (None, run.name) and wanted.tags.items() <= run.tags.items()
+            if is_exact and run.status in (wanted.statuses or RunStatus):
+                yield run
+        if len(run_ids) < _RUNS_PER_READ:
+            return
+        before = run_ids[-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryEntry:
+    """One call of `update_workflow`, `skip_branches` or `retry_branches` that changed something."""
+
+    time: datetime
+    action: str
+    step: str
+    details: Mapping[str, Any]
+
+
+def workflow_history(run_id: int) -> list[HistoryEntry]:
+    """Oldest first."""
+    return [
+        HistoryEntry(time=datetime.fromtimestamp(one.time, UTC), action=one.action, step=one.step, details=one.details)
+        for one in get_backend().shared_store.read(methodcaller("interventions", load_run(run_id).id))
+    ]
+
+
+def _wait_for_end(run_id: int, started: float, timeout: float | None) -> None:
+    while get_backend().shared_store.read(lambda reader: reader.is_unfinished(run_id)):
+        waited = time.monotonic() - started
+        if timeout is not None and waited >= timeout:
+            status = workflow_status(run_id)
+            standing = f"It is {status.status}, at step {status.current_step!r}."
+            notice = status.notice or f"{standing} {status.blocked.message if status.blocked else ''}".rstrip()
+            raise ResultTimeout(f"Run {run_id} did not finish within {timeout:g} s. {notice}")
+        time.sleep(min(0.001 + waited / 200, 0.25))
+
+
+def workflow_result(run_id: int, timeout: float | None = None) -> dict[str, Any]:
+    """Wait for the run to finish, and return its final state."""
+    started = time.monotonic()
+    while not (run := load_run(run_id)).status.finished:
+        if running.get(None) is not None:
+            raise UsageError(
+                f"Run {run.id} has not finished, and a handler that waits for it holds a slot which it may need. "
+                "Make it a child workflow, with then(child) or for_each(items_key, child)."
+            )
+        if get_backend().shared_store.in_transaction():
+            raise UsageError(
+                f"Run {run.id} has not finished, and waiting inside a transaction could last for ever. "
+                "Call workflow_result after the commit; in a test, call drain() first."
+            )
+        _wait_for_end(run.id, started, timeout)
+    if run.status is RunStatus.FAILED:
+        raise WorkflowFailed(run.id, run.error or "")
+    if run.status is RunStatus.CANCELLED:
+        raise WorkflowCancelled(run.id)
+    values = values_of(run, frozen=False)
+    return {key: values.load(ref) for key, ref in run.state.items()}

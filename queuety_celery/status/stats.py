@@ -1,0 +1,32 @@
+"""Sums over all runs, for an autoscaler or a health check."""
+
+from dataclasses import dataclass
+
+from ..backend import get_backend
+from ..definition.options import Options
+from ..engine.backlog import backlog_by_queue
+from ..records import Backlog, RunStatus
+from ..store import Reader
+from ..transport.broker import celery_app
+from ..transport.routing import shown_queue
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """What `workflow_stats` gives."""
+
+    queues: dict[str, Backlog]
+    workflows: dict[str, dict[RunStatus, int]]  # the number of runs
+
+
+def workflow_stats() -> Stats:
+    app = celery_app()
+
+    def read(reader: Reader) -> Stats:
+        counts = sorted(reader.run_counts().items())
+        return Stats(
+            queues=backlog_by_queue(app, reader, [shown_queue(app, Options().route)]),
+            workflows={name: dict.fromkeys(RunStatus, 0) | by_status for name, by_status in counts},
+        )
+
+    return get_backend().shared_store.read(read)

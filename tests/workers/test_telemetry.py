@@ -1,0 +1,88 @@
+"""Spans and metrics, through OpenTelemetry's own SDK and its Prometheus exporter."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from queuety_celery import workflow, workflow_result, workflow_status
+
+from ..support import otel_project
+from ..support.ledger import wait_until
+from ..support.recovery import PATIENCE, fan_out
+from ..support.servers import free_port
+
+ITEMS = ["secret fine", "secret flaky", "secret bad"]
+
+
+@pytest.fixture
+def scrape(rig):
+    port = free_port()
+    rig.worker("--include", otel_project.__name__, slots=1, METRICS_PORT=port)
+
+    def page():
+        with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics", timeout=30) as response:
+            return response.read().decode()
+
+    return page
+
+
+def sample(page, name, **labels):
+    samples = [one for family in text_string_to_metric_families(page) for one in family.samples if one.name == name]
+    return next((one.value for one in samples if labels.items() <= one.labels.items()), None)
+
+
+def test_each_attempt_is_a_span_in_the_dispatchers_trace_and_holds_no_data(scrape, ledger):
+    dispatcher = workflow("view").then(otel_project.dispatch_in_a_span).dispatch({"items": ITEMS})
+    run_id = workflow_result(dispatcher, PATIENCE)["run"]
+    workflow_result(run_id, PATIENCE)
+    text = (ledger.directory / "spans.jsonl").read_text()
+    spans = list(map(json.loads, text.splitlines()))
+    names = {span["context"]["span_id"]: span["name"] for span in spans}
+    (checkout,) = [span for span in spans if span["name"] == "checkout"]
+    traced = [span for span in spans if span["context"]["trace_id"] == checkout["context"]["trace_id"]]
+    assert Counter((names.get(span["parent_id"]), span["name"]) for span in traced) == {
+        (None, "checkout"): 1,
+        ("checkout", "billing.charge"): 4,
+        ("billing.charge", "call the bank"): 4,
+        ("checkout", "mail.notify"): 1,
+        ("mail.notify", "send the mail"): 1,
+    }
+    charges = [(span["attributes"], span["status"]["status_code"]) for span in traced if "charge" in span["name"]]
+    assert {(one["queuety.index"], one["queuety.attempt"], one.get("error.type"), code) for one, code in charges} == {
+        (0, 1, None, "UNSET"),
+        (1, 1, "ConnectionError", "ERROR"),
+        (1, 2, None, "UNSET"),
+        (2, 1, "PermanentError", "ERROR"),
+    }
+    assert {one["queuety.run_id"] for one, _ in charges} == {run_id} and "secret" not in text
+
+
+def test_prometheus_gets_attempts_durations_finished_runs_and_the_backlog(scrape, rig, ledger):
+    workflow_result(otel_project.billing.dispatch({"items": ITEMS}), PATIENCE)
+    waiting = otel_project.billing.dispatch({"items": ["secret later"]})
+    fan_out(range(5), queue=rig.queue("dead"))
+    wait_until(lambda: workflow_status(waiting).progress.retrying, PATIENCE)
+    wait_until(lambda: sample(scrape(), "queuety_runs_finished_total", workflow="billing"), PATIENCE)
+    wait_until(lambda: sample(scrape(), "queuety_backlog", state="due") is not None, PATIENCE)
+    page, step = scrape(), {"workflow": "billing", "step": "charge"}
+    outcomes = ("succeeded", "failed", "deferred")
+    assert [sample(page, "queuety_attempts_total", outcome=outcome, **step) for outcome in outcomes] == [2, 2, 1]
+    assert sample(page, "queuety_attempt_duration_seconds_count", **step) == 5
+    assert sample(page, "queuety_runs_finished_total", workflow="billing", status="completed") == 1
+    assert sample(page, "queuety_backlog", queue=rig.queue("dead"), state="due") == 5
+    assert sample(page, "queuety_backlog", queue=rig.queue(), state="waiting") == 1
+    assert sample(page, "queuety_backlog_age_seconds", queue=rig.queue("dead")) > 0
+    assert "secret" not in page
+
+
+def test_the_api_without_a_provider_counts_as_none():
+    code = (
+        "import sys; from queuety_celery import telemetry as ours; assert 'opentelemetry' not in sys.modules; "
+        "from opentelemetry import metrics, trace; print(ours.has_tracing(), ours.has_metrics(), ours.current_trace())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "False", "None"]
