@@ -167,7 +167,9 @@ class Reader(Protocol):
     def has_worker(self, queue: str | None) -> bool:
         """Whether a live worker consumes the queue, or with None any queue."""
 
-    def has_live_lease(self, step: StepRun) -> bool: ...
+    def live_leases(self, step: StepRun) -> tuple[int, float]:
+        """How many have not run out, and the mean of the times at which they were taken."""
+
     def has_live_lease_below(self, run_id: int) -> bool:
         """Whether a child of the run has one, or for a root, any descendant."""
 

@@ -57,10 +57,11 @@ class SqlOverview:
     def _is_live(self) -> str:
         return f"g.state = 'leased' AND NOT g.overdue AND g.expires_at > {self._now}"
 
-    def has_live_lease(self, step: StepRun) -> bool:
+    def live_leases(self, step: StepRun) -> tuple[int, float]:
         of_step = 'g.run_id = %s AND g.step_number = %s AND g."number" >= %s'
-        sql = f"SELECT 1 FROM queuety_range g WHERE {of_step} AND {self._is_live} LIMIT 1"
-        return bool(self._db.rows(sql, [*step.id, step.oldest_range]))
+        sql = f"SELECT COUNT(*), AVG(g.leased_at) FROM queuety_range g WHERE {of_step} AND {self._is_live}"
+        ((count, mean),) = self._db.rows(sql, [*step.id, step.oldest_range])
+        return count, float(mean or 0)
 
     def has_live_lease_below(self, run_id: int) -> bool:
         # From the leases, of which a cluster has few, and not from the children.

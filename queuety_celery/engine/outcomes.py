@@ -54,7 +54,7 @@ def count_ranges(txn: RunTransaction, step: StepRun, brought: Sequence[Report] =
         return
 
     counter = _RangeCounter(txn, step)
-    pace.begin(step, [one.leased_at for one in left + [one for one, _ in ending]])
+    pace.begin(step, min(filter(None, (one.leased_at for one in txn.ranges(step))), default=None))
     for one in sorted(left, key=lambda one: one.expires_at or 0):
         counter.count_left(one)
     for one, report in ending:

@@ -1,6 +1,6 @@
 """How fast a step run's branches have lately ended, from two checkpoints that move along with it."""
 
-from collections.abc import Iterable
+from typing import NamedTuple
 
 from ..records import Checkpoint, StepRun
 
@@ -9,10 +9,17 @@ _WINDOW_SECONDS = 10
 _WINDOW_BRANCHES = 20
 
 
-def begin(step: StepRun, start_times: Iterable[float | None]) -> None:
+class Leases(NamedTuple):
+    """Those that a step run has now."""
+
+    held: int
+    mean_start: float
+
+
+def begin(step: StepRun, first_start: float | None) -> None:
     """The time before a slot first took work says nothing of the rate."""
-    if step.checkpoints is None and step.total > 1 and (times := [time for time in start_times if time]):
-        step.checkpoints = (Checkpoint(min(times), step.done),)
+    if step.checkpoints is None and step.total > 1 and first_start:
+        step.checkpoints = (Checkpoint(first_start, step.done),)
 
 
 def restart(step: StepRun) -> None:
@@ -20,24 +27,30 @@ def restart(step: StepRun) -> None:
     step.checkpoints = None
 
 
-def note_progress(step: StepRun, time: float) -> None:
-    step.progressed_at = time = max(time, step.progressed_at or 0)
-    if step.checkpoints:
+def _reached(step: StepRun, leases: Leases, now: float) -> Checkpoint | None:
+    """Slow branches end in waves, so the time that the running ones have had is left out."""
+    if not (step.checkpoints and step.progressed_at) or (done := step.done - step.checkpoints[0].done) <= 0:
+        return None
+    if not leases.held:
+        return Checkpoint(step.progressed_at, step.done)
+    usual_seconds = leases.held * (now - step.checkpoints[0].time) / done  # so that one that hangs counts for little
+    return Checkpoint(max(leases.mean_start, now - usual_seconds), step.done)
+
+
+def move_along(step: StepRun, leases: Leases, now: float) -> None:
+    if step.checkpoints and (reached := _reached(step, leases, now)):
         last = step.checkpoints[-1]
-        if time - last.time >= _WINDOW_SECONDS and step.done - last.done >= _WINDOW_BRANCHES:
-            step.checkpoints = last, Checkpoint(time, step.done)
+        if reached.time - last.time >= _WINDOW_SECONDS and reached.done - last.done >= _WINDOW_BRANCHES:
+            step.checkpoints = last, reached
 
 
-def rate_and_idle_seconds(step: StepRun, now: float) -> tuple[float, float] | None:
-    """Branches a second, and how much of the time since the last one ended is the ordinary gap between two.
-
-    Slow branches end in waves, so the rate is taken up to the last end. It falls once the gap is long.
-    """
-    if not (step.checkpoints and step.progressed_at):
+def rate_and_head_start(step: StepRun, leases: Leases, now: float) -> tuple[float, float] | None:
+    """Branches a second, and the seconds that have already gone into the next ones. A long gap lowers the rate."""
+    if not (step.checkpoints and (reached := _reached(step, leases, now))):
         return None
-    since, done_before = step.checkpoints[0]
-    seconds, idle = step.progressed_at - since, max(now - step.progressed_at, 0)
-    if seconds <= 0 or step.done <= done_before:
+    first = step.checkpoints[0]
+    seconds, gap = reached.time - first.time, max(now - reached.time, 0)
+    if seconds <= 0:
         return None
-    ordinary = min(idle, seconds)
-    return (step.done - done_before) / (seconds + idle - ordinary), ordinary
+    head_start = min(gap, seconds)
+    return (reached.done - first.done) / (seconds + gap - head_start), head_start

@@ -240,8 +240,9 @@ class _Supply:
         txn, step, options = self._txn, self._step, self._options
         step.route, step.in_chunks = options.route, bool(options.chunk_size)
         step.is_limited = bool(options.max_concurrency or options.start_interval or step.quiet_until)
-        starts = [one.leased_at for one in self._in(RangeState.LEASED)]
-        pace.begin(step, starts + [txn.now] * bool(step.in_flight))
+        starts = [one.leased_at or txn.now for one in self._in(RangeState.LEASED)]
+        pace.begin(step, min(starts, default=txn.now if step.in_flight else None))
+        pace.move_along(step, pace.Leases(len(starts), sum(starts) / (len(starts) or 1)), txn.now)
         if not (self._in(RangeState.OFFERED) if step.is_limited else self._free()):
             step.due_since = None
         elif step.due_since is None or (step.is_limited and txn.report_times):

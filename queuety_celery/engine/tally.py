@@ -20,7 +20,7 @@ from ..records import (
     Timings,
     in_seconds,
 )
-from . import pace, sources
+from . import sources
 from .transaction import RunTransaction
 
 _LAST_ERROR_LENGTH = 500
@@ -163,7 +163,7 @@ class Tally:
         """`ended_at` is when the last of the branches ended, if that was before now."""
         db, step = self._txn.db, self._step
         if step.done != self._done_before:
-            pace.note_progress(step, ended_at or self._txn.now)
+            step.progressed_at = max(ended_at or self._txn.now, step.progressed_at or 0)
         for task_id, successes in self._first_time_successes.items():
             db.add_successes(step, task_id, successes, self._first_timings)
         db.put_branches(step, self._rows)

@@ -82,7 +82,7 @@ class _Diagnosis:
             paths = " or ".join(handler.dotted_path for handler in self.spec.handlers)
             message = f"Workers cannot import {paths}. Restart them with the code that has it; their logs say more."
             return _blocked(BlockReason.MISSING_HANDLER, message)
-        if step.oldest_range < step.next_range and self.reader.has_live_lease(step):
+        if step.oldest_range < step.next_range and self.reader.live_leases(step)[0]:
             return None
         has_children = isinstance(work, Child) or step.status is not StepStatus.OPEN
         if has_children and (children := self.reader.some_children(run.id, self.children_asked)):

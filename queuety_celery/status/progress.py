@@ -6,6 +6,7 @@ from datetime import timedelta
 from ..definition.completion import Rule
 from ..engine import pace
 from ..records import StepRun, StepStatus
+from ..store import Reader
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +32,10 @@ class Progress:
         return self.succeeded + self.failed + self.superseded + self.skipped
 
 
-def progress_of(step: StepRun, now: float | None) -> Progress:
+def progress_of(step: StepRun, reader: Reader, now: float | None) -> Progress:
     """`step` is as `Reader.live_steps` gives it. `now` is None if nothing can be foretold, as in a paused run."""
     is_decided = step.status is StepStatus.SUCCEEDED
-    rate, eta = _forecast(step, now) if now is not None and step.status is StepStatus.OPEN else (None, None)
+    rate, eta = _forecast(step, reader, now) if now is not None and step.status is StepStatus.OPEN else (None, None)
     return Progress(
         step=step.name,
         total=step.total,
@@ -52,10 +53,11 @@ def progress_of(step: StepRun, now: float | None) -> Progress:
     )
 
 
-def _forecast(step: StepRun, now: float) -> tuple[float | None, timedelta | None]:
-    if (measured := pace.rate_and_idle_seconds(step, now)) is None:
+def _forecast(step: StepRun, reader: Reader, now: float) -> tuple[float | None, timedelta | None]:
+    leases = pace.Leases(*reader.live_leases(step)) if step.checkpoints and step.in_flight else pace.Leases(0, 0)
+    if (measured := pace.rate_and_head_start(step, leases, now)) is None:
         return None, None
-    (rate, idle), left = measured, step.unfinished
+    (rate, head_start), left = measured, step.unfinished
     if step.source and step.has_more_pages:
         if step.source.estimate is None or step.source.estimate < step.total:
             return rate, None
@@ -63,5 +65,5 @@ def _forecast(step: StepRun, now: float) -> tuple[float | None, timedelta | None
     if (rule := Rule(mode=step.mode, quorum=step.quorum)).is_race:
         left = min(left, rule.enough(step.total) - step.succeeded)
     # It cannot end before the first of its waiting branches is due.
-    seconds = max(left / rate - idle, (step.next_due or 0) - now, 0)
+    seconds = max(left / rate - head_start, (step.next_due or 0) - now, 0)
     return rate, timedelta(seconds=min(seconds, timedelta.max.total_seconds() / 2))

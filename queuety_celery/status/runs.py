@@ -82,7 +82,7 @@ def status_of(run: Run, reader: Reader) -> WorkflowStatus:
         status=run.status,
         current_step=run.current_step,
         error=run.error,
-        progress=progress_of(fan_out, now if is_moving else None) if fan_out else None,
+        progress=progress_of(fan_out, reader, now if is_moving else None) if fan_out else None,
         tags=run.tags or {},
         task_id=run.task_id,
         created_at=datetime.fromtimestamp(run.created_at, UTC),

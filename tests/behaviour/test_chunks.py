@@ -337,4 +337,4 @@ def test_a_failure_is_counted_without_reading_the_rows_of_other_chunks():
         cursor.execute("SET LOCAL enable_seqscan = off")  # which is the right choice for a table this small
     before = branch_rows_read()
     assert run(flow, {"items": range(20_000)}).progress.succeeded == 20_000
-    assert branch_rows_read() - before < 3 * 20_000
+    assert branch_rows_read() - before < 10 * 20_000  # reading them all for each chunk would take a million

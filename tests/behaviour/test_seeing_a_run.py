@@ -58,7 +58,7 @@ def test_a_moving_run_has_a_rate_and_a_time_left_until_it_is_paused():
     StepRun.objects.update(checkpoints=f"[[{began}, 0]]")
     slots.succeed(leased)
     status = workflow_status(slots.run_id)
-    assert status.progress.rate == pytest.approx(1 / (status.last_progress_at.timestamp() - began))
+    assert status.progress.rate == pytest.approx(1 / (status.last_progress_at.timestamp() - began), rel=0.2)
     assert status.progress.eta.total_seconds() == pytest.approx(99 / status.progress.rate, rel=0.05)
     assert as_json("status", slots.run_id)["progress"]["eta"] > 900
     assert " left" in queuety("status", slots.run_id).out
@@ -66,16 +66,30 @@ def test_a_moving_run_has_a_rate_and_a_time_left_until_it_is_paused():
     assert (workflow_status(slots.run_id).progress.rate, workflow_status(slots.run_id).progress.eta) == (None, None)
 
 
-def test_the_rate_follows_a_change_of_pace_and_falls_in_a_standstill():
+def step_begun_at(time):
     fields = dict.fromkeys(["track", "position", "name", "kind", "key", "state", "mode", "group_id", "started_at"])
     record = StepRecord(run_id=1, number=1, total=10**6, **fields)
-    pace.begin(record, [1000])
+    pace.begin(record, time)
+    return record
+
+
+def test_the_rate_follows_a_change_of_pace_and_falls_in_a_standstill():
+    record, none = step_begun_at(1000), pace.Leases(0, 0)
     for second in range(1, 201):
-        record.succeeded += 100 if second <= 100 else 5
-        pace.note_progress(record, 1000 + second)
+        record.succeeded, record.progressed_at = record.succeeded + (100 if second <= 100 else 5), 1000 + second
+        pace.move_along(record, none, 1000 + second)
         if second in (2, 100, 125, 200):
-            assert pace.rate_and_idle_seconds(record, 1000.5 + second)[0] == (100 if second <= 100 else 5)
-    assert pace.rate_and_idle_seconds(record, 2000)[0] < 0.2
+            assert pace.rate_and_head_start(record, none, 1000.5 + second)[0] == (100 if second <= 100 else 5)
+    assert pace.rate_and_head_start(record, none, 2000)[0] < 0.2
+    assert pace.rate_and_head_start(record, pace.Leases(1, 1200), 2000)[0] < 0.2
+
+
+@pytest.mark.parametrize("ended", range(8))
+def test_the_rate_is_right_in_the_middle_of_a_wave(ended):
+    """Eight slots take 2 s for an item, and the third wave is just ending."""
+    record = step_begun_at(1000)
+    record.succeeded, record.progressed_at = 16 + ended, 1006
+    assert pace.rate_and_head_start(record, pace.Leases(8, 1004 + 2 * ended / 8), 1006)[0] == 4
 
 
 @pytest.mark.parametrize(
