@@ -52,9 +52,10 @@ class WorkflowRun(PrimaryModel):
     parent = _run_key("children", null=True)
     parent_step = models.IntegerField(null=True)
     parent_index = models.IntegerField(null=True)
-    source = _run_key("reruns", null=True)
+    source = _run_key("reruns", null=True, db_index=True)
     created_at = InstantField()
     finished_at = InstantField(null=True)
+    retried_at = InstantField(null=True)
     deadline = InstantField(null=True)
     due_at = InstantField(null=True, db_index=True)
     route = models.CharField(max_length=204, null=True)
@@ -70,7 +71,8 @@ class WorkflowRun(PrimaryModel):
         db_table = "queuety_run"
         default_permissions = ("view", "delete")
         permissions = [
-            (f"{action}_workflowrun", f"Can {action} workflow run") for action in ("retry", "cancel", "pause", "signal")
+            (f"{action}_workflowrun", f"Can {action} workflow run")
+            for action in ("retry", "cancel", "pause", "signal", "update", "skip")
         ]
         constraints = [models.UniqueConstraint(fields=["idempotency"], name="queuety_run_idempotency")]
         indexes = [
@@ -119,6 +121,7 @@ class StepRun(PrimaryModel):
     retrying = models.IntegerField(db_default=0)
     in_flight = models.IntegerField()
     last_error = models.TextField(null=True)
+    deciding_error = models.TextField(null=True)
     winner = models.IntegerField(null=True)
     next_due = InstantField(null=True)
     wake_at = InstantField(null=True)
@@ -141,12 +144,16 @@ class StepRun(PrimaryModel):
     progressed_at = InstantField(null=True)
     started_at = InstantField()
     finished_at = InstantField(null=True)
+    seconds_failed = models.FloatField(db_default=0)
 
     class Meta:
         db_table = "queuety_step"
         default_permissions = ()
         constraints = [models.UniqueConstraint(fields=["run", "number"], name="queuety_step_number")]
-        indexes = [models.Index(fields=["rate_queue", "quiet_until"], name="queuety_step_rate_queue")]
+        indexes = [
+            models.Index(fields=["rate_queue", "quiet_until"], name="queuety_step_rate_queue"),
+            models.Index(fields=["failed"], name="queuety_step_failed"),
+        ]
 
     def __str__(self) -> str:
         return self.name
@@ -203,6 +210,22 @@ class FailedAttempt(PrimaryModel):
 
     def __str__(self) -> str:
         return f"Attempt {self.number} of branch {self.index}"
+
+
+class ErrorText(PrimaryModel):
+    """One of the different errors that a run's attempts have had, for searching."""
+
+    run = _run_key("+")
+    digest = models.CharField(max_length=40)
+    text = models.CharField(max_length=500)
+
+    class Meta:
+        db_table = "queuety_error_text"
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["run", "digest"], name="queuety_error_text_digest")]
+
+    def __str__(self) -> str:
+        return self.digest
 
 
 class Value(PrimaryModel):
@@ -355,6 +378,7 @@ class Intervention(PrimaryModel):
     time = InstantField()
     action = models.CharField(max_length=20)
     step = models.TextField()
+    by = models.TextField()
     details = models.TextField()
 
     class Meta:

@@ -23,6 +23,7 @@ from .managers import database_alias
 from .models import (
     Branch,
     Consumer,
+    ErrorText,
     FailedAttempt,
     Intervention,
     NamedLock,
@@ -44,6 +45,7 @@ _ROWS_PER_CHUNK: dict[type[models.Model], int] = {
     RunEvent: 5000,
     Winner: 5000,
     Tag: 5000,
+    ErrorText: 5000,
     Intervention: 2000,
     Branch: 5000,
     FailedAttempt: 2000,
@@ -59,10 +61,11 @@ _UNFINISHED = ~Q(status__in=sorted(FINISHED))
 _Spare = list[tuple[Q, str]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Deleted:
     deleted: list[int] = field(default_factory=list)
     skipped: dict[int, str] = field(default_factory=dict)  # why, as a sentence
+    runs: int = 0  # children and linked runs included
 
 
 @dataclass
@@ -71,10 +74,14 @@ class Pruned:
     spared: int = 0  # old enough, but failed or related to a run that must stay
 
 
-def delete_runs(run_ids: Iterable[int]) -> Deleted:
-    """Delete these finished runs, failed ones too, each with its family. A child goes only with its root."""
+def delete_runs(run_ids: Iterable[int], *, newest: int | None = None, dry_run: bool = False) -> Deleted:
+    """Delete these finished runs, failed ones too, each with its family. A child goes only with its root.
+
+    With `newest`, a family that has gained a run of a higher id since is kept.
+    """
     result = Deleted()
     wanted = list(dict.fromkeys(map(checked_id, run_ids)))
+    spare: _Spare = [] if newest is None else [(Q(pk__gt=newest), "has been started since you were asked")]
     with translated_errors(connections[database_alias()]):
         family_of: dict[int, int] = {}
         for chunk in _chunks(wanted):
@@ -82,8 +89,9 @@ def delete_runs(run_ids: Iterable[int]) -> Deleted:
             family_of.update(found.values_list("pk", _family()))
         obstacles: dict[int, str] = {}
         for roots in _chunks([run_id for run_id in wanted if family_of.get(run_id) == run_id]):
-            obstacles |= _retire(roots, [])
-            _erase([root for root in roots if root not in obstacles])
+            obstacles |= _obstacles(_unmarked(roots), spare) if dry_run else _retire(roots, spare)
+            doomed = [root for root in roots if root not in obstacles]
+            result.runs += sum(runs.count() for runs in _members(doomed)) if dry_run else _erase(doomed)
     chosen = set(wanted)
     for run_id in wanted:
         root = family_of.get(run_id)

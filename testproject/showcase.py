@@ -71,6 +71,20 @@ def ship(state):
     return {"parcel": f"P-{state['item']['order']}"}
 
 
+def close_account(state, item, index):
+    if index == 6:
+        raise PermanentError("the bank no longer exists")
+
+
+def push_contact(state, item, index):
+    if index % 9 == 4 and _outage():
+        raise ConnectionError("the CRM is down for maintenance")
+
+
+def remind(state, item, index):
+    return f"reminded {item}"
+
+
 def write_draft(state):
     return {"draft": "Our spring collection arrives on Monday."}
 
@@ -96,6 +110,9 @@ fulfil_order = workflow("fulfil_order").then(reserve).compensate_with(release).t
 fulfil_orders = workflow("fulfil_orders").for_each("orders", fulfil_order, max_concurrency=4)
 newsletter = workflow("newsletter").then(write_draft).wait_for_signal("approval", timeout=2 * 86400).then(publish)
 monthly_report = workflow("monthly_report", queue="reports").then(write_draft)
+close_accounts = workflow("close_accounts").for_each("accounts", close_account).then(tell_support)
+sync_contacts = workflow("sync_contacts").for_each("contacts", push_contact, backoff=[3600])
+send_reminders = workflow("send_reminders").for_each("contacts", remind, rate_limit="5/h")
 
 
 def start_examples() -> None:
@@ -103,7 +120,11 @@ def start_examples() -> None:
     customers = [{"id": 100 + n, "amount": Decimal("19.00") + n, "card_token": f"tok_{n}"} for n in range(120)]
     nightly_invoices.dispatch({"customers": customers})
     fulfil_orders.dispatch({"orders": [{"order": 7000 + number} for number in range(8)]})
-    monthly_report.dispatch()
+    monthly_report.dispatch()  # for Change limits, as is the next
+    contacts = [f"person{number}@example.com" for number in range(30)]
+    send_reminders.dispatch({"contacts": contacts})
+    sync_contacts.dispatch({"contacts": contacts}, tags={"tenant": "acme"})  # for Run now
+    close_accounts.dispatch({"accounts": [f"{number:06}" for number in range(12)]}, tags={"ticket": 1234})  # for Skip
     newsletter.dispatch()
     index_site.dispatch({"site": "example.com", "api_key": "never shown"}, context={"tenant": "acme"})
 

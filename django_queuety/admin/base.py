@@ -63,8 +63,14 @@ class ReadOnlyAdmin(_ModelAdmin):
         if not self.has_view_permission(request, found):
             raise PermissionDenied
         if found is None:
-            raise Http404(f"There is no such {self.opts.verbose_name}. It may have been pruned.")
+            raise Http404(f"There is no such {self.opts.verbose_name}. It may have been deleted or pruned.")
         return found
+
+    def not_found(self, request: HttpRequest, error: Exception, run_id: int | None = None) -> HttpResponse:
+        """`run_id` is that of a run which does exist, and leads back to it."""
+        page = self.render(request, "not_found", title="Not found", explanation=str(error), run_id=run_id)
+        page.status_code = 404
+        return page
 
     def render(self, request: HttpRequest, template: str, **context: Any) -> HttpResponse:
         request.current_app = self.admin_site.name

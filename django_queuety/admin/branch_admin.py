@@ -1,20 +1,27 @@
 """The admin of branches: the newest across all runs. A step's own page lists all of its branches."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.views.main import SEARCH_VAR, ChangeList
 from django.core.exceptions import PermissionDenied
-from django.db.models import F, OuterRef, QuerySet, Subquery
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import reverse
 from django.utils.html import format_html
 from django.utils.text import Truncator
 
-from queuety_celery.errors import UnreadableRun
+from queuety_celery.backend import get_backend
+from queuety_celery.errors import RunNotFound, UnreadableRun
+from queuety_celery.records import BranchStatus, RangeState, StepId
 
-from ..models import Branch, StepRun
+from ..models import Branch, Range, WorkflowRun
+from ..store.tables import load_attempts
 from ..templatetags.queuety_admin import badge
 from .base import ReadOnlyAdmin, id_in
+from .masking import BranchKeys
 from .step_pages import branch_page
 from .subject import Subject
 
@@ -24,23 +31,63 @@ NEWEST_LISTED = 1000
 class BranchChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         # The table is too large to count.
-        newest = list(self.queryset.values_list("pk", flat=True)[:NEWEST_LISTED])
-        self.limited_to = NEWEST_LISTED if len(newest) == NEWEST_LISTED else None
-        step = StepRun.objects.filter(run_id=OuterRef("run_id"), number=OuterRef("visit")).values("name")
-        self.queryset = (
-            self.root_queryset.filter(pk__in=newest)
-            .annotate(workflow_name=F("run__name"), step_name=Subquery(step))
-            .order_by(*self.queryset.query.order_by)
-        )
-        super().get_results(request)
+        branches = list(self.queryset.only("pk")[:NEWEST_LISTED])
+        if BranchStatus.RUNNING in (request.GET.get("status__exact"), request.GET.get("status")):
+            branches = (self._leased(request) + branches)[:NEWEST_LISTED]
+        self.limited_to = NEWEST_LISTED if len(branches) == NEWEST_LISTED else None
+        self.paginator = self.model_admin.get_paginator(request, branches, self.list_per_page)  # type: ignore[arg-type]
+        self.result_count, self.full_result_count, self.show_full_result_count = len(branches), None, False
+        self.multi_page, self.can_show_all, self.show_admin_actions = self.paginator.num_pages > 1, False, False
+        page = self.paginator.get_page(self.page_num)
+        self.page_num, shown = page.number, list(page)
+        stored = self.root_queryset.in_bulk([branch.pk for branch in shown if branch.pk])
+        self.result_list = [stored[one.pk] if one.pk else one for one in shown if not one.pk or one.pk in stored]
+        _describe(self.result_list)
+
+    def _leased(self, request: HttpRequest) -> list[Branch]:
+        """A branch that a slot is running has no row that says so. Who may see it is for the admin of runs to say."""
+        site = self.model_admin.admin_site
+        if not site.is_registered(WorkflowRun):
+            return []
+        leases = Range.objects.filter(state=RangeState.LEASED, first__gte=0)
+        for name in (SEARCH_VAR, "run", "run__id__exact"):
+            leases = leases.filter(run=id_in(term) or 0) if (term := request.GET.get(name)) else leases
+        leases = leases.filter(run__in=site.get_model_admin(WorkflowRun).get_queryset(request).values("pk"))
+        branches: list[Branch] = []
+        for lease in leases.order_by("-leased_at")[:NEWEST_LISTED]:
+            first_attempts = [(index, 1) for index in range(lease.first, lease.first + lease.size)]
+            attempts = [one[:2] for one in load_attempts(lease.listed)] if lease.listed else first_attempts
+            shared = {"run_id": lease.run_id, "visit": lease.step_number, "status": BranchStatus.RUNNING}
+            branches += [Branch(index=index, attempts=number, **shared) for index, number in attempts[:NEWEST_LISTED]]
+            if len(branches) >= NEWEST_LISTED:
+                break
+        return branches
+
+
+def _describe(branches: Sequence[Any]) -> None:
+    """Give each its workflow's name, its step's, and a preview of its item."""
+    run_ids = {branch.run_id for branch in branches}
+    names = dict(WorkflowRun.objects.filter(pk__in=run_ids).values_list("pk", "name"))
+    steps, subjects = {}, {}
+    with suppress(UnreadableRun, RunNotFound):  # its run's page says why
+        read = get_backend().shared_store.read
+        steps = read(lambda reader: reader.live_steps({StepId(branch.run_id, branch.visit) for branch in branches}))
+        subjects = {run.id: Subject(run) for run in read(lambda reader: reader.runs(run_ids))}
+    for branch in branches:
+        step, subject = steps.get(StepId(branch.run_id, branch.visit)), subjects.get(branch.run_id)
+        branch.workflow_name, branch.step_name, branch.item = names.get(branch.run_id), step and step.name, None
+        if step and subject and step.items is not None:
+            key = subject.masking_key(BranchKeys.of(subject.spec(step)).item)
+            branch.item = subject.previews.item(step.items, branch.index, key)
 
 
 class BranchAdmin(ReadOnlyAdmin):
-    list_display = ("branch", "state_of_branch", "of_run", "attempts", "error")
+    list_display = ("branch", "state_of_branch", "of_run", "its_item", "attempts", "error")
+    list_display_links = None
     list_filter = ("status",)
     sortable_by = ()
     search_fields = ("run__id",)
-    search_help_text = "A run's id. Most branches are listed here only once their first attempt has ended."
+    search_help_text = "A run's id. A branch that has yet to start is listed only on its step's page."
     text_lookups = ("status", "status__exact")
     id_lookups = ("run", "run__id__exact")
     actions = None
@@ -73,15 +120,21 @@ class BranchAdmin(ReadOnlyAdmin):
     ) -> HttpResponse:
         if request.method == "POST":
             raise PermissionDenied
-        branch = self.visible_object(request, object_id)
         try:
-            return self.render(request, "branch", **branch_page(Subject(branch.run_id), branch.visit, branch.index))
+            branch = self.visible_object(request, object_id)
+            context = branch_page(Subject(branch.run_id), branch.visit, branch.index, set())
+        except (Http404, RunNotFound) as error:
+            return self.not_found(request, error)
         except UnreadableRun:
             return HttpResponseRedirect(self.run_url("change", branch.run_id))  # which says why
+        return self.render(request, "branch", **context)
 
     @admin.display
     def branch(self, branch: Branch) -> str:
-        return f"Branch {branch.index}"
+        address = self.run_url("branch", branch.run_id, branch.visit, branch.index)
+        if branch.pk:
+            address = reverse("admin:django_queuety_branch_change", args=[branch.pk], current_app=self.admin_site.name)
+        return format_html('<a class="q-name" href="{}">Branch {}</a>', address, branch.index)
 
     @admin.display(description="status")
     def state_of_branch(self, branch: Branch) -> str:
@@ -92,8 +145,12 @@ class BranchAdmin(ReadOnlyAdmin):
         return format_html(
             '{} {} <div class="q-aside"><a href="{}">{}</a></div>',
             *(branch.workflow_name, self.run_link(branch.run_id)),
-            *(self.run_url("step", branch.run_id, branch.visit), branch.step_name),
+            *(self.run_url("step", branch.run_id, branch.visit), branch.step_name or f"step {branch.visit}"),
         )
+
+    @admin.display(description="item")
+    def its_item(self, branch: Any) -> str | None:
+        return format_html("<code>{}</code>", branch.item.line) if branch.item else None
 
     @admin.display
     def error(self, branch: Branch) -> str | None:

@@ -3,29 +3,42 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import NamedTuple
 
-from django.db.models import Max, QuerySet
+from django.db.models import Count, Max, QuerySet
 
 from queuety_celery.definition.steps import Call
-from queuety_celery.records import BranchRow, BranchStatus, StepRun, StepStatus
+from queuety_celery.records import BranchRow, BranchStatus, RunStatus, StepRun, StepStatus
 from queuety_celery.status import branch_rows, moment
 
-from ..models import Branch, FailedAttempt
-from .excerpts import start_of
+from ..models import Branch, FailedAttempt, WorkflowRun
+from .item_search import search_items
 from .masking import BranchKeys
-from .previews import Preview
+from .previews import Preview, start_of
 from .subject import Subject
 
 PAGE_SIZE = 50
 # No index holds error types, so only this many failures are looked through at a time.
 FAILURES_EXAMINED = 10_000
+# Nor does one hold durations, which would slow every success down.
+DURATIONS_EXAMINED = 100_000
+_SLOWEST_SHOWN = 20
 _ERROR_TYPES_SHOWN = 6
 _EXAMPLES_SHOWN = 3
 _TRACEBACK_END = 6000
-_PLAIN_COLUMNS = ("id", "index", "attempts", "deferrals", "task_id", "child_id", "error_type", "error_message")
+_PLAIN_COLUMNS = (
+    "id",
+    "index",
+    "attempts",
+    "deferrals",
+    "task_id",
+    "child_id",
+    "error_type",
+    "error_message",
+    "duration",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +49,20 @@ class ShownBranch:
     output: Preview | None
     details: Preview | None
     traceback: str
-    due_at: datetime | None
+    attempts: int  # in all, where its row counts them only since the last retry
+    is_waiting: bool  # for another attempt, which may still come
+    due_at: datetime | None  # if that is in the future, and its run is not paused
+    has_recovered: bool  # it has failed, and its child has since completed by a retry of its own
+
+    @property
+    def is_troubled(self) -> bool:
+        return self.is_waiting or self.row.status is BranchStatus.FAILED
+
+    @property
+    def took(self) -> timedelta | None:
+        if self.row.status is BranchStatus.RUNNING and (began := moment(self.row.started_at)):
+            return datetime.now(UTC) - began
+        return None if self.row.duration is None else timedelta(seconds=self.row.duration)
 
 
 class BranchPage(NamedTuple):
@@ -52,6 +78,10 @@ class FailureGroup(NamedTuple):
     @property
     def unshown(self) -> int:
         return self.size - len(self.examples)
+
+    @property
+    def has_recovered(self) -> bool:
+        return not self.unshown and all(one.has_recovered for one in self.examples)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,11 +103,14 @@ def _stored(step_run: StepRun, status: BranchStatus | None = None) -> QuerySet[B
 
 
 def _cut_rows(rows: QuerySet[Branch], limit: int) -> Iterator[BranchRow]:
-    columns = rows.values_list("status", "due_at", start_of("output"), start_of("details"), *_PLAIN_COLUMNS)
-    for status, due_at, output, details, *plain in columns[:limit]:
+    columns = rows.values_list(
+        "status", "due_at", "started_at", start_of("output"), start_of("details"), *_PLAIN_COLUMNS
+    )
+    for status, due_at, started_at, output, details, *plain in columns[:limit]:
         yield BranchRow(
             status=BranchStatus(status),
             due_at=due_at.timestamp(),
+            started_at=started_at and started_at.timestamp(),
             output=output,
             details=details,
             **dict(zip(_PLAIN_COLUMNS, plain, strict=True)),
@@ -92,37 +125,57 @@ def _first_rows(step_run: StepRun, status: BranchStatus | None, start: int, limi
 
 
 def _rows_at(step_run: StepRun, indexes: Sequence[int]) -> list[BranchRow]:
-    return list(_cut_rows(_stored(step_run).filter(index__in=indexes), len(indexes)))
+    """`indexes` are sorted."""
+
+    def read_stored(step_run: StepRun, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
+        return _cut_rows(_stored(step_run).filter(index__in=indexes), len(indexes))
+
+    return list(branch_rows(step_run, None, 0, read_stored, indexes)) if indexes else []
 
 
 def failed_attempts(step_run: StepRun) -> QuerySet[FailedAttempt]:
     return FailedAttempt.objects.filter(run_id=step_run.run_id, visit=step_run.number)
 
 
-def _latest_tracebacks(step_run: StepRun, indexes: Sequence[int]) -> dict[int, str]:
-    attempts = failed_attempts(step_run).filter(index__in=indexes)
-    latest = [pk for _, pk in attempts.values_list("index").annotate(Max("id"))]
-    texts = attempts.filter(id__in=latest).values_list("index", "traceback")
-    return {index: f"…{text[-_TRACEBACK_END:]}" if len(text) > _TRACEBACK_END else text for index, text in texts}
+def _failures_of(step_run: StepRun, rows: Sequence[BranchRow]) -> tuple[dict[int, int], dict[int, str]]:
+    """By index: how many attempts have failed, and the latest traceback if the branch still has its error."""
+    attempts = failed_attempts(step_run).filter(index__in=[row.index for row in rows])
+    counted = list(attempts.values_list("index").annotate(Count("id"), Max("id")))
+    with_errors = {row.index for row in rows if row.error_type}
+    texts = attempts.filter(id__in=[pk for index, _, pk in counted if index in with_errors])
+    return {index: count for index, count, _ in counted}, {
+        index: f"…{text[-_TRACEBACK_END:]}" if len(text) > _TRACEBACK_END else text
+        for index, text in texts.values_list("index", "traceback")
+    }
 
 
 def _shown(subject: Subject, step_run: StepRun, rows: Sequence[BranchRow]) -> list[ShownBranch]:
     spec, previews = subject.spec(step_run), subject.previews
     keys = BranchKeys.of(spec)
     item_key = subject.masking_key(keys.item)
-    tracebacks = _latest_tracebacks(step_run, [row.index for row in rows if row.error_type])
-    return [
-        ShownBranch(
+    failure_counts, tracebacks = _failures_of(step_run, rows)
+    failed_children = [row.child_id for row in rows if row.child_id and row.status is BranchStatus.FAILED]
+    recovered = set(WorkflowRun.objects.filter(pk__in=failed_children, status=RunStatus.COMPLETED).values_list("pk"))
+    is_open, now = step_run.status is StepStatus.OPEN, datetime.now(UTC).timestamp()
+    keeps_time = is_open and subject.run.status is RunStatus.RUNNING
+
+    def shown(row: BranchRow) -> ShownBranch:
+        has_one_more = row.status in (BranchStatus.SUCCEEDED, BranchStatus.RUNNING)
+        is_waiting = row.status is BranchStatus.PENDING and bool(row.error_type or row.deferrals)
+        return ShownBranch(
             row=row,
             item=None if step_run.items is None else previews.item(step_run.items, row.index, item_key),
             handler=work.handler.name if isinstance(work := spec.work(row.index), Call) else None,
             output=None if row.output is None else previews.output(row.output, keys.output),
             details=None if row.details is None else previews.value(row.details),
             traceback=tracebacks.get(row.index, ""),
-            due_at=moment(row.due_at) if row.due_at and step_run.status is StepStatus.OPEN else None,
+            attempts=max(row.attempts, failure_counts.get(row.index, 0) + has_one_more),
+            is_waiting=is_waiting and step_run.status is not StepStatus.CANCELLED,
+            due_at=moment(row.due_at) if keeps_time and row.due_at > now else None,
+            has_recovered=row.status is BranchStatus.FAILED and (row.child_id,) in recovered,
         )
-        for row in rows
-    ]
+
+    return list(map(shown, rows))
 
 
 def one_branch(subject: Subject, step_run: StepRun, index: int) -> ShownBranch | None:
@@ -133,6 +186,23 @@ def one_branch(subject: Subject, step_run: StepRun, index: int) -> ShownBranch |
 def branch_page(subject: Subject, step_run: StepRun, status: BranchStatus | None, start: int) -> BranchPage:
     rows = _first_rows(step_run, status, start, PAGE_SIZE + 1)
     return BranchPage(_shown(subject, step_run, rows[:PAGE_SIZE]), rows[-1].index if len(rows) > PAGE_SIZE else None)
+
+
+def search_page(subject: Subject, step_run: StepRun, phrase: str, start: int) -> BranchPage:
+    """A page may be short and still have a next one."""
+    assert step_run.items is not None
+    indexes, next_start = search_items(step_run.items, subject.run.family, phrase, start, PAGE_SIZE)
+    return BranchPage(_shown(subject, step_run, _rows_at(step_run, indexes)), next_start)
+
+
+def slowest_page(subject: Subject, step_run: StepRun, start: int) -> BranchPage:
+    stop = start + DURATIONS_EXAMINED
+    timed = _stored(step_run).filter(index__gte=start, index__lt=stop, duration__isnull=False)
+    indexes = sorted(timed.order_by("-duration").values_list("index", flat=True)[:_SLOWEST_SHOWN])
+    rows = sorted(_rows_at(step_run, indexes), key=lambda row: -(row.duration or 0))
+    return BranchPage(
+        _shown(subject, step_run, rows), stop if stop < (step_run.original_total or step_run.total) else None
+    )
 
 
 def error_page(subject: Subject, step_run: StepRun, error_type: str, start: int) -> BranchPage:
@@ -168,7 +238,7 @@ def failures(subject: Subject, step_run: StepRun) -> list[Failures]:
 def _grouped(subject: Subject, step_run: StepRun, status: BranchStatus, rows: QuerySet[Branch]) -> Failures:
     by_type, unexamined = _by_error_type(rows)
     commonest = sorted(by_type, key=lambda error_type: -len(by_type[error_type]))[:_ERROR_TYPES_SHOWN]
-    wanted = [index for error_type in commonest for index in by_type[error_type][:_EXAMPLES_SHOWN]]
+    wanted = sorted(index for error_type in commonest for index in by_type[error_type][:_EXAMPLES_SHOWN])
     examples = _shown(subject, step_run, _rows_at(step_run, wanted))
     return Failures(
         status=status,

@@ -1,31 +1,48 @@
 """The list's actions, and deleting. Each says what it did, what it skipped, and why."""
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.auth import get_permission_codename
 from django.core.exceptions import PermissionDenied
-from django.db.models import Case, When
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.utils.html import format_html, format_html_join
+from django.db.models import Case, Count, Max, When
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
-from queuety_celery.errors import QueuetyError
-from queuety_celery.records import FINISHED
+from queuety_celery.backend import get_backend
+from queuety_celery.errors import QueuetyError, UnreadableRun
+from queuety_celery.records import FINISHED, Run, RunStatus
 
 from ..models import WorkflowRun
 from ..pruning import delete_runs
 from ..templatetags.queuety_admin import counted
-from .base import ReadOnlyAdmin
+from .base import ReadOnlyAdmin, id_in
 from .operations import OPERATIONS, Operation
+from .outcomes import Outcomes
 from .run_list import Runs
 
 # "Select all" may mean millions, and this is done within one request.
 BULK_LIMIT = 500
-_NAMED = 8
+_RUNS_PER_READ = 500
+_FAR_AHEAD = 1e11
 _NOT_ALLOWED = "not yours to change"
+_GONE = "it no longer exists"
+
+
+def _seen_at(request: HttpRequest) -> float:
+    """When the page that has the button showed the runs, by the database's clock."""
+    with suppress(ValueError):
+        if 0 < (seen_at := float(request.POST.get("seen", ""))) < _FAR_AHEAD:
+            return seen_at
+    return _FAR_AHEAD
+
+
+def _records(run_ids: Sequence[int]) -> dict[int, Run]:
+    with suppress(UnreadableRun):  # then each is asked by itself, when its turn comes
+        return {run.id: run for run in get_backend().shared_store.read(lambda reader: reader.runs(run_ids))}
+    return {}
 
 
 class BulkActionsAdmin(ReadOnlyAdmin):
@@ -46,6 +63,12 @@ class BulkActionsAdmin(ReadOnlyAdmin):
     def has_signal_permission(self, request: HttpRequest, obj: WorkflowRun | None = None) -> bool:
         return self._holds(request, "signal")
 
+    def has_update_permission(self, request: HttpRequest, obj: WorkflowRun | None = None) -> bool:
+        return self._holds(request, "update")
+
+    def has_skip_permission(self, request: HttpRequest, obj: WorkflowRun | None = None) -> bool:
+        return self._holds(request, "skip")
+
     def may(self, request: HttpRequest, permission: str, run: WorkflowRun) -> bool:
         return bool(getattr(self, f"has_{permission}_permission")(request, run))
 
@@ -62,87 +85,153 @@ class BulkActionsAdmin(ReadOnlyAdmin):
         self._apply_to_chosen(request, queryset, OPERATIONS["resume"])
 
     @admin.action(permissions=["cancel"], description="Cancel selected runs")
-    def cancel(self, request: HttpRequest, queryset: Runs) -> None:
-        self._apply_to_chosen(request, queryset, OPERATIONS["cancel"])
+    def cancel(self, request: HttpRequest, queryset: Runs) -> HttpResponse | None:
+        operation = OPERATIONS["cancel"]
+        if request.POST.get("post"):
+            self._apply_to_chosen(request, queryset, operation)
+            return None
+        outcomes = Outcomes(operation.done, self.run_link)
+        runs = list(self._applicable(request, self._chosen(request, queryset, outcomes), operation, outcomes))
+        title = f"Cancel {counted(len(runs), 'run')}?"
+        return self._confirm(request, "cancel", outcomes, title=title, runs=runs, back=request.get_full_path())
 
     @admin.action(permissions=["delete"], description="Delete selected runs")
     def delete_selected(self, request: HttpRequest, queryset: Runs) -> HttpResponse | None:
-        runs = self._chosen(request, queryset, FINISHED)
+        outcomes = Outcomes("deleted", "#{}".format if request.POST.get("post") else self.run_link)
+        chosen = self._chosen(request, queryset, outcomes)
+        runs = list(chosen.order_by(Case(When(status__in=FINISHED, root=None, then=0), default=1), "pk")[:BULK_LIMIT])
+        if len(runs) == BULK_LIMIT:
+            self._mention_the_rest(request, chosen.count() - BULK_LIMIT)
         if not request.POST.get("post"):
-            return self._confirm_deletion(request, runs)
-        self._delete(request, runs)
+            return self._confirm_deletion(request, runs, outcomes, request.get_full_path())
+        self._delete(request, runs, outcomes)
         return None
 
     def delete_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
         # Django's own view would load every related row.
-        run = self.visible_object(request, object_id)
+        try:
+            run = self.visible_object(request, object_id)
+        except Http404 as error:
+            return self.not_found(request, error)
         if not self.has_delete_permission(request, run):
             raise PermissionDenied
+        back = self.run_url("change", run.pk)
         if request.method != "POST":
-            return self._confirm_deletion(request, [run])
-        deleted = self._delete(request, [run])
-        return HttpResponseRedirect(self.run_url("changelist") if deleted else self.run_url("change", run.pk))
+            return self._confirm_deletion(request, [run], Outcomes("deleted", self.run_link), back)
+        is_deleted = self._delete(request, [run], Outcomes("deleted", "#{}".format))
+        return HttpResponseRedirect(self.run_url("changelist") if is_deleted else back)
 
-    def _chosen(self, request: HttpRequest, queryset: Runs, statuses: Collection[str]) -> list[WorkflowRun]:
-        # Those that it applies to come first, so that repeating the action works through them all.
-        applicable_first = Case(When(status__in=statuses, then=0), default=1)
-        runs = list(queryset.order_by(applicable_first, "id")[: BULK_LIMIT + 1])
-        if len(runs) > BULK_LIMIT:
-            left = counted(queryset.count() - BULK_LIMIT, "run")
-            message = f"An action takes {BULK_LIMIT} runs at a time, so it left out {left}. Repeat it for the rest."
-            self.message_user(request, message, messages.WARNING)
-        return runs[:BULK_LIMIT]
+    def _chosen(self, request: HttpRequest, filtered: Runs, outcomes: Outcomes) -> Runs:
+        """A run that was ticked counts even if it has since stopped matching the list's filters."""
+        if request.POST.get("select_across") == "1":
+            return filtered
+        ticked = set(filter(None, map(id_in, request.POST.getlist(ACTION_CHECKBOX_NAME))))
+        runs: Runs = self.get_queryset(request).filter(pk__in=ticked)
+        for run_id in sorted(ticked.difference(runs.values_list("pk", flat=True))):
+            outcomes.skip(run_id, _GONE)
+        return runs
 
-    def _apply_to_chosen(self, request: HttpRequest, queryset: Runs, operation: Operation) -> None:
-        self.apply(request, operation, self._chosen(request, queryset, operation.statuses))
+    def _mention_the_rest(self, request: HttpRequest, count: int) -> None:
+        if count:
+            left = f"An action takes {BULK_LIMIT} runs at a time, so it left out {counted(count, 'run')}."
+            self.message_user(request, f"{left} Repeat it for the rest.", messages.WARNING)
 
-    def apply(self, request: HttpRequest, operation: Operation, runs: Sequence[WorkflowRun]) -> None:
-        done, skipped = [], {}
-        for run in runs:
-            if reason := self._attempt(request, operation, run):
-                skipped[run.pk] = reason
+    def _applicable(
+        self, request: HttpRequest, chosen: Runs, operation: Operation, outcomes: Outcomes
+    ) -> Iterator[WorkflowRun]:
+        """Up to the limit. A run that must be skipped does not count against it, so a repeat gets further."""
+        seen_at, candidates, is_retry = _seen_at(request), [], operation.name == "retry"
+        retried = set(chosen.filter(retried_at__gt=seen_at).values_list("pk", flat=True) if is_retry else ())
+        # A run that has been retried and has failed again comes last.
+        for run_id, status, finished_at in chosen.order_by("finished_at", "pk").values_list(
+            "pk", "status", "finished_at"
+        ):
+            if status in operation.outcome or run_id in retried:
+                outcomes.already_done.append(run_id)
+            elif is_retry and status == RunStatus.FAILED and finished_at and finished_at.timestamp() > seen_at + 1e-6:
+                outcomes.skip(run_id, "it has failed since that page was shown, so look at it first")
+            elif status in operation.statuses:
+                candidates.append(run_id)
             else:
+                outcomes.skip(run_id, operation.refusal(status))
+        count = 0
+        for start in range(0, len(candidates), _RUNS_PER_READ):
+            some = candidates[start : start + _RUNS_PER_READ]
+            records, runs = _records(some), self.get_queryset(request).in_bulk(some)
+            for position, run_id in enumerate(some, start):
+                if count == BULK_LIMIT:
+                    self._mention_the_rest(request, len(candidates) - position)
+                    return
+                if run_id not in runs:
+                    outcomes.skip(run_id, _GONE)
+                elif not self.may(request, operation.permission, runs[run_id]):
+                    outcomes.skip(run_id, _NOT_ALLOWED)
+                elif run_id in records and (obstacle := operation.obstacle(records[run_id])):
+                    outcomes.skip(run_id, obstacle)
+                else:
+                    count += 1
+                    yield runs[run_id]
+
+    def _apply_to_chosen(self, request: HttpRequest, filtered: Runs, operation: Operation) -> None:
+        outcomes = Outcomes(operation.done, self.run_link)
+        self.apply(request, operation, self._chosen(request, filtered, outcomes), outcomes)
+
+    def apply(self, request: HttpRequest, operation: Operation, chosen: Runs, outcomes: Outcomes) -> None:
+        for run in self._applicable(request, chosen, operation, outcomes):
+            try:
+                is_changed = operation.perform(run.pk, _seen_at(request))
+            except QueuetyError as error:
+                outcomes.skip(run.pk, str(error))
+                continue
+            if is_changed:
                 self.log_change(request, run, f"{operation.done.capitalize()} at step {run.current_step}.")
-                done.append(run.pk)
-        if done:
-            self.message_user(request, self._summary(operation.done.capitalize(), done), messages.SUCCESS)
-        self._report_skipped(request, skipped)
+                outcomes.done.append(run.pk)
+            elif operation.name == "retry":  # by a request that came at the same moment
+                outcomes.already_done.append(run.pk)
+            else:
+                outcomes.skip(run.pk, "its status has just changed")
+        self._report(request, outcomes)
 
-    def _attempt(self, request: HttpRequest, operation: Operation, run: WorkflowRun) -> str | None:
-        """Why it was not done, if it was not."""
-        if not self.may(request, operation.permission, run):
-            return _NOT_ALLOWED
-        try:
-            changed = run.status in operation.statuses and operation.perform(run.pk)
-        except QueuetyError as error:
-            return str(error)
-        return None if changed else operation.refusal(run.status)
+    def _report(self, request: HttpRequest, outcomes: Outcomes) -> None:
+        for level, message in outcomes.messages():
+            self.message_user(request, message, level)
 
-    def _confirm_deletion(self, request: HttpRequest, runs: Sequence[WorkflowRun]) -> HttpResponse:
-        return self.render(request, "delete", title=f"Delete {counted(len(runs), 'run')}?", runs=runs)
+    def _confirm(self, request: HttpRequest, action: str, outcomes: Outcomes, **context: Any) -> HttpResponse:
+        left_out = [message for _, message in outcomes.messages()]
+        return self.render(request, "confirm_runs", action=action, left_out=left_out, **context)
 
-    def _delete(self, request: HttpRequest, runs: Sequence[WorkflowRun]) -> bool:
+    def _deletable(
+        self, request: HttpRequest, runs: Sequence[WorkflowRun], outcomes: Outcomes
+    ) -> dict[int, WorkflowRun]:
         allowed = {run.pk: run for run in runs if self.has_delete_permission(request, run)}
-        outcome = delete_runs(list(allowed))
-        if deleted := [allowed[run_id] for run_id in outcome.deleted if run_id in allowed]:
-            self.log_deletions(request, deleted)  # type: ignore[arg-type]
-            self.message_user(request, f"Deleted {counted(len(deleted), 'run')}.", messages.SUCCESS)
-        self._report_skipped(request, {run.pk: _NOT_ALLOWED for run in runs if run.pk not in allowed} | outcome.skipped)
-        return bool(deleted)
+        for run in runs:
+            if run.pk not in allowed:
+                outcomes.skip(run.pk, _NOT_ALLOWED)
+        return allowed
 
-    def _report_skipped(self, request: HttpRequest, reasons: Mapping[int, str]) -> None:
-        by_reason = defaultdict(list)
-        for run_id, reason in reasons.items():
-            by_reason[reason.rstrip(".")].append(run_id)
-        groups = iter(sorted(by_reason.items(), key=lambda group: -len(group[1])))
-        for reason, run_ids in islice(groups, _NAMED):
-            self.message_user(request, self._summary("Skipped", run_ids, f": {reason}"), messages.WARNING)
-        if others := [run_id for _, run_ids in groups for run_id in run_ids]:
-            self.message_user(request, self._summary("Skipped", others, " for other reasons"), messages.WARNING)
+    def _confirm_deletion(
+        self, request: HttpRequest, runs: Sequence[WorkflowRun], outcomes: Outcomes, back: str
+    ) -> HttpResponse:
+        """The form names only the runs that it says will go."""
+        allowed = self._deletable(request, runs, outcomes)
+        newest = WorkflowRun.objects.aggregate(newest=Max("pk"))["newest"]
+        plan = delete_runs(allowed, dry_run=True)
+        for run_id, reason in plan.skipped.items():
+            outcomes.skip(run_id, reason)
+        roots: list[Any] = [allowed[run_id] for run_id in plan.deleted if allowed[run_id].root_id is None]
+        relatives = dict(WorkflowRun.objects.filter(root__in=roots).values_list("root").annotate(Count("pk")))
+        for root in roots:
+            root.relatives = relatives.get(root.pk, 0)
+        title = f"Delete {counted(plan.runs, 'run')}?"
+        return self._confirm(request, "delete_selected", outcomes, title=title, runs=roots, newest=newest, back=back)
 
-    def _summary(self, verb: str, run_ids: Sequence[int], reason: str = "") -> str:
-        links = format_html_join(", ", "{}", ([self.run_link(run_id)] for run_id in run_ids[:_NAMED]))
-        if len(run_ids) == 1:
-            return format_html("{} run {}{}.", verb, links, reason)
-        more = ", …" if len(run_ids) > _NAMED else ""
-        return format_html("{} {} ({}{}){}.", verb, counted(len(run_ids), "run"), links, more, reason)
+    def _delete(self, request: HttpRequest, runs: Sequence[WorkflowRun], outcomes: Outcomes) -> bool:
+        allowed = self._deletable(request, runs, outcomes)
+        result = delete_runs(allowed, newest=id_in(request.POST.get("newest", "")))
+        for run_id, reason in result.skipped.items():
+            outcomes.skip(run_id, reason)
+        if result.deleted:
+            self.log_deletions(request, [allowed[run_id] for run_id in result.deleted])  # type: ignore[arg-type]
+            self.message_user(request, f"Deleted {counted(result.runs, 'run')}.", messages.SUCCESS)
+        self._report(request, outcomes)
+        return bool(result.deleted)

@@ -1,6 +1,9 @@
-"""Whole values as streamed JSON files. They are masked like the pages: no permission reveals a secret."""
+"""Whole values as JSON, and failures as CSV. They are masked like the pages: no permission reveals a secret."""
 
+import csv
+import io
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, takewhile
@@ -19,14 +22,18 @@ from .masking import BranchKeys, is_secret, masked
 from .subject import Subject
 
 _CHUNK_LENGTH = 64 * 1024
+_CONTENT_TYPES = {"json": "application/json", "csv": "text/csv; charset=utf-8"}
+# What a spreadsheet would take for a formula, or for a number or date that it would then write differently.
+_NOT_LEFT_AS_TEXT = re.compile(r"[\s\0]*[=+\-@＝＋－＠]|[\t\r]|\s*[\d.][\d\s.,:/eE+%-]*$")  # noqa: RUF001
 
 
-def attachment(filename: str, pieces: Iterable[str]) -> StreamingHttpResponse:
+def attachment(filename: str, pieces: Iterable[str], kind: str = "json") -> StreamingHttpResponse:
     headers = {
-        "Content-Disposition": content_disposition_header(True, f"{filename}.json"),
+        "Content-Disposition": content_disposition_header(True, f"{filename}.{kind}"),
         "X-Content-Type-Options": "nosniff",
     }
-    return StreamingHttpResponse(_chunks(pieces), content_type="application/json", headers=headers)
+    chunks = (chunk.encode(errors="backslashreplace") for chunk in _chunks(pieces))
+    return StreamingHttpResponse(chunks, content_type=_CONTENT_TYPES[kind], headers=headers)
 
 
 def _chunks(pieces: Iterable[str]) -> Iterator[str]:
@@ -36,11 +43,14 @@ def _chunks(pieces: Iterable[str]) -> Iterator[str]:
         if len(chunk) >= _CHUNK_LENGTH:
             yield chunk
             chunk = ""
-    yield f"{chunk}\n"
+    yield chunk if chunk.endswith("\n") else f"{chunk}\n"
 
 
 def _encoded(value: Any) -> str:
-    return codec.encode(value, "value", sys.maxsize)
+    text = codec.encode(value, "value", sys.maxsize)
+    if "NaN" in text or "Infinity" in text:  # which JSON lacks
+        return json.dumps(json.loads(text, parse_constant=lambda name: {"$:float": name}))
+    return text
 
 
 def _text(value: Any, key: str = "") -> str:
@@ -83,8 +93,38 @@ def value_json(subject: Subject, ref: Ref, key: str = "") -> Iterable[str]:
     return [_text(values.load(ref))]
 
 
-def branches_json(subject: Subject, step_run: StepRun, status: BranchStatus | None) -> Iterator[str]:
-    return _array(_branch_pieces(subject, step_run, branch_rows(step_run, status)))
+def branches_json(
+    subject: Subject, step_run: StepRun, status: BranchStatus | None, error_type: str = ""
+) -> Iterator[str]:
+    return _array(_branch_pieces(subject, step_run, _rows(step_run, status, error_type)))
+
+
+def _rows(step_run: StepRun, status: BranchStatus | None, error_type: str) -> Iterator[BranchRow]:
+    rows = branch_rows(step_run, BranchStatus.FAILED if error_type else status)
+    return (row for row in rows if error_type in ("", row.error_type))
+
+
+def failures_csv(subject: Subject, step_run: StepRun, status: BranchStatus, error_type: str) -> Iterator[str]:
+    item_text = values_of(subject.run, frozen=False).item_texts(step_run.items)
+    item_key = subject.masking_key(BranchKeys.of(subject.spec(step_run)).item)
+    yield "\ufeff" + _csv_line("branch", "item", "error_type", "error_message")  # the mark tells Excel that it is UTF-8
+    for row in _rows(step_run, status, error_type):
+        item = masked(codec.decode(item_text(row.index)), item_key)
+        shown = json.dumps(item, default=str, ensure_ascii=False) if isinstance(item, dict | list) else item
+        yield _csv_line(row.index, shown, row.error_type, row.error_message)
+
+
+def _csv_line(*values: object) -> str:
+    line = io.StringIO()
+    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(map(_cell, values))
+    return line.getvalue()
+
+
+def _cell(value: object) -> str:
+    """A leading apostrophe makes a spreadsheet keep a cell as text."""
+    text = "" if value is None else str(value)
+    is_exact_number = type(value) is int and 0 <= value < 10**11
+    return f"'{text}" if _NOT_LEFT_AS_TEXT.match(text) and not is_exact_number else text
 
 
 def branch_json(subject: Subject, step_run: StepRun, index: int) -> Iterator[str] | None:

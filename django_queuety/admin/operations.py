@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from queuety_celery import api
+from queuety_celery.caller_engine import caller_engine
 from queuety_celery.definition.steps import Reduce, Wait
-from queuety_celery.engine import transitions
-from queuety_celery.engine.control import retry_obstacle
-from queuety_celery.records import RunStatus, StepRun, Track
+from queuety_celery.engine import control, transitions
+from queuety_celery.engine.transaction import RunTransaction
+from queuety_celery.records import Run, RunStatus, StepRun, Track
 
 from ..templatetags.queuety_admin import counted
+from .attention import recovered_children
 from .subject import Subject
 
 
@@ -19,27 +21,31 @@ class Operation:
     done: str
     permission: str
     statuses: tuple[RunStatus, ...]
-    perform: Callable[[int], bool]
-    # What it would do to a run with one of `statuses`, at its current step run; None if it does not apply after all.
-    forecast: Callable[[Subject, StepRun], str | None]
+    perform: Callable[[int, float], bool]  # it takes the run's id, and when the operator last saw it
+    outcome: tuple[RunStatus, ...]  # the statuses of a run to which it has already been done
+    # What it would do to a run with one of `statuses`, at its current step run.
+    forecast: Callable[[Subject, StepRun], str]
+    obstacle: Callable[[Run], str | None] = lambda run: None  # for a run that has one of `statuses`
     irreversible: bool = False
 
     def refusal(self, status: str) -> str:
-        if status in self.statuses:
-            return "already stopped, or being stopped"
         *others, last = self.statuses
         wanted = f"{', '.join(others)} or {last}" if others else last
         return f"{status}, and only a {wanted} run can be {self.done}"
 
 
-def _retry(run_id: int) -> bool:
-    api.retry_workflow(run_id)
-    return True
+def _retry(run_id: int, seen_at: float) -> bool:
+    """Under the run's lock, so that two requests cannot both find the failure that they saw."""
+
+    def retry_if_unchanged(txn: RunTransaction) -> bool:
+        if is_unchanged := txn.run.status is RunStatus.FAILED and (txn.run.finished_at or 0) <= seen_at:
+            control.retry(txn)
+        return is_unchanged
+
+    return caller_engine().steer(run_id, retry_if_unchanged)
 
 
-def _retry_forecast(subject: Subject, step_run: StepRun) -> str | None:
-    if retry_obstacle(subject.run, step_run):
-        return None
+def _retry_forecast(subject: Subject, step_run: StepRun) -> str:
     sentences = [_retried_work(subject, step_run)]
     if subject.definition.deadline_seconds is not None and not transitions.cleanup_failed(subject.run):
         sentences.append("The deadline starts afresh.")
@@ -61,21 +67,23 @@ def _retried_work(subject: Subject, step_run: StepRun) -> str:
         return f"Re-runs only the reducer of {step_run.name}; keeps the branches' results."
     if not spec.fans_out:
         return f"Re-runs {step_run.name}; keeps what earlier steps did."
-    kinds = {kind: count for kind, count in (("failed", step_run.failed), ("unfinished", step_run.unfinished)) if count}
+    recovered = recovered_children([step_run.run_id])[step_run.run_id, step_run.number]
+    counts = {"failed": step_run.failed - recovered, "unfinished": step_run.unfinished}
+    kinds = {kind: count for kind, count in counts.items() if count}
     which = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no"
-    branches = "branch" if step_run.failed + step_run.unfinished == 1 else "branches"
-    kept = f"keeps {counted(step_run.succeeded, 'result')}"
+    branches = "branch" if sum(kinds.values()) == 1 else "branches"
+    kept = f"keeps {counted(step_run.succeeded + recovered, 'result')}"
     if not step_run.keeps_results:
         kept = f"does not repeat the {step_run.succeeded:,} that succeeded"
+    if step_run.skipped and not step_run.source:
+        kept += f"; leaves out the {step_run.skipped:,} skipped"
     if step_run.source and step_run.has_more_pages:
         reruns = f"re-runs {which} {branches}; " if kinds else ""
         return f"Goes on reading the source at page {step_run.source.pages + 1:,}; {reruns}{kept}."
     return f"Re-runs {which} {branches}; {kept}."
 
 
-def _cancel_forecast(subject: Subject, step_run: StepRun) -> str | None:
-    if not transitions.may_go_on(subject.run):
-        return None
+def _cancel_forecast(subject: Subject, step_run: StepRun) -> str:
     definition = subject.definition
     follows = {
         "cancels its children": definition.children,
@@ -95,6 +103,8 @@ OPERATIONS = {
             permission="retry",
             statuses=(RunStatus.FAILED,),
             perform=_retry,
+            outcome=(),
+            obstacle=control.retry_obstacle,
             forecast=_retry_forecast,
         ),
         Operation(
@@ -102,7 +112,8 @@ OPERATIONS = {
             done="resumed",
             permission="pause",
             statuses=(RunStatus.PAUSED,),
-            perform=api.resume_workflow,
+            perform=lambda run_id, seen_at: api.resume_workflow(run_id),
+            outcome=(RunStatus.RUNNING, RunStatus.WAITING),
             forecast=lambda subject, step_run: f"Carries on at {step_run.name}.",
         ),
         Operation(
@@ -110,7 +121,8 @@ OPERATIONS = {
             done="paused",
             permission="pause",
             statuses=(RunStatus.RUNNING, RunStatus.WAITING),
-            perform=api.pause_workflow,
+            perform=lambda run_id, seen_at: api.pause_workflow(run_id),
+            outcome=(RunStatus.PAUSED,),
             forecast=lambda subject, step_run: "Starts nothing more until you resume; running branches finish.",
         ),
         Operation(
@@ -118,7 +130,9 @@ OPERATIONS = {
             done="cancelled",
             permission="cancel",
             statuses=(RunStatus.RUNNING, RunStatus.WAITING, RunStatus.PAUSED, RunStatus.FAILED),
-            perform=api.cancel_workflow,
+            perform=lambda run_id, seen_at: api.cancel_workflow(run_id),
+            outcome=(RunStatus.CANCELLED,),
+            obstacle=lambda run: None if transitions.may_go_on(run) else "already stopped, or being stopped",
             forecast=_cancel_forecast,
             irreversible=True,
         ),

@@ -1,23 +1,50 @@
 """Values as a page shows them: masked, cut short, and all read in two queries at most."""
 
-import json
 import pprint
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from django.db.models import Case, F, Q, TextField, When
+from django.db.models.functions import Substr
 from django.utils.text import Truncator
 
-from queuety_celery.records import Aggregate, Items, Paged, PagedList, Ref, Refs, SourceItems
-from queuety_celery.values import refs
+from queuety_celery.records import Aggregate, Items, Paged, PagedList, Ref, SourceItems
+from queuety_celery.values import codec, refs
 
 from ..models import Value
-from .excerpts import EXCERPT_LENGTH, Excerpt, closed, excerpt, start_of
 from .masking import is_secret, masked
 
 _LINE_LENGTH = 160
 _BLOCK_LINES = 12
-_GONE = Excerpt("(deleted)")
+_BLOCK_LENGTH = 3000
+_ELEMENTS_SHOWN = 300
+# Masking needs a value's structure, so one is read whole or not at all. Of a list, whole elements are read.
+_LONGEST_READ = 32_000
+
+
+class Excerpt(NamedTuple):
+    value: Any
+    cut: bool = False
+
+
+class _Remark(str):
+    """Stands in for a value, and is shown without quotes."""
+
+    __repr__ = str.__str__
+
+
+_GONE = Excerpt(_Remark("(deleted)"))
+_TOO_LARGE = Excerpt(_Remark("(too large to show)"), cut=True)
+
+
+def start_of(column: str) -> Substr:
+    """One character more than is shown, which tells whether there is more."""
+    return Substr(column, 1, _LONGEST_READ + 1)
+
+
+def excerpt(text: str) -> Excerpt:
+    return Excerpt(codec.decode(text)) if len(text) <= _LONGEST_READ else _TOO_LARGE
 
 
 class Preview:
@@ -47,11 +74,11 @@ class Preview:
 
     @property
     def block(self) -> str:
-        return "\n".join(self._lines[:_BLOCK_LINES]) + ("\n…" if self.cut else "")
+        return "\n".join(self._lines[:_BLOCK_LINES])[:_BLOCK_LENGTH] + ("\n…" if self.cut else "")
 
     @property
     def cut(self) -> bool:
-        return self._excerpt.cut or len(self._lines) > _BLOCK_LINES
+        return self._excerpt.cut or len(self._lines) > _BLOCK_LINES or sum(map(len, self._lines)) > _BLOCK_LENGTH
 
 
 class Previews:
@@ -77,21 +104,15 @@ class Previews:
     def output(self, start: str, key: str) -> Preview:
         if not refs.holds_writes(start):
             return self.value(start, key)
-        cut = len(start) > EXCERPT_LENGTH
-        # The last of a cut text's refs may be only part of one.
-        writes: Refs = (
-            refs.from_parsed(dict(list(json.loads(closed(start[1:]) or "{}").items())[:-1]))
-            if cut
-            else refs.output_to_writes(start)
-        )
+        if len(start) > _LONGEST_READ:
+            return Preview(lambda: _TOO_LARGE, key)
+        writes = refs.output_to_writes(start)
         for ref in writes.values():
             self._want(ref)
 
         def read() -> Excerpt:
             parts = {name: self._start(ref) for name, ref in writes.items()}
-            return Excerpt(
-                {name: part.value for name, part in parts.items()}, cut or any(p.cut for p in parts.values())
-            )
+            return Excerpt({name: part.value for name, part in parts.items()}, any(p.cut for p in parts.values()))
 
         return Preview(read, key)
 
@@ -105,14 +126,14 @@ class Previews:
         if isinstance(ref, str):
             return excerpt(ref)
         if isinstance(ref, Aggregate):
-            return Excerpt(f"(the results of a for_each of run #{ref.run_id})", cut=True)
+            return Excerpt(_Remark(f"(the results of a for_each of run #{ref.run_id})"), cut=True)
         digest = ref.digest if isinstance(ref, Paged) else ref.segments[0].digest
         if (text := self._starts.get(digest)) is None:
             return _GONE
         if isinstance(ref, Paged):
             return excerpt(text)
-        elements, cut = excerpt(f"[{text}]")
-        return Excerpt(elements, cut or len(elements) < ref.length)
+        texts = text.split(refs.ELEMENT_BREAK)[: -1 if len(text) > _LONGEST_READ else None][:_ELEMENTS_SHOWN]
+        return Excerpt(codec.decode_all(texts), len(texts) < ref.length) if texts else _TOO_LARGE
 
     def _element(self, digest: str, index: int) -> Excerpt:
         for page_digest, first, texts in self._element_pages:

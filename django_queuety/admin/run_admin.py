@@ -1,6 +1,5 @@
 """The admin of runs: its addresses, and the views behind them."""
 
-import json
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -13,37 +12,43 @@ from django.http.response import HttpResponseBase
 from django.urls import URLPattern, path
 from django.utils.text import slugify
 from django.views.decorators.debug import sensitive_post_parameters
-from django.views.decorators.http import require_POST, require_safe
+from django.views.decorators.http import require_safe
 
 from queuety_celery import api
 from queuety_celery.errors import QueuetyError, RunNotFound, UnreadableRun
-from queuety_celery.records import RunStatus
+from queuety_celery.records import BranchStatus
 
 from ..models import WorkflowRun
+from ..typed import strict_json
 from . import downloads
 from .base import id_in
 from .bulk import BulkActionsAdmin
+from .controls import ControlsAdmin
+from .history import history
 from .operations import OPERATIONS, Operation
+from .outcomes import Outcomes
 from .run_list import RunListAdmin
-from .run_page import ending_mark, key_handle, run_page, task_result_url
+from .run_page import key_handle, run_page, task_result_url
 from .step_pages import LARGEST_INDEX, BranchFilter, branch_page, step_page
 from .subject import Subject
 
 View = Callable[..., HttpResponseBase]
-_PERMISSIONS = ("retry", "cancel", "pause", "signal", "delete")
+_PERMISSIONS = ("retry", "cancel", "pause", "signal", "update", "skip", "delete")
 
 
-class WorkflowRunAdmin(BulkActionsAdmin, RunListAdmin):
+class WorkflowRunAdmin(BulkActionsAdmin, ControlsAdmin, RunListAdmin):
     def get_urls(self) -> list[URLPattern]:
         step, branch = "steps/<int:number>", "steps/<int:number>/branches/<int:index>"
         pages: list[tuple[str, str, View]] = [
             ("live", "live", self._live),
             (step, "step", self._step),
+            (f"{step}/live", "live_step", partial(self._step, template="step_regions")),
             (branch, "branch", self._branch),
             ("state/download", "download_state", self._download_state),
             ("state/<slug:handle>/download", "download_value", self._download_value),
             ("context/download", "download_context", self._download_context),
             (f"{step}/download", "download_step", self._download_step),
+            (f"{step}/failures", "download_failures", self._download_failures),
             (f"{branch}/download", "download_branch", self._download_branch),
         ]
         buttons: list[tuple[str, str, View]] = [
@@ -52,7 +57,12 @@ class WorkflowRunAdmin(BulkActionsAdmin, RunListAdmin):
             ("signal", "signal", self._signal),
         ]
         routes = [(route, name, require_safe(self._of_run(view, "view"))) for route, name, view in pages]
-        routes += [(name, name, require_POST(self._of_run(view, needs))) for name, needs, view in buttons]
+        routes += [(name, name, self._of_run(self._button(view), needs)) for name, needs, view in buttons]
+        routes += [
+            (f"{step}/skip", "skip", self._of_run(self._button(self.skip), "skip")),
+            (f"{step}/run_now", "run_now", self._of_run(self._button(self.run_now), "retry")),
+            ("limits", "limits", self._of_run(self.change_limits, "update")),
+        ]
         urls = [
             path(
                 f"<int:run_id>/{route}/",
@@ -73,17 +83,35 @@ class WorkflowRunAdmin(BulkActionsAdmin, RunListAdmin):
 
         @wraps(view)
         def checked(request: HttpRequest, run_id: int | str, **arguments: Any) -> HttpResponseBase:
-            run = self.visible_object(request, run_id)
+            try:
+                run = self.visible_object(request, run_id)
+            except Http404 as error:
+                return self.not_found(request, error)
             if not self.may(request, permission, run):
                 raise PermissionDenied
             try:
                 return view(request, run, **arguments)
             except RunNotFound as error:
-                raise Http404(str(error)) from error
+                return self.not_found(request, error)
+            except Http404 as error:
+                return self.not_found(request, error, run.pk)
             except UnreadableRun as problem:
                 return self._unreadable_page(request, run, problem)
 
         return checked
+
+    def _button(self, view: View) -> View:
+        """After a login in between, the browser comes back to a button's address with GET."""
+
+        @wraps(view)
+        def on_post(request: HttpRequest, run: WorkflowRun, **arguments: Any) -> HttpResponseBase:
+            if request.method == "POST":
+                return view(request, run, **arguments)
+            message = "Nothing was done, perhaps because you had to log in again. Press the button once more."
+            self.message_user(request, message, messages.WARNING)
+            return HttpResponseRedirect(self.run_url("change", run.pk))
+
+        return on_post
 
     def _permissions(self, request: HttpRequest, run: WorkflowRun) -> set[str]:
         return {permission for permission in _PERMISSIONS if self.may(request, permission, run)}
@@ -100,6 +128,12 @@ class WorkflowRunAdmin(BulkActionsAdmin, RunListAdmin):
             raise PermissionDenied
         return self._of_run(partial(self._run_page, **extra_context or {}), "view")(request, object_id)
 
+    def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
+        return self._of_run(self._history, "view")(request, object_id)
+
+    def _history(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
+        return self.render(request, "history", title="History", subject=run, run=run, lines=history(run))
+
     def _run_page(self, request: HttpRequest, run: WorkflowRun, template: str = "run", **extra: Any) -> HttpResponse:
         context = run_page(Subject(run.pk), self._permissions(request, run), until=id_in(request.GET.get("until", "")))
         result_url = task_result_url(self.admin_site, request, run.task_id)
@@ -108,11 +142,14 @@ class WorkflowRunAdmin(BulkActionsAdmin, RunListAdmin):
     def _live(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
         return self._run_page(request, run, "run_regions")
 
-    def _step(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
-        return self.render(request, "step", **step_page(Subject(run.pk), number, request.GET))
+    def _step(self, request: HttpRequest, run: WorkflowRun, number: int, template: str = "step") -> HttpResponse:
+        context = step_page(Subject(run.pk), number, request.GET, self._permissions(request, run))
+        return self.render(request, template, **context)
 
     def _branch(self, request: HttpRequest, run: WorkflowRun, number: int, index: int) -> HttpResponse:
-        return self.render(request, "branch", **branch_page(Subject(run.pk), number, index))
+        return self.render(
+            request, "branch", **branch_page(Subject(run.pk), number, index, self._permissions(request, run))
+        )
 
     def _download_state(self, request: HttpRequest, run: WorkflowRun) -> HttpResponseBase:
         return downloads.attachment(f"run-{run.pk}-state", downloads.state_json(Subject(run.pk)))
@@ -130,11 +167,21 @@ class WorkflowRunAdmin(BulkActionsAdmin, RunListAdmin):
         return downloads.attachment(f"run-{run.pk}-context", downloads.value_json(subject, subject.run.context))
 
     def _download_step(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponseBase:
-        subject, form = Subject(run.pk), BranchFilter(request.GET)
-        if not form.is_valid():
-            raise Http404("Branches have no such status.")
-        pieces = downloads.branches_json(subject, subject.step(number), form.cleaned_data["status"])
+        subject = Subject(run.pk)
+        pieces = downloads.branches_json(subject, subject.step(number), *self._branch_filter(request))
         return downloads.attachment(f"run-{run.pk}-step-{number}", pieces)
+
+    def _download_failures(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponseBase:
+        subject, (status, error_type) = Subject(run.pk), self._branch_filter(request)
+        given_up = BranchStatus.SKIPPED if status is BranchStatus.SKIPPED else BranchStatus.FAILED
+        lines = downloads.failures_csv(subject, subject.step(number), given_up, error_type)
+        return downloads.attachment(f"run-{run.pk}-step-{number}-{given_up}", lines, "csv")
+
+    @staticmethod
+    def _branch_filter(request: HttpRequest) -> tuple[BranchStatus | None, str]:
+        if not (form := BranchFilter(request.GET)).is_valid():
+            raise Http404("Branches cannot be filtered like that.")
+        return form.cleaned_data["status"], form.cleaned_data["error"]
 
     def _download_branch(self, request: HttpRequest, run: WorkflowRun, number: int, index: int) -> HttpResponseBase:
         subject = Subject(run.pk)
@@ -143,12 +190,8 @@ class WorkflowRunAdmin(BulkActionsAdmin, RunListAdmin):
         return downloads.attachment(f"run-{run.pk}-step-{number}-branch-{index}", pieces)
 
     def _operate(self, request: HttpRequest, run: WorkflowRun, operation: Operation) -> HttpResponse:
-        seen = request.POST.get("seen")
-        if seen and run.status == RunStatus.FAILED and seen != ending_mark(run.finished_at):
-            message = "Nothing was done: the run has been retried and has failed again since that page was shown."
-            self.message_user(request, message, messages.WARNING)
-        else:
-            self.apply(request, operation, [run])
+        chosen = self.get_queryset(request).filter(pk=run.pk)
+        self.apply(request, operation, chosen, Outcomes(operation.done, self.run_link))
         return HttpResponseRedirect(self.run_url("change", run.pk))
 
     def _retry_failed(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
@@ -165,15 +208,17 @@ class WorkflowRunAdmin(BulkActionsAdmin, RunListAdmin):
         # A missing token is an empty one, which matches no wait: a form only ever answers the wait that it was for.
         signal, token, text = (request.POST.get(name, "") for name in ("signal", "token", "payload"))
         try:
-            payload = json.loads(text.strip() or "null")
+            payload = strict_json(text.strip() or "null")
         except (ValueError, RecursionError) as error:
-            self.message_user(request, f"Nothing was sent: the payload is not JSON. {error}.", messages.ERROR)
-            return self._run_page(request, run, unsent={"token": token, "payload": text})
+            return self._give_back(request, run, f"Nothing was sent: the payload is not JSON. {error}.")
         try:
             api.signal_workflow(run.pk, signal, payload, token=token)
         except QueuetyError as error:
-            self.message_user(request, f"Nothing was sent. {error}", messages.WARNING)
-        else:
-            self.log_change(request, run, f"Sent the signal {signal}.")
-            self.message_user(request, f"Sent the signal {signal}.", messages.SUCCESS)
+            return self._give_back(request, run, f"Nothing was sent. {error}")
+        self.log_change(request, run, f"Sent the signal {signal}.")
+        self.message_user(request, f"Sent the signal {signal}.", messages.SUCCESS)
         return HttpResponseRedirect(self.run_url("change", run.pk))
+
+    def _give_back(self, request: HttpRequest, run: WorkflowRun, message: str) -> HttpResponse:
+        self.message_user(request, message, messages.ERROR)
+        return self._run_page(request, run, unsent={name: request.POST.get(name, "") for name in ("token", "payload")})

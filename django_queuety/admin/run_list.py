@@ -1,30 +1,45 @@
 """The list of runs: its columns, filters and search."""
 
-import re
-from collections.abc import Collection, Iterator
+import operator
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from functools import reduce
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.views.main import SEARCH_VAR, ChangeList
-from django.db.models import Exists, OuterRef, QuerySet, Sum
+from django.db.models import Exists, OuterRef, QuerySet
 from django.db.models.functions import Substr
 from django.http import HttpRequest
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
+from django.utils.text import Truncator
 
-from queuety_celery import records, workflow_status
 from queuety_celery.backend import get_backend
-from queuety_celery.errors import UnreadableRun
-from queuety_celery.records import StepId
+from queuety_celery.records import RunStatus
+from queuety_celery.status import Look, look_at_each
 
 from ..models import StepRun, WorkflowRun
 from ..templatetags import queuety_admin as show
+from . import attention, run_search
 from .base import ReadOnlyAdmin, id_in
 
 Runs = QuerySet[WorkflowRun]
 _ERROR_LENGTH = 300
-# The row already shows the step and the counts.
-_BEFORE_THE_CAUSE = re.compile(r"^Step .*? failed: ([\d,]+ of .*?\. Branch \d+: )?")
+_TAGS_SHOWN = 3
+
+
+class AttentionFilter(admin.SimpleListFilter):
+    title = "need for a person"
+    parameter_name = "needs"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [("any", "Needs a person"), *attention.KINDS.items()]
+
+    def queryset(self, request: HttpRequest, queryset: Runs) -> Runs:
+        if not (kind := self.value()):
+            return queryset
+        conditions = attention.needing_a_person()
+        return queryset.filter(conditions.get(kind) or reduce(operator.or_, conditions.values()))
 
 
 class StartedFilter(admin.SimpleListFilter):
@@ -44,7 +59,7 @@ class FailuresFilter(admin.SimpleListFilter):
     title = parameter_name = "failures"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [("any", "With failed branches")]
+        return [("any", "Has had failed branches")]
 
     def queryset(self, request: HttpRequest, queryset: Runs) -> Runs:
         failing = StepRun.objects.filter(run_id=OuterRef("pk"), failed__gt=0)
@@ -52,7 +67,7 @@ class FailuresFilter(admin.SimpleListFilter):
 
 
 class ChildrenFilter(admin.SimpleListFilter):
-    """Child runs are left out until they are asked for, by this filter, their parent or a search."""
+    """Child runs are left out until they are asked for: by this filter, their parent, their name or a search."""
 
     title = "child runs"
     parameter_name = "children"
@@ -61,7 +76,7 @@ class ChildrenFilter(admin.SimpleListFilter):
         return [("hide", "Hidden"), ("show", "Shown"), ("only", "Only")]
 
     def value(self) -> str:
-        asked_for = self.request.GET.get(SEARCH_VAR) or "parent" in self.request.GET
+        asked_for = any(self.request.GET.get(name) for name in (SEARCH_VAR, "parent", "name"))
         return super().value() or ("show" if asked_for else "hide")
 
     def choices(self, changelist: ChangeList) -> Iterator[Any]:
@@ -72,36 +87,31 @@ class ChildrenFilter(admin.SimpleListFilter):
         return queryset if self.value() == "show" else queryset.filter(parent__isnull=self.value() != "only")
 
 
-def _readable_steps(wanted: Collection[StepId]) -> dict[StepId, records.StepRun]:
-    try:
-        return get_backend().shared_store.read(lambda reader: reader.live_steps(wanted))
-    except UnreadableRun:  # one damaged row must not hide the others
-        each = (_readable_steps([one]) for one in wanted) if len(wanted) > 1 else ()
-        return {step_id: step_run for found in each for step_id, step_run in found.items()}
-
-
 class RunChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
+        # Before the rows are read, so that no action takes a run for older than its row shows it.
+        self.shown_at = repr(get_backend().shared_store.read(lambda reader: reader.now()))
         super().get_results(request)
         runs = list(self.result_list.annotate(error_start=Substr("error", 1, _ERROR_LENGTH)))
-        steps = StepRun.objects.all()
-        wanted = {StepId(run.pk, number) for run in runs for number in (run.step_number, run.fan_out_number) if number}
-        step_runs = _readable_steps(wanted)
-        failed = dict(steps.filter(run_id__in=[run.pk for run in runs]).values_list("run_id").annotate(Sum("failed")))
+        run_ids = [run.pk for run in runs]
+        looks, failures = look_at_each(run_ids), attention.standing_failures(run_ids)
         for run in runs:
-            run.current = step_runs.get(StepId(run.pk, run.step_number))
-            run.fan_out = step_runs.get(StepId(run.pk, run.fan_out_number))
-            run.failed_branches = failed.get(run.pk, 0)
+            run.look, run.failed_branches = looks.get(run.pk), failures[run.pk]
         self.result_list = runs
+        top_level = self.root_queryset.filter(parent=None)
+        self.needs = [
+            (kind, attention.KINDS[kind], top_level.filter(condition).count())
+            for kind, condition in attention.needing_a_person().items()
+        ]
 
 
 class RunListAdmin(ReadOnlyAdmin):
     list_display = ("workflow", "state_of_run", "step", "progress", "failures", "age")
     list_display_links = None
-    list_filter = ("status", "name", StartedFilter, FailuresFilter, ChildrenFilter)
+    list_filter = (AttentionFilter, "status", "name", StartedFilter, FailuresFilter, ChildrenFilter)
     search_fields = ("name", "error")
-    search_help_text = "A run's id or task id, or words from its workflow's name or its error."
-    text_lookups = ("status", "status__exact", "name", "started", "failures", "children")
+    search_help_text = "An id, a tag such as order=1234, or words from a workflow's name or any branch's error."
+    text_lookups = ("status", "status__exact", "name", "needs", "started", "failures", "children")
     id_lookups = ("parent", "parent_step")
 
     def get_queryset(self, request: HttpRequest) -> Runs:
@@ -114,24 +124,25 @@ class RunListAdmin(ReadOnlyAdmin):
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> Any:
         parent = id_in(request.GET.get("parent", ""))
         title = f"Child runs of #{parent}" if parent else "Workflow runs"
+        if run_search.is_too_long(request.GET.get(SEARCH_VAR, "")):
+            limits = f"{run_search.MAX_WORDS} words and {run_search.MAX_LENGTH} characters"
+            self.message_user(request, f"A search takes at most {limits}. Put a phrase in quotes.", messages.ERROR)
         return super().changelist_view(request, {"title": title, "parent_id": parent, **(extra_context or {})})
 
     def get_search_results(self, request: HttpRequest, queryset: Runs, search_term: str) -> tuple[Runs, bool]:
-        if run_id := id_in(search_term):
-            return queryset.filter(pk=run_id), False
-        if not search_term:
-            return queryset, False
-        by_words, _ = super().get_search_results(request, queryset, search_term)
-        return by_words | queryset.filter(task_id=search_term.strip()), False
+        if run_search.is_too_long(search_term):
+            return queryset.none(), False
+        return queryset.filter(run_search.matching(search_term)) if search_term.strip() else queryset, False
 
     @admin.display(ordering="name")
-    def workflow(self, run: WorkflowRun) -> str:
+    def workflow(self, run: Any) -> str:
         origin = ""
         if relative := run.parent_id or run.source_id:
             origin = format_html(", {} {}", "child of" if run.parent_id else "linked to", self.run_link(relative))
+        tags = list(run.look.status.tags.items())[:_TAGS_SHOWN] if run.look else []
         return format_html(
-            '<a class="q-name" href="{}">{}</a> <div class="q-aside">#{}{}</div>',
-            *(self.run_url("change", run.pk), run.name, run.pk, origin),
+            '<a class="q-name" href="{}">{}</a> <div class="q-aside">#{}{}{}</div>',
+            *(self.run_url("change", run.pk), run.name, run.pk, origin, format_html_join("", " · {}={}", tags)),
         )
 
     @admin.display(description="status", ordering="status")
@@ -140,26 +151,26 @@ class RunListAdmin(ReadOnlyAdmin):
 
     @admin.display(description="current step")
     def step(self, run: Any) -> str:
-        if run.error_start:
-            cause = _BEFORE_THE_CAUSE.sub("", run.error_start)
-            aside = format_html('<div class="q-aside q-one-line" title="{}">{}</div>', run.error_start, cause)
-        elif run.status == "running" and (notice := workflow_status(run.pk).notice):
-            aside = format_html('<div class="q-aside q-attention">{}</div>', notice)
-        else:
+        style, remark = _remark(run.look, run.error_start)
+        if not remark:
             return str(run.current_step)
-        return format_html("{} {}", run.current_step, aside)
+        short = Truncator(remark).chars(_ERROR_LENGTH)
+        return format_html(
+            '{} <div class="q-aside q-remark {}" title="{}">{}</div>', run.current_step, style, short, short
+        )
 
     @admin.display
     def progress(self, run: Any) -> str | None:
-        if not (step := run.fan_out):
+        if not (run.look and (step := run.look.fan_out)):
             return None
-        total, unread = show.number(step.total), 0
+        total, unread, progress = show.number(step.total), 0, run.look.status.progress
         if step.has_more_pages:
             unread = max((step.source.estimate or 0) - step.total, 0)
             total = f"about {show.number(step.total + unread)}" if unread else f"{total} read so far"
         return format_html(
-            '{}<div class="q-aside" title="Branches of {} that have succeeded">{} of {}</div>',
-            *(show.progress_bar(step, unread), step.name, show.number(step.succeeded), total),
+            '{}<div class="q-aside" title="Branches of {} that have succeeded">{} of {}</div>'
+            '<div class="q-aside">{}</div>',
+            *(show.progress_bar(step, unread), step.name, show.number(step.succeeded), total, show.pace(progress)),
         )
 
     @admin.display(description="failed")
@@ -172,3 +183,14 @@ class RunListAdmin(ReadOnlyAdmin):
         span = show.duration((run.finished_at or datetime.now(UTC)) - run.created_at)
         duration = f"took {span}" if run.finished_at else f"{span} so far"
         return format_html('{} <div class="q-aside">{}</div>', show.relative(run.created_at), duration)
+
+
+def _remark(look: Look | None, error: str | None) -> tuple[str, str | None]:
+    """A class for its style, and the run's error or its reason for standing still."""
+    if look is None:
+        return "q-attention", error or "This site cannot read the run."
+    if error:  # the row already shows the step and the counts
+        return "", (look.step.deciding_error if look.run.error == look.run.flow.cause else None) or error
+    if (blocked := look.status.blocked) and look.run.status is not RunStatus.PAUSED:
+        return "q-attention" if blocked.needs_person else "", blocked.message
+    return "", None

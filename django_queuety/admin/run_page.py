@@ -1,6 +1,7 @@
 """What a run's page shows, besides its timeline."""
 
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from django.apps import apps
@@ -11,12 +12,15 @@ from django.http import HttpRequest
 from django.template.defaultfilters import filesizeformat
 from django.urls import reverse
 
+from queuety_celery.backend import get_backend
 from queuety_celery.definition.completion import ForEachMode
 from queuety_celery.definition.steps import ForEach
+from queuety_celery.engine.advance import why_failed
 from queuety_celery.engine.control import retry_obstacle
 from queuety_celery.engine.reruns import is_given_up, replacement_key, rerun_key
 from queuety_celery.records import FINISHED, Aggregate, Ref, Run, RunStatus, StepStatus
-from queuety_celery.status import load_run, moment, workflow_status
+from queuety_celery.records import StepRun as StepRecord
+from queuety_celery.status import load_run, look_at, moment
 from queuety_celery.values import refs
 
 from ..models import StepRun, WorkflowRun
@@ -44,6 +48,7 @@ class Tolerated(NamedTuple):
     step: str
     failed: int
     rerun: WorkflowRun | None
+    later_steps: list[str]
 
 
 class StateEntry(NamedTuple):
@@ -60,39 +65,53 @@ def key_handle(key: str) -> str:
     return refs.digest(key)
 
 
-def ending_mark(finished_at: datetime | None) -> str:
-    """Tells one failure of a run from the next, so that a form from before a retry cannot cause another."""
-    return finished_at.isoformat() if finished_at else ""
+def refresh_ms(run: Run, step_run: StepRecord) -> int:
+    """A page that is at rest still looks, in case a colleague retries or deletes the run."""
+    is_moving = step_run.status is StepStatus.OPEN or step_run.in_flight
+    return 1500 if is_moving or (step_run.number == run.step_number and not run.status.finished) else 4000
 
 
 def run_page(subject: Subject, permissions: set[str], until: int | None) -> dict[str, Any]:
-    run = subject.run
-    step_run = subject.step(run.step_number)
-    status = workflow_status(run.id)
+    status, run, step_run, _ = look_at(subject.run.id)
+    subject.run = run  # so that the whole page shows one moment
     offers = [
-        Offer(operation, forecast)
+        Offer(operation, operation.forecast(subject, step_run))
         for operation in OPERATIONS.values()
-        if operation.permission in permissions and run.status in operation.statuses
-        if (forecast := operation.forecast(subject, step_run))
+        if operation.permission in permissions and run.status in operation.statuses and not operation.obstacle(run)
     ]
     keys = list(run.state)
     return {
         "subject": subject,
         "run": run,
         "status": status,
+        "tags": list(status.tags.items()),
         "took": (status.finished_at or datetime.now(UTC)) - status.created_at,
         "deadline": None if run.status.finished else moment(run.deadline),
         "live": not run.status.finished or step_run.in_flight > 0,
+        "refresh_ms": refresh_ms(run, step_run),
+        "error": _error(subject, step_run),
+        "may_change_limits": "update" in permissions and run.status not in (RunStatus.COMPLETED, RunStatus.CANCELLED),
         "permissions": permissions,
         "offers": offers,
-        "ending_mark": ending_mark(moment(run.finished_at)),
-        "retry_obstacle": retry_obstacle(run, step_run) if run.status is RunStatus.FAILED else None,
-        "tolerated": _tolerated(run) if run.status is RunStatus.COMPLETED else [],
-        "timeline": timeline(subject, until),
+        "seen": repr(run.finished_at),
+        "retry_obstacle": retry_obstacle(run) if run.status is RunStatus.FAILED else None,
+        "tolerated": _tolerated(subject) if run.status is RunStatus.COMPLETED else [],
+        "timeline": timeline(subject, until, permissions),
         "state": [_state_entry(subject, key, run.state[key]) for key in keys[:_KEYS_SHOWN]],
         "unshown_keys": len(keys[_KEYS_SHOWN:]),
         "run_context": None if run.context == "{}" else subject.previews.value(run.context),
     }
+
+
+def _error(subject: Subject, step_run: StepRecord) -> str | None:
+    """Branches that were running may have failed or been skipped since the run's error was written."""
+    run = subject.run
+    if not (run.error and run.flow.cause and step_run.deciding_error and step_run.number == run.flow.stopped_at):
+        return run.error
+    reason = "its failed branches have since been skipped."
+    if step_run.failed:
+        reason, _ = get_backend().shared_store.read(partial(why_failed, step_run, subject.spec(step_run)))
+    return f"Step {step_run.name!r} failed: {reason}{run.error.removeprefix(run.flow.cause)}"
 
 
 def _state_entry(subject: Subject, key: str, ref: Ref) -> StateEntry:
@@ -108,7 +127,13 @@ def _state_entry(subject: Subject, key: str, ref: Ref) -> StateEntry:
     return StateEntry(shown_key, key_handle(key), "" if preview.secret else ", ".join(sizes), preview, results_of)
 
 
-def _tolerated(run: Run) -> list[Tolerated]:
+def _later_steps(subject: Subject, name: str) -> list[str]:
+    later = subject.definition.steps[subject.definition.positions[name] + 1 :]
+    return [f"the reducer of {spec.name}" if spec.continues else spec.name for spec in later]
+
+
+def _tolerated(subject: Subject) -> list[Tolerated]:
+    run = subject.run
     steps = StepRun.objects.filter(run_id=run.id, status=StepStatus.SUCCEEDED, failed__gt=0, kind=ForEach.kind)
     # `retry_failed` takes all the passes through a step.
     failing = steps.values_list("name", "mode").annotate(last=Max("number"), failures=Sum("failed")).order_by("-last")
@@ -125,7 +150,7 @@ def _tolerated(run: Run) -> list[Tolerated]:
             key = replacement_key(key, rerun.pk)
         # The losers of a race are not work left undone, so only ALL_SETTLED gets the button.
         if rerun or mode == ForEachMode.ALL_SETTLED:
-            found.append(Tolerated(name, failed, rerun))
+            found.append(Tolerated(name, failed, rerun, _later_steps(subject, name)))
     return found
 
 

@@ -5,11 +5,15 @@ from typing import Any
 from django import forms
 from django.http import Http404, QueryDict
 
-from queuety_celery.records import BranchStatus
+from queuety_celery.records import BranchStatus, StepStatus
+from queuety_celery.status import workflow_status
 
 from ..templatetags.queuety_admin import segments
 from . import branches
+from .controls import applicable_controls
+from .masking import BranchKeys, is_secret
 from .reads import failed_reads, source_reads
+from .run_page import refresh_ms
 from .subject import Subject
 from .timeline import controls_of, describe_work, outline, step_status
 
@@ -22,28 +26,48 @@ class BranchFilter(forms.Form):
         choices=[(status, status) for status in BranchStatus], coerce=BranchStatus, required=False, empty_value=None
     )
     error = forms.CharField(required=False)
+    item = forms.CharField(required=False, max_length=500)
+    slowest = forms.BooleanField(required=False)
     start = forms.IntegerField(min_value=0, max_value=LARGEST_INDEX, required=False)
 
 
-def step_page(subject: Subject, number: int, query: QueryDict) -> dict[str, Any]:
+def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[str]) -> dict[str, Any]:
     step_run = subject.step(number)
     form = BranchFilter(query)
     form.full_clean()
     status, error = form.cleaned_data.get("status"), form.cleaned_data.get("error")
     start = form.cleaned_data.get("start") or 0
-    if error:
+    spec = subject.spec(step_run)
+    is_searchable = step_run.items is not None and not is_secret(subject.masking_key(BranchKeys.of(spec).item))
+    phrase, by_duration = is_searchable and form.cleaned_data.get("item"), form.cleaned_data.get("slowest")
+    if phrase:
+        status, error, page = None, None, branches.search_page(subject, step_run, phrase, start)
+    elif by_duration:
+        status, error, page = None, None, branches.slowest_page(subject, step_run, start)
+    elif error:
         status, page = BranchStatus.FAILED, branches.error_page(subject, step_run, error, start)
     else:
         page = branches.branch_page(subject, step_run, status, start)
     # Only then are the indexes consecutive, so that the page before can be worked out.
-    consecutive = status is None and step_run.end == step_run.total and step_run.keeps_results
+    consecutive = not (status or phrase or by_duration) and step_run.end == step_run.total and step_run.keeps_results
     shown_status = step_status(subject, step_run.status)
     return {
         "title": f"Step {step_run.name}",
         "subject": subject,
         "run": subject.run,
         "step_run": step_run,
-        "outline": outline(subject, subject.spec(step_run), step_run.track),
+        "outline": outline(subject, spec, step_run.track),
+        "controls": applicable_controls(subject, step_run, permissions),
+        "step_query": query.urlencode(),
+        # A search or a sort looks through far more than a page, so it is not repeated every moment.
+        "refresh_ms": None if phrase or by_duration else refresh_ms(subject.run, step_run),
+        "pace": workflow_status(subject.run.id).progress
+        if step_run.status is StepStatus.OPEN and spec.fans_out
+        else None,
+        "is_searchable": is_searchable,
+        "phrase": phrase or "",
+        "by_duration": by_duration and not phrase,
+        "durations_examined": branches.DURATIONS_EXAMINED if step_run.total > branches.DURATIONS_EXAMINED else None,
         "step_status": shown_status,
         "reads": source_reads(step_run, shown_status),
         "failed_reads": failed_reads(step_run),
@@ -54,19 +78,21 @@ def step_page(subject: Subject, number: int, query: QueryDict) -> dict[str, Any]
         "tabs": segments(step_run),
         "failures": [found for found in branches.failures(subject, step_run) if found.status is BranchStatus.FAILED],
         "page": page,
+        "has_troubled": any(branch.is_troubled for branch in page.branches),
         "previous_start": max(start - branches.PAGE_SIZE, 0) if start and consecutive else None,
         "examined": branches.FAILURES_EXAMINED if error and step_run.failed > branches.FAILURES_EXAMINED else None,
     }
 
 
-def branch_page(subject: Subject, number: int, index: int) -> dict[str, Any]:
+def branch_page(subject: Subject, number: int, index: int, permissions: set[str]) -> dict[str, Any]:
     step_run = subject.step(number)
     branch = branches.one_branch(subject, step_run, index) if index <= LARGEST_INDEX else None
     if branch is None:
         forgotten = "" if step_run.keeps_results else " It keeps no results, so one that has succeeded has no page."
         raise Http404(f"The step has no such branch.{forgotten}")
     work = subject.spec(step_run).work(index)
-    attempts = list(branches.failed_attempts(step_run).filter(index=index).order_by("-id")[: _ATTEMPTS_SHOWN + 1])
+    failed = branches.failed_attempts(step_run).filter(index=index)
+    attempts, count = list(failed.order_by("-id")[:_ATTEMPTS_SHOWN]), failed.count()
     return {
         "title": f"Branch {index} of {step_run.name}",
         "subject": subject,
@@ -75,6 +101,8 @@ def branch_page(subject: Subject, number: int, index: int) -> dict[str, Any]:
         "branch": branch,
         "outline": {"does": describe_work(subject, work), "controls": controls_of(work)},
         "key": step_run.branch_key(index),
-        "attempts": attempts[:_ATTEMPTS_SHOWN],
-        "has_earlier_attempts": len(attempts) > _ATTEMPTS_SHOWN,
+        "controls": applicable_controls(subject, step_run, permissions if branch.is_troubled else set()),
+        # An attempt's own number starts again after a retry.
+        "attempts": list(zip(range(count, 0, -1), attempts, strict=False)),
+        "has_earlier_attempts": count > _ATTEMPTS_SHOWN,
     }

@@ -7,7 +7,7 @@ from django.http import Http404
 from queuety_celery.backend import get_backend
 from queuety_celery.definition.steps import StepSpec
 from queuety_celery.definition.stored import definition_of
-from queuety_celery.records import StepId, StepRun, Track
+from queuety_celery.records import Run, StepId, StepRun, Track
 from queuety_celery.status import load_run
 
 from .. import models
@@ -18,8 +18,8 @@ from .previews import Previews
 class Subject:
     """Owns a run, its definition and the previews of its values, for one request."""
 
-    def __init__(self, run_id: int) -> None:
-        self.run = run = load_run(run_id)
+    def __init__(self, run_or_id: Run | int) -> None:
+        self.run = run = run_or_id if isinstance(run_or_id, Run) else load_run(run_or_id)
         self._read = get_backend().shared_store.read
         self.definition, self._origins = self._read(
             lambda reader: (definition_of(run, reader), secret_origins(run, reader))

@@ -1,7 +1,9 @@
 """A run's steps in order: those that it has taken, and those that lie ahead."""
 
+from collections import Counter
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
+from itertools import accumulate
 from typing import NamedTuple
 
 from queuety_celery.definition.completion import ForEachMode, Rule
@@ -12,7 +14,9 @@ from queuety_celery.values import refs
 
 from ..models import StepRun
 from ..templatetags.queuety_admin import counted, duration
+from .attention import recovered_children
 from .branches import Failures, failures
+from .controls import applicable_controls
 from .masking import BranchKeys
 from .previews import Preview
 from .reads import SourceReads, source_reads
@@ -48,6 +52,8 @@ class TakenStep:
     width: str
     winning_item: Preview | None
     failures: list[Failures]
+    recovered: int  # failed branches whose child has since completed
+    controls: dict[str, bool]
     reads: SourceReads | None
 
 
@@ -118,7 +124,7 @@ def step_status(subject: Subject, stored: str) -> str:
     return subject.run.status if stored == StepStatus.OPEN else stored
 
 
-def timeline(subject: Subject, until: int | None) -> Timeline:
+def timeline(subject: Subject, until: int | None, permissions: set[str]) -> Timeline:
     """The steps up to number `until`, or the latest."""
     run = subject.run
     last = min(until or run.step_count, run.step_count)
@@ -131,13 +137,15 @@ def timeline(subject: Subject, until: int | None) -> Timeline:
             counts = live[row.number]
             row.total, row.succeeded, row.in_flight = counts.total, counts.succeeded, counts.in_flight
     now = datetime.now(UTC)
-    start = min((row.started_at for row in rows), default=now)
-    span = max(max((row.finished_at or now for row in rows), default=now) - start, timedelta(milliseconds=1))
+    durations = [(row.finished_at or now) - row.started_at - timedelta(seconds=row.seconds_failed) for row in rows]
+    offsets = list(accumulate(durations, initial=timedelta()))
+    span = max(offsets[-1], timedelta(milliseconds=1))
     troubled = [row.number for row in rows if row.failed or row.queued][-_STEPS_WITH_FAILURES_SHOWN:]
 
-    def taken(row: StepRun) -> TakenStep:
-        spec = subject.spec(row)
-        took = (row.finished_at or now) - row.started_at
+    recovered = recovered_children([run.id]) if troubled and subject.definition.children else Counter()
+
+    def taken(row: StepRun, took: timedelta, offset: timedelta) -> TakenStep:
+        spec, record = subject.spec(row), subject.step(row.number) if row.number in troubled else None
         width = max(took / span, 0.02)
         status, winning_item = step_status(subject, row.status), None
         if row.mode in _RACES and row.winner is not None and row.items:
@@ -148,10 +156,12 @@ def timeline(subject: Subject, until: int | None) -> Timeline:
             outline=outline(subject, spec, Track(row.track)),
             status=status,
             took=took,
-            offset=f"{min((row.started_at - start) / span, 1 - width):.2%}",
+            offset=f"{min(offset / span, 1 - width):.2%}",
             width=f"{width:.2%}",
             winning_item=winning_item,
-            failures=failures(subject, subject.step(row.number)) if row.number in troubled else [],
+            failures=failures(subject, record) if record else [],
+            recovered=recovered[run.id, row.number],
+            controls=applicable_controls(subject, record, permissions) if record else {},
             reads=source_reads(live[row.number], status) if row.number in live else None,
         )
 
@@ -159,4 +169,6 @@ def timeline(subject: Subject, until: int | None) -> Timeline:
     ahead: tuple[StepSpec, ...] = ()
     if rows and is_latest and rows[-1].track == Track.MAIN and run.status is not RunStatus.COMPLETED:
         ahead = subject.definition.steps[rows[-1].position + 1 :]
-    return Timeline(list(map(taken, rows)), [outline(subject, spec) for spec in ahead], earlier, is_latest)
+    return Timeline(
+        list(map(taken, rows, durations, offsets)), [outline(subject, spec) for spec in ahead], earlier, is_latest
+    )

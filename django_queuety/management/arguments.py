@@ -1,18 +1,15 @@
 """What `manage.py queuety` accepts. Ids and JSON are checked later, so that their errors come without a usage text."""
 
-import json
 import sys
 from argparse import SUPPRESS, ArgumentParser
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from queuety_celery import RunStatus, UsageError
 from queuety_celery.definition.overrides import CHANGEABLE
 
-_TEXT_OPTIONS = ("queue", "concurrency_key", "rate_limit", "rate_key")
+from ..typed import option_value, strict_json
 
 
 def add_actions(parser: ArgumentParser) -> None:
@@ -106,7 +103,7 @@ def json_value(options: Mapping[str, Any], name: str, *, object_only: bool = Fal
     try:
         if path is not None:
             text = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-        value = json.loads(text, object_pairs_hook=_unique_keys)
+        value = strict_json(text)
     except OSError as error:
         raise UsageError(f"{source} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
@@ -128,31 +125,8 @@ def tags_in(texts: Iterable[str] | None) -> dict[str, str]:
     return tags
 
 
-def number_in(text: str) -> Any:
-    """What is not a number stays text, so that it gets the error that it would in Python."""
-    for kind in (int, float):
-        with suppress(ValueError):
-            return kind(text)
-    return text
-
-
 def changed_options(options: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: text for name in CHANGEABLE if (text := options[f"new_{name}"]) is not None}
     if not given:
         raise UsageError("Name an option to change, such as --max-concurrency 5 or --rate-limit none.")
-    return {name: _option_value(name, text) for name, text in given.items()}
-
-
-def _option_value(name: str, text: str) -> Any:
-    if text.lower() == "none":
-        return None
-    if name == "backoff" and not text.isalpha():
-        return [number_in(part) for part in text.strip("[]").split(",")]
-    return text if name in _TEXT_OPTIONS else number_in(text)
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = dict(pairs)
-    if len(members) < len(pairs):  # json would silently keep the last
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
-    return members
+    return {name: option_value(name, text) for name, text in given.items()}

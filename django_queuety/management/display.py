@@ -2,9 +2,9 @@
 
 import base64
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time
 from itertools import islice
 from typing import Any
 
@@ -16,7 +16,8 @@ from queuety_celery.status import load_run
 
 from ..json_lines import json_lines
 from ..models import FailedAttempt
-from ..templatetags.queuety_admin import duration, rate
+from ..templatetags.queuety_admin import duration, pace
+from ..typed import assignments
 
 _BAR_WIDTH = 24
 _FAILURES_SHOWN = 5
@@ -94,17 +95,7 @@ def _bar(progress: Progress) -> str:
 
 
 def _pace(progress: Progress) -> str:
-    if progress.rate is None:
-        return ""
-    return f", {rate(progress.rate)}{'' if progress.eta is None else f', {_time_left(progress.eta)} left'}"
-
-
-def _time_left(eta: timedelta) -> str:
-    return duration(max(round(eta.total_seconds()), 1))
-
-
-def assignments(options: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in options.items())
+    return f", {text}" if (text := pace(progress)) else ""
 
 
 def _time(moment: datetime) -> str:

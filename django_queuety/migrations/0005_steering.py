@@ -49,6 +49,7 @@ class Migration(migrations.Migration):
                 ("time", InstantField()),
                 ("action", models.CharField(max_length=20)),
                 ("step", models.TextField()),
+                ("by", models.TextField()),
                 ("details", models.TextField()),
             ],
             options={"db_table": "queuety_intervention", "default_permissions": ()},

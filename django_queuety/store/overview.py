@@ -24,6 +24,7 @@ class SqlOverview:
     def __init__(self, session: Session) -> None:
         self._db = session
         self._now = session.dialect.now
+        self._has_worker: dict[str | None, bool] = {}  # asked once for a list of runs
 
     def find_runs(self, wanted: RunFilter, before: int, limit: int) -> list[int]:
         tables, key = ["queuety_run r"], "t0.run_id" if wanted.tags else "r.id"
@@ -44,14 +45,15 @@ class SqlOverview:
         return self._db.column(sql, [*params, limit])
 
     def interventions(self, run_id: int) -> list[Intervention]:
-        sql = 'SELECT id, "time", action, step, details FROM queuety_intervention WHERE run_id = %s ORDER BY "time"'
+        sql = 'SELECT id, "time", action, step, "by", details FROM queuety_intervention WHERE run_id = %s ORDER BY 2'
         return [Intervention(*plain, json.loads(details)) for *plain, details in self._db.rows(sql, [run_id])]  # type: ignore[call-arg]
 
     def has_worker(self, queue: str | None) -> bool:
-        sql = f"SELECT 1 FROM queuety_consumer WHERE expires_at > {self._now}"
-        if queue is None:
-            return bool(self._db.rows(f"{sql} LIMIT 1"))
-        return bool(self._db.rows(f"{sql} AND queue = %s LIMIT 1", [digest(queue)]))
+        if queue not in self._has_worker:
+            which, params = ("", []) if queue is None else ("AND queue = %s", [digest(queue)])
+            sql = f"SELECT 1 FROM queuety_consumer WHERE expires_at > {self._now} {which} LIMIT 1"
+            self._has_worker[queue] = bool(self._db.rows(sql, params))
+        return self._has_worker[queue]
 
     @property
     def _is_live(self) -> str:

@@ -1,7 +1,7 @@
 """The queries that change nothing. `queuety_celery.store.Reader` describes them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import compress
 from typing import Any
 
@@ -55,6 +55,9 @@ class SqlReader(SqlOverview):
 
     def run(self, run_id: int) -> Run | None:
         return next(iter(self._select(RUNS, "id = %s AND NOT pruned", run_id)), None)
+
+    def runs(self, run_ids: Collection[int]) -> list[Run]:
+        return self._select(RUNS, f"id IN ({numbers(run_ids)}) AND NOT pruned") if run_ids else []
 
     def is_unfinished(self, run_id: int) -> bool:
         return bool(self._rows(f"SELECT 1 FROM queuety_run WHERE id = %s AND {UNFINISHED}", [run_id]))
@@ -231,16 +234,20 @@ class SqlReader(SqlOverview):
         return list(dict.fromkeys(due + with_events))
 
     def stale_routes(self) -> list[str]:
+        return [route for route, is_stale in self._routes() if is_stale]
+
+    def routes_in_use(self) -> list[str]:
+        return [route for route, _ in self._routes()]
+
+    def _routes(self) -> Iterator[tuple[Any, ...]]:
         # One index probe for each route, however long its backlog.
         sql = (
             f"SELECT route, stale_at <= {self._now} FROM queuety_run WHERE route > %s ORDER BY route, stale_at LIMIT 1"
         )
-        stale, route = [], ""
+        route = ""
         while rows := self._db.rows(sql, [route]):
-            route, is_stale = rows[0]
-            if is_stale:
-                stale.append(route)
-        return stale
+            route = rows[0][0]
+            yield rows[0]
 
     def stale_runs(self, route: str, cutoff: float, limit: int) -> Rows:
         sql = "SELECT id, stale_at FROM queuety_run WHERE route = %s AND stale_at <= %s ORDER BY stale_at LIMIT %s"

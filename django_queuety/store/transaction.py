@@ -31,7 +31,7 @@ from queuety_celery.records import (
 from queuety_celery.store import DuplicateKey, LastSeen, Locked, RunBusy
 from queuety_celery.values import tracebacks
 
-from . import branch_rows
+from . import branch_rows, error_texts
 from .leases import of_step, take_offered
 from .overview import UNFINISHED
 from .reader import OF_STEP
@@ -264,7 +264,7 @@ class SqlTransaction(SqlSharedLimits):
     def put_intervention(self, run_id: int, intervention: Intervention) -> None:
         dialect, row = self._db.dialect, (run_id, *intervention[:-1], json.dumps(intervention.details))
         replacing = f"{dialect.on_duplicate.format('id')} details = {dialect.incoming.format('details')}"
-        self._db.insert_rows('queuety_intervention (run_id, id, "time", action, step, details)', [row], replacing)
+        self._db.insert_rows('queuety_intervention (run_id, id, "time", action, step, "by", details)', [row], replacing)
 
     def next_due(self, step: StepRun) -> float | None:
         queued = f"{OF_STEP} AND status = 'pending' AND due_at >= 0"
@@ -314,6 +314,12 @@ class SqlTransaction(SqlSharedLimits):
             'queuety_failed_attempt (run_id, visit, "index", "number", task_id, error_type, error_message, '
             "traceback, failed_at)",
             rows,
+        )
+        texts = dict(error_texts.searchable(why.error_type, why.message) for *_, why in attempts)
+        self._db.insert_rows(
+            'queuety_error_text (run_id, digest, "text")',
+            [(step.run_id, *text) for text in texts.items()],
+            self._db.dialect.ignore_duplicate,
         )
 
     def _update_queued(self, step: StepRun, assignments: str) -> None:

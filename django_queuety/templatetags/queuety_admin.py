@@ -9,6 +9,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from queuety_celery.records import BranchStatus, StepStatus
+from queuety_celery.status import Progress
 
 register = template.Library()
 
@@ -60,7 +61,10 @@ def duration(span: timedelta | float, units: int = 2) -> str:
     return " ".join(f"{amount} {unit}" for amount, unit in parts[:units] if amount)
 
 
-@register.filter
+def time_left(eta: timedelta) -> str:
+    return duration(max(round(eta.total_seconds()), 1))
+
+
 def rate(per_second: float) -> str:
     """In the unit that keeps it above one, where there is such a unit."""
     amount, unit = next(
@@ -68,6 +72,13 @@ def rate(per_second: float) -> str:
         (per_second * 3600, "h"),
     )
     return f"{amount:,.{0 if amount >= 10 else 1}f}/{unit}"
+
+
+@register.filter
+def pace(progress: Progress | None) -> str:
+    if progress is None or progress.rate is None:
+        return ""
+    return f"{rate(progress.rate)}{'' if progress.eta is None else f', {time_left(progress.eta)} left'}"
 
 
 @register.filter
@@ -84,8 +95,14 @@ def relative(moment: datetime) -> SafeString:
 
 
 @register.filter
-def badge(status: str) -> SafeString:
-    return format_html('<span class="q-badge q-{0}">{0}</span>', status)
+def badge(status: str, label: str | None = None) -> SafeString:
+    return format_html('<span class="q-badge q-{}">{}</span>', status, label or status)
+
+
+@register.filter
+def label(status: BranchStatus, step_run: Counters) -> str:
+    """A cancelled step's pending branches will never run."""
+    return "not run" if status == BranchStatus.PENDING and step_run.status == StepStatus.CANCELLED else status
 
 
 @register.filter
@@ -116,6 +133,6 @@ def progress_bar(step_run: Counters, unread: int = 0) -> SafeString:
     # SVG, because a style attribute would need a looser Content-Security-Policy.
     return format_html(
         '<svg class="q-bar" role="img" aria-label="{0}"><title>{0}</title>{1}</svg>',
-        ", ".join(f"{count:,} {status}" for status, count in parts) or "no items",
+        ", ".join(f"{count:,} {label(status, step_run)}" for status, count in parts) or "no items",
         format_html_join("", '<rect class="q-{}" x="{}" width="{}" height="100%"/>', rectangles),
     )

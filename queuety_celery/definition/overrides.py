@@ -11,8 +11,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from ..errors import DefinitionError
 from ..records import Track
-from .options import REDUCER_OPTIONS, check_chunk_size, check_concurrency_key, check_for_child, checked
-from .steps import OPTIONS, Child, StepSpec, Wait, Work
+from .completion import ForEachMode
+from .options import CHILD_OPTIONS, REDUCER_OPTIONS, check_chunk_size, check_concurrency_key, check_for_child, checked
+from .steps import OPTIONS, Call, Child, StepSpec, Wait, Work
 from .workflow import Definition
 
 Overrides: TypeAlias = dict[str, dict[str, Any]]
@@ -110,6 +111,20 @@ def _check(target: Target, given: Mapping[str, Any]) -> None:
     changed = _changed_spec(spec, given)
     changed.rule.check_tolerance()
     check_concurrency_key(given, changed.call_options(0))
+
+
+def changeable(spec: StepSpec) -> dict[str, Any]:
+    """The options that can be changed on this step, with their values. In a parallel step, the first handler's."""
+    work = spec.work(0)
+    if isinstance(work, Wait):
+        return {}
+    names = [
+        name for name in CHANGEABLE if name not in _OF_FOR_EACH and (isinstance(work, Call) or name in CHILD_OPTIONS)
+    ]
+    values = {name: getattr(work.options, name) for name in names + ["chunk_size"] * bool(work.options.chunk_size)}
+    if spec.rule.mode == ForEachMode.ALL_SETTLED:
+        values |= {name: getattr(spec.rule, name) for name in _OF_THE_RULE}
+    return values
 
 
 def from_output(definition: Definition, given: object) -> Overrides:

@@ -1,7 +1,9 @@
 """Moving a run on as far as it can go without a handler."""
 
 from ..definition.completion import Verdict
+from ..definition.steps import StepSpec
 from ..records import BranchStatus, RunStatus, StepRun, StepStatus, Track
+from ..store import Reader
 from . import reruns, stopping, transitions, waits
 from .steps import close_step, finish, open_step
 from .transaction import RunTransaction
@@ -42,7 +44,8 @@ def _move(txn: RunTransaction) -> bool:
         return False
     verdict = txn.spec.verdict(step)
     if verdict is Verdict.FAILED:
-        stopping.fail_step(txn, _why_failed(txn))
+        reason, step.deciding_error = why_failed(step, txn.spec, txn.db)
+        stopping.fail_step(txn, reason)
     elif verdict is Verdict.SUCCEEDED:
         jump = close_step(txn)
         if step.track is Track.MAIN:
@@ -64,12 +67,12 @@ def _revive_some(txn: RunTransaction, step: StepRun) -> None:
         step.next_due = txn.db.next_due(step)
 
 
-def _why_failed(txn: RunTransaction) -> str:
-    step, spec = txn.step, txn.spec
+def why_failed(step: StepRun, spec: StepSpec, reader: Reader) -> tuple[str, str | None]:
+    """The reason, with the counts as they are now, and the branch's error that it quotes."""
     if step.source and step.source.error:
-        return f"page {step.source.pages + 1:,} of its source could not be read. {step.source.error}"
+        return f"page {step.source.pages + 1:,} of its source could not be read. {step.source.error}", None
     reason = spec.rule.explain_failure(step.total - step.skipped, step.failed)
-    for row in txn.db.branches(step, BranchStatus.FAILED, 0, 1):
+    for row in reader.branches(step, BranchStatus.FAILED, 0, 1):
         error = f"{row.error_type}: {row.error_message}"
-        return f"{reason}. Branch {row.index}: {error}" if spec.fans_out else error
-    return reason
+        return f"{reason}. Branch {row.index}: {error}" if spec.fans_out else error, error
+    return reason, None

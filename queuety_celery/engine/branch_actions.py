@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..errors import InvalidTransition
-from ..records import StepRun
+from ..records import Run, StepRun
 from . import branch_control
 from .branch_control import Selection
 from .engine import Engine
@@ -19,12 +19,12 @@ class BranchAction:
     """What `skip_branches` or `retry_branches` does."""
 
     name: str
-    step_for: Callable[[RunTransaction], StepRun]  # it raises if the action does not apply
+    step_for: Callable[[Run, Callable[[int], StepRun]], StepRun]  # it raises if the action does not apply
     check: Callable[[StepRun, Selection], None]
     change: Callable[[RunTransaction, StepRun, Sequence[int], Selection], int]
 
     def apply(self, engine: Engine, run_id: int, selection: Selection) -> int:
-        step = engine.steer(run_id, self.step_for)
+        step = engine.steer(run_id, lambda txn: self.step_for(txn.run, txn.step_numbered))
         self.check(step, selection)
         indexes = selection.indexes
         if indexes is None:
@@ -41,7 +41,7 @@ class BranchAction:
     ) -> int:
         """Gives the count so far. Nothing more is done once the step has ended."""
         try:
-            step = self.step_for(txn)
+            step = self.step_for(txn.run, txn.step_numbered)
         except InvalidTransition:
             return count
         if step.number == number and (changed := self.change(txn, step, indexes, selection)):

@@ -1,12 +1,22 @@
 """Skipping chosen branches of a run in flight, and running them again now."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from uuid import uuid4
 
 from ..definition.options import is_count, is_name
 from ..errors import InvalidTransition, UsageError
-from ..records import BlockReason, BranchRow, BranchStatus, Intervention, RunEventKind, RunStatus, StepRun, StepStatus
+from ..records import (
+    BlockReason,
+    BranchRow,
+    BranchStatus,
+    Intervention,
+    Run,
+    RunEventKind,
+    RunStatus,
+    StepRun,
+    StepStatus,
+)
 from . import pace, ranges, rate_limits, sources, transitions
 from .transaction import MAX_RECIPIENTS, RunTransaction
 
@@ -22,6 +32,8 @@ class Selection:
     indexes: Sequence[int] | None  # sorted; None for all that have failed or wait for another attempt
     error_type: str | None
     reason: str = ""
+    by: str = ""
+    step_number: int | None = None  # if given, nothing is done to any other step run
     id: str = field(default_factory=lambda: uuid4().hex)
 
     @classmethod
@@ -41,31 +53,32 @@ class Selection:
         return cls(indexes=sorted(set(listed)), error_type=error_type, reason=reason)
 
 
-def step_to_skip_in(txn: RunTransaction) -> StepRun:
-    run = txn.run
+def step_to_skip_in(run: Run, step_numbered: Callable[[int], StepRun]) -> StepRun:
     if run.fan_out_number is None:
         raise InvalidTransition(f"Run {run.id} has not come to a for_each or parallel, so it has no branches to skip.")
     if not transitions.may_go_on(run):
         ending = "compensated" if run.flow.undone else run.status if run.status.finished else "being cancelled"
         raise InvalidTransition(f"Run {run.id} is {ending}, so its branches can no longer be skipped.")
-    step = txn.step_numbered(run.fan_out_number)
+    step = step_numbered(run.fan_out_number)
     if step.status is StepStatus.SUCCEEDED:
         raise InvalidTransition(f"Step {step.name!r} of run {run.id} has succeeded, so its results are final.")
     return step
 
 
-def step_to_retry_in(txn: RunTransaction) -> StepRun:
-    run = txn.run
-    if run.status not in (RunStatus.RUNNING, RunStatus.PAUSED) or txn.step.status is not StepStatus.OPEN:
+def step_to_retry_in(run: Run, step_numbered: Callable[[int], StepRun]) -> StepRun:
+    step = step_numbered(run.step_number)
+    if run.status not in (RunStatus.RUNNING, RunStatus.PAUSED) or step.status is not StepStatus.OPEN:
         advice = {RunStatus.FAILED: " Use retry_workflow.", RunStatus.COMPLETED: " Use retry_failed."}
         standing = "stopping" if run.flow.ending and not run.status.finished else run.status
         raise InvalidTransition(
             f"Run {run.id} is {standing}; retry_branches is for a running or paused run.{advice.get(run.status, '')}"
         )
-    return txn.step
+    return step
 
 
 def check_indexes(step: StepRun, selection: Selection) -> None:
+    if selection.step_number not in (None, step.number):
+        raise InvalidTransition(f"Run {step.run_id} has moved on to step {step.name!r}.")
     count = max(step.total, step.original_total or 0)
     if selection.indexes and selection.indexes[-1] >= count:
         known = f"Its indexes go from 0 to {count - 1:,}" if count else "It has none"
@@ -159,4 +172,4 @@ def record(txn: RunTransaction, action: str, step: StepRun, selection: Selection
     indexes = None if selection.indexes is None else selection.indexes[:_INDEXES_RECORDED]
     given = {"indexes": indexes, "error_type": selection.error_type, "reason": selection.reason}
     details = {"count": count, **{key: value for key, value in given.items() if value}}
-    txn.db.put_intervention(txn.run.id, Intervention(selection.id, txn.now, action, step.name, details))
+    txn.db.put_intervention(txn.run.id, Intervention(selection.id, txn.now, action, step.name, selection.by, details))

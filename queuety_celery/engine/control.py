@@ -10,21 +10,21 @@ from .supply import LeaseRequest, supply
 from .transaction import RunTransaction
 
 
-def retry_obstacle(run: Run, step: StepRun) -> str | None:
-    """Why this run cannot be retried, if it cannot. `step` is its current one."""
+def retry_obstacle(run: Run) -> str | None:
+    """Why this run cannot be retried, if it cannot."""
     if run.status is not RunStatus.FAILED:
         return f"Run {run.id} is {run.status}; only a failed run can be retried."
-    if run.flow.undone and step.track is Track.MAIN:
+    if run.flow.undone and run.step_number == run.flow.stopped_at:
         return f"Run {run.id} was compensated, so there is nothing to resume. Dispatch a new run."
     return None
 
 
 def retry(txn: RunTransaction) -> None:
     run = txn.run
-    if obstacle := retry_obstacle(run, txn.step):
+    if obstacle := retry_obstacle(run):
         raise InvalidTransition(obstacle)
     resume_failed = _retry_cleanup if transitions.cleanup_failed(run) else _retry_step
-    run.status, run.finished_at = RunStatus.RUNNING, None
+    run.status, run.finished_at, run.retried_at = RunStatus.RUNNING, None, txn.now
     txn.mark_unreported()
     resume_failed(txn)
 
@@ -38,7 +38,7 @@ def _retry_step(txn: RunTransaction) -> None:
         if problem := open_step(txn, Track.MAIN, step.position, run.state):
             stopping.fail_step(txn, problem)
     else:
-        _reopen(step)
+        _reopen(step, txn.now)
 
 
 def _retry_cleanup(txn: RunTransaction) -> None:
@@ -48,12 +48,13 @@ def _retry_cleanup(txn: RunTransaction) -> None:
         for child in stopping.children_whose_cleanup_failed(txn):
             txn.tell(child.id, RunEventKind.RETRY)
     else:
-        _reopen(txn.step)
+        _reopen(txn.step, txn.now)
 
 
-def _reopen(step: StepRun) -> None:
+def _reopen(step: StepRun, now: float) -> None:
+    step.seconds_failed += now - (step.finished_at or now)
     step.status, step.finished_at, step.reviving = StepStatus.OPEN, None, True
-    step.missing_since = step.quiet_until = None
+    step.missing_since = step.quiet_until = step.deciding_error = None
     step.failed_calls = step.failed_probes = 0
     sources.revive(step)
     pace.restart(step)

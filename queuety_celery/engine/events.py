@@ -40,7 +40,7 @@ def _obey(txn: RunTransaction, event: RunEvent) -> None:
     if kind is RunEventKind.UPDATE:
         updates.apply(txn, json.loads(event.overrides or "{}"))
     elif kind is RunEventKind.RETRY:
-        if not control.retry_obstacle(txn.run, txn.step):
+        if not control.retry_obstacle(txn.run):
             control.retry(txn)
     elif kind in (RunEventKind.CANCEL, RunEventKind.ABANDON):
         _give_up(txn)

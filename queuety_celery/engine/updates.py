@@ -18,14 +18,14 @@ from .transaction import RunTransaction
 _BACKOFF_STEPS = 60
 
 
-def update(txn: RunTransaction, name: str | None, given: Mapping[str, Any]) -> None:
+def update(txn: RunTransaction, name: str | None, given: Mapping[str, Any], by: str = "") -> None:
     run, step = txn.run, txn.step
     if run.status in (RunStatus.COMPLETED, RunStatus.CANCELLED):
         raise InvalidTransition(f"Run {run.id} is {run.status}, so its options can no longer be changed.")
     current = [Target(txn.definition, step.track, step.position)]
     targets = current if name is None else overrides.named(txn.definition, name)
     changes = overrides.overrides_for(targets, given, "update_workflow()")
-    txn.db.put_intervention(run.id, Intervention(uuid4().hex, txn.now, "update", name or step.name, dict(given)))
+    txn.db.put_intervention(run.id, Intervention(uuid4().hex, txn.now, "update", name or step.name, by, dict(given)))
     apply(txn, changes)
 
 

@@ -114,6 +114,7 @@ class Run:
     source_id: int | None = None  # the run whose failures this one retries
     created_at: float
     finished_at: float | None = None
+    retried_at: float | None = None
     deadline: float | None = None
     due_at: float | None = None  # its earliest timer
     route: str | None = None  # where its unanswered wake-ups went
@@ -192,6 +193,7 @@ class StepRun:
     retrying: int = 0  # those of them that have been tried
     in_flight: int = 0  # unfinished children; `Reader.live_steps` adds the branches that slots are running
     last_error: str | None = field(default=None, repr=False)
+    deciding_error: str | None = field(default=None, repr=False)  # of a branch, if failed branches have failed it
     winner: int | None = None
     next_due: float | None = None  # of the queued rows
     wake_at: float | None = None  # the end of a delay or a wait
@@ -215,6 +217,7 @@ class StepRun:
     progressed_at: float | None = None  # when a branch last ended
     started_at: float
     finished_at: float | None = None
+    seconds_failed: float = 0  # from each failure to its retry
 
     @property
     def id(self) -> StepId:
@@ -269,6 +272,7 @@ class Intervention(NamedTuple):
     time: float
     action: str
     step: str
+    by: str  # a user of the admin, or empty
     details: dict[str, Any]
 
 

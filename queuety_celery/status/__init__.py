@@ -4,13 +4,24 @@ from .blocking import Blocked
 from .branches import BranchInfo, branch_rows, workflow_branches
 from .lookup import checked_id, load_run, moment, values_of
 from .progress import Progress
-from .runs import HistoryEntry, WorkflowStatus, find_workflows, workflow_history, workflow_result, workflow_status
+from .runs import (
+    HistoryEntry,
+    Look,
+    WorkflowStatus,
+    find_workflows,
+    look_at,
+    look_at_each,
+    workflow_history,
+    workflow_result,
+    workflow_status,
+)
 from .stats import Stats, workflow_stats
 
 __all__ = [
     "Blocked",
     "BranchInfo",
     "HistoryEntry",
+    "Look",
     "Progress",
     "Stats",
     "WorkflowStatus",
@@ -18,6 +29,8 @@ __all__ = [
     "checked_id",
     "find_workflows",
     "load_run",
+    "look_at",
+    "look_at_each",
     "moment",
     "values_of",
     "workflow_branches",

@@ -7,7 +7,7 @@ from ..definition.steps import Child, StepSpec, Wait
 from ..definition.stored import definition_of
 from ..engine import rate_limits
 from ..errors import UnreadableRun
-from ..records import BlockReason, Run, RunStatus, StepRun, StepStatus
+from ..records import BlockReason, Run, RunStatus, StepId, StepRun, StepStatus
 from ..store import Reader
 from ..transport.broker import celery_app
 from ..transport.routing import queue_name, shown_queue
@@ -49,16 +49,16 @@ def _clock(time: float, now: float) -> str:
 
 
 def why_blocked(run: Run, step: StepRun, reader: Reader, now: float, asked: int = _CHILDREN_ASKED) -> Blocked | None:
-    """`step` is the run's current one. Only some of its children are asked, and it is blocked if they all are."""
+    """`step` is the run's current one, from `live_steps`. It waits for its children if all that are `asked` do."""
     if run.status.finished:
         return None
     if run.problem:
         return _blocked(BlockReason.UNREADABLE, f"Workers cannot go on with this run. {run.problem}")
     try:
         spec = definition_of(run, reader).spec(step.track, step.position)
+        return _Diagnosis(run, step, spec, reader, now, asked).find()
     except UnreadableRun as problem:
         return _blocked(BlockReason.UNREADABLE, f"This process cannot read the run. {problem}")
-    return _Diagnosis(run, step, spec, reader, now, asked).find()
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class _Diagnosis:
             paths = " or ".join(handler.dotted_path for handler in self.spec.handlers)
             message = f"Workers cannot import {paths}. Restart them with the code that has it; their logs say more."
             return _blocked(BlockReason.MISSING_HANDLER, message)
-        if step.oldest_range < step.next_range and self.reader.live_leases(step)[0]:
+        if (step.in_flight or step.source) and step.oldest_range < step.next_range and self.reader.live_leases(step)[0]:
             return None
         has_children = isinstance(work, Child) or step.status is not StepStatus.OPEN
         if has_children and (children := self.reader.some_children(run.id, self.children_asked)):
@@ -124,9 +124,9 @@ class _Diagnosis:
     def _waiting_for_children(self, children: list[Run]) -> Blocked | None:
         if self.reader.has_live_lease_below(self.run.id):
             return None
-        found = []
+        found, steps = [], self.reader.live_steps([StepId(child.id, child.step_number) for child in children])
         for child in children:
-            step = self.reader.step(child.id, child.step_number)
+            step = steps.get(StepId(child.id, child.step_number))
             if step is None or (blocked := why_blocked(child, step, self.reader, self.now, asked=1)) is None:
                 return None
             found.append((child, blocked))

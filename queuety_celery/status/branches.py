@@ -1,7 +1,7 @@
 """A step run's branches, whether they are stored, leased or not yet taken."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import filterfalse, groupby
@@ -101,8 +101,12 @@ def branch_rows(
     status: BranchStatus | None = None,
     start: int = 0,
     stored_rows: Callable[[StepRun, BranchStatus | None, int], Iterator[BranchRow]] = _stored_rows,
+    among: Sequence[int] | None = None,
 ) -> Iterator[BranchRow]:
-    """Every branch of the step run from index `start`: stored, leased, or not yet taken."""
+    """Every branch of the step run from index `start`: stored, leased, or not yet taken.
+
+    With `among`, which is sorted, only those. `stored_rows` must then keep to them too.
+    """
     store = get_backend().shared_store
     decided = step.status is StepStatus.SUCCEEDED
     unfinished = (BranchStatus.PENDING, BranchStatus.RUNNING)
@@ -136,7 +140,9 @@ def branch_rows(
         # Those that have no row, or none that shows where they are.
         ranged = sorted(attempt.branch for one in in_ranges for attempt in one.attempts if attempt.branch >= start)
         uncut = range(max(step.cursor, start), step.end if status is not BranchStatus.RUNNING else 0)
-        ahead = filterfalse(set(step.skipped_ahead or ()).__contains__, uncut)
+        ranged = ranged if among is None else sorted(set(ranged).intersection(among))
+        wanted = uncut if among is None else filter(uncut.__contains__, among)
+        ahead = filterfalse(set(step.skipped_ahead or ()).__contains__, wanted)
         sources += [(BranchRow(index=index, status=BranchStatus.PENDING) for index in each) for each in (ranged, ahead)]
         if status is not None and ranged:  # any of them may have ended since, and its row then has the last word
             sources.insert(0, store.read(lambda reader: reader.branches_at(step, ranged)))

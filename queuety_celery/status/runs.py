@@ -1,13 +1,13 @@
 """A run's status, history and result, and finding runs."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..backend import get_backend
 from ..definition.options import is_name
@@ -22,10 +22,10 @@ from ..transport.routing import shown_queue
 from ..values.state import State
 from ..worker.current import running
 from .blocking import Blocked, why_blocked
-from .lookup import load_run, moment, values_of
+from .lookup import checked_id, load_run, moment, values_of
 from .progress import Progress, progress_of
 
-_RUNS_PER_READ = 100
+_RUNS_PER_READ = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,17 +64,50 @@ class WorkflowStatus:
         return context
 
 
+class Look(NamedTuple):
+    """A status, and the records that it was made from. The step runs are as `Reader.live_steps` gives them."""
+
+    status: WorkflowStatus
+    run: Run
+    step: StepRun
+    fan_out: StepRun | None
+
+
 def workflow_status(run_id: int) -> WorkflowStatus:
-    return get_backend().shared_store.read(partial(status_of, load_run(run_id)))
+    return look_at(run_id).status
 
 
-def status_of(run: Run, reader: Reader) -> WorkflowStatus:
-    current, latest_fan_out = StepId(run.id, run.step_number), StepId(run.id, run.fan_out_number or 0)
-    steps = reader.live_steps({current, latest_fan_out})
-    if (step := steps.get(current)) is None:
-        raise RunNotFound(run.id)
-    now = 0 if run.status.finished else reader.now()
-    fan_out, wait, blocked = steps.get(latest_fan_out), _wait_of(run, step, reader), why_blocked(run, step, reader, now)
+def look_at(run_id: int) -> Look:
+    if not (found := get_backend().shared_store.read(partial(_looks, [checked_id(run_id)]))):
+        raise RunNotFound(run_id)
+    return next(iter(found.values()))
+
+
+def look_at_each(run_ids: Sequence[int]) -> dict[int, Look]:
+    """With queries for all of them together. A run that is gone or damaged is left out."""
+    try:
+        return get_backend().shared_store.read(partial(_looks, run_ids))
+    except UnreadableRun:
+        each = (look_at_each([one]) for one in run_ids) if len(run_ids) > 1 else ()
+        return {run_id: look for found in each for run_id, look in found.items()}
+
+
+def _looks(run_ids: Sequence[int], reader: Reader) -> dict[int, Look]:
+    runs = reader.runs(run_ids)
+    steps = reader.live_steps(
+        {StepId(run.id, at) for run in runs for at in (run.step_number, run.fan_out_number) if at}
+    )
+    now = 0 if all(run.status.finished for run in runs) else reader.now()
+    looks = {}
+    for run in runs:
+        fan_out = steps.get(StepId(run.id, run.fan_out_number or 0))
+        if step := steps.get(StepId(run.id, run.step_number)):
+            looks[run.id] = Look(_status(run, step, fan_out, reader, now), run, step, fan_out)
+    return looks
+
+
+def _status(run: Run, step: StepRun, fan_out: StepRun | None, reader: Reader, now: float) -> WorkflowStatus:
+    wait, blocked = _wait_of(run, step, reader), why_blocked(run, step, reader, now)
     is_moving = run.status is RunStatus.RUNNING and not (blocked and blocked.needs_person)
     return WorkflowStatus(
         id=run.id,
@@ -133,11 +166,8 @@ def find_workflows(
 def _found(wanted: RunFilter) -> Iterator[WorkflowStatus]:
     read, before = get_backend().shared_store.read, 2**63 - 1
     while run_ids := read(methodcaller("find_runs", wanted, before, _RUNS_PER_READ)):
-        for run_id in run_ids:
-            try:
-                run = workflow_status(run_id)
-            except (RunNotFound, UnreadableRun):  # pruned meanwhile, or damaged
-                continue
+        looks = look_at_each(run_ids)
+        for run in (looks[run_id].status for run_id in run_ids if run_id in looks):
             is_exact = wanted.name in (None, run.name) and wanted.tags.items() <= run.tags.items()
             if is_exact and run.status in (wanted.statuses or RunStatus):
                 yield run
@@ -153,13 +183,20 @@ class HistoryEntry:
     time: datetime
     action: str
     step: str
+    by: str | None  # the user, if it was done in the admin
     details: Mapping[str, Any]
 
 
 def workflow_history(run_id: int) -> list[HistoryEntry]:
     """Oldest first."""
     return [
-        HistoryEntry(time=datetime.fromtimestamp(one.time, UTC), action=one.action, step=one.step, details=one.details)
+        HistoryEntry(
+            time=datetime.fromtimestamp(one.time, UTC),
+            action=one.action,
+            step=one.step,
+            by=one.by or None,
+            details=one.details,
+        )
         for one in get_backend().shared_store.read(methodcaller("interventions", load_run(run_id).id))
     ]
 

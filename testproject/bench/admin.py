@@ -23,6 +23,8 @@ from .database import execute, scratch_database
 from .stage import check
 
 TARGET_MS = 300
+ITEM_SEARCH = "its items, a search"
+ITEM_SEARCH_TARGET_MS = 2000
 REPEATS = 5
 FAILS_AT = 411  # in showcase.index_page
 SOURCE_FAILURES = 20
@@ -54,7 +56,7 @@ def real_run(page_count: int) -> int:
 
     flow = workflow("index_site", max_attempts=1, max_batch=1).then(showcase.write_draft)
     pages = (f"https://example.com/articles/{number}" for number in range(page_count))
-    run_id = flow.for_each("pages", showcase.index_page).dispatch({"pages": pages})
+    run_id = flow.for_each("pages", showcase.index_page).dispatch({"pages": pages}, tags={"order": 0})
     drain()
     return run_id
 
@@ -100,7 +102,7 @@ def source_pages(size: int, keep_results: bool) -> dict[str, str]:
 
 def seed_runs(count: int) -> int:
     """Runs of 20 workflows, a tenth of them failed. The newest fifth are children of the run that is returned."""
-    from django_queuety.models import StepRun, WorkflowRun
+    from django_queuety.models import ErrorText, StepRun, Tag, WorkflowRun
 
     run_id = real_run(500)
     is_child, has_failed = f"n >= {count - count // 5}", "n % 10 = 0"
@@ -117,6 +119,10 @@ def seed_runs(count: int) -> int:
     )
     failed = f"CASE WHEN {has_failed} THEN t.failed ELSE 0 END"
     copy_rows(StepRun, f"run_id = {run_id}", 1, count, run_id=f"{run_id} + n", failed=failed)
+    # Each run has a tag, and each failed run ten errors of its own.
+    as_text = f"CAST(n AS {'CHAR' if connection.vendor == 'mysql' else 'TEXT'})"
+    copy_rows(Tag, f"run_id = {run_id}", 1, count, run_id=f"{run_id} + n", value=as_text)
+    copy_rows(ErrorText, f"run_id = {run_id}", 1, count, run_id=f"{run_id} + n - n % 10", digest=as_text)
     return run_id
 
 
@@ -137,11 +143,12 @@ def measure(client: Client, label: str, address: str) -> bool:
         client.get(address)
         times.append((time.perf_counter() - started) * 1000)
     median, cpu = statistics.median(times), (time.process_time() - cpu_before) * 1000 / REPEATS
+    target = ITEM_SEARCH_TARGET_MS if label.startswith(ITEM_SEARCH) else TARGET_MS
     print(
-        f"| {label} | {query_count} | {median:.0f}{'' if median < TARGET_MS else ', too slow'} | {cpu:.0f} |",
+        f"| {label} | {query_count} | {median:.0f}{'' if median < target else ', too slow'} | {cpu:.0f} |",
         flush=True,
     )
-    return median < TARGET_MS
+    return median < target
 
 
 def seed(run_count: int, size: int) -> dict[str, str]:
@@ -150,7 +157,7 @@ def seed(run_count: int, size: int) -> dict[str, str]:
     few, many = seed_large_run(size, failing=30), seed_large_run(size, failing=size)
     sources = source_pages(500, True) | source_pages(size, True) | source_pages(size, False)
     parent = seed_runs(run_count)
-    for table in ("run", "step", "branch", "failed_attempt", "value"):
+    for table in ("run", "step", "branch", "failed_attempt", "value", "tag", "error_text"):
         analyse = {"postgresql": "VACUUM ANALYZE", "mysql": "ANALYZE TABLE", "sqlite": "ANALYZE"}[connection.vendor]
         execute(f"{analyse} queuety_{table}")
     runs, branches = url("changelist"), reverse("admin:django_queuety_branch_changelist")
@@ -160,7 +167,10 @@ def seed(run_count: int, size: int) -> dict[str, str]:
         "runs, failed": f"{runs}?status__exact=failed",
         "runs, with failed branches": f"{runs}?failures=any",
         "runs, sorted by workflow": f"{runs}?o=1",
+        "runs that need a person": f"{runs}?needs=any",
         "runs, search": f"{runs}?q=TimeoutError",
+        "runs, search for two words": f"{runs}?q=hung+up",
+        "runs, search by tag": f"{runs}?q=order=1234",
         "runs, children of one": f"{runs}?parent={parent}",
         "large run, 31 failures": url("change", few),
         "large run, nearly all failed": url("change", many),
@@ -168,9 +178,14 @@ def seed(run_count: int, size: int) -> dict[str, str]:
         "its branches, last page": f"{url('step', many, 2)}?start={size - 50}",
         "its branches, one error type": f"{url('step', many, 2)}?error=KeyError&start={size // 2}",
         "its branches, the few failures": f"{url('step', few, 2)}?status=failed",
+        "its branches, the slowest": f"{url('step', many, 2)}?slowest=1",
+        f"{ITEM_SEARCH} for the last one": f"{url('step', many, 2)}?item=articles/{size - 1}",
+        "the form to change its limits": url("limits", many),
+        "its history": url("history", many),
         "one branch": url("branch", many, 2, size - 1),
         "branches of all runs": branches,
         "branches of all runs, a status that none has": f"{branches}?status__exact=pending",
+        "branches of all runs, running": f"{branches}?status__exact=running",
         "branches of all runs, search by run": f"{branches}?q={few}",
         **sources,
     }

@@ -1,3 +1,4 @@
+import re
 from datetime import timedelta
 
 import pytest
@@ -64,9 +65,9 @@ def test_pressing_retry_twice_retries_once_even_if_the_run_has_failed_again(admi
     seen = field(admin_client, url("change", run_id), "seen")
     press(admin_client, url("retry", run_id), seen=seen)
     (message,) = press(admin_client, url("retry", run_id), seen=seen)
-    assert message == f"Skipped run #{run_id}: running, and only a failed run can be retried."
+    assert message == f"Already retried: run #{run_id}."
     drain()
-    assert "failed again" in press(admin_client, url("retry", run_id), seen=seen)[0]
+    assert press(admin_client, url("retry", run_id), seen=seen) == [message]
     drain()
     assert ledger.starts(step="work") == {0: 2}
     assert history(run_id) == ["Retried at step work."]
@@ -81,7 +82,7 @@ def test_pause_resume_and_cancel_each_act_once(admin_client):
     ]:
         assert url(action, run_id) in admin_client.get(url("change", run_id)).content.decode()
         assert press(admin_client, url(action, run_id)) == [f"{done} run #{run_id}."]
-        assert press(admin_client, url(action, run_id))[0].startswith("Skipped")
+        assert press(admin_client, url(action, run_id)) == [f"Already {done.lower()}: run #{run_id}."]
         assert status(run_id) == outcome
     assert history(run_id) == [f"{done} at step plan." for done in ("Paused", "Resumed", "Cancelled")]
 
@@ -95,7 +96,7 @@ def test_a_bulk_action_says_what_it_did_and_what_it_skipped_and_why(admin_client
         f"Skipped run #{live}: running, and only a failed run can be retried.",
     ]
     for action, outcome in [("pause", "paused"), ("resume", "running"), ("cancel", "cancelled")]:
-        bulk(admin_client, action, [a, c])
+        bulk(admin_client, action, [a, c], post="yes")
         assert [status(run_id) for run_id in (a, b, c)] == [outcome, "running", "completed"]
     assert (len(history(a)), len(history(b)), len(history(c))) == (4, 1, 0)
 
@@ -136,10 +137,10 @@ def test_each_button_needs_a_post_a_csrf_token_and_its_own_permission(admin_user
 
     assert f'"{address}"' in allowed.get(url("change", run_id)).content.decode()
     assert f'"{address}"' not in refused.get(url("change", run_id)).content.decode()
-    assert allowed.get(address).status_code == 405
+    assert allowed.get(address).url == url("change", run_id)
     assert refused.post(address).status_code == forger.post(address).status_code == 403
     assert Client().post(address).url.startswith(reverse("admin:login"))
-    bulk(refused, action, [run_id])
+    bulk(refused, action, [run_id], post="yes")
     assert list(WorkflowRun.objects.values()) == before
 
 
@@ -161,7 +162,7 @@ def test_under_atomic_requests_each_run_is_changed_in_a_transaction_of_its_own(a
     runs = [approval.dispatch() for _ in range(2)]
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
     with CaptureQueriesContext(connection) as queries:
-        bulk(admin_client, "cancel", runs)
+        bulk(admin_client, "cancel", runs, post="yes")
     assert list(map(status, runs)) == ["cancelled", "cancelled"]
     statements = [query["sql"] for query in queries]
     first, second = (position for position, sql in enumerate(statements) if "UPDATE queuety_run" in sql)
@@ -179,7 +180,7 @@ def test_retry_failed_makes_one_linked_run_and_links_both_ways(admin_client, led
     assert first == second == url("change", linked)
     assert ledger.starts(run=linked, step="work") == {1: 1, 3: 1}
     assert url("change", run_id) in links(admin_client, url("change", linked))
-    assert "1 succeeded {'broken_until': 'fixed'} 1 1 3 succeeded" in text(admin_client, url("step", linked, 1))
+    assert re.findall(r"(\d) succeeded {", text(admin_client, url("step", linked, 1))) == ["1", "3"]
     page = text(admin_client, url("change", run_id))
     assert f"The 2 failed items of work went to run #{linked} completed" in page
     assert "Retry failed items" not in page
@@ -199,15 +200,26 @@ def test_the_signal_form_answers_only_the_wait_that_it_was_shown_for(admin_clien
     assert history(run_id) == ["Sent the signal approve."]
 
 
-@pytest.mark.parametrize("payload", ["{nope", "[" * 100_000, "9" * 5000], ids=["syntax", "depth", "digits"])
-def test_a_payload_that_is_not_json_is_given_back_with_its_own_token(admin_client, payload):
+@pytest.mark.parametrize(
+    "payload", ["{nope", "[" * 100_000, "9" * 5000, "NaN", "[1e999]"], ids=["syntax", "depth", "digits", "nan", "inf"]
+)
+def test_a_payload_that_is_not_json_is_given_back_in_the_form(admin_client, payload):
     run_id = approval.dispatch()
     token = workflow_status(run_id).wait_token
-    signal_workflow(run_id, "approve")
-    page = admin_client.post(url("signal", run_id), {"signal": "approve", "token": token, "payload": payload})
-    markup = page.content.decode()
-    assert "the payload is not JSON" in markup and f"{payload}</textarea>" in markup and token in markup
-    assert status(run_id) == "waiting"
+    markup = admin_client.post(url("signal", run_id), {"signal": "approve", "token": token, "payload": payload}).text
+    assert "the payload is not JSON" in markup and f"{payload}</textarea>" in markup
+    assert workflow_status(run_id).wait_token == token
+
+
+@pytest.mark.parametrize("waits_left", [1, 0])
+def test_an_answer_to_a_wait_that_is_over_is_shown_but_not_put_in_the_next_waits_form(admin_client, waits_left):
+    run_id = approval.dispatch()
+    token = workflow_status(run_id).wait_token
+    for _ in range(2 - waits_left):
+        signal_workflow(run_id, "approve")
+    markup = admin_client.post(url("signal", run_id), {"signal": "approve", "token": token, "payload": "[42]"}).text
+    assert "<pre>[42]</pre>" in markup and "[42]</textarea>" not in markup and token not in markup
+    assert "hidden" not in re.search('<div id="q-unsent".*?>', markup)[0]
 
 
 def test_deleting_asks_first_and_spares_live_runs_and_lone_children(admin_client):
@@ -215,10 +227,7 @@ def test_deleting_asks_first_and_spares_live_runs_and_lone_children(admin_client
     finished = fan_out([1])
     live, child = fan_out([1], run=False), next(workflow_branches(parent)).child_id
     address, chosen = f"{url('changelist')}?children=show", [finished, live, child]
-    assert (
-        b"Delete 3 runs?"
-        in admin_client.post(address, {"action": "delete_selected", "_selected_action": chosen}).content
-    )
+    assert "Delete 1 run?" in admin_client.post(address, {"action": "delete_selected", "_selected_action": chosen}).text
     assert WorkflowRun.objects.count() == 4
 
     messages = press(admin_client, address, action="delete_selected", _selected_action=chosen, post="yes")
@@ -263,6 +272,7 @@ def test_a_subclass_on_another_site_decides_who_sees_and_retries_each_run(admin_
     assert admin_client.post(f"{runs}{theirs}/retry/").status_code == 403
     assert press(admin_client, runs, action="retry", _selected_action=[ours, theirs, hidden]) == [
         f"Retried run #{ours}.",
+        f"Skipped run #{hidden}: it no longer exists.",
         f"Skipped run #{theirs}: not yours to change.",
     ]
     assert list(map(status, (ours, theirs, hidden))) == ["running", "failed", "failed"]

@@ -49,8 +49,9 @@ def test_the_list_filters_and_searches(admin_client):
     assert listed(admin_client, name="alpha") == [old]
     assert listed(admin_client, started="hour") == [tolerant, failed]
     assert listed(admin_client, failures="any") == [tolerant, failed]
-    for term in (failed, f"#{failed}", "bet", "valueerror boom", workflow_status(failed).task_id):
+    for term in (failed, f"#{failed}", "bet", workflow_status(failed).task_id):
         assert listed(admin_client, q=term) == [failed]
+    assert listed(admin_client, q="valueerror boom") == [tolerant, failed]
     assert listed(admin_client, q="9" * 30) == []
 
 
@@ -114,7 +115,9 @@ def test_branches_are_paged_and_filtered_whether_or_not_they_have_rows(admin_cli
     assert shown_indexes(admin_client, run_id, error="ValueError") == ([60], None)
     assert {"?start=0", "?start=100"} <= set(links(admin_client, url("step", run_id, 2), start=50))
     page = text(admin_client, url("step", run_id, 2), start=59)
-    assert "59 succeeded 59 1 59 60 failed {'broken_until': 'fixed'} 1 ValueError boom 60 Traceback" in page
+    assert re.search(
+        r"59 succeeded 59 1 \S+ m?s 59 60 failed {'broken_until': 'fixed'} 1 \S+ m?s ValueError boom", page
+    )
     assert "61 pending 61 0" in page
 
 
@@ -139,7 +142,7 @@ def test_a_branchs_page_has_every_failed_attempt(admin_client):
 def test_the_branch_admin_finds_failures_across_runs(admin_client):
     first, second = fan_out([0, BROKEN], name="alpha"), fan_out([BROKEN], name="beta")
     page = text(admin_client, reverse(BRANCH_LIST), status__exact="failed")
-    assert f"Branch 0 failed beta #{second} work 1 ValueError: boom 0 Branch 1 failed alpha #{first}" in page
+    assert f"Branch 0 failed beta #{second} work {BROKEN} 1 ValueError: boom 0 Branch 1 failed alpha #{first}" in page
     assert "beta" not in text(admin_client, reverse(BRANCH_LIST), q=first)
     branch = Branch.objects.get(run=first, status="failed")
     assert "Traceback" in text(admin_client, reverse("admin:django_queuety_branch_change", args=[branch.pk]))
@@ -152,13 +155,6 @@ def test_a_run_that_no_worker_has_picked_up_names_its_queue(admin_client):
     drain()
     assert "queue 'reports'" not in text(admin_client, url("change", run_id))
     assert "No worker" not in text(admin_client, url("changelist"))
-
-
-def test_only_an_unfinished_run_refreshes_itself(admin_client):
-    run_id = fan_out([1], run=False)
-    assert f'data-live="{url("live", run_id)}"' in admin_client.get(url("change", run_id)).content.decode()
-    drain()
-    assert 'data-live="' not in admin_client.get(url("live", run_id)).content.decode()
 
 
 def test_children_stay_out_of_the_list_and_link_both_ways(admin_client):

@@ -1,14 +1,10 @@
-import json
 from datetime import date
 from decimal import Decimal
 
 import pytest
 from django.urls import reverse
 from django.views.debug import SafeExceptionReporterFilter
-from hypothesis import given
-from hypothesis import strategies as st
 
-from django_queuety.admin.excerpts import closed
 from django_queuety.admin.run_page import key_handle
 from django_queuety.testing import drain
 from queuety_celery import PermanentError, workflow, workflow_branches
@@ -96,7 +92,7 @@ def test_large_values_are_cut_short_and_download_whole(admin_client):
     for address in (url("change", run_id), url("step", run_id, 2), url("branch", run_id, 2, 0)):
         assert len(admin_client.get(address).content) < 60_000
     page = text(admin_client, url("change", run_id))
-    assert "rows 30,000 items" in page and "[{'n': 0}, {'n': 1}" in page and "ééé…'" in page
+    assert "rows 30,000 items" in page and "[{'n': 0}, {'n': 1}" in page and "text 2.9 MB (too large to show)" in page
     assert "Decimal('1.50')" in page and "datetime.date(2030, 1, 31)" in page
     assert page.count("Cut short.") == 4
     for key, value in state.items():
@@ -126,26 +122,3 @@ def test_pages_and_downloads_need_the_view_permission():
     viewer, outsider = staff_client("view_workflowrun", "view_branch"), staff_client("retry_workflowrun")
     for address, _, _ in everything_served(viewer, run_id, 2):
         assert outsider.get(address).status_code == 403, address
-
-
-scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.dates() | st.binary()
-values = st.recursive(
-    scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text() | st.integers(), inner), max_leaves=8
-)
-
-
-def is_start_of(part, whole):
-    if isinstance(whole, dict):
-        return list(part) == list(whole)[: len(part)] and all(is_start_of(part[key], whole[key]) for key in part)
-    if isinstance(whole, list):
-        return len(part) <= len(whole) and all(map(is_start_of, part, whole))
-    return part == whole or (isinstance(whole, str) and part.endswith("…") and whole.startswith(part[:-1]))
-
-
-@given(values)
-def test_a_text_cut_anywhere_reads_as_a_start_of_its_value(value):
-    whole = codec.encode([value], "value", 10**6)
-    for length in range(1, len(whole)):
-        start = closed(whole[:length])
-        json.loads(start)
-        assert is_start_of(codec.decode(start), [value]), whole[:length]

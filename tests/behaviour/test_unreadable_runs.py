@@ -60,7 +60,7 @@ def test_it_can_be_cancelled_and_then_deleted(admin_client, how, through):
         elif through == "command":
             call_command("queuety", "cancel", str(run_id), stdout=io.StringIO())
     if through == "admin":
-        bulk(admin_client, "cancel", runs)
+        bulk(admin_client, "cancel", runs, post="yes")
     assert [status(run_id) for run_id in runs] == ["cancelled"] * 2
     assert delete_runs(runs).deleted == runs
     assert not WorkflowRun.objects.exists()

@@ -3,6 +3,8 @@
 import html
 import json
 import re
+from collections import defaultdict
+from html.parser import HTMLParser
 
 from django.contrib.auth.models import Permission, User
 from django.contrib.messages import get_messages
@@ -57,6 +59,23 @@ def press(client, address, **data):
 
 def bulk(client, action, run_ids, **data):
     return press(client, url("changelist"), action=action, _selected_action=run_ids, **data)
+
+
+class _HiddenFields(HTMLParser):
+    def __init__(self, markup):
+        super().__init__()
+        self.values = defaultdict(list)
+        self.feed(markup[markup.index('id="content"') :])
+
+    def handle_starttag(self, tag, attributes):
+        given = dict(attributes)
+        if tag == "input" and given.get("type") == "hidden":
+            self.values[given["name"]].append(given.get("value", ""))
+
+
+def hidden_fields(page):
+    """What a browser would send back from a page that has one form."""
+    return dict(_HiddenFields(page.text).values)
 
 
 def staff_client(*codenames):

@@ -30,8 +30,9 @@ from queuety_celery.status import checked_id
 from ... import pruning
 from ...managers import database_alias
 from ...store.errors import translated_errors
+from ...typed import assignments, number_in
 from .. import display
-from ..arguments import add_actions, changed_options, json_value, number_in, tags_in
+from ..arguments import add_actions, changed_options, json_value, tags_in
 from ..waiting import wait_for
 
 _MAX_LISTED = 100_000
@@ -120,7 +121,7 @@ class Command(BaseCommand):
         options = self._options
         run_id, changes = checked_id(options["id"]), changed_options(options)
         api.update_workflow(run_id, options["step"], **changes)
-        self._conclude(run_id, f"Changed run {run_id}: {display.assignments(changes)}.")
+        self._conclude(run_id, f"Changed run {run_id}: {assignments(changes)}.")
 
     def _skip(self) -> None:
         self._change_branches(partial(api.skip_branches, reason=self._options["reason"]), "Skipped")

@@ -1,83 +1,124 @@
-// Keeps a live run's page up to date, and asks before what cannot be undone. Every page works without it.
+// Keeps a run's or a step's page up to date, and asks before what cannot be undone. Every page works without it.
 "use strict";
 {
-    const REFRESH_MS = 1500;
-    const shown = new WeakMap();
-    let pointerIsDown = false;
+    const AFTER_FAILURE_MS = 6000;
+    // What the user has changed, and the CSRF token, which is salted anew for each response.
+    const isLeftAlone = (node) => node.matches("textarea, input:not([type=hidden]), [name=csrfmiddlewaretoken]");
 
-    // The CSRF token is salted anew for each response.
-    const fingerprint = (region) => region.innerHTML.replace(/name="csrfmiddlewaretoken" value="\w+"/g, "");
-
-    function isInUse(region) {
-        // A payload that is being written must keep the token of the wait that it was written for.
-        const typing = [...region.querySelectorAll("textarea")].some(
-            (field) => field.value || field === document.activeElement,
-        );
-        const selection = document.getSelection();
-        return typing || (!selection.isCollapsed && selection.containsNode(region, true));
+    // Two nodes stand for the same thing only if this agrees, so that a button never turns into another.
+    function identity(node) {
+        const names = ["id", "data-key", "action", "formaction", "href", "name"];
+        return [node.nodeName, ...names.map((name) => node.getAttribute?.(name))].join();
     }
 
-    function replace(region, fresh) {
-        const focusable = (root) => [...root.querySelectorAll("a, summary")];
-        const focused = focusable(region).indexOf(document.activeElement);
-        shown.set(fresh, fingerprint(fresh));
-        for (const details of region.querySelectorAll("details[open][id]")) {
-            fresh.querySelector(`#${details.id}`)?.setAttribute("open", "");
+    // Changes only what differs, which keeps the focus, the selection, ticked boxes and open tracebacks.
+    function patch(node, fresh) {
+        if (node.nodeType !== Node.ELEMENT_NODE) {
+            if (node.nodeValue !== fresh.nodeValue) {
+                node.nodeValue = fresh.nodeValue;
+            }
+            return;
         }
-        region.replaceWith(fresh);
-        focusable(fresh)[focused]?.focus({preventScroll: true});
+        if (isLeftAlone(node)) {
+            return;
+        }
+        for (const name of new Set([...node.getAttributeNames(), ...fresh.getAttributeNames()])) {
+            const value = fresh.getAttribute(name);
+            if (name !== "open" && value !== node.getAttribute(name)) {
+                value === null ? node.removeAttribute(name) : node.setAttribute(name, value);
+            }
+        }
+        patchChildren(node, fresh);
     }
 
-    // Returns whether there is more to come.
+    function patchChildren(node, fresh) {
+        let next = node.firstChild;
+        const wanted = [...fresh.childNodes];
+        for (const [position, child] of wanted.entries()) {
+            // An element may be further on. Text is matched only in place, or it would carry elements away with it.
+            let known = next;
+            while (known && identity(known) !== identity(child)) {
+                known = child.nodeType === Node.ELEMENT_NODE && !isWanted(known, wanted, position) && known.nextSibling;
+            }
+            if (!known) {
+                node.insertBefore(child, next);
+                continue;
+            }
+            while (next !== known) {
+                next = removed(next);
+            }
+            next = known.nextSibling;
+            patch(known, child);
+        }
+        while (next) {
+            next = removed(next);
+        }
+    }
+
+    function isWanted(node, wanted, from) {
+        const own = identity(node);
+        return node.nodeType === Node.ELEMENT_NODE && wanted.slice(from).some((other) => identity(other) === own);
+    }
+
+    // Gives the node after it. An answer to a wait that is over must be neither lost nor sent to the next wait.
+    function removed(node) {
+        const [next, payload] = [node.nextSibling, node.querySelector?.("textarea")?.value];
+        if (payload) {
+            const unsent = document.getElementById("q-unsent");
+            unsent.querySelector("pre").textContent = payload;
+            unsent.hidden = false;
+        }
+        node.remove();
+        return next;
+    }
+
+    // Returns whether the run still exists.
     async function refresh(page) {
         // A redirect leads to the login page.
-        const response = await fetch(page.dataset.live + location.search, {redirect: "error"});
+        const response = await fetch(page.dataset.address + location.search, {redirect: "error"});
+        if (response.status === 404) {
+            return false;
+        }
         if (!response.ok) {
             throw new Error(response.statusText);
         }
-        const latest = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("q-run");
-        let behind = false;
-        for (const region of page.querySelectorAll("[data-region]")) {
-            const fresh = latest.querySelector(`[data-region="${region.dataset.region}"]`);
-            if (fingerprint(fresh) === shown.get(region)) {
-                continue;
-            }
-            if (pointerIsDown || isInUse(region)) {
-                behind = true;
-            } else {
-                replace(region, fresh);
-            }
-        }
-        return behind || "live" in latest.dataset;
+        patch(page, new DOMParser().parseFromString(await response.text(), "text/html").getElementById(page.id));
+        return true;
     }
 
     async function follow(page) {
         const warning = document.getElementById("q-stale");
-        page.querySelectorAll("[data-region]").forEach((region) => shown.set(region, fingerprint(region)));
-        for (let live = true; live;) {
-            await new Promise((resolve) => setTimeout(resolve, warning.hidden ? REFRESH_MS : REFRESH_MS * 4));
+        for (let exists = true; exists;) {
+            const pause = warning.hidden ? Number(page.dataset.refreshMs) : AFTER_FAILURE_MS;
+            await new Promise((resolve) => setTimeout(resolve, pause));
             try {
-                live = document.hidden || await refresh(page);
+                exists = document.hidden || await refresh(page);
                 warning.hidden = true;
             } catch {
                 warning.hidden = false;
             }
         }
+        document.getElementById("q-gone").hidden = false;
+        page.querySelectorAll(".q-button, .q-action, .q-tools, .q-live").forEach((control) => control.remove());
     }
 
-    // Replacing a link between the press and the release would swallow the click.
-    for (const type of ["pointerdown", "pointerup", "pointercancel", "contextmenu"]) {
-        document.addEventListener(type, () => { pointerIsDown = type === "pointerdown"; });
-    }
-
+    // A second click would abandon the first request, and with it the message that says what was done.
+    let isSubmitting = false;
+    window.addEventListener("pageshow", () => { isSubmitting = false; });
     document.addEventListener("submit", (event) => {
-        const question = event.target.dataset.confirm;
-        if (question && !confirm(question)) {
+        const form = event.target;
+        if (form.method !== "post" || !form.closest(".q-page")) {
+            return;
+        }
+        if (isSubmitting || (form.dataset.confirm && !confirm(form.dataset.confirm))) {
             event.preventDefault();
+        } else {
+            isSubmitting = true;
+            setTimeout(() => { isSubmitting = false; }, AFTER_FAILURE_MS);
         }
     });
 
-    const page = document.querySelector("#q-run[data-live]");
+    const page = document.querySelector("#q-live[data-refresh-ms]");
     if (page) {
         follow(page);
     }

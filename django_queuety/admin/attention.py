@@ -1,0 +1,96 @@
+"""Which runs need a person, as conditions on the table of runs; and how many of a run's failures still stand."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from django.db.models import Count, Exists, OuterRef, Q, QuerySet
+from django.db.models.functions import Coalesce
+
+from queuety_celery.backend import get_backend
+from queuety_celery.definition.completion import ForEachMode
+from queuety_celery.records import FINISHED, BranchStatus, RangeState, RunStatus, StepStatus
+from queuety_celery.store import Reader
+from queuety_celery.transport.broker import celery_app
+from queuety_celery.transport.routing import queue_name
+
+from ..models import Branch, Range, StepRun, WorkflowRun
+
+KINDS = {"failed": "Failed", "tolerated": "Completed with failed items", "stuck": "Stuck"}
+_TOLERATED = Q(mode=ForEachMode.ALL_SETTLED, status=StepStatus.SUCCEEDED)
+
+
+def needing_a_person() -> dict[str, Q]:
+    """By kind. No run is of two."""
+    return {
+        "failed": Q(status=RunStatus.FAILED),
+        "tolerated": Q(status=RunStatus.COMPLETED, pk__in=_unresolved_steps().values("run_id")),
+        "stuck": _stuck(),
+    }
+
+
+def _failed_branches(**filters: Any) -> QuerySet[Branch]:
+    return Branch.objects.filter(status=BranchStatus.FAILED, due_at=0, **filters)
+
+
+def _linked_steps(**filters: Any) -> QuerySet[StepRun]:
+    """The step run with which each linked run began, which is at the position whose failures it retries."""
+    return StepRun.objects.filter(number=1, **filters)
+
+
+def _unresolved_steps() -> QuerySet[StepRun]:
+    """If a linked run has taken the failures over, it is that run which may need a person."""
+    linked = _linked_steps(run__source=OuterRef("run_id"), position=OuterRef("position"))
+    standing = _failed_branches(run=OuterRef("run_id"), visit=OuterRef("number"))
+    return StepRun.objects.filter(
+        _TOLERATED,
+        ~Exists(linked.exclude(run__status=RunStatus.CANCELLED)),
+        Exists(
+            standing.filter(~Exists(WorkflowRun.objects.filter(pk=OuterRef("child_id"), status=RunStatus.COMPLETED)))
+        ),
+        failed__gt=0,
+    )
+
+
+def _stuck() -> Q:
+    """What `Blocked.needs_person` says of one run. A root counts if any of its descendants does."""
+
+    def read(reader: Reader) -> tuple[list[str], bool, float]:
+        dead = [route for route in reader.routes_in_use() if not reader.has_worker(queue_name(celery_app(), route))]
+        return dead, reader.has_worker(None), reader.now()
+
+    dead_routes, has_any_worker, now = get_backend().shared_store.read(read)
+    leases = Range.objects.filter(run=OuterRef("pk"), state=RangeState.LEASED, overdue=False, expires_at__gt=now)
+    lacks_handler = StepRun.objects.filter(run=OuterRef("pk"), number=OuterRef("step_number"), missing_since__gt=0)
+    lacks_worker = Q(route__in=dead_routes) if has_any_worker else Q(status=RunStatus.RUNNING) | Q(due_at__lte=now)
+    is_stuck = (
+        Q(problem__isnull=False)
+        | Q(Exists(lacks_handler), status=RunStatus.RUNNING)
+        | (lacks_worker & ~Exists(leases) & ~Q(status=RunStatus.PAUSED))
+    )
+    unfinished = Q(status__in=[status for status in RunStatus if status not in FINISHED])
+    stuck = WorkflowRun.objects.filter(unfinished, is_stuck)
+    roots = stuck.exclude(parent=None).values_list(Coalesce("root_id", "pk"))
+    return unfinished & (is_stuck | Q(pk__in=roots))
+
+
+def recovered_children(run_ids: Collection[int]) -> Counter[tuple[int, int]]:
+    """By run and step run: the failed branches whose child has since completed by a retry of its own."""
+    has_children = Exists(WorkflowRun.objects.filter(parent=OuterRef("pk")))
+    parents = list(WorkflowRun.objects.filter(has_children, pk__in=run_ids).values_list("pk", flat=True))
+    rows = _failed_branches(run__in=parents, child__status=RunStatus.COMPLETED).values_list("run_id", "visit")
+    return Counter({(run_id, visit): count for run_id, visit, count in rows.annotate(Count("id"))})
+
+
+def standing_failures(run_ids: Collection[int]) -> Counter[int]:
+    """By run. It leaves out the losers of a race, and failures that have been retried to an end."""
+    steps = StepRun.objects.filter(_TOLERATED | ~Q(status=StepStatus.SUCCEEDED), run__in=run_ids, failed__gt=0)
+    failing = list(steps.values_list("run_id", "number", "position", "failed"))
+    with_failures = {run_id for run_id, *_ in failing}
+    linked = _linked_steps(run__source__in=with_failures, run__status=RunStatus.COMPLETED)
+    retried, recovered = set(linked.values_list("run__source", "position")), recovered_children(with_failures)
+    counts: Counter[int] = Counter()
+    for run_id, number, position, failed in failing:
+        if (run_id, position) not in retried:
+            counts[run_id] += failed - recovered[run_id, number]
+    return counts
