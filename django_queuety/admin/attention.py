@@ -22,9 +22,11 @@ _TOLERATED = Q(mode=ForEachMode.ALL_SETTLED, status=StepStatus.SUCCEEDED)
 
 def needing_a_person() -> dict[str, Q]:
     """By kind. No run is of two."""
+    # The plain condition comes first, since MariaDB may work out the exact one for each run in turn.
+    has_tolerated = Q(pk__in=StepRun.objects.filter(_TOLERATED, failed__gt=0).values("run_id"))
     return {
         "failed": Q(status=RunStatus.FAILED),
-        "tolerated": Q(status=RunStatus.COMPLETED, pk__in=_unresolved_steps().values("run_id")),
+        "tolerated": Q(status=RunStatus.COMPLETED) & has_tolerated & Q(pk__in=_unresolved_steps().values("run_id")),
         "stuck": _stuck(),
     }
 
@@ -71,7 +73,8 @@ def _stuck() -> Q:
     unfinished = Q(status__in=[status for status in RunStatus if status not in FINISHED])
     stuck = WorkflowRun.objects.filter(unfinished, is_stuck)
     roots = stuck.exclude(parent=None).values_list(Coalesce("root_id", "pk"))
-    return unfinished & (is_stuck | Q(pk__in=roots))
+    # As sets of ids, which the database works out once. PostgreSQL would cost `is_stuck` for every run of the table.
+    return unfinished & (Q(pk__in=stuck.values("pk")) | Q(pk__in=roots))
 
 
 def recovered_children(run_ids: Collection[int]) -> Counter[tuple[int, int]]:

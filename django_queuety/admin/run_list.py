@@ -8,7 +8,7 @@ from typing import Any
 
 from django.contrib import admin, messages
 from django.contrib.admin.views.main import SEARCH_VAR, ChangeList
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import QuerySet
 from django.db.models.functions import Substr
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
@@ -26,6 +26,7 @@ from .base import ReadOnlyAdmin, id_in
 Runs = QuerySet[WorkflowRun]
 _ERROR_LENGTH = 300
 _TAGS_SHOWN = 3
+_FEW_MATCHES = 200
 
 
 class AttentionFilter(admin.SimpleListFilter):
@@ -62,8 +63,8 @@ class FailuresFilter(admin.SimpleListFilter):
         return [("any", "Has had failed branches")]
 
     def queryset(self, request: HttpRequest, queryset: Runs) -> Runs:
-        failing = StepRun.objects.filter(run_id=OuterRef("pk"), failed__gt=0)
-        return queryset.filter(Exists(failing)) if self.value() else queryset
+        failing = StepRun.objects.filter(failed__gt=0).values("run_id")
+        return queryset.filter(pk__in=failing) if self.value() else queryset
 
 
 class ChildrenFilter(admin.SimpleListFilter):
@@ -91,6 +92,11 @@ class RunChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         # Before the rows are read, so that no action takes a run for older than its row shows it.
         self.shown_at = repr(get_backend().shared_store.read(lambda reader: reader.now()))
+        if self.query:
+            # A search reads the whole table. If it finds few, do that once, and not for both the count and the page.
+            found = list(self.queryset.order_by("-pk").values_list("pk", flat=True)[: _FEW_MATCHES + 1])
+            if len(found) <= _FEW_MATCHES:
+                self.queryset = self.root_queryset.filter(pk__in=found).order_by(*self.queryset.query.order_by)
         super().get_results(request)
         runs = list(self.result_list.annotate(error_start=Substr("error", 1, _ERROR_LENGTH)))
         run_ids = [run.pk for run in runs]

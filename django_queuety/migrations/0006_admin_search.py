@@ -46,7 +46,17 @@ class Migration(migrations.Migration):
         migrations.AddField("workflowrun", "retried_at", InstantField(null=True)),
         migrations.AddField("steprun", "deciding_error", models.TextField(null=True)),
         migrations.AddField("steprun", "seconds_failed", models.FloatField(db_default=0)),
-        migrations.AddIndex("steprun", models.Index(fields=["failed"], name="queuety_step_failed")),
+        migrations.AddIndex(
+            "steprun", models.Index(fields=["failed", "mode", "status", "run"], name="queuety_step_failed")
+        ),
+        migrations.AddIndex(
+            "workflowrun", models.Index(fields=["parent", "status", "pruned"], name="queuety_run_parent")
+        ),
+        migrations.RemoveIndex("workflowrun", "queuety_run_children"),
+        migrations.AddIndex(
+            "branch",
+            models.Index(fields=["status", "id"], condition=~models.Q(status="succeeded"), name="queuety_branch_rare"),
+        ),
         migrations.CreateModel(
             name="ErrorText",
             fields=[
