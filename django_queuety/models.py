@@ -5,7 +5,6 @@ Each column mirrors the field of the same name in `queuety_celery.records`, whic
 
 from typing import Any
 
-from django.core.checks import CheckMessage
 from django.db import models
 
 from queuety_celery.records import BranchStatus, RunStatus
@@ -153,7 +152,7 @@ class StepRun(PrimaryModel):
         constraints = [models.UniqueConstraint(fields=["run", "number"], name="queuety_step_number")]
         indexes = [
             models.Index(fields=["rate_queue", "quiet_until"], name="queuety_step_rate_queue"),
-            models.Index(fields=["failed", "mode", "status", "run"], name="queuety_step_failed"),
+            models.Index(fields=["failed", "mode", "run"], name="queuety_step_failed"),
         ]
 
     def __str__(self) -> str:
@@ -187,18 +186,10 @@ class Branch(PrimaryModel):
         verbose_name_plural = "branches"
         default_permissions = ("view",)
         constraints = [models.UniqueConstraint(fields=["run", "visit", "index"], name="queuety_branch_index")]
-        indexes = [
-            models.Index(fields=["run", "visit", "status", "due_at", "index"], name="queuety_branch_status"),
-            models.Index(fields=["status", "id"], condition=~models.Q(status="succeeded"), name="queuety_branch_rare"),
-        ]
+        indexes = [models.Index(fields=["run", "visit", "status", "due_at", "index"], name="queuety_branch_status")]
 
     def __str__(self) -> str:
         return f"Branch {self.index} of run #{self.run_id}"
-
-    @classmethod
-    def check(cls, **kwargs: Any) -> list[CheckMessage]:
-        """MariaDB indexes every row where an index has a condition. That serves as well, so it needs no warning."""
-        return [message for message in super().check(**kwargs) if message.id != "models.W037"]
 
 
 class FailedAttempt(PrimaryModel):

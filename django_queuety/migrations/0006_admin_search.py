@@ -28,6 +28,13 @@ def collect_error_texts(apps: Any, schema_editor: Any) -> None:
         after = rows[-1][0]
 
 
+def index_branch_statuses(apps: Any, schema_editor: Any) -> None:
+    """For the admin's list of all branches. PostgreSQL is quick enough without it, and might prefer it to a run's."""
+    if schema_editor.connection.vendor == "mysql":
+        index = models.Index(fields=["status"], name="queuety_branch_by_status")
+        schema_editor.add_index(apps.get_model("django_queuety", "Branch"), index)
+
+
 class Migration(migrations.Migration):
     dependencies = [("django_queuety", "0005_steering")]
 
@@ -46,17 +53,12 @@ class Migration(migrations.Migration):
         migrations.AddField("workflowrun", "retried_at", InstantField(null=True)),
         migrations.AddField("steprun", "deciding_error", models.TextField(null=True)),
         migrations.AddField("steprun", "seconds_failed", models.FloatField(db_default=0)),
-        migrations.AddIndex(
-            "steprun", models.Index(fields=["failed", "mode", "status", "run"], name="queuety_step_failed")
-        ),
+        migrations.AddIndex("steprun", models.Index(fields=["failed", "mode", "run"], name="queuety_step_failed")),
         migrations.AddIndex(
             "workflowrun", models.Index(fields=["parent", "status", "pruned"], name="queuety_run_parent")
         ),
         migrations.RemoveIndex("workflowrun", "queuety_run_children"),
-        migrations.AddIndex(
-            "branch",
-            models.Index(fields=["status", "id"], condition=~models.Q(status="succeeded"), name="queuety_branch_rare"),
-        ),
+        migrations.RunPython(index_branch_statuses, atomic=False, hints={"model_name": "branch"}),
         migrations.CreateModel(
             name="ErrorText",
             fields=[

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Sequence
+from itertools import repeat
 
 from queuety_celery.records import Attempt, BranchRow, BranchStatus, Page, Range, StepId, Succeeded, Timings, in_seconds
 
@@ -38,7 +39,7 @@ def attempts_of(leased: Sequence[Range], successes: Sequence[Succeeded]) -> list
 
 
 def _array(values: Sequence[int | None]) -> str:
-    return f"{{{json.dumps(values)[1:-1]}}}"
+    return f"{{{json.dumps(values, separators=(',', ':'))[1:-1]}}}"
 
 
 def insert_successes(
@@ -66,9 +67,10 @@ def insert_successes(
             *timings.get(successes[0].branch, (None, None)),
         ]
     else:
-        times = [timings.get(one.branch, (None, None)) for one in successes]
+        branches, outputs, _ = zip(*successes, strict=True)
+        times = [*map(timings.get, branches, repeat((None, None)))]
         # No output holds a line break.
-        params = [_array([one.branch for one in successes]), "\n".join([one.output for one in successes])]
+        params = [_array(branches), "\n".join(outputs)]
         params += [_array([attempt.number for attempt in attempts or ()]), *map(_array, zip(*times, strict=True))]
         arrays = "%s::int[], string_to_array(%s, chr(10)), %s::int[], %s::int8[], %s::int8[]"
         source = f"unnest({arrays}) WITH ORDINALITY given (i, o, a, b, d, n)"

@@ -205,9 +205,11 @@ class SqlLeases:
         floor: Statement = (_step_column(step, "take_from"), ())
         if group_id:
             floor = (_step_column(step, "take_from", " AND group_id = %s"), [group_id])
-        columns = f"{_step_column(step, 'refill_at')}, {_step_column(step, 'group_id')}"
+        columns = f"{_step_column(step, 'refill_at')}, {'NULL' if group_id else _step_column(step, 'group_id')}"
         leased, values = take_offered(self._db, step, holders, route, floor, columns)
-        return Taken(leased, any(one.number == values[0] for one in leased), values[1]) if leased else Taken()
+        if not leased:
+            return Taken()
+        return Taken(leased, any(one.number == values[0] for one in leased), group_id or values[1])
 
     def _update_leases(self, step: StepId, where: Statement, assignments: str) -> None:
         condition = (f"state = 'leased' AND {where[0]}", where[1])

@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple, fields
 from enum import StrEnum
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from queuety_celery.errors import UnreadableRun
@@ -121,7 +122,7 @@ def _load_report(text: str) -> Report:
 
 
 def _quoted(names: Sequence[str]) -> str:
-    return ", ".join(f'"{name}"' for name in names)
+    return '"' + '", "'.join(names) + '"'
 
 
 class Table(Generic[R]):
@@ -134,8 +135,7 @@ class Table(Generic[R]):
         self._converted = converted
         self._key = attrgetter(*key, key[0])  # the repeat makes it a tuple for any length
         self._where = " AND ".join(f'"{column}" = %s' for column in key)
-        inserted = [column for column in self._names if column != "id"]
-        self._without_id = inserted, _quoted(inserted)
+        self._without_id = [column for column in self._names if column != "id"]
         self.snapshot: Callable[[R], tuple[Any, ...]] = attrgetter(*self._names)
         self.columns = _quoted(self._names)
         self.select = f"SELECT {self.columns} FROM {name}"
@@ -169,19 +169,18 @@ class Table(Generic[R]):
 
     def insert(self, *records: R) -> Statement:
         """The database chooses the ids unless the records have them."""
-        names, into = (self._names, self.columns) if getattr(records[0], "id", 0) else self._without_id
+        names = self._names if getattr(records[0], "id", 0) else self._without_id
+        if len(records) == 1:  # the database is quicker to parse it without the nulls
+            names = [name for name in names if getattr(records[0], name) is not None]
         params: list[Any] = []
         rows = [", ".join([self._slot(name, getattr(record, name), params) for name in names]) for record in records]
-        return f"INSERT INTO {self.name} ({into}) VALUES ({'), ('.join(rows)})", params
+        return f"INSERT INTO {self.name} ({_quoted(names)}) VALUES ({'), ('.join(rows)})", params
 
     def update(self, record: R, before: tuple[Any, ...]) -> Statement | None:
         """The statement that saves what has changed since the snapshot `before`."""
         params: list[Any] = []
-        assignments = [
-            f'"{name}" = {self._slot(name, new, params)}'
-            for name, old, new in zip(self._names, before, self.snapshot(record), strict=True)
-            if old != new
-        ]
+        changed = compress(self._names, map(ne, before, self.snapshot(record)))
+        assignments = [f'"{name}" = {self._slot(name, getattr(record, name), params)}' for name in changed]
         if not assignments:
             return None
         return f"UPDATE {self.name} SET {', '.join(assignments)} WHERE {self._where}", [

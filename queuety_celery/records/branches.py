@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import repeat
 from typing import Final, NamedTuple, TypeAlias
 
 from .sources import PageRead
@@ -88,6 +89,12 @@ class Attempt(NamedTuple):
     @property
     def is_repeat(self) -> bool:
         return self.number > 1 or self.deferrals > 0
+
+
+def first_attempts(branches: range) -> list[Attempt]:
+    """The same as `map(Attempt, branches)`, without a Python call for each, which quick items would notice."""
+    fields = zip(branches, *map(repeat, Attempt._field_defaults.values()), strict=False)
+    return [*map(tuple.__new__, repeat(Attempt), fields)]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

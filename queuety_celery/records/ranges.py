@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from .branches import Attempt, Outcome, Stored, Timings
+from .branches import Attempt, Outcome, Stored, Timings, first_attempts
 from .runs import RunStatus, StepId, StepStatus
 
 
@@ -74,7 +74,7 @@ class Range:
 
     @property
     def attempts(self) -> Sequence[Attempt]:
-        return [*map(Attempt, range(self.first, self.first + self.size))] if self.listed is None else self.listed
+        return first_attempts(range(self.first, self.first + self.size)) if self.listed is None else self.listed
 
     def is_all_stored(self, report: Report) -> bool:
         outcomes = report.outcomes
