@@ -1,11 +1,15 @@
 """How far a fan-out has come, and how fast it goes."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
 from ..definition.completion import Rule
+from ..definition.stored import definition_of
 from ..engine import pace
-from ..records import StepRun, StepStatus
+from ..errors import UnreadableRun
+from ..records import Run, StepRun, StepStatus
 from ..store import Reader
 
 
@@ -32,10 +36,10 @@ class Progress:
         return self.succeeded + self.failed + self.superseded + self.skipped
 
 
-def progress_of(step: StepRun, reader: Reader, now: float | None) -> Progress:
+def progress_of(run: Run, step: StepRun, reader: Reader, now: float | None) -> Progress:
     """`step` is as `Reader.live_steps` gives it. `now` is None if nothing can be foretold, as in a paused run."""
     is_decided = step.status is StepStatus.SUCCEEDED
-    rate, eta = _forecast(step, reader, now) if now is not None and step.status is StepStatus.OPEN else (None, None)
+    rate, eta = (None, None) if now is None or step.status is not StepStatus.OPEN else _forecast(run, step, reader, now)
     return Progress(
         step=step.name,
         total=step.total,
@@ -53,11 +57,21 @@ def progress_of(step: StepRun, reader: Reader, now: float | None) -> Progress:
     )
 
 
-def _forecast(step: StepRun, reader: Reader, now: float) -> tuple[float | None, timedelta | None]:
+def _highest_rate(run: Run, step: StepRun, reader: Reader) -> float:
+    if step.is_limited:
+        with suppress(UnreadableRun):
+            spec = definition_of(run, reader).spec(step.track, step.position)
+            if not spec.mixed and (options := spec.call_options(0)).start_interval:
+                return (options.chunk_size or 1) / options.start_interval
+    return math.inf
+
+
+def _forecast(run: Run, step: StepRun, reader: Reader, now: float) -> tuple[float | None, timedelta | None]:
     leases = pace.Leases(*reader.live_leases(step)) if step.checkpoints and step.in_flight else pace.Leases(0, 0)
     if (measured := pace.rate_and_head_start(step, leases, now)) is None:
         return None, None
     (rate, head_start), left = measured, step.unfinished
+    rate = min(rate, _highest_rate(run, step, reader))  # the first start waited for none, which flatters a slow rate
     if step.source and step.has_more_pages:
         if step.source.estimate is None or step.source.estimate < step.total:
             return rate, None

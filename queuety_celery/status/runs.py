@@ -115,7 +115,7 @@ def _status(run: Run, step: StepRun, fan_out: StepRun | None, reader: Reader, no
         status=run.status,
         current_step=run.current_step,
         error=run.error,
-        progress=progress_of(fan_out, reader, now if is_moving else None) if fan_out else None,
+        progress=progress_of(run, fan_out, reader, now if is_moving else None) if fan_out else None,
         tags=run.tags or {},
         task_id=run.task_id,
         created_at=datetime.fromtimestamp(run.created_at, UTC),

@@ -51,6 +51,16 @@ def test_progress_shows_what_runs_what_waits_to_try_again_and_why():
     assert "ValueError: boom" in queuety("status", slots.run_id).out
 
 
+def test_the_rate_is_never_above_the_steps_limit():
+    slots = fan_out(30, rate_limit="5/h")
+    leased, _ = slots.claim(), slots.claim()
+    StepRun.objects.update(checkpoints=f"[[{datetime.now(UTC).timestamp() - 1}, 0]]")
+    slots.succeed(leased)
+    progress = workflow_status(slots.run_id).progress
+    assert progress.rate == pytest.approx(5 / 3600)
+    assert progress.eta.total_seconds() == pytest.approx(29 * 720, rel=0.01)
+
+
 def test_a_moving_run_has_a_rate_and_a_time_left_until_it_is_paused():
     slots = fan_out(100)
     leased, _ = slots.claim(), slots.claim()
