@@ -240,7 +240,7 @@ def test_a_run_that_the_project_protects_is_spared_whole(monkeypatch):
     RunEvent.objects.create(run_id=10**9, sender_id=protected, kind="finished")
     monkeypatch.setattr(RunEvent._meta.get_field("sender").remote_field, "on_delete", models.PROTECT)
     result = delete_runs([protected, free])
-    assert result == pruning.Deleted([free], {protected: f"Run {protected} is protected by a run event."})
+    assert result == pruning.Deleted([free], {protected: f"Run {protected} is protected by a run event."}, runs=1)
     assert workflow_result(protected)["items_results"]["succeeded"] == 1
 
 

@@ -72,7 +72,7 @@ def test_a_source_that_has_ended_shows_its_items_and_options(admin_client):
     page = text(admin_client, url("change", run_id))
     assert f"shout_all over paged({letters.__name__}.read) all must succeed" in page and "chunk_size=4" in page
     assert "26 branches in all" in page and "read so far" not in page and "keep_results" not in page
-    assert "25 succeeded 'z' 1 'Z'" in text(admin_client, url("step", run_id, 1))
+    assert re.search(r"25 succeeded 'z' 1 [\d.]+ m?s 'Z'", text(admin_client, url("step", run_id, 1)))
     assert "Item 'm' Output 'M'" in text(admin_client, url("branch", run_id, 1, 12))
     assert [branch["item"] for branch in download(admin_client, url("download_state", run_id))["done"]] == list(
         letters.LETTERS

@@ -15,6 +15,7 @@ UNAVOIDABLE = {
 # Public and documented, in spite of the underscore.
 DOCUMENTED = {
     "_asdict": "namedtuple",
+    "_field_defaults": "namedtuple",
     "_fields": "namedtuple",
     "_make": "namedtuple",
     "_replace": "namedtuple",
