@@ -12,6 +12,7 @@ from django.core.checks import CheckMessage, Error, Warning, register
 from django.db import connections
 
 from queuety_celery.definition import registry
+from queuety_celery.definition.celery_tasks import BRANCH_TASK
 from queuety_celery.errors import SetupError, UnknownWorkflow
 from queuety_celery.settings import Settings
 from queuety_celery.tasks import START_TASK
@@ -24,7 +25,16 @@ _SQLITE_DEFAULT_TIMEOUT = 5
 
 @register("queuety")
 def check_setup(**_: Any) -> list[CheckMessage]:
-    return [*_settings(), *_middleware(), *_workflows(), *_celery(), *_schedule(), *_sqlite(), *_tenants()]
+    return [
+        *_settings(),
+        *_middleware(),
+        *_workflows(),
+        *_celery(),
+        *_slot_rate(),
+        *_schedule(),
+        *_sqlite(),
+        *_tenants(),
+    ]
 
 
 def _settings() -> Iterator[CheckMessage]:
@@ -60,7 +70,7 @@ def _workflows() -> Iterator[CheckMessage]:
                 id="queuety.E003",
             )
         for handler in dict.fromkeys(handler for definition in definitions for handler in definition.handlers()):
-            if problem := _why_unusable(handler.path, handler.method):
+            if not handler.is_task and (problem := _why_unusable(handler.path, handler.method)):
                 yield Error(
                     f"Workflow {name!r} uses the handler {handler.dotted_path}, which {problem}.",
                     hint="Workers find a handler by that path. Keep it at module level, and give its name to nothing "
@@ -95,6 +105,18 @@ def _celery() -> Iterator[CheckMessage]:
             f"The Celery app {app.main!r} has no broker URL, so workflows would be sent to RabbitMQ on localhost.",
             hint='Set CELERY_BROKER_URL, and call app.config_from_object("django.conf:settings", namespace="CELERY").',
             id="queuety.W001",
+        )
+
+
+def _slot_rate() -> Iterator[CheckMessage]:
+    app: Any = celery_app()
+    if (limit := app.tasks[BRANCH_TASK].rate_limit) and not app.conf.worker_disable_rate_limits:
+        yield Warning(
+            f"Celery's rate limit of {limit} for all tasks will not pace plain handlers, since one {BRANCH_TASK} task "
+            "runs many of them. It only delays the start of those tasks.",
+            hint='Give the steps rate_limit=. Then set the limit on your own tasks by name, and not with "*" or '
+            "task_default_rate_limit.",
+            id="queuety.W004",
         )
 
 

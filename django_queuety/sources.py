@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from uuid import UUID
 
@@ -19,7 +19,7 @@ __all__ = ["rows"]
 _KEYS_PER_PAGE = 10_000
 
 
-def rows(fn: Callable[[Mapping[str, Any]], "QuerySet[Any] | Manager[Any]"]) -> Source:
+def rows(fn: Callable[[Any], "QuerySet[Any] | Manager[Any]"]) -> Source:
     """A source over the queryset that `fn(state)` returns. Each row's key is stored, and handlers get its instance."""
     return Source(read=plain_function(fn), of_rows=True)
 

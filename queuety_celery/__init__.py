@@ -13,6 +13,7 @@ from .api import (
     update_workflow,
 )
 from .builder import Workflow, workflow
+from .canvas import chord
 from .definition.completion import ForEachMode
 from .definition.handlers import ChunkHandler, ForEachHandler, ForEachReducer, Step
 from .definition.options import StepOptions
@@ -25,6 +26,7 @@ from .errors import (
     DefinitionError,
     IdempotencyConflict,
     Interrupted,
+    InvalidItem,
     InvalidOutput,
     InvalidTransition,
     LimitExceeded,
@@ -79,6 +81,7 @@ __all__ = [
     "HistoryEntry",
     "IdempotencyConflict",
     "Interrupted",
+    "InvalidItem",
     "InvalidOutput",
     "InvalidTransition",
     "LimitExceeded",
@@ -107,6 +110,7 @@ __all__ = [
     "WorkflowFailed",
     "WorkflowStatus",
     "cancel_workflow",
+    "chord",
     "current",
     "find_workflows",
     "paged",

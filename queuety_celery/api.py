@@ -29,7 +29,7 @@ logger = logging.getLogger("queuety")
 SWEEP_LIMIT = 500
 
 
-def _mapping(value: object, name: str) -> Mapping[str, Any]:
+def mapping(value: object, name: str) -> Mapping[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise UsageError(f"The {name} must be a dict, not a value of type {type(value).__name__}.")
     return value or {}
@@ -48,8 +48,8 @@ def dispatch_definition(
         raise UsageError("An idempotency key is a str that is not empty, an int or a UUID.")
     request = DispatchRequest(
         definition=definition,
-        state=_mapping(state, "state"),
-        context=_mapping(context, "context"),
+        state=mapping(state, "state"),
+        context=mapping(context, "context"),
         tags=checked_tags(tags),
         idempotency_key=None if idempotency_key is None else str(idempotency_key),
         skip_overlap=skip_overlap,

@@ -6,9 +6,13 @@ from datetime import timedelta
 from typing import Any, Unpack
 from uuid import UUID
 
+from celery import signature
+from celery.canvas import Signature
+
 from . import api
 from .definition import registry
-from .definition.completion import ForEachMode, Rule
+from .definition.celery_tasks import HIDDEN_ARGUMENTS, RUN_TASK, check_attempts, describe_task, is_task
+from .definition.completion import ForEachMode, Rule, checked_rule
 from .definition.handlers import ChunkHandlerLike, ForEachHandlerLike, ForEachReducerLike, StepLike, describe
 from .definition.options import (
     CHILD_OPTIONS,
@@ -21,7 +25,6 @@ from .definition.options import (
     check_concurrency_key,
     check_for_child,
     checked,
-    is_count,
     is_name,
     is_seconds,
 )
@@ -123,10 +126,12 @@ class Workflow:
         given = checked(options, "for_each()", *_FOR_EACH_KEYWORDS)
         source = items_key if isinstance(items_key, Source) else None
         items_key = "" if source else _state_key(items_key, "items_key, the state key that holds the list,")
-        rule = _rule(mode, quorum, max_failures, max_failure_percent, keep_results)
+        rule = checked_rule(mode, quorum, max_failures, max_failure_percent, keep_results)
         extended, work, default_name = self._work(
             handler, "handle_item" if chunk_size is None else "handle_items", given
         )
+        if isinstance(work, Call) and not (source and source.of_rows):
+            work.handler.item_rebuilder()  # so that a type which cannot be rebuilt is refused here
         if chunk_size is not None:
             work = _in_chunks(work, chunk_size, rule, given)
         name = self._free_name(name, default_name)
@@ -215,6 +220,17 @@ class Workflow:
         """Start a run, as part of the caller's transaction, and return its id."""
         return api.dispatch_definition(self._complete(), state, idempotency_key, context, tags)
 
+    def s(self, state: Mapping[str, Any] | None = None) -> "Signature[Any]":
+        """A Celery signature that runs this workflow in its place. A mapping from the task before joins `state`."""
+        if self._complete() not in registry.registered().get(self.name, ()):
+            raise DefinitionError(f"A worker finds {self.name!r} by its name. Call .register() on it before .s().")
+        keywords = {"workflow": self.name, "state": dict(api.mapping(state, "state"))}
+        return signature(RUN_TASK, kwargs=keywords, options=dict(HIDDEN_ARGUMENTS))
+
+    def si(self, state: Mapping[str, Any] | None = None) -> "Signature[Any]":
+        """As `s`, but it ignores the result of the task before it."""
+        return self.s(state).set(immutable=True)
+
     def _complete(self) -> Definition:
         """The definition, after the checks that need all of its steps."""
         definition = self._definition
@@ -272,7 +288,9 @@ class Workflow:
     def _call(self, target: Any, method: str, given: dict[str, Any]) -> Call:
         if isinstance(target, Workflow):
             raise DefinitionError(f"Workflow {target.name!r} can be a child only in then() or for_each().")
-        handler, config = describe(target, method)
+        handler, config = describe_task(target, method) if is_task(target) else describe(target, method)
+        if handler.is_task:
+            check_attempts(handler.path, config, given)
         own = config | given
         merged = Options(**{**self._defaults, **own})
         if handler.is_async and merged.atomic:
@@ -321,19 +339,3 @@ def _in_chunks(work: Call | Child, size: int, rule: Rule, given: Mapping[str, An
             "apart. Leave out chunk_size or atomic."
         )
     return replace(work, options=replace(work.options, chunk_size=size))
-
-
-def _rule(mode: object, quorum: int | None, max_failures: int | None, percent: float | None, keeps: object) -> Rule:
-    if mode not in list(ForEachMode):
-        raise DefinitionError(f"mode must be a ForEachMode ({', '.join(ForEachMode)}), not {mode!r}.")
-    if mode == ForEachMode.QUORUM and not is_count(quorum):
-        raise DefinitionError(f"mode=QUORUM needs quorum=, a whole number of 1 or more, not {quorum!r}.")
-    if mode != ForEachMode.QUORUM and quorum is not None:
-        raise DefinitionError("quorum applies only with mode=ForEachMode.QUORUM. Add that, or remove quorum.")
-    rule = Rule(mode=str(mode), quorum=quorum, max_failures=max_failures, max_failure_percent=percent)
-    rule.check_tolerance()
-    if not isinstance(keeps, bool):
-        raise DefinitionError(f"keep_results must be True or False, not {keeps!r}.")
-    if rule.is_race and not keeps:
-        raise DefinitionError(f"keep_results=False would drop the winners of mode {mode}. Use ALL or ALL_SETTLED.")
-    return rule

@@ -112,6 +112,10 @@ class LimitExceeded(PermanentError):
     """A value is past one of the `QUEUETY` limits, or the database's own."""
 
 
+class InvalidItem(PermanentError):
+    """An item does not fit the class that its handler's annotation names."""
+
+
 class InvalidOutput(PermanentError):
     """A step returned something that cannot be merged into the state."""
 

@@ -1,7 +1,8 @@
-"""The Celery tasks. Messages carry ids only."""
+"""The Celery tasks. Those that the engine sends carry ids only."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -9,6 +10,9 @@ from celery import Task, shared_task
 
 from . import api
 from .backend import get_backend
+from .canvas.continuation import CONTINUE_TASK, ContinueTask
+from .canvas.starting import take_place_of
+from .definition.celery_tasks import BRANCH_TASK, RUN_TASK
 from .engine.sweep import Sweeper, Swept
 from .errors import DatabaseUnavailable
 from .records import Notification, NotificationKind
@@ -16,7 +20,6 @@ from .store import Reader
 from .transport import messages
 from .transport.messages import BACKLOG_TASK, NOTIFY_TASK, PROBE_TASK, WakeUp
 from .transport.publisher import publisher
-from .transport.routing import BRANCH_TASK
 from .worker import lifecycle  # noqa: F401 (it connects to the worker's signals)
 from .worker.process import this_process
 from .worker.request import BranchRequest
@@ -81,7 +84,21 @@ def _notification(
 
 
 # Nothing but its message records a start, so that must outlive a dead worker and half an hour without the database.
-@shared_task(name=START_TASK, bind=True, acks_late=True, reject_on_worker_lost=True, max_retries=64, **QUIET)
+_DURABLE: dict[str, Any] = {"bind": True, "acks_late": True, "reject_on_worker_lost": True, "max_retries": 64}
+
+
+@contextmanager
+def _retried_without_database(task: Any) -> Iterator[None]:
+    try:
+        yield
+    except DatabaseUnavailable as error:
+        if task.request.is_eager or task.request.called_directly:
+            raise
+        get_backend().close_thread()  # under CELERY_DB_REUSE_MAX, Celery would keep the broken connection
+        raise task.retry(exc=error, countdown=min(2**task.request.retries, 30)) from error
+
+
+@shared_task(name=START_TASK, **_DURABLE, **QUIET)
 def start(
     task: Any,
     name: str,
@@ -93,13 +110,19 @@ def start(
 ) -> int | None:
     # The message's id is the key, so a redelivery finds the run that the first delivery made.
     key = f"task:{task.request.id}" if task.request.id else None
-    try:
+    with _retried_without_database(task):
         return api.start_workflow(name, state, idempotency_key=key, context=context, tags=tags, overlap=overlap)
-    except DatabaseUnavailable as error:
-        if task.request.is_eager or task.request.called_directly:
-            raise
-        get_backend().close_thread()  # under CELERY_DB_REUSE_MAX, Celery would keep the broken connection
-        raise task.retry(exc=error, countdown=min(2**task.request.retries, 30)) from error
+
+
+@shared_task(name=RUN_TASK, **_DURABLE)
+def run(task: Any, *earlier_results: Any, **keywords: Any) -> Any:
+    with _retried_without_database(task):
+        return take_place_of(task, earlier_results, keywords)
+
+
+@shared_task(name=CONTINUE_TASK, base=ContinueTask, bind=True, ignore_result=False, store_eager_result=True)
+def continue_with(task: Any, result: Any, body: Any) -> Any:
+    return result if body is None else task.replace(body)
 
 
 @shared_task(name="queuety.sweep", **QUIET)

@@ -31,6 +31,7 @@ class Rule:
     quorum: int | None = None
     max_failures: int | None = None
     max_failure_percent: float | None = None
+    runs_all: bool = False  # a failure stops no other branch, as in Celery's chord
 
     @property
     def is_race(self) -> bool:
@@ -69,7 +70,7 @@ class Rule:
 
     def decide(self, total: int, succeeded: int, failed: int, original_total: int | None = None) -> Verdict:
         if failed > self.tolerated(total, original_total):
-            return Verdict.FAILED
+            return Verdict.UNDECIDED if self.runs_all and succeeded + failed < total else Verdict.FAILED
         if succeeded >= self.enough(total) or succeeded + failed == total:
             return Verdict.SUCCEEDED
         return Verdict.UNDECIDED
@@ -87,3 +88,25 @@ class Rule:
             limit = "max_failures" if by_count else "max_failure_percent"
             return f"{counted}, more than {limit}={getattr(self, limit)}"
         return counted
+
+
+def checked_rule(
+    mode: object,
+    quorum: int | None,
+    max_failures: int | None = None,
+    percent: float | None = None,
+    keeps: object = True,
+) -> Rule:
+    if mode not in list(ForEachMode):
+        raise DefinitionError(f"mode must be a ForEachMode ({', '.join(ForEachMode)}), not {mode!r}.")
+    if mode == ForEachMode.QUORUM and not is_count(quorum):
+        raise DefinitionError(f"mode=QUORUM needs quorum=, a whole number of 1 or more, not {quorum!r}.")
+    if mode != ForEachMode.QUORUM and quorum is not None:
+        raise DefinitionError("quorum applies only with mode=ForEachMode.QUORUM. Add that, or remove quorum.")
+    rule = Rule(mode=str(mode), quorum=quorum, max_failures=max_failures, max_failure_percent=percent)
+    rule.check_tolerance()
+    if not isinstance(keeps, bool):
+        raise DefinitionError(f"keep_results must be True or False, not {keeps!r}.")
+    if rule.is_race and not keeps:
+        raise DefinitionError(f"keep_results=False would drop the winners of mode {mode}. Use ALL or ALL_SETTLED.")
+    return rule

@@ -4,46 +4,54 @@ import inspect
 import pkgutil
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
-from celery import Task
+from celery import Task, current_app
 from celery.canvas import Signature
-from celery.local import Proxy
 
 from ..errors import DefinitionError
 from . import options
+from .item_types import Rebuild, rebuilder
 
 Output: TypeAlias = Mapping[str, Any] | Awaitable[Mapping[str, Any] | None] | None
 
 
+# The state is `Any` so that a handler may annotate it as a `TypedDict` of its own.
 class Step(Protocol):
     """A class whose `handle` does the work of a step."""
 
-    def handle(self, state: Mapping[str, Any], /) -> Output: ...
+    def handle(self, state: Any, /) -> Output: ...
 
 
 class ForEachHandler(Protocol):
     """A class whose `handle_item` does the work of one branch."""
 
-    def handle_item(self, state: Mapping[str, Any], item: Any, index: int, /) -> Any: ...
+    def handle_item(self, state: Any, item: Any, index: int, /) -> Any: ...
 
 
 class ChunkHandler(Protocol):
     """A class whose `handle_items` does the work of a chunk of branches."""
 
-    def handle_items(self, state: Mapping[str, Any], items: list[Any], /) -> Any: ...
+    def handle_items(self, state: Any, items: list[Any], /) -> Any: ...
 
 
 class ForEachReducer(Protocol):
     """A class whose `reduce` sums up the result of a for_each."""
 
-    def reduce(self, state: Mapping[str, Any], for_each: Mapping[str, Any], /) -> Output: ...
+    def reduce(self, state: Any, for_each: Any, /) -> Output: ...
 
 
-StepLike: TypeAlias = type[Step] | Callable[[Mapping[str, Any]], Output]
-ForEachHandlerLike: TypeAlias = type[ForEachHandler] | Callable[[Mapping[str, Any], Any, int], Any]
-ChunkHandlerLike: TypeAlias = type[ChunkHandler] | Callable[[Mapping[str, Any], list[Any]], Any]
-ForEachReducerLike: TypeAlias = type[ForEachReducer] | Callable[[Mapping[str, Any], Mapping[str, Any]], Output]
+class TaskLike(Protocol):
+    """A Celery task, or a signature of one."""
+
+    def apply_async(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+StepLike: TypeAlias = type[Step] | Callable[[Any], Output] | TaskLike
+ForEachHandlerLike: TypeAlias = type[ForEachHandler] | Callable[[Any, Any, int], Any] | TaskLike
+ChunkHandlerLike: TypeAlias = type[ChunkHandler] | Callable[[Any, list[Any]], Any]
+ForEachReducerLike: TypeAlias = type[ForEachReducer] | Callable[[Any, Any], Output]
 
 _PARAMETERS = {
     "handle": ("state",),
@@ -57,12 +65,14 @@ _UNIMPLEMENTED = (Step.handle, ForEachHandler.handle_item, ChunkHandler.handle_i
 
 @dataclass(frozen=True, kw_only=True)
 class Handler:
-    """The import path and the shape of a user's function or class."""
+    """The import path and the shape of a user's function or class, or the name of a Celery task."""
 
-    path: str  # "module:qualified.name"
+    path: str  # "module:qualified.name", or the task's name
     method: str
     is_class: bool
     is_async: bool
+    is_task: bool = False
+    bound: str | None = None  # what a task's signature adds to the call, or a function's first argument
 
     @property
     def name(self) -> str:
@@ -74,12 +84,27 @@ class Handler:
 
     def load(self) -> Callable[..., Any]:
         """Import it afresh, so that a deploy or `mock.patch` takes effect."""
-        target: Callable[..., Any] = pkgutil.resolve_name(self.path)
+        target: Callable[..., Any] = self._target()
         # A mock that stands for a class is neither a class nor a function.
         if inspect.isclass(target) or (self.is_class and not inspect.isfunction(target)):
             method = self.method
             return lambda *arguments: getattr(target(), method)(*arguments)
-        return target
+        return target if self.bound is None or self.is_task else partial(target, self.bound)
+
+    def _target(self) -> Any:
+        return current_app.tasks[self.path] if self.is_task else pkgutil.resolve_name(self.path)
+
+    def item_rebuilder(self) -> Rebuild | None:
+        if self.method not in ("handle_item", "handle_items"):
+            return None
+        function = target = self._target()
+        position = 1
+        if self.is_task:
+            function, position = target.run, 0
+        elif inspect.isclass(target):
+            function = getattr(target, self.method, None)
+            position += inspect.isfunction(inspect.getattr_static(target, self.method, None))
+        return rebuilder(function, position, of_chunk=self.method == "handle_items")
 
     def has_become_plain(self) -> bool:
         """Whether what is now at its path is an ordinary function or method, and not an async one."""
@@ -123,9 +148,8 @@ def _require_shape(function: Callable[..., Any], parameters: tuple[str, ...], na
 
 
 def _import_path(target: Any) -> str:
-    if isinstance(target, Proxy | Task | Signature):
-        task = getattr(target, "name", target)
-        raise DefinitionError(f"{task} is a Celery task. Write a plain handler, and call the task from it.")
+    if isinstance(target, Task | Signature):
+        raise DefinitionError(f"{target.name} is a Celery task, and a source takes a plain function.")
     if inspect.ismethod(target) or not (callable(target) and hasattr(target, "__qualname__")):
         raise DefinitionError(
             f"A handler is a module-level class or function, not a value of type {type(target).__name__}. "

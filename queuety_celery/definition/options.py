@@ -16,7 +16,7 @@ MAX_NAME_LENGTH = 200
 MAX_SECONDS = 100 * 365 * 24 * 3600
 CHILD_OPTIONS = ("queue", "priority", "max_concurrency")
 # What a reducer takes from its for_each. The others are about the branches.
-REDUCER_OPTIONS = ("max_attempts", "backoff", "queue", "priority", "atomic")
+REDUCER_OPTIONS = ("max_attempts", "backoff", "retry_on", "queue", "priority", "atomic")
 _RATE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*/\s*([smh])\s*")
 _PERIODS = {"s": 1, "m": 60, "h": 3600}
 _BACKOFFS: dict[str, Callable[[int], float]] = {
@@ -32,6 +32,7 @@ class StepOptions(TypedDict, total=False):
 
     max_attempts: int
     backoff: Literal["fixed", "linear", "exponential"] | Sequence[float]
+    retry_on: type[BaseException] | Sequence[type[BaseException]] | None
     queue: str | None
     priority: int | None
     max_batch: int | None
@@ -51,6 +52,7 @@ class Options:
 
     max_attempts: int = 3
     backoff: str | tuple[float, ...] = "exponential"
+    retry_on: tuple[str, ...] | None = None  # as `class_name` gives them, so that nothing stored is ever imported
     queue: str | None = None
     priority: int | None = None
     max_batch: int | None = None
@@ -59,6 +61,7 @@ class Options:
     rate_limit: str | None = None
     rate_key: str | None = None
     timeout: float | None = None
+    soft_timeout: float | None = None  # a task's soft_time_limit
     interrupt: bool = False
     atomic: bool = False
     per_slot: int = 1
@@ -112,7 +115,19 @@ def _is_backoff(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and all(map(is_seconds, value))
 
 
-def _is_rate(value: Any) -> bool:
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def _are_exceptions(value: Any) -> bool:
+    return all(isinstance(one, type) and issubclass(one, BaseException) for one in _as_tuple(value))
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def is_rate(value: Any) -> bool:
     match = _RATE.fullmatch(value) if isinstance(value, str) else None
     return match is not None and float(match[1]) * MAX_SECONDS >= _PERIODS[match[2]]
 
@@ -123,12 +138,13 @@ _FLAG = (lambda value: isinstance(value, bool), "True or False")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "max_attempts": _COUNT,
     "backoff": (_is_backoff, '"fixed", "linear", "exponential" or a list of delays in seconds'),
+    "retry_on": (_are_exceptions, "a tuple of exception classes"),
     "queue": _NAME,
     "priority": (lambda value: is_count(value, 0) and value <= 255, "a whole number from 0 to 255"),
     "max_batch": _COUNT,
     "max_concurrency": _COUNT,
     "concurrency_key": _NAME,
-    "rate_limit": (_is_rate, 'a rate such as "20/s", "100/m" or "5/h"'),
+    "rate_limit": (is_rate, 'a rate such as "20/s", "100/m" or "5/h"'),
     "rate_key": _NAME,
     "timeout": (lambda value: is_seconds(value) and value > 0, "a number of seconds above 0"),
     "interrupt": _FLAG,
@@ -145,7 +161,13 @@ def checked(given: Mapping[str, Any], where: str, *other_keywords: str) -> dict[
         valid, expected = _RULES[key]
         if not valid(value) and not (value is None and getattr(Options, key) is None):
             raise DefinitionError(f"{where}: {key} must be {expected}, not {value!r}.")
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+    if given.get("retry_on") is not None:
+        given = {**given, "retry_on": [*map(class_name, _as_tuple(given["retry_on"]))]}
+    return with_tuples(given)
+
+
+def with_tuples(members: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in members.items()}
 
 
 def check_chunk_size(size: object) -> None:

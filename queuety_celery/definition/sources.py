@@ -1,6 +1,6 @@
 """Sources: inputs of a for_each that are read a page at a time, while its branches already run."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -24,9 +24,9 @@ class Source:
 
 
 def paged(
-    fn: Callable[[Mapping[str, Any], Any], SourcePage | Awaitable[SourcePage]],
+    fn: Callable[[Any, Any], SourcePage | Awaitable[SourcePage]],
     *,
-    total: Callable[[Mapping[str, Any]], int | None] | None = None,
+    total: Callable[[Any], int | None] | None = None,
 ) -> Source:
     """A source whose `fn(state, cursor)` returns a page's items and the next cursor, or None in its place at the end.
 
@@ -35,7 +35,7 @@ def paged(
     return Source(read=describe_function(fn, "state", "cursor"), total=None if total is None else plain_function(total))
 
 
-def plain_function(fn: Callable[[Mapping[str, Any]], object]) -> Handler:
+def plain_function(fn: Callable[[Any], object]) -> Handler:
     handler = describe_function(fn, "state")
     if handler.is_async:
         raise DefinitionError(f"{handler.name} must be a plain def, not an async one.")

@@ -11,7 +11,7 @@ from ..records import Track
 from ..values import refs
 from .completion import Rule
 from .handlers import Handler
-from .options import Options
+from .options import Options, with_tuples
 from .sources import Source
 from .steps import Call, Child, Delay, ForEach, Parallel, Reduce, StepSpec, Then, Wait, WaitForSignal
 
@@ -29,6 +29,8 @@ class Definition:
     on_cancel: tuple[StepSpec, ...] = ()
     compensate_on_failure: bool = False
     deadline_seconds: float | None = None
+    # If so, its last step and the last of each kind of hook tell a Celery canvas how the run has ended.
+    is_in_canvas: bool = False
 
     def spec(self, track: Track, position: int) -> StepSpec:
         if track is Track.MAIN:
@@ -146,4 +148,4 @@ def _load(members: dict[str, Any]) -> Any:
         raise _Unknown(f"a part of the type {tag!r:.80}")
     if unknown := members.keys() - {field.name for field in fields(kind)}:
         raise _Unknown(f"the option {min(unknown)!r:.80}")
-    return kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in members.items()})
+    return kind(**with_tuples(members))

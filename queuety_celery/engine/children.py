@@ -20,7 +20,7 @@ from .transaction import KeptChild, RunTransaction
 _ITEM_PACKER = Packer(2**62, 2**62, "")
 
 
-def start_children(txn: RunTransaction, work: Child, branches: Sequence[Attempt], request: LeaseRequest | None) -> None:
+def start_children(txn: RunTransaction, branches: Sequence[Attempt], request: LeaseRequest | None) -> None:
     """With `request`, that slot gets their first steps, which is cheaper than a message for each."""
     run, step, db = txn.run, txn.step, txn.db
     had_child = [attempt.branch for attempt in branches if attempt.has_row]
@@ -43,7 +43,7 @@ def start_children(txn: RunTransaction, work: Child, branches: Sequence[Attempt]
                 item, pages = _ITEM_PACKER.value(codec.decode(item_text(attempt.branch)), "item")
                 db.add_pages(run.family, pages)
                 state = state | {"item": item, "index": str(attempt.branch)}
-            child = _start_child(txn, work, attempt.branch, state, _key_for(txn, attempt.branch, child), request)
+            child = _start_child(txn, attempt.branch, state, _key_for(txn, attempt.branch, child), request)
         rows.append(
             BranchRow(
                 index=attempt.branch,
@@ -85,10 +85,9 @@ def _key_for(txn: RunTransaction, index: int, earlier: Run | None) -> str:
     return uuid4().hex if _was_undone(earlier) else earlier.key
 
 
-def _start_child(
-    txn: RunTransaction, work: Child, index: int, state: Refs, key: str, request: LeaseRequest | None
-) -> Run:
-    parent = txn.run
+def _start_child(txn: RunTransaction, index: int, state: Refs, key: str, request: LeaseRequest | None) -> Run:
+    parent, work = txn.run, txn.spec.work(index)
+    assert isinstance(work, Child)
     definition = txn.definition.children[work.number]
     child = Run(
         name=definition.name,

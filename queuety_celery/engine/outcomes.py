@@ -171,8 +171,11 @@ class _RangeCounter:
             self._count_failure(attempt._replace(chunk_limit=None), outcome)
 
     def _count_failure(self, attempt: Attempt, failed: Failed | ChunkFailed) -> None:
-        options = self._call(attempt.branch).options
-        if failed.failure.permanent or attempt.number >= options.max_attempts:
+        call = self._call(attempt.branch)
+        options = call.options
+        if (asked := failed.failure.retry_in) is not None:
+            self._tally.fail(attempt._replace(deferrals=attempt.deferrals + 1), failed.failure, retry_in=asked)
+        elif failed.failure.permanent or attempt.number >= call.max_attempts(attempt):
             self._tally.fail(attempt, failed.failure)
         elif failed.lost:
             # One of them may be what kills workers; alone, it cannot take the others with it again.
@@ -204,7 +207,7 @@ class _RangeCounter:
                 step=self._step.name,
                 index=attempt.branch,
                 number=attempt.number,
-                max_attempts=options.max_attempts,
+                max_attempts=self._call(one.first).max_attempts(attempt),
                 chunk_size=len(lost) if options.chunk_size and options.max_attempts > 1 else 1,
             )
             for attempt in lost

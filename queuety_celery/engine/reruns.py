@@ -106,5 +106,6 @@ def redirect(txn: RunTransaction, position: int | None) -> tuple[int | None, Pas
         return rerun.position, rerun.passes[0]
     txn.update_flow(rerun=rerun._replace(has_left=True))
     if position is not None and position <= rerun.position:
-        return None if rerun.has_left else rerun.exit, None
-    return position, None
+        position = None if rerun.has_left else rerun.exit
+    continues_canvas = txn.definition.is_in_canvas and position == len(txn.definition.steps) - 1
+    return None if continues_canvas else position, None

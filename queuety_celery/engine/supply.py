@@ -37,7 +37,7 @@ _KEPT_CHILDREN = 20
 
 # How many branches of a handler make a batch, if the caller has timed it.
 BatchSizes: TypeAlias = Callable[[Call], int | None]
-StartChildren: TypeAlias = Callable[[RunTransaction, Child, list[Attempt], "LeaseRequest | None"], None]
+StartChildren: TypeAlias = Callable[[RunTransaction, list[Attempt], "LeaseRequest | None"], None]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -264,7 +264,7 @@ class _Supply:
                 attempts = ranges.dequeue(txn, list(map(ranges.next_attempt, due)))
                 attempts += map(Attempt, ranges.take_from_cursor(self._step, count - len(attempts)))
                 own = LeaseRequest(holder=self._request.holder, route=self._request.route) if keeps else None
-                start_children(txn, work, attempts, own)
+                start_children(txn, attempts, own)
             if not attempts:  # else the read queues behind these children, so that it cannot run away from them
                 ranges.cut_read(txn, 1)
                 leased = self._lease()
@@ -402,7 +402,8 @@ class _Supply:
         elif has_moved:
             step.resends = 0
 
-        takes_without_lock = take_from is not None and (step.range_size is not None or self._spec.mixed)
+        is_cut = step.range_size is not None or (self._spec.mixed and isinstance(self._work, Call))
+        takes_without_lock = take_from is not None and is_cut
         has_sent = False
         for route, count in Counter(one.route for one in offered).items():
             messages = math.ceil((count - max(self._announced[route], 0)) / self._width)

@@ -12,7 +12,7 @@ def next_position(definition: Definition, position: int, jump: Ref | None) -> in
     """The main step after `position`, or None at the end of the run."""
     target = codec.decode(jump) if isinstance(jump, str) else None
     if target == END:
-        return None
+        return len(definition.steps) - 1 if definition.is_in_canvas else None
     following = position + 1 if target is None else definition.positions[target]
     return following if following < len(definition.steps) else None
 
@@ -40,5 +40,7 @@ def plan_cleanup(flow: FlowState, definition: Definition) -> FlowState:
         hooks = [Hook(Track.ON_CANCEL, position) for position in range(len(definition.on_cancel))]
     else:
         hooks = [Hook(Track.ON_FAILURE, position) for position in range(len(definition.on_failure))]
+    if definition.is_in_canvas and flow.rerun:  # the run that it is linked to has already told the canvas
+        hooks.pop()
     undone = flow.undo is not None and undoes_work(definition, flow.ending)
     return replace(flow, cleanup=tuple(hooks), undone=undone)

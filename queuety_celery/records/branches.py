@@ -135,6 +135,7 @@ class Failure:
     details: str | None = field(default=None, repr=False)
     permanent: bool = False
     traceback_messages: Sequence[str] = ()  # what fills the template
+    retry_in: float | None = None  # the seconds after which a task has asked to be run again
 
     def __str__(self) -> str:
         return f"{self.error_type}: {self.message}"

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from celery import Celery, current_app
 from kombu.exceptions import ChannelError
 
+from ..definition.celery_tasks import BRANCH_TASK
 from .messages import TaskMessage
-from .routing import BRANCH_TASK, Destination, destination
+from .routing import Destination, destination
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ..definition.celery_tasks import BRANCH_TASK
 from ..records import Notification
-from .routing import BRANCH_TASK
 
 PROBE_TASK = "queuety.probe"
 BACKLOG_TASK = "queuety.backlog"

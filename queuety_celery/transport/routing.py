@@ -7,10 +7,10 @@ from typing import Any
 from celery import Celery
 from kombu import Queue
 
+from ..definition.celery_tasks import BRANCH_TASK
 from ..definition.options import Options, celery_options
 from ..errors import SetupError
 
-BRANCH_TASK = "queuety.branch"
 # What `apply_async` takes from a task, but for `expires`, which would lose work, and the time limits, which are
 # left to the worker so that its slots know them.
 _TASK_OPTIONS = ("queue", "exchange", "routing_key", "priority", "serializer", "delivery_mode", "compression")

@@ -1,5 +1,6 @@
 """The plain value that stands for a value of another type. One that would lose something on the way is refused."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Mapping, MappingView
 from datetime import date, datetime, time, timedelta
@@ -35,8 +36,19 @@ def plain(value: Any) -> Any:
 @singledispatch
 def simplify(value: Any) -> Any:
     """The rule for each type. The Django app registers its own types here."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, from_pydantic("BaseModel")):
+        return value.model_dump(by_alias=False, round_trip=True)
+    if isinstance(value, from_pydantic("AnyUrl")):
+        return str(value)
     fix = "pass its primary key" if hasattr(value, "pk") else "convert it to a dict, list, str or number"
     raise _refusal(value, f": {fix}")
+
+
+def from_pydantic(name: str) -> Any:
+    """One of its classes, for `isinstance`. There can be no instance unless the project has imported it."""
+    return getattr(sys.modules.get("pydantic"), name, ())
 
 
 def is_numpy_scalar(value: object) -> bool:

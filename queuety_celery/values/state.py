@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..records import Ref, Refs
+from ..records import Aggregate, Ref, Refs
 from .frozen import refuse_change
 from .shared import SharedValue
 
@@ -64,3 +64,7 @@ class State(Mapping[str, Any]):
 def for_attempt(state: State) -> State:
     """A step's state for one attempt. It loads nothing twice, and shows nothing that earlier attempts changed."""
     return State(state._refs, state._load, state._shared)
+
+
+def without_aggregates(state: State) -> dict[str, Any]:
+    return {key: copy.deepcopy(state[key]) for key, ref in state._refs.items() if not isinstance(ref, Aggregate)}

@@ -26,16 +26,23 @@ class StepInfo:
 class Current:
     """What `current()` gives: the run, the step and the branch that the calling handler is working on."""
 
-    __slots__ = ("_info", "_is_cancelled", "attempt", "index", "indexes")
+    __slots__ = ("_info", "_is_cancelled", "attempt", "deferrals", "index", "indexes")
 
     def __init__(
-        self, info: StepInfo, is_cancelled: Callable[[], bool], index: int | None, indexes: list[int], attempt: int
+        self,
+        info: StepInfo,
+        is_cancelled: Callable[[], bool],
+        index: int | None,
+        indexes: list[int],
+        attempt: int,
+        deferrals: int = 0,
     ) -> None:
         self._info = info
         self._is_cancelled = is_cancelled
         self.index = index
         self.indexes = indexes  # of the call's branches: in a chunk, one for each of its items
         self.attempt = attempt
+        self.deferrals = deferrals  # how often the branch has been put off without using an attempt
 
     @property
     def run_id(self) -> int:

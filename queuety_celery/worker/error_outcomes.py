@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar, cast
 
 from .. import threads
-from ..definition.options import MAX_DEFERRALS
+from ..definition.options import MAX_DEFERRALS, class_name
 from ..errors import AttemptTimeout, PermanentError, RetryAfter, Stopped
 from ..records import Attempt, Deferred, Failed, Failure, Outcome, Report, Succeeded
 from ..values.packing import Packer
@@ -17,6 +17,15 @@ T = TypeVar("T")
 _FREE_SHUTDOWNS = 10
 # A smaller one was probably refused for another reason, which may pass.
 _LARGE_OUTPUT_BYTES = 100_000
+
+
+class TaskRetry(Exception):
+    """A task has called `self.retry`, for that reason."""
+
+    def __init__(self, reason: BaseException, seconds: float) -> None:
+        super().__init__(f"the task asked for a retry in {seconds:g} s")
+        self.reason = reason
+        self.seconds = seconds
 
 
 def timed_out(seconds: float | None) -> AttemptTimeout:
@@ -35,9 +44,17 @@ def is_fatal(error: BaseException) -> bool:
     )
 
 
-def outcome_of(error: BaseException, branch: int, deferrals: int, packer: Packer | None = None) -> Failed | Deferred:
+def outcome_of(
+    error: BaseException,
+    branch: int,
+    deferrals: int,
+    packer: Packer | None = None,
+    retry_on: Sequence[str] | None = None,
+) -> Failed | Deferred:
     """A group, such as a TaskGroup raises, counts as `RetryAfter` or `PermanentError` if all its members do."""
     error = original(error)
+    if type(error) is TaskRetry:
+        return Failed(branch, replace(_described(error.reason), retry_in=error.seconds))
     raised = leaves(error)
     delay = _delay_asked_by(raised)
     if delay is not None and deferrals < MAX_DEFERRALS:
@@ -45,19 +62,25 @@ def outcome_of(error: BaseException, branch: int, deferrals: int, packer: Packer
     if is_a(error, PermanentError):
         raised = [error]
     permanent = all(is_a(one, PermanentError) for one in raised)
-    described = Description(error)
-    message = described.message
+    failure = _described(error)
     if delay is not None:
-        message += f", but the branch has already been put off {MAX_DEFERRALS} times"
-    failure = Failure(
-        described.type_name,
-        message,
-        traceback=described.template(),
-        traceback_messages=described.messages(),
-        details=_details(cast(PermanentError, raised[0]), packer) if permanent and packer else None,
-        permanent=permanent,
-    )
+        message = f"{failure.message}, but the branch has already been put off {MAX_DEFERRALS} times"
+        failure = replace(failure, message=message)
+    if permanent:
+        details = _details(cast(PermanentError, raised[0]), packer) if packer else None
+        failure = replace(failure, details=details, permanent=True)
+    elif retry_on is not None and not (_is_among(error, retry_on) or all(_is_among(one, retry_on) for one in raised)):
+        failure = replace(failure, permanent=True)
     return Failed(branch, failure)
+
+
+def _described(error: BaseException) -> Failure:
+    found = Description(error)
+    return Failure(found.type_name, found.message, traceback=found.template(), traceback_messages=found.messages())
+
+
+def _is_among(error: BaseException, names: Sequence[str]) -> bool:
+    return any(class_name(kind) in names for kind in type(error).__mro__)
 
 
 def shutdown_outcome(attempt: Attempt, max_attempts: int) -> Failed | Deferred:

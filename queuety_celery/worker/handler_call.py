@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from types import CoroutineType
 from typing import Any, TypeVar
@@ -37,6 +38,7 @@ from .invocations import Callee, ChunkInvocation, Invocation, ItemInvocation, Pa
 from .lease import Lease
 from .middleware import Nested
 from .pool_process import child_limits, is_shutting_down
+from .task_runner import TaskRunner
 
 T = TypeVar("T")
 _SCALARS = frozenset({type(None), bool, int, float, str})
@@ -58,7 +60,7 @@ def _is_plain(value: Any, depth: int = 4) -> bool:
     return all(_is_plain(part, depth - 1) for part in (value.values() if type(value) is dict else value))
 
 
-def _import(path: str, load: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+def _import(path: str, load: Callable[[], T]) -> T:
     try:
         return load()
     except Exception as error:
@@ -96,6 +98,9 @@ class HandlerCall:
         self._call = call
         self._task_id = lease.range.task_id or ""
         handler, source = _load(call.handler), self._spec.source
+        if call.handler.is_task:
+            handler = TaskRunner(call.handler, self._spec)
+        of_rows = bool(source and source.of_rows)
         # A deploy may have changed it since the dispatch. If it is async only now, its coroutine is run as it comes.
         self.is_async = call.handler.is_async and not (lease.range.is_read or call.handler.has_become_plain())
         self._middleware = [
@@ -114,7 +119,8 @@ class HandlerCall:
             packer=self._packer,
             steering=Steering(assignment.definition.positions, partial(from_output, assignment.definition)),
             item_text=values.item_texts(step.items),
-            rows=_rows_of(source.read) if source and source.of_rows else None,
+            rebuild=None if of_rows else _import(call.handler.dotted_path, call.handler.item_rebuilder),
+            rows=_rows_of(source.read) if source and of_rows else None,
             total=_load(source.total) if source and source.total else None,
             outcome_of_error=self._outcome_of_error,
         )
@@ -322,7 +328,9 @@ class HandlerCall:
         attempts = invocation.attempts
         first, has_index = attempts[0], self._spec.fans_out and type(invocation) is ItemInvocation
         indexes = [first.branch] if len(attempts) == 1 else [attempt.branch for attempt in attempts]
-        current = Current(self._info, is_cancelled, first.branch if has_index else None, indexes, first.number)
+        current = Current(
+            self._info, is_cancelled, first.branch if has_index else None, indexes, first.number, first.deferrals
+        )
         running.set(current)
         # Copies of a context share this one object, which handlers change in place.
         decimal.setcontext(self._decimal_context.copy())
@@ -361,7 +369,7 @@ class HandlerCall:
             index=attempts[0].branch,
             number=attempts[0].number,
             chunk_size=len(attempts),
-            max_attempts=self._call.options.max_attempts,
+            max_attempts=self._call.max_attempts(attempts[0]),
             tolerates_failure=self._spec.rule.mode == ForEachMode.ALL_SETTLED
             and self.spare_failures > 0
             and attempts[0].branch >= 0,
@@ -379,9 +387,13 @@ class HandlerCall:
         if is_a(error, SystemExit) and is_shutting_down(self._task_id):
             outcome = error_outcomes.shutdown_outcome(first, self._call.options.max_attempts)
         else:
-            outcome = error_outcomes.outcome_of(error, first.branch, first.deferrals, self._packer)
+            outcome = error_outcomes.outcome_of(
+                error, first.branch, first.deferrals, self._packer, self._call.options.retry_on
+            )
         if isinstance(outcome, Failed) and logs and not is_a(error, Interrupted):
             info = self.attempt_info(attempts)
+            if outcome.failure.retry_in is not None:
+                info = replace(info, max_attempts=info.max_attempts + 1)
             self._context.failure_log.record(error, outcome.failure, info)
             self.spare_failures -= (outcome.failure.permanent and not info.may_be_split) or info.is_last
         return outcome

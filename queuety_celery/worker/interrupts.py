@@ -4,6 +4,7 @@ The signal carries no target. Its handler raises only while an attempt is armed,
 exception, once; so a late signal is harmless, and the sender simply repeats it until it lands.
 """
 
+import math
 import signal
 import sys
 import threading
@@ -15,6 +16,7 @@ from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
 from billiard.pool import SIG_SOFT_TIMEOUT, soft_timeout_sighandler
+from celery.exceptions import SoftTimeLimitExceeded
 
 from .. import threads
 from ..errors import Stopped
@@ -40,7 +42,8 @@ class Guard:
     deadline: float
     can_raise: bool
     thread: int
-    stop: Stopped | None = None
+    soft_deadline: float = math.inf
+    stop: Stopped | SoftTimeLimitExceeded | None = None
     raised: bool = False
     # Taken by whichever of the slot and the watchdog records the attempt's failure.
     reporting: LockType = field(default_factory=threads.new_lock)
@@ -64,18 +67,22 @@ def _is_handlers_own(frame: FrameType | None) -> bool:
 def _raise_if_armed(signal_number: int, frame: FrameType | None) -> None:
     global _armed
     guard = _armed
-    if guard is None or guard.stop is None or guard.raised:
+    if guard is None or (stop := guard.stop) is None:
         return
     if _is_handlers_own(frame):
-        _armed, guard.raised = None, True
-        raise guard.stop
+        guard.raised = True
+        if isinstance(stop, Stopped):
+            _armed = None
+        else:  # a task may clean up after its soft limit, and still be stopped at its hard one
+            guard.stop = None
+        raise stop
     # The sender gets Python's GIL mostly when this thread waits, so every signal may find it in the same query.
     if sys.getprofile() is None:
         sys.setprofile(_raise_at_next_call)
 
 
 def _raise_at_next_call(frame: FrameType, event: str, _: object) -> None:
-    if _armed is None:
+    if _armed is None or _armed.stop is None:
         sys.setprofile(None)
     elif event == "call" and frame.f_code.co_name not in ("__del__", "__exit__"):
         _raise_if_armed(0, frame)  # Python removes a profile function that raises
@@ -90,7 +97,7 @@ def prepare() -> bool:
 
 
 def send(guard: Guard) -> None:
-    if guard is _armed and not guard.raised and _SIGNAL:
+    if guard is _armed and _SIGNAL:
         signal.pthread_kill(guard.thread, _SIGNAL)
 
 

@@ -7,13 +7,14 @@ from itertools import chain, islice
 from typing import Any
 
 from ..backend import Rows, get_backend
+from ..definition.item_types import Rebuild
 from ..definition.options import is_count
 from ..definition.steps import Call, Steering, StepSpec
 from ..errors import InvalidOutput, LimitExceeded
 from ..records import Attempt, ChunkFailed, Deferred, Failed, Outcome, PageRead, Skipped, StepRun
 from ..values import codec
 from ..values.packing import Packer
-from .current import Current
+from .current import Current, running
 from .exception_reading import is_a
 
 State = Mapping[str, Any]
@@ -29,6 +30,7 @@ class Callee:
     packer: Packer
     steering: Steering
     item_text: Callable[[int], str]
+    rebuild: Rebuild | None  # for a handler that takes typed items
     rows: Callable[[State], Rows] | None  # of a `rows` source
     total: Callable[[State], Any] | None  # of a `paged` source
     outcome_of_error: Callable[[BaseException, Attempt], Failed | Deferred]  # it also logs the error
@@ -98,6 +100,8 @@ class ItemInvocation(Invocation):
         if self._batch and self._instance is None:
             return None
         item = self._instance if self._batch else codec.decode(self._text)
+        if self._callee.rebuild:
+            item = self._callee.rebuild(item)
         return self._callee.handler(*self._callee.spec.arguments(state, item, self._index))
 
     def outcomes(self, returned: Any) -> Sequence[Outcome]:
@@ -113,6 +117,7 @@ class ChunkInvocation(Invocation):
     def __init__(self, callee: Callee, attempts: Sequence[Attempt]) -> None:
         self.attempts = self._given = attempts
         self._callee = callee
+        self._invalid: dict[Attempt, Exception] = {}
         self._batch = RowBatch(callee, attempts) if callee.rows else None
         self._items = [] if callee.rows else codec.decode_all([callee.item_text(one.branch) for one in attempts])
 
@@ -125,11 +130,24 @@ class ChunkInvocation(Invocation):
             current.indexes = list(instances)
 
     def invoke(self, state: State) -> Any:
+        if self._callee.rebuild:
+            self._rebuild_items(self._callee.rebuild)
         return self._callee.handler(state, self._items) if self._items else None
+
+    def _rebuild_items(self, rebuild: Rebuild) -> None:
+        """An invalid item fails alone, and the handler gets the others."""
+        valid = {}
+        for attempt, item in zip(self._given, self._items, strict=True):
+            try:
+                valid[attempt] = rebuild(item)
+            except Exception as error:
+                self._invalid[attempt] = error
+        self._given, self._items = list(valid), list(valid.values())
+        running.get().indexes = [attempt.branch for attempt in valid]
 
     def outcomes(self, returned: Any) -> Sequence[Outcome]:
         callee, given = self._callee, self._given
-        outcomes = self._skips()
+        outcomes = self._left_out()
         if returned is None:
             return outcomes + callee.spec.pack_nothing([attempt.branch for attempt in given])
         # A generator's body runs here, so what it raises is the call's.
@@ -141,10 +159,12 @@ class ChunkInvocation(Invocation):
             return outcomes + [callee.outcome_of_error(error, attempt) for attempt in given]
         return outcomes + list(map(self._outcome, given, entries))
 
-    def _skips(self) -> list[Outcome]:
+    def _left_out(self) -> list[Outcome]:
         if self._given is self.attempts:
             return []
-        return [*map(Skipped, {one.branch for one in self.attempts} - {one.branch for one in self._given})]
+        gone = {one.branch for one in self.attempts} - {one.branch for one in chain(self._given, self._invalid)}
+        invalid = [self._callee.outcome_of_error(error, attempt) for attempt, error in self._invalid.items()]
+        return [*map(Skipped, gone), *invalid]
 
     def _outcome(self, attempt: Attempt, entry: Any) -> Outcome:
         callee = self._callee
@@ -173,7 +193,7 @@ class ChunkInvocation(Invocation):
             return [outcome._replace(branch=attempt.branch) for attempt in self.attempts]
         if not self._given:  # its middleware has raised
             return (ChunkFailed(*outcome),)
-        return [ChunkFailed(*outcome._replace(branch=self._given[0].branch)), *self._skips()]
+        return [ChunkFailed(*outcome._replace(branch=self._given[0].branch)), *self._left_out()]
 
 
 def _kind_of(returned: Any) -> str:

@@ -7,9 +7,11 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from celery.exceptions import SoftTimeLimitExceeded
+
 from .. import threads
 from ..backend import get_backend
-from ..errors import AttemptTimeout, Interrupted
+from ..errors import AttemptTimeout, Interrupted, Stopped
 from ..records import Deferred, Failed, Outcome, Report, Stored, Succeeded, Superseded, Timing
 from . import error_outcomes, interrupts
 from .context import WorkerContext
@@ -43,7 +45,7 @@ class SyncExecutor:
         self._context = context
         self._call = call
         self._options = options = lease.call.options
-        self._is_guarded = bool(options.timeout or options.interrupt)
+        self._is_guarded = bool(options.timeout or options.soft_timeout or options.interrupt)
         self._can_raise = self._is_guarded and interrupts.prepare()
         self._start_by = max(lease.confirmed_at, lease.booking.first if lease.booking else 0) + START_WINDOW
         self._slept = 0.0
@@ -133,7 +135,8 @@ class SyncExecutor:
             self._running = invocation
             if self._is_guarded:
                 deadline = now + (self._options.timeout or math.inf)
-                self._guard = Guard(deadline, self._can_raise, threading.get_ident())
+                soft_deadline = now + (self._options.soft_timeout or math.inf)
+                self._guard = Guard(deadline, self._can_raise, threading.get_ident(), soft_deadline)
             self._began_ns = time.time_ns()
         return True
 
@@ -209,11 +212,13 @@ class SyncExecutor:
                 return
             has_stalled = self._is_batch and not self._stalled and now > self._running_since + START_WINDOW
             self._stalled |= has_stalled
-            if guard and guard.stop is None:
+            if guard and not isinstance(guard.stop, Stopped):
                 if now > guard.deadline:
                     guard.stop = error_outcomes.timed_out(self._options.timeout)
                 elif self.lease.lost and self._options.interrupt:
                     guard.stop = Interrupted("another branch has decided the step")
+                elif now > guard.soft_deadline:
+                    guard.stop, guard.soft_deadline = SoftTimeLimitExceeded(), math.inf
         if has_stalled:
             self._context.report_interim(self.lease, self._interim_report)
         if guard and guard.stop is not None:
@@ -228,7 +233,7 @@ class SyncExecutor:
     def _record_timeout(self, invocation: Invocation, guard: Guard) -> None:
         """For a handler that is still running. It keeps its lease, and so its place under a cap, until it returns."""
         error = error_outcomes.timed_out(self._options.timeout).with_traceback(interrupts.whereabouts(guard))
-        outcome = error_outcomes.outcome_of(error, invocation.attempts[0].branch, 0)
+        outcome = error_outcomes.outcome_of(error, invocation.attempts[0].branch, 0, retry_on=self._options.retry_on)
         assert isinstance(outcome, Failed)
         with self._mutex:
             if self._guard is not guard or not guard.reporting.acquire(blocking=False):

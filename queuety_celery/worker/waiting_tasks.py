@@ -6,7 +6,7 @@ from typing import Any
 
 from celery.worker import state
 
-from ..transport.routing import BRANCH_TASK
+from ..definition.celery_tasks import BRANCH_TASK
 from .pool_file import pool_file
 
 _LOOK_SECONDS = 0.1

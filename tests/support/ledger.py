@@ -41,6 +41,9 @@ class Ledger:
             "time": time.time(),
             **facts,
         }
+        self.append(entry)
+
+    def append(self, entry):
         descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         try:
             os.write(descriptor, json.dumps(entry).encode() + b"\n")  # one write, so lines never interleave

@@ -11,8 +11,8 @@ from django.conf import settings
 from django_queuety.store import session
 from django_queuety.store.pool import Pool
 from django_queuety.store.transaction import SqlTransaction
+from queuety_celery.definition.celery_tasks import BRANCH_TASK
 from queuety_celery.transport.broker import Broker
-from queuety_celery.transport.routing import BRANCH_TASK
 from queuety_celery.worker.run_client import RunClient
 
 from .faults import Fault, Switches

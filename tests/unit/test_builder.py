@@ -91,8 +91,10 @@ in_main.__module__ = "__main__"
 MISTAKES = {
     "module level": lambda: flow.then(lambda state: None),
     "nested in a function": lambda: flow.then(make_nested()),
-    "Celery task.*call the task from it": lambda: flow.then(celery_task),
-    "is a Celery task": lambda: flow.then(celery_task.s()),
+    "retry_on must be a tuple of exception classes": lambda: flow.then(step, retry_on=("OSError",)),
+    "Celery task, which cannot be a reducer": lambda: flow.for_each(
+        "items", workflow("c").then(step), reducer=celery_task
+    ),
     "wrapper around step.*where it is defined": lambda: flow.then(passes_on(step)),
     r"backoff must be.*e\+": lambda: flow.then(step, backoff=[1e18]),
     "__main__.*workflows.py": lambda: flow.then(in_main),

@@ -1,17 +1,23 @@
-"""A user's typed workflow under strict mypy. Each line marked `# wrong` must be flagged, and no other."""
+"""A user's typed workflow under mypy and pyright. Each line marked `# wrong` must be flagged, and no other."""
 
 import re
+import shutil
 import subprocess
 import sys
+
+import pytest
 
 from ..support.docs import CHECKOUT
 
 PROGRAM = """
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from celery import chain, shared_task
 
 from queuety_celery import ChunkHandler, ForEachMode, RunStatus, Source, StepOptions, current, paged
-from queuety_celery import workflow, workflow_status
+from queuety_celery import chord, workflow, workflow_status
 
 State = Mapping[str, Any]
 
@@ -64,6 +70,39 @@ class IndexAll(ChunkHandler):
     def handle_items(self, state: State, urls: list[str]) -> None: ...
 
 
+class Site(TypedDict):
+    pages: list[str]
+
+
+@dataclass
+class Page:
+    url: str
+
+
+def plan_site(state: Site) -> Site:
+    return state
+
+
+class Visit:
+    def handle_item(self, state: Site, page: Page, index: int) -> Page:
+        return page
+
+
+def count_site(state: Site) -> int:
+    return len(state["pages"])
+
+
+@shared_task
+def resize(photo: str, width: int = 800) -> str:
+    return photo
+
+
+typed = workflow("typed").then(plan_site, retry_on=(OSError, KeyError)).for_each("pages", Visit).then(resize)
+typed.for_each(paged(list_pages, total=count_site), resize.s(width=100))
+chain(typed.s({"pages": []}), chord([resize.s("a")], resize.s(), max_concurrency=2))
+chord([resize.s("a")], quorom=2)  # wrong
+typed.then(plan_site, retry_on="OSError")  # wrong
+
 source: Source = paged(list_pages, total=count_pages)
 flow = (
     workflow("site", queue="q")
@@ -96,12 +135,21 @@ paged(list_pages, total=returns_a_list)  # wrong
 """
 
 
-def test_mypy_accepts_a_right_workflow_and_flags_each_mistake(tmp_path):
+WRONG = {number for number, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
+
+
+def check_with(command, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", "mypy", "--strict", "--config-file=", "--follow-imports=silent"]
-    checked = subprocess.run(
-        [*command, f"--cache-dir={tmp_path}", tmp_path / "program.py"], cwd=CHECKOUT, capture_output=True, text=True
-    )
-    flagged = {int(line) for line in re.findall(r"program\.py:(\d+): error", checked.stdout)}
-    wrong = {number for number, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
-    assert flagged == wrong, checked.stdout + checked.stderr
+    checked = subprocess.run([*command, tmp_path / "program.py"], cwd=CHECKOUT, capture_output=True, text=True)
+    flagged = {int(line) for line in re.findall(r"program\.py:(\d+):(?:\d+ -)? error", checked.stdout)}
+    assert flagged == WRONG, checked.stdout + checked.stderr
+
+
+def test_mypy_accepts_a_right_workflow_and_flags_each_mistake(tmp_path):
+    options = ["--strict", "--config-file=", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
+    check_with([sys.executable, "-m", "mypy", *options], tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("pyright"), reason="this test needs pyright on PATH")
+def test_pyright_does_too(tmp_path):
+    check_with(["pyright", "--pythonpath", sys.executable], tmp_path)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Final, NamedTuple, TypeAlias
 
 from ...errors import DefinitionError, InvalidOutput
-from ...records import MAX_SOURCE_ITEMS, Items, Outcome, Refs, SourceState, StepRun, Stored, Succeeded
+from ...records import MAX_SOURCE_ITEMS, Attempt, Items, Outcome, Refs, SourceState, StepRun, Stored, Succeeded
 from ...settings import Settings
 from ...values import codec
 from ...values.packing import Packer
@@ -32,6 +32,11 @@ class Call:
 
     handler: Handler
     options: Options
+
+    def max_attempts(self, attempt: Attempt) -> int:
+        """The retries that a task has asked for are limited by its own `max_retries`, and so come on top."""
+        retries = min(attempt.deferrals, attempt.number - 1) if self.handler.is_task else 0
+        return self.options.max_attempts + retries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +145,7 @@ class StepSpec:
 
     def spare_failures(self, step: StepRun) -> int:
         """One more than this fails the step."""
-        return self.rule.tolerated(*_totals(step)) - step.failed
+        return (step.total if self.rule.runs_all else self.rule.tolerated(*_totals(step))) - step.failed
 
     def open(self, state: Refs, settings: Settings) -> Opening:
         return Opening(total=len(self.works))
