@@ -99,7 +99,7 @@ def main() -> None:
             row = table[name]
             if contenders := {who: who for who in (OURS, *row.peers) if who in arguments.only}:
                 trials.run(CHECKOUT, name, contenders)
-            if other_tree:
+            if other_tree and not row.is_drop_in:
                 trials.run(other_tree, name, {OURS: "against"})
             title = f"{row.title}, {'distant' if row.distant else 'local'}"
             print_row(name, title, *(trials.cell(name, row, column) for column in headings))

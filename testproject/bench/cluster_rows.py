@@ -30,6 +30,7 @@ class Row:
     workers: int = 1
     slots: int = 2  # of each worker
     repeats: int = 1
+    is_drop_in: bool = False  # we run the chord's own tasks, through our `chord`
     item_seconds: float = 0  # if given, the figure is a share of the ideal rate
     is_latency: bool = False  # the figure is a wait, which says nothing of a rate
 
@@ -119,6 +120,8 @@ def rows(*, small: bool, ideal_seconds: float) -> dict[str, Row]:
         "prefork-100ms": _filling(0.1, "prefork", 16 // fewer_slots, ideal_seconds),
     }
     atomic = partial(Row, job=_updates, options={"atomic": True}, distant=True, repeats=3)
+    drop_in = partial(Row, job=_no_ops, peers=(CHORD,), is_drop_in=True)
+    threads = filling["threads-100ms"]
     return {
         **filling,
         "gevent-2s": _filling(2, "gevent", 500 // fewer_slots, 2 * ideal_seconds),
@@ -154,4 +157,10 @@ def rows(*, small: bool, ideal_seconds: float) -> dict[str, Row]:
             count=5000 // fewer,
             is_latency=True,
         ),
+        "chord-late": drop_in(
+            title="our `chord`: no-op tasks with `acks_late`", count=10_000 // fewer, options={"acks_late": True}
+        ),
+        "chord": drop_in(title="our `chord`: no-op tasks", count=10_000 // fewer),
+        "chord-of-ten": drop_in(title="our `chord`: ten no-op tasks", count=10, repeats=101 // fewer),
+        "chord-threads": replace(threads, title=f"our `chord`: {threads.title}", is_drop_in=True),
     }

@@ -60,6 +60,10 @@ def measure(row: Row, names: list[str]) -> dict[str, object]:
         rig = stack.enter_context(stage(settings, workers=row.workers, slots=row.slots, pool=row.pool))
         stack.callback(_show_complaints, rig)
         contenders = {OURS: Queuety(**row.options), CHORD: Chord()}
+        if row.is_drop_in:
+            from queuety_celery import chord  # an older revision has none
+
+            contenders = {OURS: Chord(chord, **row.options), CHORD: Chord(**row.options)}
         if PGQUEUER in names:
             from . import pgqueuer_peer  # installed only with the bench extra
 

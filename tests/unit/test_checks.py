@@ -196,3 +196,10 @@ def test_nor_an_app_of_one_type_of_tenant(with_tenants):
 def test_a_setting_of_that_name_means_nothing_without_django_tenants(settings):
     settings.TENANT_APPS = ["django_queuety"]
     assert problems() == []
+
+
+def test_a_rate_limit_for_all_tasks_is_said_not_to_pace_plain_handlers(use_app):
+    use_app(broker_url="memory://", task_annotations={"*": {"rate_limit": "10/s"}})
+    assert "10/s for all tasks will not pace plain handlers" in only_problem("W004")
+    use_app(broker_url="memory://", task_annotations={"shop.charge": {"rate_limit": "10/s"}})
+    assert problems() == []

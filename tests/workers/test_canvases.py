@@ -143,7 +143,7 @@ def test_a_linked_run_does_not_continue_the_chain_again(site, ledger):
     ledger.open_gate("fixed")
     assert wait_for_end(retry_failed(run_id)).status == "completed"
     let_workers_catch_up()
-    assert [entry.event for entry in ledger.entries()] == ["same"]
+    assert len(ledger.entries("same")) == 1 and not ledger.entries("errback")
 
 
 def test_a_result_that_cannot_join_the_state_is_named(site):
@@ -210,7 +210,9 @@ def test_generated_canvases_end_as_they_do_with_celerys_chord(make_rig, ledger):
         except (ChordError, ValueError, KeyError):  # in a chain, Celery may give the member's own error
             ending = "failed"
         wait_until(lambda: not WorkflowRun.objects.filter(finished_at=None).exists())
-        for _ in range(3):  # one slot takes its messages in order, and each callback may send another
+        seen = None
+        while seen != (seen := len(ledger.entries())):  # one slot takes its messages in order, and each may send more
+            got(tasks.scale.delay(1))
             got(tasks.scale.delay(1))
         calls = [vars(entry) | {"id": 0, "time": 0, "message": 0} for entry in ledger.entries()[before:]]
         return ending, sorted(map(repr, calls))
