@@ -65,7 +65,8 @@ class LoopBridge:
     def __init__(self) -> None:
         with _starting:
             self._loop = _loop_of(os.getpid())
-        self._inbox: queue.SimpleQueue[RunningCoroutine[Any] | Callable[[], None]] = queue.SimpleQueue()
+        # Not a SimpleQueue, whose timed get() waits for ever if a signal arrives just as its time runs out.
+        self._inbox: queue.Queue[RunningCoroutine[Any] | Callable[[], None]] = queue.Queue()
         self._closing = threading.Lock()
         self._closed = False
 
