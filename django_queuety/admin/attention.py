@@ -22,8 +22,8 @@ _TOLERATED = Q(mode=ForEachMode.ALL_SETTLED, status=StepStatus.SUCCEEDED)
 
 def needing_a_person() -> dict[str, Q]:
     """By kind. No run is of two."""
-    # The plain condition comes first, since MariaDB may work out the exact one for each run in turn.
-    has_tolerated = Q(pk__in=StepRun.objects.filter(_TOLERATED, failed__gt=0).values("run_id"))
+    # One that an index answers comes first, since MariaDB may work out the exact condition for each run in turn.
+    has_tolerated = Q(pk__in=StepRun.objects.filter(mode=ForEachMode.ALL_SETTLED, failed__gt=0).values("run_id"))
     return {
         "failed": Q(status=RunStatus.FAILED),
         "tolerated": Q(status=RunStatus.COMPLETED) & has_tolerated & Q(pk__in=_unresolved_steps().values("run_id")),

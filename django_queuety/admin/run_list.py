@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 
 from django.contrib import admin, messages
-from django.contrib.admin.views.main import SEARCH_VAR, ChangeList
+from django.contrib.admin.views.main import ORDER_VAR, SEARCH_VAR, ChangeList
 from django.db.models import QuerySet
 from django.db.models.functions import Substr
 from django.http import HttpRequest
@@ -26,7 +26,7 @@ from .base import ReadOnlyAdmin, id_in
 Runs = QuerySet[WorkflowRun]
 _ERROR_LENGTH = 300
 _TAGS_SHOWN = 3
-_FEW_MATCHES = 200
+_NEWEST_MATCHES = 200
 
 
 class AttentionFilter(admin.SimpleListFilter):
@@ -92,12 +92,13 @@ class RunChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         # Before the rows are read, so that no action takes a run for older than its row shows it.
         self.shown_at = repr(get_backend().shared_store.read(lambda reader: reader.now()))
-        if self.query:
-            # A search reads the whole table. If it finds few, do that once, and not for both the count and the page.
-            found = list(self.queryset.order_by("-pk").values_list("pk", flat=True)[: _FEW_MATCHES + 1])
-            if len(found) <= _FEW_MATCHES:
-                self.queryset = self.root_queryset.filter(pk__in=found).order_by(*self.queryset.query.order_by)
+        # A search may read the whole table, so its newest matches serve for the count and the page where they can.
+        found = list(self.queryset.order_by("-pk").values_list("pk", flat=True)[:_NEWEST_MATCHES]) if self.query else []
+        if self.query and len(found) < _NEWEST_MATCHES:
+            self.queryset = self.root_queryset.filter(pk__in=found).order_by(*self.queryset.query.order_by)
         super().get_results(request)
+        if len(found) == _NEWEST_MATCHES and self.page_num == 1 and not (self.show_all or ORDER_VAR in self.params):
+            self.result_list = self.root_queryset.filter(pk__in=found[: self.list_per_page]).order_by("-pk")
         runs = list(self.result_list.annotate(error_start=Substr("error", 1, _ERROR_LENGTH)))
         run_ids = [run.pk for run in runs]
         looks, failures = look_at_each(run_ids), attention.standing_failures(run_ids)

@@ -111,6 +111,14 @@ def test_runs_are_found_by_tag_by_printed_name_and_by_any_branchs_error(admin_cl
     assert listed(admin_client, q=f"other_name #{troubled}") == listed(admin_client, q="h_ng") == []
 
 
+@pytest.mark.parametrize("count", [60, 210])
+def test_a_search_pages_through_its_matches_newest_first(admin_client, count):
+    newest_first = [workflow("wanted").delay(60).dispatch() for _ in range(count)][::-1]
+    workflow("other").delay(60).dispatch()
+    assert listed(admin_client, q="wanted") + listed(admin_client, q="wanted", p=2) == newest_first[:100]
+    assert listed(admin_client, q="wanted", o=6) == newest_first[::-1][:50]
+
+
 @pytest.mark.parametrize("term", ["word " * 1200, "x" * 5000], ids=["words", "length"])
 def test_a_search_that_is_too_long_says_so(admin_client, term):
     assert "A search takes at most" in text(admin_client, url("changelist"), q=term)
