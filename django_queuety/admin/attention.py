@@ -17,18 +17,23 @@ from queuety_celery.transport.routing import queue_name
 from ..models import Branch, Range, StepRun, WorkflowRun
 
 KINDS = {"failed": "Failed", "tolerated": "Completed with failed items", "stuck": "Stuck"}
+_MOST_LISTED = 5000
 _TOLERATED = Q(mode=ForEachMode.ALL_SETTLED, status=StepStatus.SUCCEEDED)
 
 
 def needing_a_person() -> dict[str, Q]:
     """By kind. No run is of two."""
-    # One that an index answers comes first, since MariaDB may work out the exact condition for each run in turn.
-    has_tolerated = Q(pk__in=StepRun.objects.filter(mode=ForEachMode.ALL_SETTLED, failed__gt=0).values("run_id"))
     return {
         "failed": Q(status=RunStatus.FAILED),
-        "tolerated": Q(status=RunStatus.COMPLETED) & has_tolerated & Q(pk__in=_unresolved_steps().values("run_id")),
+        "tolerated": Q(status=RunStatus.COMPLETED) & _among(_unresolved_steps().values_list("run_id", flat=True)),
         "stuck": _stuck(),
     }
+
+
+def _among(run_ids: QuerySet[Any, Any]) -> Q:
+    """As a list unless there are very many. Under an OR, a database may work out a subquery for each run in turn."""
+    listed = list(run_ids[:_MOST_LISTED])
+    return Q(pk__in=listed if len(listed) < _MOST_LISTED else run_ids)
 
 
 def _failed_branches(**filters: Any) -> QuerySet[Branch]:
@@ -72,9 +77,8 @@ def _stuck() -> Q:
     )
     unfinished = Q(status__in=[status for status in RunStatus if status not in FINISHED])
     stuck = WorkflowRun.objects.filter(unfinished, is_stuck)
-    roots = stuck.exclude(parent=None).values_list(Coalesce("root_id", "pk"))
-    # As sets of ids, which the database works out once. PostgreSQL would cost `is_stuck` for every run of the table.
-    return unfinished & (Q(pk__in=stuck.values("pk")) | Q(pk__in=roots))
+    roots = stuck.exclude(parent=None).values_list(Coalesce("root_id", "pk"), flat=True)
+    return unfinished & (_among(stuck.values_list("pk", flat=True)) | _among(roots))
 
 
 def recovered_children(run_ids: Collection[int]) -> Counter[tuple[int, int]]:

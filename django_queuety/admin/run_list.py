@@ -99,8 +99,10 @@ class RunChangeList(ChangeList):
         super().get_results(request)
         if len(found) == _NEWEST_MATCHES and self.page_num == 1 and not (self.show_all or ORDER_VAR in self.params):
             self.result_list = self.root_queryset.filter(pk__in=found[: self.list_per_page]).order_by("-pk")
-        runs = list(self.result_list.annotate(error_start=Substr("error", 1, _ERROR_LENGTH)))
-        run_ids = [run.pk for run in runs]
+        # The ids alone first, since a late page must pass over all the rows before it.
+        run_ids = list(self.result_list.values_list("pk", flat=True))
+        rows = self.root_queryset.annotate(error_start=Substr("error", 1, _ERROR_LENGTH)).in_bulk(run_ids)
+        runs = [rows[run_id] for run_id in run_ids if run_id in rows]
         looks, failures = look_at_each(run_ids), attention.standing_failures(run_ids)
         for run in runs:
             run.look, run.failed_branches = looks.get(run.pk), failures[run.pk]
