@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from django.db.models import Count, Exists, OuterRef, Q, QuerySet
+from django.db.models import Count, Exists, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 
 from queuety_celery.backend import get_backend
@@ -49,14 +49,11 @@ def _unresolved_steps() -> QuerySet[StepRun]:
     """If a linked run has taken the failures over, it is that run which may need a person."""
     linked = _linked_steps(run__source=OuterRef("run_id"), position=OuterRef("position"))
     standing = _failed_branches(run=OuterRef("run_id"), visit=OuterRef("number"))
-    return StepRun.objects.filter(
-        _TOLERATED,
-        ~Exists(linked.exclude(run__status=RunStatus.CANCELLED)),
-        Exists(
-            standing.filter(~Exists(WorkflowRun.objects.filter(pk=OuterRef("child_id"), status=RunStatus.COMPLETED)))
-        ),
-        failed__gt=0,
-    )
+    standing = standing.filter(~Exists(WorkflowRun.objects.filter(pk=OuterRef("child_id"), status=RunStatus.COMPLETED)))
+    # Not by Exists, which MariaDB may turn into a scan of the failed branches of all runs.
+    steps = StepRun.objects.alias(a_failure=Subquery(standing.values("index")[:1]))
+    is_taken_over = Exists(linked.exclude(run__status=RunStatus.CANCELLED))
+    return steps.filter(_TOLERATED, ~is_taken_over, failed__gt=0, a_failure__isnull=False)
 
 
 def _stuck() -> Q:
