@@ -79,7 +79,7 @@ class WorkflowRun(PrimaryModel):
             models.Index(fields=["route", "stale_at"], name="queuety_run_stale"),
             # With `pruned`, the admin lists the workflows' names, and counts runs, from an index alone.
             models.Index(fields=["name", "status", "pruned"], name="queuety_run_name"),
-            models.Index(fields=["parent", "status", "pruned"], name="queuety_run_parent"),
+            models.Index(fields=["parent", "status", "pruned", "name"], name="queuety_run_parent"),
             models.Index(fields=["status", "id"], name="queuety_run_status"),
         ]
 

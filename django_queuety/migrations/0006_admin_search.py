@@ -55,7 +55,7 @@ class Migration(migrations.Migration):
         migrations.AddField("steprun", "seconds_failed", models.FloatField(db_default=0)),
         migrations.AddIndex("steprun", models.Index(fields=["failed", "mode", "run"], name="queuety_step_failed")),
         migrations.AddIndex(
-            "workflowrun", models.Index(fields=["parent", "status", "pruned"], name="queuety_run_parent")
+            "workflowrun", models.Index(fields=["parent", "status", "pruned", "name"], name="queuety_run_parent")
         ),
         migrations.RemoveIndex("workflowrun", "queuety_run_children"),
         migrations.RunPython(index_branch_statuses, atomic=False, hints={"model_name": "branch"}),
