@@ -65,7 +65,8 @@ def test_a_chord_needs_no_result_backend(rig_on_each_broker, ledger):
     chain(tasks.scale.s(1), chord([tasks.scale.s()], tasks.scale.s()), tasks.same.s()).delay()
     assert sorted(entry.value for entry in ledger.wait_for("same", 2)) == [[0, 2, 4], [4, 4]]
     chord([tasks.failing.s()])(tasks.same.s().on_error(tasks.errback.s()))
-    assert ledger.wait_for("errback")[0].error == "ChordError"
+    chain(chord([tasks.failing.s()], tasks.same.s().on_error(tasks.errback.s())), tasks.same.s()).delay()
+    assert [entry.error for entry in ledger.wait_for("errback", 2)] == ["ChordError"] * 2
 
 
 @pytest.mark.every_database
@@ -194,6 +195,8 @@ def generated(seed, make_chord):
         return make_chord(header)(body | tasks.echo.s("then"))
     before = [tasks.same.s("earlier")] if form in ("after", "between") else []
     after = [tasks.echo.s("later")] if form in ("before", "between") else []
+    if after:  # Celery 5.5 would lose them
+        body.options.pop("link_error", None)
     canvas = make_chord(header, body)
     return (chain(*before, canvas, *after) if before or after else canvas).delay()
 
