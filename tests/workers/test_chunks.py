@@ -93,7 +93,8 @@ def test_a_worker_killed_in_a_call_changes_each_good_row_once(make_rig, ledger, 
     kill_when_stalled(rig, ledger, worker, pool=pool)
     done = aggregate(run_id)
     assert accounts_by_points() == {1: 63, 0: 1} and Account.objects.get(pk=20).points == 0
-    assert (done["succeeded"], failures(done)) == (63, {20: "ValueError"})
+    # The worker's other slot may have been in the bad item's last attempt.
+    assert done["succeeded"] == 63 and failures(done) in ({20: "ValueError"}, {20: "WorkerLost"})
     assert outputs(done) == [key for key in range(1, 65) if key != 20] * keep_results
     assert Branch.objects.count() == 1 + 63 * keep_results
 
