@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+from django.db import connections
 from django.db.models import Count, Exists, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
+from django.db.models.lookups import IsNull
 
 from queuety_celery.backend import get_backend
 from queuety_celery.definition.completion import ForEachMode
@@ -50,10 +52,11 @@ def _unresolved_steps() -> QuerySet[StepRun]:
     linked = _linked_steps(run__source=OuterRef("run_id"), position=OuterRef("position"))
     standing = _failed_branches(run=OuterRef("run_id"), visit=OuterRef("number"))
     standing = standing.filter(~Exists(WorkflowRun.objects.filter(pk=OuterRef("child_id"), status=RunStatus.COMPLETED)))
-    # Not by Exists, which MariaDB may turn into a scan of the failed branches of all runs.
-    steps = StepRun.objects.alias(a_failure=Subquery(standing.values("index")[:1]))
-    is_taken_over = Exists(linked.exclude(run__status=RunStatus.CANCELLED))
-    return steps.filter(_TOLERATED, ~is_taken_over, failed__gt=0, a_failure__isnull=False)
+    steps = StepRun.objects.filter(_TOLERATED, ~Exists(linked.exclude(run__status=RunStatus.CANCELLED)), failed__gt=0)
+    if connections[steps.db].vendor != "mysql":
+        return steps.filter(Exists(standing))
+    # MariaDB may turn an Exists into a scan of the failed branches of all runs.
+    return steps.filter(IsNull(Subquery(standing.values("index")[:1]), False))
 
 
 def _stuck() -> Q:
