@@ -14,8 +14,8 @@ from django.utils.http import content_disposition_header
 
 from queuety_celery.records import Aggregate, BranchRow, BranchStatus, Ref, StepRun
 from queuety_celery.status import branch_rows, values_of
+from queuety_celery.status.branches import with_items
 from queuety_celery.values import codec, refs
-from queuety_celery.values.pages import ItemGone
 
 from ..json_lines import json_lines
 from .masking import BranchKeys, is_secret, masked
@@ -136,13 +136,7 @@ def _branch_pieces(subject: Subject, step_run: StepRun, rows: Iterable[BranchRow
     values = values_of(subject.run, frozen=False)
     item_text = values.item_texts(step_run.items)
     keys = BranchKeys.of(subject.spec(step_run))
-    for row in rows:
-        try:
-            item = codec.decode(item_text(row.index))
-        except ItemGone:
-            if step_run.keeps_results:
-                raise
-            continue  # it has just succeeded
+    for row, item in with_items(step_run, rows, item_text):
         # Each is encoded alone, since a value may already be nested as deep as the codec allows.
         members = {
             "index": str(row.index),

@@ -60,13 +60,8 @@ def workflow_branches(
     item_text = values.item_texts(found.items)
 
     def infos() -> Iterator[BranchInfo]:
-        for row in branch_rows(found, None if status is None else BranchStatus(status)):
-            try:
-                item = codec.decode(item_text(row.index))
-            except ItemGone:
-                if found.keeps_results:
-                    raise
-                continue  # it has just succeeded
+        rows = branch_rows(found, None if status is None else BranchStatus(status))
+        for row, item in with_items(found, rows, item_text):
             yield BranchInfo(
                 index=row.index,
                 item=item,
@@ -151,3 +146,17 @@ def branch_rows(
         row = as_it_is(next(versions))
         if status in (None, row.status) and (step.keeps_results or row.status is not BranchStatus.SUCCEEDED):
             yield row
+
+
+def with_items(
+    step: StepRun, rows: Iterable[BranchRow], item_text: Callable[[int], str]
+) -> Iterator[tuple[BranchRow, Any]]:
+    """It leaves out a branch that has just succeeded in a step that keeps no results."""
+    for row in rows:
+        try:
+            item = codec.decode(item_text(row.index))
+        except ItemGone:
+            if step.keeps_results:
+                raise
+            continue
+        yield row, item
