@@ -9,7 +9,7 @@ from queuety_celery.records import Range, StepId, Succeeded, Timing
 
 from ..managers import database_alias
 from . import branch_rows
-from .leases import of_step
+from .leases import RANGES_OF_STEP
 from .session import Session
 from .stores import limit_idle_time
 
@@ -42,7 +42,7 @@ class SqlAtomicWriter:
         with self._session() as session:
             # A share lock: at REPEATABLE READ, a stronger one would fail once the heartbeat had renewed the lease.
             stands = (
-                f'SELECT 1 FROM queuety_range WHERE {of_step(step)} AND "number" = %s '
+                f'SELECT 1 FROM queuety_range WHERE {RANGES_OF_STEP} AND "number" = %s '
                 f"AND token = %s{session.dialect.for_share}"
             )
             if not self._connection.savepoint_ids:  # else the transaction is a test's
@@ -52,10 +52,10 @@ class SqlAtomicWriter:
                 sql, params = branch_rows.insert_successes(
                     step, [leased.task_id or ""], successes, attempts, timings, f"EXISTS ({stands})"
                 )
-                return session.count(sql, [*params, leased.number, leased.token]) > 0
+                return session.count(sql, [*params, *step, leased.number, leased.token]) > 0
             if getattr(session.connection, "mysql_is_mariadb", False) and session.connection.mysql_version >= (11, 6):  # type: ignore[attr-defined]
                 stands = f"SET STATEMENT innodb_snapshot_isolation = OFF FOR {stands}"
-            if not session.rows(stands, [leased.number, leased.token]):
+            if not session.rows(stands, [*step, leased.number, leased.token]):
                 return False
             branch_rows.add_successes(session, step, leased.task_id, successes, timings, attempts)
             return True

@@ -56,7 +56,7 @@ def insert_successes(
     `task_ids` has one for each success, or one for all.
     """
     task_id = "%s" if len(task_ids) == 1 else "(string_to_array(%s, chr(10)))[n]"
-    values = f"{step.run_id}, {step.number}, i, 'succeeded', {'a' if attempts else '1'}, 0, FALSE, 0, {task_id}, o"
+    values = f"%s, %s, i, 'succeeded', {'a' if attempts else '1'}, 0, FALSE, 0, {task_id}, o"
     values += ", b / 1e9::float8, d / 1e9::float8"
     if len(successes) == 1:
         number = attempts[0].number if attempts else 1
@@ -79,7 +79,7 @@ def insert_successes(
         replaced = ("status", "attempts", "due_at", "task_id", "output", "started_at", "duration")
         taken = [f"{name} = EXCLUDED.{name}" for name in replaced]
         sql += f" ON CONFLICT ({_KEY}) DO UPDATE SET {', '.join(taken + [f'{name} = NULL' for name in _ERROR_COLUMNS])}"
-    return sql, ["\n".join(task_ids), *params]
+    return sql, [*step, "\n".join(task_ids), *params]
 
 
 def add_successes(

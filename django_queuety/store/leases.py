@@ -22,25 +22,27 @@ from queuety_celery.store import Taken
 from queuety_celery.values.refs import digest
 
 from . import branch_rows
+from .prepared import Frequent
 from .session import Session, Statement, at_address, marks, numbers
 from .tables import RANGES, dump_report, load_attempts
 
 _LONGEST_PUT_OFF = 60
 _HOLDER = "token = %s, task_id = %s, holder = %s"
+RANGES_OF_STEP = "run_id = %s AND step_number = %s"
+_IN_STEP_ROW = '(SELECT {} FROM queuety_step WHERE run_id = %s AND "number" = %s{})'
 
 
-def of_step(step: StepId) -> str:
-    return f"run_id = {step.run_id:d} AND step_number = {step.number:d}"
-
-
-def _step_column(step: StepId, column: str, condition: str = "") -> str:
-    return (
-        f'(SELECT {column} FROM queuety_step WHERE run_id = {step.run_id:d} AND "number" = {step.number:d}{condition})'
-    )
+def _step_column(step: StepId, column: str) -> Statement:
+    return _IN_STEP_ROW.format(column, ""), step
 
 
 def take_offered(
-    session: Session, step: StepId, holders: Sequence[Holder], route: str | None, floor: Statement, extra: str = "0"
+    session: Session,
+    step: StepId,
+    holders: Sequence[Holder],
+    route: str | None,
+    floor: Statement,
+    extra: Statement = ("0", ()),
 ) -> tuple[list[Range], Sequence[Any]]:
     """Lease the first offered ranges from number `floor`. If there are any, also gives the columns of `extra`."""
     where, params = f"state = 'offered' AND \"number\" >= {floor[0]}", list(floor[1])
@@ -48,26 +50,27 @@ def take_offered(
         where, params = f"{where} AND route = %s", [*params, route]
     now = session.dialect.now
     leasing = f"state = 'leased', leased_at = {now}, expires_at = {now} + {get_backend().settings.lease_seconds}"
-    returning, is_shared = f'"number", route, "first", "size", listed, {extra}', len(set(holders)) > 1
+    returning, is_shared = f'"number", route, "first", "size", listed, {extra[0]}', len(set(holders)) > 1
     if is_shared and session.vendor == "postgresql":
-        first = f'{of_step(step)} AND {where} ORDER BY "number" LIMIT {len(holders)} FOR NO KEY UPDATE SKIP LOCKED'
+        first = f'{RANGES_OF_STEP} AND {where} ORDER BY "number" LIMIT {len(holders)} FOR NO KEY UPDATE SKIP LOCKED'
         own = "(string_to_array(%s, chr(10)))[array_position((SELECT a FROM picked), ctid)]"
         rows = session.rows(
             f"WITH picked AS (SELECT ARRAY(SELECT ctid FROM queuety_range WHERE {first}) a) "
             f"UPDATE queuety_range SET {leasing}, token = {own}, task_id = {own}, holder = {own} "
             f"WHERE ctid = ANY((SELECT a FROM picked)::tid[]) RETURNING {returning}",
-            [*params, *map("\n".join, zip(*holders, strict=True))],
+            [*step, *params, *map("\n".join, zip(*holders, strict=True)), *extra[1]],
         )
     else:
         rows = session.update_unlocked(
-            *(RANGES.name, of_step(step), '"number"'),
+            *(RANGES.name, (RANGES_OF_STEP, step), '"number"'),
             where=(where, params),
             assignments=(f"{leasing}, {_HOLDER}", holders[0]),
             limit=len(holders),
-            returning=returning,
+            returning=(returning, extra[1]),
         )
         for (number, *_), holder in zip(rows[1:] if is_shared else (), holders[1:], strict=False):
-            session.write(f'UPDATE queuety_range SET {_HOLDER} WHERE {of_step(step)} AND "number" = {number:d}', holder)
+            sql = f'UPDATE queuety_range SET {_HOLDER} WHERE {RANGES_OF_STEP} AND "number" = %s'
+            session.write(sql, [*holder, *step, number])
     leased = [
         Range(*step, number, RangeState.LEASED, route, first, size, listed and load_attempts(listed), *holder)
         for (number, route, first, size, listed, *_), holder in zip(sorted(rows), holders, strict=False)
@@ -132,10 +135,9 @@ class SqlLeases:
             assignments += f'CASE "number" {counts} ELSE "size" END, report = CASE "number" {texts} END'
             params = [part.text for part in partial]
         tokens = list({part.leased.token for part in parts})
-        # Parameters, so that psycopg finds the statement in its cache.
         listed = [part.leased.number for part in parts]
-        where = f"\"number\" IN ({marks(listed)}) AND token IN ({marks(tokens)}) AND state <> 'reported'"
-        return (assignments, params), (where, [*listed, *tokens])
+        held = f"\"number\" IN ({marks(listed)}) AND token IN ({marks(tokens)}) AND state <> 'reported'"
+        return (assignments, params), (f"{RANGES_OF_STEP} AND {held}", [*parts[0].leased.step_id, *listed, *tokens])
 
     @staticmethod
     def _next_ready(parts: Sequence[_Reported]) -> Statement:
@@ -144,12 +146,10 @@ class SqlLeases:
         return "state = 'ready' AND \"number\" > %s AND route = %s", [after, parts[0].leased.route]
 
     def _finish_at_once(
-        self, step: StepId, parts: Sequence[_Reported], *, offer: bool, group: str | None
+        self, step: StepId, parts: Sequence[_Reported], *, offer: bool, group: Statement | None
     ) -> str | None:
-        scope, (assignments, where) = of_step(step), self._ending(parts)
-        sql = (
-            f'WITH ended AS (UPDATE queuety_range SET {assignments[0]} WHERE {scope} AND {where[0]} RETURNING "first")'
-        )
+        assignments, where = self._ending(parts)
+        sql = f'WITH ended AS (UPDATE queuety_range SET {assignments[0]} WHERE {where[0]} RETURNING "first")'
         params = [*assignments[1], *where[1]]
         if successes := [success for part in parts for success in part.successes]:
             # Several ranges are reported together only if each is one branch.
@@ -162,23 +162,23 @@ class SqlLeases:
             self._db.write(f"{sql} SELECT", params)
             return None
         is_next, after = self._next_ready(parts)
-        params += after
+        params += [*step, *after]
         count = "1" if len(parts) == 1 else "(SELECT count(*) FROM ended)"
         ready = (
-            f"FROM queuety_range WHERE {scope} AND {is_next} AND EXISTS (SELECT FROM ended) "
+            f"FROM queuety_range WHERE {RANGES_OF_STEP} AND {is_next} AND EXISTS (SELECT FROM ended) "
             f'ORDER BY "number" LIMIT {count} FOR NO KEY UPDATE SKIP LOCKED'
         )
         sql += f" UPDATE queuety_range SET state = 'offered' WHERE {at_address(ready, is_one=len(parts) == 1)}"
         if group:
-            return next(iter(self._db.column(f"{sql} RETURNING {group}", params)), None)
-        self._db.write(sql, params)
+            return next(iter(self._db.column(f"{sql} RETURNING {group[0]}", [*params, *group[1]])), None)
+        self._db.write(Frequent(sql) if len(parts) == 1 else sql, params)
         return None
 
     def _finish_in_steps(
-        self, step: StepId, parts: Sequence[_Reported], *, offer: bool, group: str | None
+        self, step: StepId, parts: Sequence[_Reported], *, offer: bool, group: Statement | None
     ) -> str | None:
         # One at a time: given several keys, MariaDB may search all the step's ranges, and wait for any that is locked.
-        scope, parts = of_step(step), [part for part in parts if self._end(step, part)]
+        parts = [part for part in parts if self._end(part)]
         if not parts:
             return None
         for task_id, alike in groupby(parts, lambda part: part.leased.task_id):
@@ -188,32 +188,34 @@ class SqlLeases:
         if not offer:
             return None
         offered = self._db.update_unlocked(
-            *(RANGES.name, scope, '"number"'),
+            *(RANGES.name, (RANGES_OF_STEP, step), '"number"'),
             where=self._next_ready(parts),
             assignments=("state = 'offered'", ()),
             limit=len(parts),
-            returning=f'"number", {group or "NULL"}',
+            returning=(f'"number", {group[0]}', group[1]) if group else ('"number", NULL', ()),
         )
         return offered[0][1] if offered else None
 
-    def _end(self, step: StepId, part: _Reported) -> bool:
+    def _end(self, part: _Reported) -> bool:
         assignments, where = self._ending([part])
-        sql = f"UPDATE queuety_range SET {assignments[0]} WHERE {of_step(step)} AND {where[0]}"
+        sql = f"UPDATE queuety_range SET {assignments[0]} WHERE {where[0]}"
         return self._db.count(sql, [*assignments[1], *where[1]]) > 0
 
     def take(self, step: StepId, holders: Sequence[Holder], route: str | None, group_id: str | None) -> Taken:
-        floor: Statement = (_step_column(step, "take_from"), ())
+        floor = _step_column(step, "take_from")
         if group_id:
-            floor = (_step_column(step, "take_from", " AND group_id = %s"), [group_id])
-        columns = f"{_step_column(step, 'refill_at')}, {'NULL' if group_id else _step_column(step, 'group_id')}"
+            floor = _IN_STEP_ROW.format("take_from", " AND group_id = %s"), [*step, group_id]
+        columns = f"{_IN_STEP_ROW.format('refill_at', '')}, {_IN_STEP_ROW.format('group_id', '')}", [*step, *step]
         leased, values = take_offered(self._db, step, holders, route, floor, columns)
         if not leased:
             return Taken()
-        return Taken(leased, any(one.number == values[0] for one in leased), group_id or values[1])
+        return Taken(leased, any(one.number == values[0] for one in leased), values[1])
 
     def _update_leases(self, step: StepId, where: Statement, assignments: str) -> None:
         condition = (f"state = 'leased' AND {where[0]}", where[1])
-        self._db.update_unlocked(RANGES.name, of_step(step), '"number"', where=condition, assignments=(assignments, ()))
+        self._db.update_unlocked(
+            RANGES.name, (RANGES_OF_STEP, step), '"number"', where=condition, assignments=(assignments, ())
+        )
 
     def renew(self, leased: Collection[Range]) -> None:
         by_step: dict[StepId, list[int]] = defaultdict(list)
@@ -278,12 +280,12 @@ class SqlLeases:
 
     def _update_runs(self, run_ids: Sequence[int], assignments: Statement) -> int:
         scope, assignments = (
-            f"id IN ({numbers(run_ids)})",
+            (f"id IN ({numbers(run_ids)})", ()),
             (f"revision = revision + 1, {assignments[0]}", assignments[1]),
         )
         return len(
             self._db.update_unlocked(
-                "queuety_run", scope, "id", where=("NOT pruned", ()), assignments=assignments, returning="id"
+                "queuety_run", scope, "id", where=("NOT pruned", ()), assignments=assignments, returning=("id", ())
             )
         )
 

@@ -31,7 +31,7 @@ def frozen_seconds() -> int:
 
 
 class Pool:
-    """Owns this process's idle sessions. They keep no state that matters on PostgreSQL, for PgBouncer."""
+    """Owns this process's idle sessions. Behind PgBouncer they keep no state."""
 
     def __init__(self) -> None:
         # A gevent socket belongs to the thread that made it, so under gevent each thread has its own.
@@ -93,6 +93,7 @@ class Pool:
                 connection.ensure_connection()
                 # Not Django's wrapper, which under DEBUG would keep thousands of large statements in memory.
                 session = Session(connection, connection.create_cursor())
+                session.prepare_unless_pooled()
                 if getattr(connection, "mysql_is_mariadb", False):
                     session.write(f"SET SESSION idle_transaction_timeout = {frozen_seconds()}")
         except db.Error as error:

@@ -26,6 +26,7 @@ from queuety_celery.store import StepToSweep
 
 from .branch_rows import at_indexes
 from .overview import RANGES_OF_S, RUNNING_IN_G, UNFINISHED, SqlOverview
+from .prepared import Frequent
 from .session import Rows, Session, Statement, numbers
 from .tables import BRANCHES, RANGES, RUNS, STEPS, R, Table
 
@@ -86,8 +87,8 @@ class SqlReader(SqlOverview):
     def run_and_step(self, step: StepId) -> tuple[Run, StepRun] | None:
         runs, steps = self._db.rows_of_each(
             [
-                (f"{RUNS.select} WHERE id = %s AND NOT pruned", [step.run_id]),
-                (f'{STEPS.select} WHERE run_id = %s AND "number" = %s', step),
+                (Frequent(f"{RUNS.select} WHERE id = %s AND NOT pruned"), [step.run_id]),
+                (Frequent(f'{STEPS.select} WHERE run_id = %s AND "number" = %s'), step),
             ]
         )
         return (RUNS.load(runs[0]), STEPS.load(steps[0])) if runs and steps else None
@@ -111,7 +112,7 @@ class SqlReader(SqlOverview):
     @staticmethod
     def _ranges_query(step: StepRun) -> Statement:
         where = 'run_id = %s AND step_number = %s AND "number" >= %s ORDER BY "number"'
-        return f"{RANGES.select} WHERE {where}", [*step.id, step.oldest_range]
+        return Frequent(f"{RANGES.select} WHERE {where}"), [*step.id, step.oldest_range]
 
     def ranges(self, step: StepRun) -> list[Range]:
         return list(map(RANGES.load, self._db.rows(*self._ranges_query(step))))
@@ -161,10 +162,9 @@ class SqlReader(SqlOverview):
 
     def range_summary(self, step: StepId) -> RangeSummary:
         states = ", ".join(f"EXISTS (SELECT 1 {RANGES_OF_S} AND g.state = '{state}')" for state in RangeState)
+        columns = f'take_from IS NOT NULL, "cursor" < "end" OR next_due <= {self._now}, {states}'
         rows = self._db.rows(
-            f'SELECT take_from IS NOT NULL, "cursor" < "end" OR next_due <= {self._now}, {states} '
-            'FROM queuety_step s WHERE run_id = %s AND "number" = %s',
-            step,
+            Frequent(f'SELECT {columns} FROM queuety_step s WHERE run_id = %s AND "number" = %s'), step
         )
         accepting, has_uncut_work, *present = rows[0] if rows else (False, False)
         return RangeSummary(bool(accepting), bool(has_uncut_work), frozenset(compress(RangeState, present)))

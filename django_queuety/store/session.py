@@ -10,6 +10,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from queuety_celery.errors import LimitExceeded, SetupError
 
+from .prepared import Frequent, PreparedStatements
+
 Statement: TypeAlias = tuple[str, Sequence[Any]]
 Rows: TypeAlias = Sequence[tuple[Any, ...]]
 
@@ -104,10 +106,22 @@ class Session:
         self.preamble: str | None = None
         self._statements: list[str] = []
         self._params: list[Any] = []
+        self._prepared: PreparedStatements | None = None
 
-    def write(self, sql: str, params: Sequence[Any] = ()) -> None:
+    def prepare_unless_pooled(self) -> None:
+        """For a connection that only we use. A pooler, such as PgBouncer, gives it a process id that is no server's."""
+        if self.pipelines and self.column("SELECT pg_backend_pid()") == [self.connection.connection.info.backend_pid]:
+            self.count("SET plan_cache_mode = force_generic_plan")
+            self._prepared = PreparedStatements(self._add)
+
+    def _add(self, sql: str, params: Sequence[Any] = ()) -> None:
+        if self._prepared and type(sql) is Frequent:
+            (sql,) = self._prepared.calls([(sql, params)])
         self._statements.append(sql)
         self._params += params
+
+    def write(self, sql: str, params: Sequence[Any] = ()) -> None:
+        self._add(sql, params)
         if not self.pipelines or (self.preamble is None and _text_bytes(params) > _WAITING_BYTES):
             self.flush()
 
@@ -135,6 +149,8 @@ class Session:
     def roll_back(self) -> bool:
         """Abandon the transaction, if there is one, and say whether the connection still works."""
         self._statements, self._params, self.preamble = [], [], None
+        if self._prepared:
+            self._prepared.forget()
         try:
             if self.vendor == "sqlite":
                 self.connection.connection.rollback()
@@ -149,8 +165,7 @@ class Session:
         return True
 
     def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
-        self._statements.append(sql)
-        self._params += params
+        self._add(sql, params)
         self.flush(1)
         rows: Rows = self._cursor.fetchall()
         return rows
@@ -159,9 +174,9 @@ class Session:
         """Run the queries one after another, in a single round trip where that is possible."""
         if not self.keeps_results:
             return [self.rows(*query) for query in queries]
-        for sql, params in queries:
-            self._statements.append(sql)
-            self._params += params
+        calls = self._prepared.calls(queries) if self._prepared else [sql for sql, _ in queries]
+        self._statements += calls
+        self._params += chain.from_iterable(params for _, params in queries)
         self.flush(len(queries))
         results = [self._cursor.fetchall()]
         for _ in queries[1:]:
@@ -174,8 +189,7 @@ class Session:
 
     def count(self, sql: str, params: Sequence[Any] = ()) -> int:
         """Run the statement now, and say how many rows it matched."""
-        self._statements.append(sql)
-        self._params += params
+        self._add(sql, params)
         self.flush(1)
         return int(self._cursor.rowcount)
 
@@ -196,7 +210,7 @@ class Session:
             return
         if len(rows) <= _FEW_ROWS:
             values = ", ".join([row_marks] * len(rows))
-            self.write(f"INSERT INTO {into} VALUES {values} {suffix}", list(chain.from_iterable(rows)))
+            self.write(Frequent(f"INSERT INTO {into} VALUES {values} {suffix}"), list(chain.from_iterable(rows)))
             return
         # One parameter for many rows, since psycopg takes longer over each than PostgreSQL takes to store it.
         table, columns = into.removesuffix(")").split(" (")
@@ -209,27 +223,30 @@ class Session:
     def update_unlocked(
         self,
         table: str,
-        scope: str,
+        scope: Statement,
         key: str,
         *,
         where: Statement,
         assignments: Statement,
         limit: int | None = None,
-        returning: str | None = None,
+        returning: Statement | None = None,
     ) -> Rows:
         """Update the first rows by `key` that match and that nobody has locked. `scope` and `key` identify a row.
 
         `returning` starts with `key`, and holds no column that is assigned.
         """
         lock = f"{self.dialect.for_update}{self.skip_locked}"
-        first = f"FROM {table} WHERE {scope} AND {where[0]} ORDER BY {key}{f' LIMIT {limit}' if limit else ''}{lock}"
-        update = f"UPDATE {table} SET {assignments[0]} WHERE"
+        at_most = f" LIMIT {limit}" if limit else ""
+        first = f"FROM {table} WHERE {scope[0]} AND {where[0]} ORDER BY {key}{at_most}{lock}"
+        update, (columns, more) = f"UPDATE {table} SET {assignments[0]} WHERE", returning or (key, ())
         if self.vendor == "postgresql":
-            sql, params = f"{update} {at_address(first, is_one=limit == 1)}", [*assignments[1], *where[1]]
+            sql = f"{update} {at_address(first, is_one=limit == 1)}{f' RETURNING {columns}' if returning else ''}"
+            statement = Frequent(sql) if limit == 1 else sql, [*assignments[1], *scope[1], *where[1], *more]
             if returning:
-                return self.rows(f"{sql} RETURNING {returning}", params)
-            self.write(sql, params)
+                return self.rows(*statement)
+            self.write(*statement)
             return []
-        if rows := self.rows(f"SELECT {returning or key} {first}", where[1]):
-            self.write(f"{update} {scope} AND {key} IN ({numbers([row[0] for row in rows])})", assignments[1])
+        if rows := self.rows(f"SELECT {columns} {first}", [*more, *scope[1], *where[1]]):
+            keys = numbers([row[0] for row in rows])
+            self.write(f"{update} {scope[0]} AND {key} IN ({keys})", [*assignments[1], *scope[1]])
         return rows

@@ -42,6 +42,7 @@ from queuety_celery.records import (
 )
 from queuety_celery.values import refs
 
+from .prepared import Frequent
 from .session import Statement
 
 R = TypeVar("R", Run, StepRun, Range, BranchRow, Share)
@@ -174,7 +175,8 @@ class Table(Generic[R]):
             names = [name for name in names if getattr(records[0], name) is not None]
         params: list[Any] = []
         rows = [", ".join([self._slot(name, getattr(record, name), params) for name in names]) for record in records]
-        return f"INSERT INTO {self.name} ({_quoted(names)}) VALUES ({'), ('.join(rows)})", params
+        sql = f"INSERT INTO {self.name} ({_quoted(names)}) VALUES ({'), ('.join(rows)})"
+        return Frequent(sql) if len(records) == 1 else sql, params
 
     def update(self, record: R, before: tuple[Any, ...]) -> Statement | None:
         """The statement that saves what has changed since the snapshot `before`."""
@@ -183,10 +185,8 @@ class Table(Generic[R]):
         assignments = [f'"{name}" = {self._slot(name, getattr(record, name), params)}' for name in changed]
         if not assignments:
             return None
-        return f"UPDATE {self.name} SET {', '.join(assignments)} WHERE {self._where}", [
-            *params,
-            *self._key(record)[:-1],
-        ]
+        sql = Frequent(f"UPDATE {self.name} SET {', '.join(assignments)} WHERE {self._where}")
+        return sql, [*params, *self._key(record)[:-1]]
 
 
 RUNS = Table(

@@ -32,8 +32,9 @@ from queuety_celery.store import DuplicateKey, LastSeen, Locked, RunBusy
 from queuety_celery.values import tracebacks
 
 from . import branch_rows, error_texts
-from .leases import of_step, take_offered
+from .leases import RANGES_OF_STEP, take_offered
 from .overview import UNFINISHED
+from .prepared import Frequent
 from .reader import OF_STEP
 from .session import Session, Statement, marks, numbers
 from .shared_limits import EVENT, SqlSharedLimits
@@ -110,7 +111,7 @@ class SqlTransaction(SqlSharedLimits):
         # Later statements see what the lock's last holder committed, and the time after waiting for it.
         current = f"(SELECT step_number FROM queuety_run WHERE id = %s AND NOT pruned{self._lock_step})"
         queries: list[Statement] = [
-            (f"{RUNS.select} WHERE id = %s AND NOT pruned{how}", [run_id]),
+            (Frequent(f"{RUNS.select} WHERE id = %s AND NOT pruned{how}"), [run_id]),
             (self._step_query(current, f", {self._now}, {_HAS_EVENTS}"), [run_id] * 3),
         ]
         if with_ranges and self._db.keeps_results:
@@ -132,7 +133,7 @@ class SqlTransaction(SqlSharedLimits):
         if leased is None or leased.step_id != step.id or not step.oldest_range == leased.number == step.next_range - 1:
             return None
         same = "id = %s AND revision = %s AND step_number = %s AND NOT pruned"
-        sql = f"SELECT {self._now}, {_HAS_EVENTS} FROM queuety_run WHERE {same}{how}"
+        sql = Frequent(f"SELECT {self._now}, {_HAS_EVENTS} FROM queuety_run WHERE {same}{how}")
         if not (locked := self._db.rows(sql, [run.id, run.id, run.revision, step.number])):
             return None
         ((now, has_events),) = locked
@@ -142,7 +143,7 @@ class SqlTransaction(SqlSharedLimits):
 
     def _step_query(self, number: str, extra: str = "") -> str:
         where = f'run_id = %s AND "number" = {number}'
-        return f"SELECT {STEPS.columns}{extra} FROM queuety_step WHERE {where}{self._lock_step}"
+        return Frequent(f"SELECT {STEPS.columns}{extra} FROM queuety_step WHERE {where}{self._lock_step}")
 
     def _track_step(self, row: Sequence[Any]) -> StepRun:
         step = self._track(STEPS, STEPS.load(row))
@@ -234,7 +235,7 @@ class SqlTransaction(SqlSharedLimits):
         where = ("state = 'ready' AND \"number\" >= %s AND route = %s", [step.oldest_range, route])
         offered = ("state = 'offered'", ())
         self._db.update_unlocked(
-            RANGES.name, of_step(step.id), '"number"', where=where, assignments=offered, limit=count
+            RANGES.name, (RANGES_OF_STEP, step.id), '"number"', where=where, assignments=offered, limit=count
         )
 
     def take_offered(self, step: StepRun, holder: Holder, route: str | None, count: int) -> Sequence[Range]:
@@ -242,24 +243,27 @@ class SqlTransaction(SqlSharedLimits):
 
     def lock_free_ranges(self, step: StepRun) -> set[int]:
         # It waits for a slot that is taking one, so that the lease is there to be seen afterwards.
-        where = f"{of_step(step.id)} AND state IN ('ready', 'offered') AND \"number\" >= {step.oldest_range:d}"
-        return set(self._db.column(f'SELECT "number" FROM queuety_range WHERE {where}{self._db.dialect.for_delete}'))
+        where = f"{RANGES_OF_STEP} AND state IN ('ready', 'offered') AND \"number\" >= %s"
+        sql = f'SELECT "number" FROM queuety_range WHERE {where}{self._db.dialect.for_delete}'
+        return set(self._db.column(sql, [*step.id, step.oldest_range]))
 
     def lock_range(self, known: Range) -> Range | None:
         lock = self._db.dialect.for_delete + self._db.skip_locked
-        return next(iter(self._select(RANGES, f'{of_step(known.step_id)} AND "number" = %s{lock}', known.number)), None)
+        where = f'{RANGES_OF_STEP} AND "number" = %s{lock}'
+        return next(iter(self._select(RANGES, where, *known.step_id, known.number)), None)
 
     def shrink_range(self, leased: Range) -> None:
         self._db.write(
-            f'UPDATE queuety_range SET listed = %s, "size" = %s WHERE {of_step(leased.step_id)} AND "number" = %s',
-            [RANGES.dump("listed", leased.listed), leased.size, leased.number],
+            f'UPDATE queuety_range SET listed = %s, "size" = %s WHERE {RANGES_OF_STEP} AND "number" = %s',
+            [RANGES.dump("listed", leased.listed), leased.size, *leased.step_id, leased.number],
         )
 
     def drop_ranges(self, step: StepRun, dropped: Sequence[Range]) -> None:
-        listed = numbers([one.number for one in dropped])
-        self._db.write(
-            f'DELETE FROM queuety_range WHERE run_id = %s AND step_number = %s AND "number" IN ({listed})', step.id
-        )
+        sql = f'DELETE FROM queuety_range WHERE {RANGES_OF_STEP} AND "number"'
+        if len(dropped) == 1:
+            self._db.write(Frequent(f"{sql} = %s"), [*step.id, dropped[0].number])
+        else:
+            self._db.write(f"{sql} IN ({numbers([one.number for one in dropped])})", step.id)
 
     def put_intervention(self, run_id: int, intervention: Intervention) -> None:
         dialect, row = self._db.dialect, (run_id, *intervention[:-1], json.dumps(intervention.details))
