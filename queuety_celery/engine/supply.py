@@ -191,11 +191,16 @@ class _Supply:
         ranges.withdraw(self._txn)
         self._announced.clear()
 
+    @property
+    def _is_small(self) -> bool:
+        return self._step.total <= _SMALL_FAN_OUT and not self._step.has_more_pages
+
     def _wake_ups_wanted(self) -> int:
         if isinstance(self._work, Child) or (self._step.range_size is None and not self._spec.mixed):
             return 1  # the slot that takes it will know more
-        if self._step.total <= _SMALL_FAN_OUT and not self._step.has_more_pages:
-            return self._step.total
+        if self._is_small:
+            # The first slot may know the branches to be over sooner than other slots could come.
+            return self._step.total if self._stored_below or self._request or self._spec.mixed else 1
         slots_at_work = math.ceil(len(self._in(RangeState.LEASED)) / self._width)
         return min(max(slots_at_work, self._first_pool_size - 1, 2), _MAX_WAKE_UPS)
 
@@ -323,7 +328,7 @@ class _Supply:
         times = self._txn.report_times
         seconds = self._txn.now - min(times, default=0)
         by_pace = min(len(times) * min(_AHEAD_SECONDS / max(seconds, 1e-3), 4), _MAX_AHEAD)
-        return (2 * self._wake_ups_wanted() + 1) * self._width + int(by_pace)
+        return (2 * (self._step.total if self._is_small else self._wake_ups_wanted()) + 1) * self._width + int(by_pace)
 
     def _consult_rate_limit(self) -> None:
         txn = self._txn

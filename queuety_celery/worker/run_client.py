@@ -41,6 +41,8 @@ from .slices import Slice
 _LOCK_PAUSES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032)
 # Even the shortest lease is given a second's grace, so one that is younger than this needs no check of its own.
 _SURELY_HELD = 0.5
+# A batch lasts about this many times as long as a wake-up takes to bring a free slot.
+_WAKE_UPS_IN_A_BATCH = 8
 
 Finished = Sequence[tuple[Lease, Report]]
 Reported = Sequence[tuple[Range, Report]]
@@ -123,11 +125,20 @@ class RunClient:
                 return False
             for position, lease in enumerate(limited):
                 lease.booking = booking._replace(first=booking.first + position * interval)
-        if self._wants_refill:
+        if self._wants_refill and interval is None and self._is_quicker_alone(leases[0]):
+            leases[0].holds_up_others = True
+        elif self._wants_refill:
             self._wants_refill = False
             self._context.patiently(lambda: self._decide(step.id, (), None, patient=False))
         # A first import or a signal's receiver may have used up the time to start in.
         return time.monotonic() < leases[0].confirmed_at + START_WINDOW / 2 or self.confirm(leases)
+
+    def _is_quicker_alone(self, lease: Lease) -> bool:
+        """Whether the step has all its ranges, and will probably be over before another slot could join in."""
+        step, spec = lease.assignment.step, lease.assignment.spec
+        if spec.rule.is_race or step.uncut or step.has_more_pages or step.in_chunks or lease.call.handler.is_async:
+            return False
+        return (self._context.batch_sizer.size(lease.call) or 0) >= step.total * _WAKE_UPS_IN_A_BATCH
 
     def confirm(self, leases: Sequence[Lease]) -> bool:
         """Look whether their step still wants them."""
@@ -274,7 +285,8 @@ class RunClient:
         self._wants_refill |= taken.wants_refill
         if assignment is None or assignment.step.id != step or assignment.step.group_id != taken.group_id:
             assignment = self._assignment_for(step, taken.group_id, taken.ranges)
-        return self._hold(assignment, taken.ranges, is_last=assignment.step.total == 1), False
+        is_last = taken.ranges[-1].first + taken.ranges[-1].size == assignment.step.total
+        return self._hold(assignment, taken.ranges, is_last=is_last and len(taken.ranges) == 1), False
 
     def _ranges_to_take(self, assignment: Assignment, request: LeaseRequest) -> int:
         call = next(iter(self.leases)).call if self.leases else None
@@ -314,6 +326,7 @@ class RunClient:
         leases: list[Lease] = []
 
         def hold(decision: Decision) -> None:
+            self._wants_refill = False
             for run, child_step, definition, leased in decision.kept_children:
                 self.kept_children.add(Lease(Assignment(run, child_step, definition), leased, is_last=True))
             if decision.leased:

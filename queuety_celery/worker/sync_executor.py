@@ -49,7 +49,7 @@ class SyncExecutor:
         self._can_raise = self._is_guarded and interrupts.prepare()
         self._start_by = max(lease.confirmed_at, lease.booking.first if lease.booking else 0) + START_WINDOW
         self._slept = 0.0
-        self._is_batch = options.calls_for(lease.range.size) > 1
+        self._has_followers = options.calls_for(lease.range.size) > 1 or lease.holds_up_others
 
         self._mutex = threads.new_lock()
         self._outcomes: list[Outcome] = []
@@ -64,7 +64,7 @@ class SyncExecutor:
     def run(self) -> float:
         """Returns the seconds that the branches took."""
         began, watchdog = time.monotonic(), self._context.watchdog
-        if self._is_guarded or self._is_batch:
+        if self._is_guarded or self._has_followers:
             watchdog.watch(self)
         try:
             self._run_all()
@@ -210,7 +210,7 @@ class SyncExecutor:
             invocation, guard = self._running, self._guard
             if invocation is None:
                 return
-            has_stalled = self._is_batch and not self._stalled and now > self._running_since + START_WINDOW
+            has_stalled = self._has_followers and not self._stalled and now > self._running_since + START_WINDOW
             self._stalled |= has_stalled
             if guard and not isinstance(guard.stop, Stopped):
                 if now > guard.deadline:
