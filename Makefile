@@ -32,7 +32,7 @@ chaos: $(VENV)/.test
 	$(RUN) -m tests.chaos $(ARGS)
 
 bench: $(VENV)/.bench
-	$(RUN) -m testproject.bench $(ARGS)
+	$(RUN) -m benchmarks $(ARGS)
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""A small Django and Celery site: the demo, the example workflows and the benchmarks."""
+"""A small Django and Celery site: the demo and the example workflows."""
 
 from .celery import app as celery_app
 

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 
 from django.db import connection
 
+from benchmarks.distant import relayed
 from django_queuety.models import Branch, FailedAttempt, Range, RunEvent, Share, WorkflowRun
 from queuety_celery import workflow_status
 from testproject.rig import Rig
@@ -14,7 +15,8 @@ from testproject.rig import Rig
 from ..support.faults import Fault, Switches
 from ..support.invariants import check_invariants
 from ..support.ledger import Ledger
-from . import big_inputs, handlers, scenarios, steering
+from ..support.servers import LOOPBACK
+from . import big_inputs, celery_work, handlers, scenarios, steering
 from .storm import LEASE, Storm, deck
 
 _SECONDS_BETWEEN_FAULTS = 0.6
@@ -37,23 +39,24 @@ class Chaos:
         if options.without_token_check:
             Switches(directory).turn_on(Fault.NO_TOKEN_CHECK)
         began = time.monotonic()
-        with Rig(broker.url, directory, QUEUETY={"LEASE_SECONDS": LEASE, "SWEEP_SECONDS": 0.25}) as rig:
-            storm = Storm(random.Random(f"faults {options.seed}"), rig, broker, database)
+        settings = {"LEASE_SECONDS": LEASE, "SWEEP_SECONDS": 0.25}
+        with relayed(f"{LOOPBACK}:{database.port}") as relay, Rig(broker.url, directory, QUEUETY=settings) as rig:
+            storm = Storm(random.Random(f"faults {options.seed}"), rig, broker, database, relay)
             problems = self._drive(storm, began + options.time_limit)
         seconds = time.monotonic() - began
-        problems += self._judge()
+        problems += self._judge(storm.terminated)
         self._print_figures(storm.struck, seconds, problems)
         return problems
 
     def _drive(self, storm, deadline):
         options = self._options
         rng = random.Random(f"runs {options.seed}")
-        kinds = deck(rng, Counter(scenarios.MIX + big_inputs.MIX + steering.MIX))
+        kinds = deck(rng, Counter(scenarios.MIX + big_inputs.MIX + steering.MIX + celery_work.MIX))
         next_fault = next_word = 0
         while (now := time.monotonic()) < deadline:
             faults = storm.struck.total()
             storm.mend()
-            self._under_way = [one for one in self._under_way if not one.steer(workflow_status(one.run_id))]
+            self._under_way = [one for one in self._under_way if not one.is_over()]
             if faults >= options.faults:
                 storm.mend(everything=True)
                 if storm.struck.total() == faults and len(self._scenarios) >= options.runs and self._is_at_rest():
@@ -78,7 +81,7 @@ class Chaos:
         left = (unfinished, Range.objects, RunEvent.objects, Share.objects)
         return not (self._under_way or any(rows.exists() for rows in left))
 
-    def _judge(self):
+    def _judge(self, terminated):
         noted = defaultdict(list)
         for entry in self._ledger.entries():
             noted[entry.run].append(entry)
@@ -87,12 +90,16 @@ class Chaos:
             check_invariants(
                 self._ledger,
                 strict=True,
+                terminated=terminated,
                 retries={one.run_id: one.actions["retry_workflow"] for one in self._scenarios},
                 earlier_successes={key: row for one in self._scenarios for key, row in one.earlier_successes.items()},
             )
         except AssertionError as broken:
             problems.append(f"Invariant broken: {broken}")
         for scenario in self._scenarios:
+            if scenario.run_id is None:
+                problems.append(f"A {type(scenario).__name__} never got its run.")
+                continue
             status = workflow_status(scenario.run_id)
             try:
                 assert status.status is scenario.ending, f"{status.status} at {status.current_step}: {status.error}"
@@ -110,6 +117,7 @@ class Chaos:
         ends = Counter((entry.run, entry.key) for entry in self._ledger.entries("end"))
         for label, figure in {
             "seed": self._options.seed,
+            "servers": f"{self._options.database}, {self._options.broker}",
             "seconds": round(seconds),
             "faults": f"{struck.total()} ({listed(struck)})",
             "runs": f"{kinds.total()} ({listed(kinds)})",

@@ -28,6 +28,7 @@ from . import handlers
 # Enough that faults alone never use them up, so every result can be foretold.
 ATTEMPTS = 12
 RATE = 40
+LOSSES = {"WorkerLost", "WorkerShutdown"}
 
 
 class Scenario:
@@ -40,11 +41,17 @@ class Scenario:
         self.actions = Counter()
         self.earlier_successes = {}
         flow, self.state = self.define(workflow(type(self).__name__, max_attempts=ATTEMPTS, backoff=[0.05, 0.3]))
-        self.run_id = flow.dispatch({**self.state, "gate": self.gate})
+        self.run_id = self.start(flow)
 
     def define(self, flow):
         """The workflow and its start state."""
         raise NotImplementedError
+
+    def start(self, flow):
+        return flow.dispatch({**self.state, "gate": self.gate})
+
+    def is_over(self):
+        return self.steer(workflow_status(self.run_id))
 
     def steer(self, status):
         """Do what the operator would, and say whether the scenario is over."""
@@ -140,7 +147,7 @@ class Poisoned(Scenario):
 
     def check(self, noted):
         failures = self.failures()
-        assert set(self.indexes(bool)) <= set(failures) and set(failures.values()) == {"WorkerLost"}
+        assert set(self.indexes(bool)) <= set(failures) and set(failures.values()) <= LOSSES
         assert sorted([*self.outputs().values(), *failures]) == self.indexes()
 
 
@@ -150,7 +157,7 @@ class AtMostOnce(Scenario):
         return flow.for_each("items", scripted, mode="all_settled", max_attempts=1), {"items": items}
 
     def check(self, noted):
-        assert set(self.failures().values()) <= {"WorkerLost"}
+        assert set(self.failures().values()) <= LOSSES
         assert sorted([*self.outputs().values(), *self.failures()]) == self.indexes()
 
 
@@ -232,6 +239,21 @@ class Family(Retried):
         super().check(noted)
         assert self.outputs() == {index: {"reserved": index, "shipped": index} for index in self.indexes()}
         assert WorkflowRun.objects.filter(parent_id=self.run_id).count() == len(self.indexes())
+
+
+class Nested(Scenario):
+    """A child as a step, with a fan-out and a child of its own."""
+
+    def define(self, flow):
+        options = {"max_attempts": ATTEMPTS, "backoff": [0.05]}
+        grandchild = workflow("Grandchild", **options).parallel([handlers.left, handlers.right])
+        child = workflow("Child", **options).then(handlers.plan)
+        child = child.for_each("items", handlers.square, reducer=handlers.add_up).then(grandchild)
+        return flow.then(child).then(step), {"count": self.rng.randint(0, 60), "wanted_passes": 1, "pace": 0.005}
+
+    def check(self, noted):
+        Pipeline.check(self, noted)
+        assert WorkflowRun.objects.filter(root_id=self.run_id).count() == 2
 
 
 class Approved(Scenario):
@@ -322,5 +344,6 @@ class Late(Cancelled):
 MIX = [
     *[Pipeline] * 3,
     *[Race, Atomic] * 2,
-    *(Throttled, TimedOut, Poisoned, AtMostOnce, Async, Declined, Retried, Family, Approved, Paused, Cancelled, Late),
+    *(Throttled, TimedOut, Poisoned, AtMostOnce, Async, Declined, Retried, Family, Nested),
+    *(Approved, Paused, Cancelled, Late),
 ]

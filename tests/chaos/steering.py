@@ -1,4 +1,4 @@
-"""The runs of the mix that an operator steers in flight, or that share a cap."""
+"""The runs of the mix that an operator steers in flight, or that share a cap or a rate."""
 
 from contextlib import suppress
 from itertools import accumulate
@@ -11,6 +11,7 @@ from queuety_celery import (
     skip_branches,
     update_workflow,
     workflow_result,
+    workflow_status,
 )
 
 from ..support.handlers import scripted
@@ -18,6 +19,7 @@ from . import handlers
 from .scenarios import Scenario
 
 SHARED_CAP = 3
+SHARED_RATE = 25
 
 
 class Misrouted(Scenario):
@@ -95,4 +97,23 @@ class Tenant(Scenario):
         assert max(accumulate(change for _, change in changes)) <= SHARED_CAP, "the shared cap holds"
 
 
-MIX = [Misrouted, Hopeless, Impatient, *[Tenant] * 3]
+class Metered(Scenario):
+    """All runs of this kind share one rate."""
+
+    runs = []
+
+    def define(self, flow):
+        limits = {"rate_limit": f"{SHARED_RATE}/s", "rate_key": "provider"}
+        return flow.for_each("items", scripted, **limits), {"items": self.several(5, 40, dict)}
+
+    def check(self, noted):
+        self.check_all_succeeded()
+        Metered.runs.append(self.run_id)
+        # A freeze can delay a start but never hasten one, and no start is booked before its run is made.
+        first = Metered.runs[-3:][0]
+        created = workflow_status(first).created_at.timestamp()
+        starts = sorted(entry.time for run in Metered.runs[-3:] for entry in noted[run] if entry.event == "start")
+        assert all(at - created >= earlier / SHARED_RATE for earlier, at in enumerate(starts)), "the shared rate holds"
+
+
+MIX = [Misrouted, Hopeless, Impatient, *[Tenant, Metered] * 3]

@@ -19,6 +19,7 @@ _WEIGHTS = {
     "kill_pool_child": 22,
     "kill_worker": 7,
     "shut_down_worker": 2,
+    "terminate_process_group": 4,
     "freeze_pool_child": 9,
     "freeze_worker": 9,
     "freeze_worker_holding_lock": 3,
@@ -28,6 +29,8 @@ _WEIGHTS = {
     "drop_messages": 6,
     "double_messages": 6,
     "restart_database": 5,
+    "fail_over_to_read_only": 3,
+    "move_database_away": 5,
     "drop_database_connections": 8,
     "lose_commit_acknowledgements": 8,
 }
@@ -47,20 +50,25 @@ class _NoTarget(Exception):
 class Storm:
     """Faults overlap: most are mended by a later `mend`, while the next ones strike."""
 
-    def __init__(self, rng, rig, broker, database):
-        self._rng, self._rig, self._broker, self._database = rng, rig, broker, database
+    def __init__(self, rng, rig, broker, database, relay):
+        self._rng, self._rig, self._broker, self._database, self._relay = rng, rig, broker, database, relay
+        relay.set_delay(0)
         self._switches = Switches(rig.directory)
         self._deck = deck(rng, _WEIGHTS)
         self._missed = []
         self._repairs = {}  # by what is broken: when to mend it, and how
         self.struck = Counter()
+        self.terminated = set()  # the processes that were sent SIGTERM
         self.forking_queue = rig.queue("forking")
         self._workers = [self._start_worker(number, wait=True) for number in range(len(_POOLS))]
 
     def _start_worker(self, number, wait=False):
         pool, slots = _POOLS[number]
         queues = [self._rig.queue(), *[self.forking_queue] * (pool == "prefork")]
-        return self._rig.worker(*SABOTAGED, "-Q", ",".join(queues), pool=pool, slots=slots, wait=wait)
+        # The first worker is always near the database, so that near and distant ones work on the same runs.
+        database = connection.settings_dict | ({"PORT": self._relay.ports[0]} if number else {})
+        arguments = "--include", f"{SABOTAGED[1]},{__package__}.celery_work", "-Q", ",".join(queues)
+        return self._rig.worker(*arguments, pool=pool, slots=slots, wait=wait, DATABASES={"default": database})
 
     def strike(self):
         """Deal the next fault. One that finds no target is not counted, and goes back to be tried again."""
@@ -94,18 +102,19 @@ class Storm:
         ready = [worker for worker in self._workers if worker.popen.poll() is None and " ready." in worker.log]
         return self._pick(ready, attrgetter("pid"))
 
-    def _own_children(self):
+    @staticmethod
+    def _children_of(workers):
         listed = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True, check=True).stdout
-        parents = {worker.pid for worker in self._workers}
+        parents = {worker.pid for worker in workers}
         return {int(child) for child, parent in map(str.split, listed.splitlines()) if int(parent) in parents}
 
     def _busy_child(self):
-        own = self._own_children()
+        own = self._children_of(self._workers)
         busy = {int(holder.rpartition(":")[2]) for holder in leases().values_list("holder", flat=True)}
         return self._pick(sorted(own & busy))
 
     def _signal_child(self, pid, number):
-        if pid in self._own_children():
+        if pid in self._children_of(self._workers):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
@@ -124,6 +133,13 @@ class Storm:
         worker = self._worker()
         worker.popen.terminate()
         # As a process manager would. Celery's own shutdown can hang when a child or the broker has gone.
+        self._repairs[worker.pid] = (time.monotonic() + 10, worker.kill)
+
+    def terminate_process_group(self):
+        """As systemd and Heroku stop a service."""
+        worker = self._worker()
+        self.terminated |= self._children_of([worker])
+        worker.signal_all(signal.SIGTERM)
         self._repairs[worker.pid] = (time.monotonic() + 10, worker.kill)
 
     def freeze_worker(self):
@@ -168,7 +184,7 @@ class Storm:
         self._mend_later(self._broker, 1.5, self._broker.start)
 
     def empty_broker(self):
-        self._pick([self._broker]).empty()
+        self._pick([self._broker]).empty([self._rig.queue(), self.forking_queue])
 
     def restart_database(self):
         # The driver needs the database too, so it sits this one out.
@@ -176,6 +192,19 @@ class Storm:
         time.sleep(self._rng.choice([0, 0, 0.5, 1.5 * LEASE]))
         self._database.start()
         connection.close()
+
+    def fail_over_to_read_only(self):
+        """Every connection is lost, and for a time the new ones reach a server that refuses writes."""
+        self.drop_database_connections()  # a frozen worker's open transaction could hold up the switch
+        self._database.set_read_only(True)
+        self.drop_database_connections()
+        time.sleep(self._rng.choice([0.5, 1, 1.5 * LEASE]))
+        self._database.set_read_only(False)
+
+    def move_database_away(self):
+        self._pick([self._database])
+        self._relay.set_delay(self._rng.choice([0.001, 0.005, 0.03]))
+        self._mend_later(self._database, 4 * LEASE, lambda: self._relay.set_delay(0))
 
     def drop_database_connections(self):
         connection.close()

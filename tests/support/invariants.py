@@ -40,12 +40,13 @@ def one_snapshot():
 
 
 @one_snapshot()
-def check_invariants(ledger=None, *, retries=0, finished=True, strict=False, earlier_successes=None):
+def check_invariants(ledger=None, *, retries=0, finished=True, strict=False, earlier_successes=None, terminated=()):
     """Call it when the runs are at rest.
 
     retries: the most times that an operator has retried any one run, or that number by the id of each root run.
     strict: no loser is still running, and every handler notes its "start" and "end" in the ledger.
     earlier_successes: what `recorded_successes` said at some earlier time.
+    terminated: the processes that were sent SIGTERM, whose interrupted attempts are free.
     """
     if finished:
         stuck = WorkflowRun.objects.filter(status__in=["running", "waiting", "paused"])
@@ -57,7 +58,7 @@ def check_invariants(ledger=None, *, retries=0, finished=True, strict=False, ear
     if earlier_successes:
         assert earlier_successes.items() - recorded_successes().items() == set(), "no success runs again"
     if ledger:
-        _hold_against_ledger(ledger, retries, strict)
+        _hold_against_ledger(ledger, retries, strict, terminated)
 
 
 def recorded_successes(**filters):
@@ -150,12 +151,18 @@ def _nothing_is_left_over():
     assert not list(finished.exclude(due_at=None, route=None)), "a finished run gives the sweeper no work"
 
 
-def _hold_against_ledger(ledger, retries, strict):
+def _hold_against_ledger(ledger, retries, strict, terminated):
     """Hold the database against the handlers' own record."""
     noted = defaultdict(lambda: defaultdict(Counter))  # by branch, then event, then attempt
-    for entry in ledger.entries():
-        for key in getattr(entry, "keys", [entry.key]):
-            noted[entry.run, key][entry.event][entry.attempt] += 1
+    entries = [(entry, key) for entry in ledger.entries() for key in getattr(entry, "keys", [entry.key])]
+    starts = {(entry.run, key, entry.attempt, entry.deferrals) for entry, key in entries if entry.event == "start"}
+    for entry, key in entries:
+        noted[entry.run, key][entry.event][entry.attempt] += 1
+        if entry.event == "start" and entry.pid in terminated:
+            later = range(entry.deferrals + 1, entry.deferrals + 4)  # a shutdown may also come just before a start
+            noted[entry.run, key]["defer"][entry.attempt] += any(
+                (entry.run, key, entry.attempt, n) in starts for n in later
+            )
     steps = {(step.run_id, step.key): step for step in StepRun.objects.all()}
     keys = {(step.run_id, step.number): step.key for step in steps.values()}
     successes = {
@@ -177,7 +184,7 @@ def _hold_against_ledger(ledger, retries, strict):
         step_key, _, index = key.partition("-")  # the index of a read is negative
         step, (run, definition) = steps[run_id, step_key], load(run_id)
         work = definition.spec(Track(step.track), step.position).work(int(index))
-        if not isinstance(work, Call):
+        if not isinstance(work, Call) or work.handler.path.startswith("queuety_celery."):  # ours note nothing
             continue
         where = f"run {run_id}, step {step.name}, branch {index}"
         rounds = 1 + (retries if isinstance(retries, int) else retries.get(run.family, 0))

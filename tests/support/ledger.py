@@ -35,6 +35,7 @@ class Ledger:
             "step": attempt.step,
             "index": attempt.index,
             "attempt": attempt.attempt,
+            "deferrals": attempt.deferrals,
             "key": attempt.key,
             **({"keys": attempt.keys} if len(attempt.indexes) > 1 else {}),  # of a chunk
             "pid": os.getpid(),

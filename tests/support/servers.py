@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 from urllib.parse import urlsplit
 
+import amqp
 import psycopg
 import pymysql
 import pytest
@@ -40,7 +41,12 @@ def free_port():
 def _program(name):
     # Debian keeps the servers' programs off an ordinary user's PATH.
     elsewhere = glob.glob(f"/usr/lib/postgresql/*/bin/{name}") + glob.glob(f"/usr/sbin/{name}")
-    found = shutil.which(name) or max(elsewhere, default=None)
+    # Its rabbitmq-server on the PATH is a wrapper that changes the user.
+    found = (
+        next(iter(glob.glob(f"/usr/lib/rabbitmq/bin/{name}")), None)
+        or shutil.which(name)
+        or max(elsewhere, default=None)
+    )
     if not found:
         raise NotInstalled(f"a private server needs {name}, which is not installed")
     return found
@@ -50,6 +56,7 @@ class _Server:
     """Runs from `with` to its end, with its files in a temporary directory."""
 
     user = None
+    environment = None
     crash_signal = signal.SIGKILL
 
     def __init__(self):
@@ -59,8 +66,9 @@ class _Server:
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             self.directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="queuety-server-")))
-            stack.callback(self.stop)
+            self._cleanup = stack
             self._prepare()
+            stack.callback(self.stop)
             self.start()
             self._cleanup = stack.pop_all()
         return self
@@ -71,11 +79,21 @@ class _Server:
     def _prepare(self):
         pass
 
+    def _answers(self):
+        with contextlib.suppress(OSError), socket.create_connection((LOOPBACK, self.port)):
+            return True
+
     def start(self):
         log_path = self.directory / "log"
         with log_path.open("ab") as log:
             self._process = subprocess.Popen(
-                self._command(), cwd=self.directory, stdout=log, stderr=log, user=self.user, start_new_session=True
+                self._command(),
+                cwd=self.directory,
+                env=self.environment,
+                stdout=log,
+                stderr=log,
+                user=self.user,
+                start_new_session=True,
             )
         wait_until(lambda: self._process.poll() is not None or self._answers(), 120, "a private server")
         assert self._process.poll() is None, log_path.read_text()
@@ -83,9 +101,12 @@ class _Server:
     def stop(self):
         """Without warning, and without saving anything."""
         if self._process:
-            self._process.send_signal(self.crash_signal)
+            self._crash()
             self._process.wait()
             self._process = None
+
+    def _crash(self):
+        self._process.send_signal(self.crash_signal)
 
 
 class Redis(_Server):
@@ -96,13 +117,77 @@ class Redis(_Server):
     def _command(self):
         return [_program("redis-server"), "--bind", LOOPBACK, "--port", str(self.port), "--save", ""]
 
-    def _answers(self):
-        with contextlib.suppress(OSError), socket.create_connection((LOOPBACK, self.port)):
-            return True
-
-    def empty(self):
+    def empty(self, queues=()):
+        """It forgets everything, and not only these queues."""
         with redis.Redis.from_url(self.url) as client:
             client.flushall()
+
+
+class _ErlangPortMapper(_Server):
+    def _command(self):
+        return [_program("epmd"), "-address", LOOPBACK, "-port", str(self.port)]
+
+
+class RabbitMQ(_Server):
+    """It has a port mapper of its own, or it would leave one running, or join the machine's."""
+
+    @property
+    def url(self):
+        return f"amqp://guest:guest@{LOOPBACK}:{self.port}//"
+
+    def _prepare(self):
+        mapper = self._cleanup.enter_context(_ErlangPortMapper())
+        files = (
+            "MNESIA_BASE",
+            "LOG_BASE",
+            "ENABLED_PLUGINS_FILE",
+            "CONFIG_FILE",
+            "CONF_ENV_FILE",
+            "ADVANCED_CONFIG_FILE",
+        )
+        self.environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(self.directory),
+            "ERL_EPMD_PORT": str(mapper.port),
+            "RABBITMQ_NODENAME": "private@localhost",
+            "RABBITMQ_NODE_IP_ADDRESS": LOOPBACK,
+            "RABBITMQ_NODE_PORT": str(self.port),
+            "RABBITMQ_DIST_PORT": str(free_port()),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}",
+            **{f"RABBITMQ_{name}": str(self.directory / name.lower()) for name in files},
+        }
+
+    def _command(self):
+        return [_program("rabbitmq-server")]
+
+    def _crash(self):
+        os.killpg(self._process.pid, signal.SIGKILL)  # the process is a script, and the server is its child
+
+    def empty(self, queues):
+        with amqp.Connection(f"{LOOPBACK}:{self.port}") as client:
+            for queue in queues:
+                client.channel().queue_purge(queue)
+
+
+class PgBouncer(_Server):
+    """In transaction mode before the test suite's PostgreSQL, with fewer server connections than it has clients."""
+
+    user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
+
+    def _prepare(self):
+        database = connection.settings_dict
+        login = {"host": database["HOST"], "port": database["PORT"], "password": database["PASSWORD"]}
+        login["user"] = connection.cursor().connection.info.user
+        (self.directory / "pgbouncer.ini").write_text(
+            f"[databases]\n* = {' '.join(f'{name}={value}' for name, value in login.items() if value)}\n"
+            f"[pgbouncer]\nlisten_addr = {LOOPBACK}\nlisten_port = {self.port}\nunix_socket_dir =\nauth_type = any\n"
+            "pool_mode = transaction\ndefault_pool_size = 4\nserver_round_robin = 1\n"
+        )
+        if self.user:
+            shutil.chown(self.directory, self.user)
+
+    def _command(self):
+        return [_program("pgbouncer"), "pgbouncer.ini"]
 
 
 class Postgres(_Server):
@@ -137,6 +222,10 @@ class Postgres(_Server):
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
             "WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
         )
+
+    def set_read_only(self, is_on):
+        """For new connections, which stay so: they are like those to a standby."""
+        self.execute(f"ALTER DATABASE postgres SET default_transaction_read_only = {is_on}")
 
 
 class MariaDB(_Server):
@@ -191,6 +280,9 @@ class MariaDB(_Server):
 
     def drop_connections(self):
         self.execute("KILL CONNECTION USER site")
+
+    def set_read_only(self, is_on):
+        self.execute(f"SET GLOBAL read_only = {is_on}")
 
 
 @contextlib.contextmanager

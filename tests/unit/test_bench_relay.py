@@ -7,7 +7,7 @@ import sys
 import pytest
 
 pytest.importorskip("redis")
-from testproject.bench.distant import relayed
+from benchmarks.distant import relayed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the relay needs epoll")
 
@@ -17,7 +17,7 @@ def test_more_than_the_sockets_hold_arrives_whole_after_the_sender_has_closed(to
     data = random.Random(0).randbytes(20_000_000)
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        relayed(f"127.0.0.1:{listener.getsockname()[1]}") as (port,),
+        relayed(f"127.0.0.1:{listener.getsockname()[1]}") as ((port,), _),
         socket.create_connection(("127.0.0.1", port)) as client,
         listener.accept()[0] as server,
     ):

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import redis
 from django.db import connection
 
-from ..environment import service_url
+from testproject.environment import service_url
 
 ROUND_TRIP_SECONDS = 0.001
 FLUSH_MICROSECONDS = 1000
@@ -76,16 +76,21 @@ def _slow_down_flushes() -> float:
     return statistics.median(added)
 
 
+class Relayed(NamedTuple):
+    ports: list[int]
+    set_delay: Callable[[float], None]
+
+
 @contextmanager
-def relayed(*addresses: str) -> Iterator[list[int]]:
+def relayed(*addresses: str) -> Iterator[Relayed]:
     """A loopback port for each HOST:PORT, on which round trips take longer."""
     delay = str(ROUND_TRIP_SECONDS - _RELAY_SECONDS)
     command = [sys.executable, "-I", Path(__file__).with_name("relay.py"), delay, *addresses]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as relay:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as relay:
         try:
             if not (ports := relay.stdout.readline().split()):
                 raise SystemExit("The relay did not start.")
-            yield [int(port) for port in ports]
+            yield Relayed(list(map(int, ports)), lambda seconds: print(seconds, file=relay.stdin, flush=True))
         finally:
             relay.kill()
 
@@ -101,7 +106,7 @@ def distant_servers() -> Iterator[Distance]:
     flush = _slow_down_flushes()
     query, ping = _time_query("SELECT 1"), _time_ping(near_redis.geturl())
     addresses = f"{near['HOST']}:{near['PORT'] or 5432}", f"{near_redis.hostname}:{near_redis.port or 6379}"
-    with relayed(*addresses) as (postgres_port, redis_port):
+    with relayed(*addresses) as ((postgres_port, redis_port), _):
         login, at, _ = near_redis.netloc.rpartition("@")
         redis_url = near_redis._replace(netloc=f"{login}{at}127.0.0.1:{redis_port}").geturl()
         connection.close()

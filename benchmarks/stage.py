@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..environment import service_url, why_unavailable
-from ..rig import Rig
+from testproject.environment import service_url, why_unavailable
+from testproject.rig import Rig
 
 PATIENCE = 600
 REDIS_BACKEND = {"CELERY_RESULT_BACKEND": service_url("redis"), "CELERY_RESULT_EXTENDED": False}
@@ -21,7 +21,7 @@ def stage(settings: dict = REDIS_BACKEND, *, broker="redis", workers=1, slots=2,
         raise SystemExit(problem)
     with tempfile.TemporaryDirectory() as directory, Rig(service_url(broker), Path(directory), **settings) as rig:
         for _ in range(workers):
-            rig.worker("--include", "testproject.bench.work", pool=pool, slots=slots, log="WARNING")
+            rig.worker("--include", "benchmarks.work", pool=pool, slots=slots, log="WARNING")
         yield rig
 
 

@@ -8,11 +8,11 @@ import time
 from celery import chord
 
 from queuety_celery import workflow, workflow_result
+from testproject.linkcheck.mock_site import MockSite
+from testproject.linkcheck.workflows import check_links
+from testproject.providers.mock_providers import MockProviders
+from testproject.providers.workflows import best_quote, best_quote_async
 
-from ..linkcheck.mock_site import MockSite
-from ..linkcheck.workflows import check_links
-from ..providers.mock_providers import MockProviders
-from ..providers.workflows import best_quote, best_quote_async
 from . import controls_work, work
 from .contenders import celery_result
 from .database import scratch_database

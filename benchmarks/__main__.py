@@ -1,12 +1,13 @@
 import argparse
 import sys
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 
 from .database import scratch_database
 from .revision import CHECKOUT, exported, run_module
 
-PARTS = ("peers", "shapes", "scale", "variants", "interfaces", "snapshot")
+PARTS = ("peers", "shapes", "scale", "variants", "interfaces", "snapshot", "soak")
 # These set up a database for themselves, and take options of their own.
 MODULES = ("controls", "composition", "admin", "cluster", "ceiling", "big-inputs", "steering")
 DATABASES = {"mariadb": "MariaDB", "sqlite": "SQLite"}
@@ -15,7 +16,7 @@ THIS_REVISION_ONLY = ("admin", "ceiling", "steering")
 
 
 def run_here(part: str, chart_path: Path | None, small: bool) -> None:
-    from . import chart, interfaces, peers, scale, shapes, snapshot, variants
+    from . import chart, peers, variants
 
     if part == "headline":
         peers.compare(peers.jobs(small)[:1], other_peers=False)
@@ -28,8 +29,7 @@ def run_here(part: str, chart_path: Path | None, small: bool) -> None:
     elif part in DATABASES:
         variants.measure_database(DATABASES[part], small)
     else:
-        parts = {"shapes": shapes, "scale": scale, "variants": variants, "interfaces": interfaces, "snapshot": snapshot}
-        parts[part].measure(small)
+        import_module(f"{__package__}.{part}").measure(small)
 
 
 def run_apart(tree: Path, part: str, options: list[str]) -> bool:

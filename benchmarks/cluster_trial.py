@@ -6,7 +6,8 @@ import statistics
 import sys
 from contextlib import ExitStack
 
-from ..rig import Rig
+from testproject.rig import Rig
+
 from .cluster_rows import CHORD, OURS, PGQUEUER, Row, rows
 from .contenders import Chord, Queuety
 from .database import scratch_database

@@ -9,7 +9,7 @@ import django
 from django.apps import apps
 from django.db import connection
 
-from ..environment import service_url, why_unavailable
+from testproject.environment import service_url, why_unavailable
 
 _END_OTHER_SESSIONS = (
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "

@@ -10,7 +10,8 @@ import uvloop
 from django.db import connection
 from pgqueuer import AsyncpgDriver, Queries, QueueManager
 
-from ..rig import Rig
+from testproject.rig import Rig
+
 from .contenders import TIMEOUT, Result
 from .stage import check, wait_for
 

@@ -16,8 +16,8 @@ from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
 from queuety_celery import paged, workflow, workflow_status
+from testproject import showcase
 
-from .. import showcase
 from . import work
 from .database import execute, scratch_database
 from .stage import check
@@ -203,7 +203,7 @@ def run(run_count: int, size: int) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m testproject.bench.admin", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.admin", description=__doc__)
     parser.add_argument("--database", choices=("postgres", "mariadb", "sqlite"), default="postgres")
     parser.add_argument("--runs", type=int, default=100_000)
     parser.add_argument("--branches", type=int, default=1_000_000)

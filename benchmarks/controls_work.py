@@ -2,7 +2,7 @@
 
 from celery import shared_task
 
-from .. import web
+from testproject import web
 
 
 @shared_task

@@ -1,8 +1,8 @@
 """A TCP relay on loopback that makes each round trip longer: `python relay.py SECONDS HOST:PORT...`. Linux only.
 
-It prints the port that stands for each server, and ends when its standard input closes. It shares the cores with what
-is measured, so it is one epoll loop on plain descriptors, and it puts the whole delay on the way to the server, which
-takes one timer for each round trip and not two.
+It prints the port that stands for each server. A line on its standard input sets another delay, and it ends when that
+closes. It shares the cores with what is measured, so it is one epoll loop on plain descriptors, and it puts the whole
+delay on the way to the server, which takes one timer for each round trip and not two.
 """
 
 import contextlib
@@ -61,7 +61,7 @@ class Relay:
         self._epoll.register(self._timer.fd, select.EPOLLIN | select.EPOLLET)  # so that it need not be read
         self._listeners: dict[int, tuple[socket.socket, tuple[str, int]]] = {}
         self._ends: dict[int, _End] = {}
-        self._held: deque[tuple[int, _End, bytes]] = deque()  # the delay is constant, so this is in order of time
+        self._held: deque[tuple[int, _End, bytes]] = deque()  # sent in this order, even if the delay has changed
 
     def listen_for(self, server: tuple[str, int]) -> int:
         listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
@@ -69,8 +69,8 @@ class Relay:
         self._epoll.register(listener, select.EPOLLIN)
         return listener.getsockname()[1]
 
-    def serve_until_readable(self, stop_fd: int) -> None:
-        self._epoll.register(stop_fd, select.EPOLLIN)
+    def serve(self, control_fd: int) -> None:
+        self._epoll.register(control_fd, select.EPOLLIN)
         poll, ends, held, now = self._epoll.poll, self._ends, self._held, time.monotonic_ns
         timer_set_for = 0
         while True:
@@ -82,8 +82,10 @@ class Relay:
                         self._receive(end)
                 elif fd in self._listeners:
                     self._accept(*self._listeners[fd])
-                elif fd == stop_fd:
-                    return
+                elif fd == control_fd:
+                    if not (delays := os.read(fd, _READ_BYTES).split()):
+                        return
+                    self._delay_ns = round(float(delays[-1]) * 1e9)
             while held and held[0][0] <= now():
                 _, end, data = held.popleft()
                 self._send(end, data)
@@ -95,8 +97,7 @@ class Relay:
         accepted = listener.accept()[0]
         try:
             server = _End(socket.create_connection(address), is_client=False)
-        except OSError as error:
-            print(f"The relay could not reach {address}: {error}", file=sys.stderr)
+        except OSError:  # the client's own error will say that the server is down
             accepted.close()
             return
         client = _End(accepted, is_client=True)
@@ -162,7 +163,7 @@ def main() -> None:
     relay = Relay(float(sys.argv[1]))
     servers = [address.rpartition(":") for address in sys.argv[2:]]
     print(*(relay.listen_for((host, int(port))) for host, _, port in servers), flush=True)
-    relay.serve_until_readable(sys.stdin.fileno())
+    relay.serve(sys.stdin.fileno())
 
 
 if __name__ == "__main__":

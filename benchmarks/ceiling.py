@@ -20,8 +20,8 @@ from celery import Celery
 from django.db import connections
 
 from queuety_celery import ResultTimeout, workflow, workflow_result
+from testproject.rig import Rig
 
-from ..rig import Rig
 from . import work
 from .database import scratch_database
 from .distant import distant_servers

@@ -12,8 +12,8 @@ from django.db import connection, transaction
 
 from django_queuety.sources import rows
 from queuety_celery import Workflow, WorkflowStatus, workflow, workflow_branches
+from testproject.rig import Rig
 
-from ..rig import Rig
 from . import big_inputs_work
 from .big_inputs_work import Member, members
 from .database import empty_our_tables, execute, our_tables

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[1]
 # The examples come from the revision too: Django imports them all, and this checkout's may need newer features.
 _FOLDERS = ("queuety_celery", "django_queuety", "testproject")
 _BENCHMARK_SUPPORT = ("testproject/rig.py", "testproject/environment.py")
@@ -24,7 +24,7 @@ def exported(revision: str) -> Iterator[Path]:
         raise SystemExit(f"Could not export {revision!r}: {archive.stderr.decode().strip()}")
     with tempfile.TemporaryDirectory() as directory:
         subprocess.run(["tar", "-x", "-C", directory], input=archive.stdout, check=True)
-        shutil.copytree(CHECKOUT / "testproject/bench", Path(directory, "testproject/bench"), dirs_exist_ok=True)
+        shutil.copytree(CHECKOUT / "benchmarks", Path(directory, "benchmarks"))
         for name in _BENCHMARK_SUPPORT:
             shutil.copy(CHECKOUT / name, Path(directory, name))
         yield Path(directory)

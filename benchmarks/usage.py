@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ..rig import Rig
+from testproject.rig import Rig
 
 
 def worker_pids(rig: Rig) -> list[int]:
@@ -17,8 +17,16 @@ def reset_own_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
+def _megabytes(pid: int, field: str) -> float:
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
 def peak_megabytes(pid: int) -> int:
-    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) // 1024
+    return int(_megabytes(pid, "VmHWM"))
+
+
+def resident_megabytes(pid: int) -> float:
+    return _megabytes(pid, "VmRSS")
 
 
 def cpu_seconds(pids: list[int]) -> float:

@@ -1,0 +1,127 @@
+"""The runs of the mix that are made of Celery's own tasks and canvases. The workers include this module.
+
+The broker may lose a task that has been handed to it, so what must hold for the task after a run is that it was sent.
+"""
+
+import time
+from contextlib import suppress
+
+from celery import chain, current_app, shared_task, signals
+from kombu.exceptions import OperationalError
+
+from django_queuety.models import WorkflowRun
+from queuety_celery import RunStatus, chord, retry_workflow, workflow, workflow_branches
+
+from ..support.handlers import follow, scripted
+from ..support.ledger import Ledger
+from .scenarios import ATTEMPTS, LOSSES, Scenario
+
+_RESEND_SECONDS = 3
+
+
+@shared_task(name="chaos.late", bind=True, acks_late=True, max_retries=ATTEMPTS)
+def late(task, item):
+    if item["retries"] > task.request.retries:
+        Ledger().note("start")
+        Ledger().note("defer")
+        raise task.retry(countdown=0.1)
+    follow(item)
+    return item["number"]
+
+
+@shared_task(name="chaos.early")
+def early(item):
+    follow(item)
+    return item["number"]
+
+
+@shared_task(name="chaos.prepare")
+def prepare(items):
+    return {"items": items}
+
+
+@shared_task(name="chaos.finish")
+def finish(result):
+    pass
+
+
+@signals.after_task_publish.connect(sender="chaos.finish")
+def note_what_was_sent(body, **_):
+    Ledger().note("sent", arguments=body[0])
+
+
+def count_outputs(state, for_each):
+    follow({})
+    return {"outputs": [result["output"] for result in for_each["results"]]}
+
+
+chained = workflow("Chained", max_attempts=ATTEMPTS, backoff=[0.05])
+chained = chained.for_each("items", scripted, reducer=count_outputs).register()
+
+
+class Tasks(Scenario):
+    """A task with acks_late as the handler. Some calls ask for a retry."""
+
+    def define(self, flow):
+        return flow.for_each("items", late), {"items": self.numbered_items()}
+
+    def numbered_items(self):
+        scripts = self.several(1, 40, lambda: {"sleep": 0.01, "retries": int(self.rng.random() < 0.1)})
+        return [script | {"number": number} for number, script in enumerate(scripts)]
+
+    def check(self, noted):
+        self.check_all_succeeded()
+
+    def check_sent(self, noted, expected):
+        entries = noted[self.run_id]
+        sent = [entry for entry in entries if entry.event == "sent"]
+        assert sent and all(entry.arguments == [expected] for entry in sent)
+        ended = {entry.index for entry in entries if entry.event == "end" and entry.time < sent[0].time}
+        assert ended >= set(self.indexes()), "it is sent only when all have ended"
+
+
+class Chord(Tasks):
+    """Without acks_late a crash fails a member, and the operator retries until none has failed."""
+
+    def start(self, flow):
+        member, options = self.rng.choice([(early, {}), (late, {"max_attempts": ATTEMPTS})])
+        return chord([member.s(item) for item in self.state["items"]], **options)(finish.s()).run_id
+
+    def steer(self, status):
+        if status.status is RunStatus.FAILED:
+            assert {branch.error_type for branch in workflow_branches(self.run_id, status="failed")} <= LOSSES
+            self.act(retry_workflow)
+            return False
+        return status.status.finished
+
+    def check(self, noted):
+        self.check_sent(noted, self.indexes())
+
+
+class Chained(Tasks):
+    """A workflow between two tasks. The chain is sent again, with the same ids, until its run exists."""
+
+    def start(self, flow):
+        self.resend_at = 0
+
+    def runs(self):
+        return WorkflowRun.objects.filter(name="Chained", state__contains=self.gate).values_list("id", flat=True)
+
+    def is_over(self):
+        self.run_id = self.run_id or self.runs().first()
+        if not self.run_id and time.monotonic() > self.resend_at:
+            self.resend_at = time.monotonic() + _RESEND_SECONDS
+            middle = chained.s({"gate": self.gate}).set(task_id=self.gate)
+            with (
+                suppress(OperationalError, OSError),
+                current_app.connection_for_write(transport_options={"max_retries": 0}) as broker,
+            ):
+                chain(prepare.s(self.state["items"]), middle, finish.s()).apply_async(connection=broker, retry=False)
+        return bool(self.run_id) and super().is_over()
+
+    def check(self, noted):
+        assert list(self.runs()) == [self.run_id]
+        self.check_sent(noted, {"gate": self.gate, "items": self.state["items"], "outputs": self.indexes()})
+
+
+MIX = [Tasks, *[Chord, Chained] * 2]
