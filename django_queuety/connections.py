@@ -35,6 +35,18 @@ _CHANGES_SESSION = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+# A function of the project's own may change it too. These words before a bracket are known not to be one.
+_CALLS_UNKNOWN_FUNCTION = re.compile(
+    r"""
+    \b (?! (?: count | sum | min | max | avg | coalesce | nullif | greatest | least | cast | extract | round | abs
+        | lower | upper | length | concat | now | date_\w+ | (?: json | jsonb | array | string | pg ) _\w+ | unnest
+        | nextval | currval | last_insert_id | connection_id | current_setting | set_config | version
+        | select | exists | in | any | all | and | or | not | on | as | over | values | array | using | where ) \( )
+    \w+ "? \(
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_IS_RAW_QUERY = re.compile(r"""\s*(?:SELECT|WITH)\b(?!.* FROM ["`]\w+["`](?!\())""", re.IGNORECASE | re.DOTALL)
 _ORM_STATEMENTS = tuple(start + quote for start in ("SELECT ", "INSERT INTO ", "UPDATE ") for quote in '"`')
 _BEGINS = re.compile(r"\s*(?:BEGIN|START\s+TRANSACTION|XA\s)", re.IGNORECASE)
 _CONNECT = inspect.unwrap(BaseDatabaseWrapper.connect).__code__
@@ -47,6 +59,8 @@ def _may_change_session(sql: str, connection: BaseDatabaseWrapper) -> bool:
         return False
     if sql.startswith("SET search_path") and hasattr(connection, "set_tenant"):  # django-tenants sets it for each query
         return False
+    if connection.vendor != "sqlite" and _IS_RAW_QUERY.match(sql) and _CALLS_UNKNOWN_FUNCTION.search(sql):
+        return True
     return _CHANGES_SESSION.search(sql) is not None
 
 
@@ -87,12 +101,14 @@ class WorkerConnections:
         return execute(sql, params, many, context)
 
     def after_attempt(self, was_stopped: bool) -> None:
+        now = time.monotonic()
+        has_idled, self._checked_at = now > self._checked_at + _PING_AFTER_SECONDS, now
         for connection in self._own:
-            if connection.connection is not None and (was_stopped or not self._is_sound(connection)):
+            if connection.connection is not None and (was_stopped or not self._is_sound(connection, has_idled)):
                 _discard(connection)
                 self._changed.discard(connection)
 
-    def _is_sound(self, connection: BaseDatabaseWrapper) -> bool:
+    def _is_sound(self, connection: BaseDatabaseWrapper, has_idled: bool) -> bool:
         if connection.in_atomic_block or connection.autocommit != connection.settings_dict["AUTOCOMMIT"]:
             logger.warning(
                 "A handler left a transaction open on the database %r. It was rolled back.", connection.alias
@@ -100,8 +116,6 @@ class WorkerConnections:
             return False
         if connection in self._changed or not _is_open_and_idle(connection):
             return False
-        now = time.monotonic()
-        has_idled, self._checked_at = now > self._checked_at + _PING_AFTER_SECONDS, now
         if connection.errors_occurred or has_idled:
             connection.errors_occurred = False
             return connection.is_usable()

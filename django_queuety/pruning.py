@@ -89,9 +89,9 @@ def delete_runs(run_ids: Iterable[int], *, newest: int | None = None, dry_run: b
             family_of.update(found.values_list("pk", _family()))
         obstacles: dict[int, str] = {}
         for roots in _chunks([run_id for run_id in wanted if family_of.get(run_id) == run_id]):
-            obstacles |= _obstacles(_unmarked(roots), spare) if dry_run else _retire(roots, spare)
-            doomed = [root for root in roots if root not in obstacles]
-            result.runs += sum(runs.count() for runs in _members(doomed)) if dry_run else _erase(doomed)
+            kept, removed = _remove(roots, spare, dry_run=dry_run)
+            obstacles |= kept
+            result.runs += removed
     chosen = set(wanted)
     for run_id in wanted:
         root = family_of.get(run_id)
@@ -120,16 +120,22 @@ def prune(older_than_days: float, *, include_failed: bool = False, dry_run: bool
     result = Pruned()
     with translated_errors(connections[database_alias()]):
         for roots in _id_chunks(_rows(WorkflowRun).filter(Q(finished_at__lte=cutoff) | Q(pruned=True), root=None)):
-            obstacles = _obstacles(_unmarked(roots), spare) if dry_run else _retire(roots, spare)
-            doomed = [root for root in roots if root not in obstacles]
-            result.spared += len(obstacles)
-            result.runs += sum(runs.count() for runs in _members(doomed)) if dry_run else _erase(doomed)
+            kept, removed = _remove(roots, spare, dry_run=dry_run)
+            result.spared += len(kept)
+            result.runs += removed
         if not dry_run:
             idle = now - _IDLE_SECONDS
             _delete_in_chunks(_rows(RateLimit).filter(last_start__lt=idle, held_until__lt=idle), _RUNS_PER_CHUNK)
             _rows(Consumer).filter(expires_at__lt=idle).delete()
             _delete_in_chunks(_rows(NamedLock).filter(stamp__lt=idle), _RUNS_PER_CHUNK)
     return result
+
+
+def _remove(roots: Collection[int], spare: _Spare, *, dry_run: bool) -> tuple[dict[int, str], int]:
+    """Gives why each family that must stay does, and how many runs the others had."""
+    obstacles = _obstacles(_unmarked(roots), spare) if dry_run else _retire(roots, spare)
+    doomed = [root for root in roots if root not in obstacles]
+    return obstacles, sum(runs.count() for runs in _members(doomed)) if dry_run else _erase(doomed)
 
 
 def _retire(roots: Collection[int], spare: _Spare) -> dict[int, str]:

@@ -14,7 +14,7 @@ from .celery import app
 
 
 @contextmanager
-def embedded_site(slots: int = 8) -> Iterator[None]:
+def embedded_site() -> Iterator[None]:
     """Sets Django up, so import models and workflows only inside it."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
         os.environ |= {
@@ -27,5 +27,5 @@ def embedded_site(slots: int = 8) -> Iterator[None]:
         call_command("migrate", verbosity=0)
         # The demos fail branches on purpose, and show the errors themselves.
         logging.getLogger("queuety").setLevel(logging.CRITICAL)
-        with start_worker(app, pool="threads", concurrency=slots, perform_ping_check=False, shutdown_timeout=30):
+        with start_worker(app, pool="threads", concurrency=8, perform_ping_check=False, shutdown_timeout=30):
             yield

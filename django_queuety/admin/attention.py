@@ -8,6 +8,7 @@ from django.db import connections
 from django.db.models import Count, Exists, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 from django.db.models.lookups import IsNull
+from django.http import HttpRequest
 
 from queuety_celery.backend import get_backend
 from queuety_celery.definition.completion import ForEachMode
@@ -23,8 +24,15 @@ _MOST_LISTED = 5000
 _TOLERATED = Q(mode=ForEachMode.ALL_SETTLED, status=StepStatus.SUCCEEDED)
 
 
-def needing_a_person() -> dict[str, Q]:
-    """By kind. No run is of two."""
+def needing_a_person(request: HttpRequest) -> dict[str, Q]:
+    """By kind, worked out once for each request. No run is of two."""
+    if "_queuety_needs" not in vars(request):
+        vars(request)["_queuety_needs"] = _conditions()
+    conditions: dict[str, Q] = vars(request)["_queuety_needs"]
+    return conditions
+
+
+def _conditions() -> dict[str, Q]:
     return {
         "failed": Q(status=RunStatus.FAILED),
         "tolerated": Q(status=RunStatus.COMPLETED) & _among(_unresolved_steps().values_list("run_id", flat=True)),

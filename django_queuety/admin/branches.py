@@ -1,7 +1,7 @@
 """Reading one step run's branches: a page of them, and their failures by error type."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import islice
@@ -231,15 +231,24 @@ def failures(subject: Subject, step_run: StepRun) -> list[Failures]:
     if step_run.queued:
         backing_off = _stored(step_run, BranchStatus.PENDING).filter(due_at__gt=0)
         sources[BranchStatus.PENDING] = backing_off.order_by("due_at", "index")
-    found = (_grouped(subject, step_run, status, rows) for status, rows in sources.items())
+    found = (
+        _grouped(status, rows, lambda indexes: _shown(subject, step_run, _rows_at(step_run, indexes)))
+        for status, rows in sources.items()
+    )
     return [one for one in found if one.groups]
 
 
-def _grouped(subject: Subject, step_run: StepRun, status: BranchStatus, rows: QuerySet[Branch]) -> Failures:
+def error_types(step_run: StepRun) -> Failures:
+    """The branches that are out of attempts, with no examples."""
+    return _grouped(BranchStatus.FAILED, _stored(step_run, BranchStatus.FAILED), lambda indexes: [])
+
+
+def _grouped(
+    status: BranchStatus, rows: QuerySet[Branch], show: Callable[[list[int]], Sequence[ShownBranch]]
+) -> Failures:
     by_type, unexamined = _by_error_type(rows)
     commonest = sorted(by_type, key=lambda error_type: -len(by_type[error_type]))[:_ERROR_TYPES_SHOWN]
-    wanted = sorted(index for error_type in commonest for index in by_type[error_type][:_EXAMPLES_SHOWN])
-    examples = _shown(subject, step_run, _rows_at(step_run, wanted))
+    examples = show(sorted(index for error_type in commonest for index in by_type[error_type][:_EXAMPLES_SHOWN]))
     return Failures(
         status=status,
         groups=[

@@ -108,8 +108,8 @@ def failures_csv(subject: Subject, step_run: StepRun, status: BranchStatus, erro
     item_text = values_of(subject.run, frozen=False).item_texts(step_run.items)
     item_key = subject.masking_key(BranchKeys.of(subject.spec(step_run)).item)
     yield "\ufeff" + _csv_line("branch", "item", "error_type", "error_message")  # the mark tells Excel that it is UTF-8
-    for row in _rows(step_run, status, error_type):
-        item = masked(codec.decode(item_text(row.index)), item_key)
+    for row, stored in with_items(step_run, _rows(step_run, status, error_type), item_text):
+        item = masked(stored, item_key)
         shown = json.dumps(item, default=str, ensure_ascii=False) if isinstance(item, dict | list) else item
         yield _csv_line(row.index, shown, row.error_type, row.error_message)
 

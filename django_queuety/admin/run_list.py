@@ -16,7 +16,7 @@ from django.utils.text import Truncator
 
 from queuety_celery.backend import get_backend
 from queuety_celery.records import RunStatus
-from queuety_celery.status import Look, look_at_each
+from queuety_celery.status import StatusSnapshot, status_snapshots
 
 from ..models import StepRun, WorkflowRun
 from ..templatetags import queuety_admin as show
@@ -39,7 +39,7 @@ class AttentionFilter(admin.SimpleListFilter):
     def queryset(self, request: HttpRequest, queryset: Runs) -> Runs:
         if not (kind := self.value()):
             return queryset
-        conditions = attention.needing_a_person()
+        conditions = attention.needing_a_person(request)
         return queryset.filter(conditions.get(kind) or reduce(operator.or_, conditions.values()))
 
 
@@ -103,14 +103,14 @@ class RunChangeList(ChangeList):
         run_ids = list(self.result_list.values_list("pk", flat=True))
         rows = self.root_queryset.annotate(error_start=Substr("error", 1, _ERROR_LENGTH)).in_bulk(run_ids)
         runs = [rows[run_id] for run_id in run_ids if run_id in rows]
-        looks, failures = look_at_each(run_ids), attention.standing_failures(run_ids)
+        looks, failures = status_snapshots(run_ids), attention.standing_failures(run_ids)
         for run in runs:
             run.look, run.failed_branches = looks.get(run.pk), failures[run.pk]
         self.result_list = runs
         top_level = self.root_queryset.filter(parent=None)
         self.needs = [
             (kind, attention.KINDS[kind], top_level.filter(condition).count())
-            for kind, condition in attention.needing_a_person().items()
+            for kind, condition in attention.needing_a_person(request).items()
         ]
 
 
@@ -194,7 +194,7 @@ class RunListAdmin(ReadOnlyAdmin):
         return format_html('{} <div class="q-aside">{}</div>', show.relative(run.created_at), duration)
 
 
-def _remark(look: Look | None, error: str | None) -> tuple[str, str | None]:
+def _remark(look: StatusSnapshot | None, error: str | None) -> tuple[str, str | None]:
     """A class for its style, and the run's error or its reason for standing still."""
     if look is None:
         return "q-attention", error or "This site cannot read the run."

@@ -20,7 +20,7 @@ from queuety_celery.engine.control import retry_obstacle
 from queuety_celery.engine.reruns import is_given_up, replacement_key, rerun_key
 from queuety_celery.records import FINISHED, Aggregate, Ref, Run, RunStatus, StepStatus
 from queuety_celery.records import StepRun as StepRecord
-from queuety_celery.status import load_run, look_at, moment
+from queuety_celery.status import load_run, moment, status_snapshot
 from queuety_celery.values import refs
 
 from ..models import StepRun, WorkflowRun
@@ -72,7 +72,7 @@ def refresh_ms(run: Run, step_run: StepRecord) -> int:
 
 
 def run_page(subject: Subject, permissions: set[str], until: int | None) -> dict[str, Any]:
-    status, run, step_run, _ = look_at(subject.run.id)
+    status, run, step_run, _ = status_snapshot(subject.run.id)
     subject.run = run  # so that the whole page shows one moment
     offers = [
         Offer(operation, operation.forecast(subject, step_run))

@@ -76,7 +76,7 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
         "chosen_error": error,
         "start": start,
         "tabs": segments(step_run),
-        "failures": [found for found in branches.failures(subject, step_run) if found.status is BranchStatus.FAILED],
+        "failures": [branches.error_types(step_run)] if step_run.failed else [],
         "page": page,
         "has_troubled": any(branch.is_troubled for branch in page.branches),
         "previous_start": max(start - branches.PAGE_SIZE, 0) if start and consecutive else None,

@@ -4,11 +4,9 @@ import base64
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields
-from datetime import date, datetime, time
+from datetime import date, time
 from itertools import islice
 from typing import Any
-
-from django.utils import timezone
 
 from queuety_celery import BranchStatus, HistoryEntry, Progress, RunStatus, Stats, WorkflowStatus, workflow_branches
 from queuety_celery.backend import get_backend
@@ -16,7 +14,7 @@ from queuety_celery.status import load_run
 
 from ..json_lines import json_lines
 from ..models import FailedAttempt
-from ..templatetags.queuety_admin import duration, pace
+from ..templatetags.queuety_admin import clock, duration, pace
 from ..typed import assignments
 
 _BAR_WIDTH = 24
@@ -98,16 +96,12 @@ def _pace(progress: Progress) -> str:
     return f", {text}" if (text := pace(progress)) else ""
 
 
-def _time(moment: datetime) -> str:
-    return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S %Z}"
-
-
 def _standing(run: WorkflowStatus) -> str:
     if run.ending:
         return f"{run.status} (will end as {run.ending})"
     if run.status is RunStatus.WAITING:
         signal = f" for the signal {run.waiting_for!r}" if run.waiting_for else ""
-        return f"waiting{signal}{f' until {_time(run.wakes_at)}' if run.wakes_at else ''}"
+        return f"waiting{signal}{f' until {clock(run.wakes_at)}' if run.wakes_at else ''}"
     return run.status
 
 
@@ -129,9 +123,9 @@ def description(
         ("progress", run.progress and f"{run.progress.step} {_bar(run.progress)}{_pace(run.progress)}"),
         ("running", run.progress and run.progress.running and f"{run.progress.running:,} branch(es)"),
         ("tags", ", ".join(f"{name}={value}" for name, value in run.tags.items())),
-        ("started", _time(run.created_at)),
-        ("moved", not run.finished_at and _time(run.last_progress_at)),
-        ("finished", run.finished_at and _time(run.finished_at)),
+        ("started", clock(run.created_at)),
+        ("moved", not run.finished_at and clock(run.last_progress_at)),
+        ("finished", run.finished_at and clock(run.finished_at)),
         ("parent", run.parent_id and f"run {run.parent_id}"),
         ("retries", run.source_id and f"the failures of run {run.source_id}"),
         ("token", run.wait_token),
@@ -139,7 +133,7 @@ def description(
         *(("failure", "branch {index}: {error_type}: {error_message}".format(**failure)) for failure in failures),
         ("source", source and "page {page}: {error_type}: {error_message}\n{traceback}".format(**source).rstrip()),
         ("attempt", run.progress and run.progress.retrying and run.progress.last_error),
-        *(("history", f"{_time(one.time)} {one.action} {one.step}: {assignments(one.details)}") for one in history),
+        *(("history", f"{clock(one.time)} {one.action} {one.step}: {assignments(one.details)}") for one in history),
         ("blocked", run.blocked and f"{run.blocked.reason}: {run.blocked.message}"),
     ]
     for label, value in rows:
@@ -151,7 +145,7 @@ def table(runs: Sequence[WorkflowStatus]) -> Iterator[str]:
     rows = [["ID", "WORKFLOW", "STATUS", "STEP", "PROGRESS", "STARTED"]]
     for run in runs:
         progress = _counts(run.progress) if run.progress else "-"
-        rows.append([str(run.id), run.name, run.status, run.current_step, progress, _time(run.created_at)])
+        rows.append([str(run.id), run.name, run.status, run.current_step, progress, clock(run.created_at)])
     return _aligned(rows)
 
 

@@ -156,8 +156,10 @@ class SqlTransaction(SqlSharedLimits):
 
     def lock_name(self, name: str) -> float:
         sql = f"SELECT stamp FROM queuety_named_lock WHERE name = %s{self._db.dialect.for_update}"
-        self._db.insert_rows("queuety_named_lock (name, stamp)", [(name, 0)], self._db.dialect.ignore_duplicate)
-        return float(next(iter(self._db.column(sql, [name])), 0))
+        while True:  # pruning may delete the row while this waits for it
+            self._db.insert_rows("queuety_named_lock (name, stamp)", [(name, 0)], self._db.dialect.ignore_duplicate)
+            if stamps := self._db.column(sql, [name]):
+                return float(stamps[0])
 
     def stamp_name(self, name: str, time: float) -> None:
         self._db.write("UPDATE queuety_named_lock SET stamp = %s WHERE name = %s", [time, name])

@@ -32,6 +32,13 @@ def _members(header: Any) -> list[Any]:
     return members
 
 
+def _routed(keywords: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """A chord's queue and priority are those of its members and its body. It gives a copy of the body."""
+    routing = {name: options[name] for name in _OF_ALL_TASKS if options.get(name) is not None}
+    body = keywords["body"].clone().set(**routing) if isinstance(keywords["body"], Signature) else keywords["body"]
+    return {**keywords, "options": keywords["options"] | checked(routing, "chord()"), "body": body}
+
+
 class chord(Signature):
     """Runs the header's tasks as the branches of a durable run, and then sends the body their results.
 
@@ -60,6 +67,11 @@ class chord(Signature):
         keywords = {"header": _members(header), "body": body, **settings}
         super().__init__(RUN_TASK, (), keywords, dict(HIDDEN_ARGUMENTS), app=app)
 
+    def set(self, immutable: bool | None = None, **options: Any) -> Any:
+        # Now, since a chain keeps only a plain copy of this signature.
+        self["kwargs"] = _routed(self.kwargs, options)
+        return super().set(immutable, **options)
+
     def __call__(self, body: Any = None, **options: Any) -> Any:
         return self.apply_async(kwargs=None if body is None else {"body": body}, **options)
 
@@ -71,9 +83,8 @@ class chord(Signature):
         if not isinstance(keywords["body"], Signature):
             raise UsageError("A chord needs a signature as its body: chord(header)(task.s()).")
         options = {name: value for name, value in (self.options | options).items() if value is not None}
-        routing = {name: options[name] for name in _OF_ALL_TASKS & set(options)}
-        keywords["options"] = keywords["options"] | checked(routing, "chord()")
-        keywords["body"] = body = keywords["body"].clone().set(**routing)
+        keywords = _routed(keywords, options)
+        body = keywords["body"]
         if self.app.conf.task_always_eager or set(options) - _OF_THE_BODY - _OF_ALL_TASKS - set(HIDDEN_ARGUMENTS):
             result: Any = super().apply_async(args, keywords, **options)
             result.run_id = None

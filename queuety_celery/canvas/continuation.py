@@ -58,8 +58,9 @@ class ContinueTask(Task):  # type: ignore[type-arg]
 def with_continuation(definition: Definition, continuation: Continuation) -> Definition:
     text = as_json(continuation, "What follows in the canvas")
     # On the queue of the latest step that needed a worker, since the default one may have none.
-    routed = [options for spec in definition.steps for options in spec.all_options][-1:] or [_PATIENT]
-    options = replace(_PATIENT, queue=routed[0].queue, priority=routed[0].priority)
+    position = definition.last_routed(len(definition.steps))
+    routed = _PATIENT if position is None else list(definition.steps[position].all_options)[-1]
+    options = replace(_PATIENT, queue=routed.queue, priority=routed.priority)
 
     def step(function: Callable[..., None]) -> Then:
         path = f"{__name__}:{function.__name__}"

@@ -77,7 +77,7 @@ def options_of(task: Any, signature: Any, args: Sequence[Any]) -> dict[str, Any]
     found: dict[str, Any] = {"retry_on": (), **_route(task, signature, args)}
     if not task.acks_late:
         found["max_attempts"] = 1
-    if task.rate_limit and not task.app.conf.worker_disable_rate_limits:
+    if rate(task.rate_limit) and not task.app.conf.worker_disable_rate_limits:
         found["rate_limit"] = task.rate_limit if is_rate(task.rate_limit) else f"{rate(task.rate_limit) * 3600:f}/h"
         found["rate_key"] = f"task:{task.name}"[:MAX_NAME_LENGTH]
     for name, option in _LIMITS.items():

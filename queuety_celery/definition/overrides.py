@@ -9,10 +9,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
+from celery import current_app
+
 from ..errors import DefinitionError
 from ..records import Track
+from .celery_tasks import check_attempts
 from .completion import ForEachMode
-from .options import CHILD_OPTIONS, REDUCER_OPTIONS, check_chunk_size, check_concurrency_key, check_for_child, checked
+from .options import (
+    CHILD_OPTIONS,
+    REDUCER_OPTIONS,
+    check_chunk_size,
+    check_concurrency_key,
+    check_for_child,
+    checked,
+    with_tuples,
+)
 from .steps import OPTIONS, Call, Child, StepSpec, Wait, Work
 from .workflow import Definition
 
@@ -94,7 +105,21 @@ def overrides_for(targets: Sequence[Target], given: Mapping[str, Any], where: st
         is_reduced = target.track is Track.MAIN and following.position < len(target.definition.steps)
         if is_reduced and following.spec.continues:
             overrides[following.address] = {key: value for key, value in given.items() if key in REDUCER_OPTIONS}
+        if target.definition.is_in_canvas:
+            overrides |= _for_the_canvas(target.definition, overrides)
     return {address: options for address, options in overrides.items() if options}
+
+
+def _for_the_canvas(definition: Definition, overrides: Overrides) -> Overrides:
+    """The step and hooks that continue a canvas follow the step from which they took their route."""
+    changed = overrides.get(f"{Track.MAIN}:{definition.last_routed(-1)}", {})
+    route = {key: value for key, value in changed.items() if key in ("queue", "priority")}
+    tracks = {
+        Track.MAIN: definition.steps,
+        Track.ON_FAILURE: definition.on_failure,
+        Track.ON_CANCEL: definition.on_cancel,
+    }
+    return {f"{track}:{len(steps) - 1}": route for track, steps in tracks.items()} if route else {}
 
 
 def _check(target: Target, given: Mapping[str, Any]) -> None:
@@ -108,9 +133,18 @@ def _check(target: Target, given: Mapping[str, Any]) -> None:
         if not work.options.chunk_size:
             raise DefinitionError(f"Step {spec.name!r} has no chunk_size, and its handler would not take chunks.")
         check_chunk_size(given["chunk_size"])
+    for name in _started_at_most_once(spec):
+        check_attempts(name, {"max_attempts": 1}, given)
     changed = _changed_spec(spec, given)
     changed.rule.check_tolerance()
     check_concurrency_key(given, changed.call_options(0))
+
+
+def _started_at_most_once(spec: StepSpec) -> list[str]:
+    """Its Celery tasks that lack acks_late, or may, if they are not imported here."""
+    tasks = [work for work in spec.works if isinstance(work, Call) and work.handler.is_task]
+    names = [work.handler.path for work in tasks if work.options.max_attempts == 1]
+    return [name for name in names if not getattr(current_app.tasks.get(name), "acks_late", False)]
 
 
 def changeable(spec: StepSpec) -> dict[str, Any]:
@@ -122,6 +156,8 @@ def changeable(spec: StepSpec) -> dict[str, Any]:
         name for name in CHANGEABLE if name not in _OF_FOR_EACH and (isinstance(work, Call) or name in CHILD_OPTIONS)
     ]
     values = {name: getattr(work.options, name) for name in names + ["chunk_size"] * bool(work.options.chunk_size)}
+    if _started_at_most_once(spec):
+        del values["max_attempts"]
     if spec.rule.mode == ForEachMode.ALL_SETTLED:
         values |= {name: getattr(spec.rule, name) for name in _OF_THE_RULE}
     return values
@@ -180,7 +216,7 @@ def _changed_spec(spec: StepSpec, given: Mapping[str, Any]) -> StepSpec:
 def _changed_work(work: Work, given: Mapping[str, Any]) -> Work:
     if isinstance(work, Wait):
         return work
-    own = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+    own = with_tuples(given)
     if "rate_limit" in own:
         own["defined_rate"] = work.options.defined_rate or str(work.options.rate_limit)
     options: dict[str, Any] = {key: value for key, value in own.items() if key not in _OF_THE_RULE}

@@ -60,6 +60,10 @@ class Definition:
     def positions(self) -> dict[str, int]:
         return {step.name: position for position, step in enumerate(self.steps) if not step.continues}
 
+    def last_routed(self, stop: int) -> int | None:
+        """The position of the last step before `stop` that needs a worker. A canvas is continued on its queue."""
+        return max((at for at, spec in enumerate(self.steps[:stop]) if spec.all_options), default=None)
+
     @cached_property
     def waits(self) -> tuple[Wait, ...]:
         return tuple(work for step in self.steps for work in step.works if isinstance(work, Wait))

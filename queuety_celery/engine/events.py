@@ -3,7 +3,7 @@
 import json
 
 from ..records import BranchStatus, RunEvent, RunEventKind, RunStatus
-from . import branch_control, control, stopping, transitions, updates
+from . import control, skip_and_retry, stopping, transitions, updates
 from .advance import advance
 from .children import count_children
 from .transaction import RunTransaction
@@ -21,7 +21,7 @@ def read_events(txn: RunTransaction) -> None:
         if event.kind is RunEventKind.EARLIER_TURN:
             _take_earlier_turn(txn, event)
         elif event.kind is RunEventKind.LIFT_HOLD:
-            branch_control.lift_hold(txn, event.time or 0)
+            skip_and_retry.lift_hold(txn, event.time or 0)
         elif event.kind is not RunEventKind.FINISHED:
             _obey(txn, event)
     if len(events) == _EVENTS_PER_TRANSACTION:

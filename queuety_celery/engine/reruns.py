@@ -31,7 +31,7 @@ def plan(txn: RunTransaction, name: str | None) -> Run | tuple[str, Rerun]:
         advice = " Use retry_workflow." if run.status is RunStatus.FAILED else ""
         raise InvalidTransition(f"Run {run.id} is {run.status}; retry_failed is for a completed run.{advice}")
     history = [step for step in reversed(txn.db.steps(run.id)) if step.track is Track.MAIN]
-    failing = _passes_with_failures(run, history, name)
+    failing = _passes_with_failures(txn, history, name)
     position, quorum = failing[0].position, failing[0].quorum or 1
     passes = [Pass(run.id, step.number) for step in failing if step.failed >= quorum]
     if not passes:
@@ -50,14 +50,16 @@ def plan(txn: RunTransaction, name: str | None) -> Run | tuple[str, Rerun]:
     return key, _way_through(run, history, position)._replace(passes=tuple(passes))
 
 
-def _passes_with_failures(run: Run, history: list[StepRun], name: str | None) -> list[StepRun]:
+def _passes_with_failures(txn: RunTransaction, history: list[StepRun], name: str | None) -> list[StepRun]:
     """Those of the named for_each, or else of the latest that succeeded in spite of failures."""
+    run = txn.run
     fan_outs = [step for step in history if step.kind == ForEach.kind and name in (None, step.name)]
     if name is not None and not fan_outs:
         raise UsageError(f"Run {run.id} has not been through a for_each named {name!r}.")
     failing = [step for step in fan_outs if step.failed and step.status is StepStatus.SUCCEEDED]
     if not failing:
-        raise InvalidTransition(f"Run {run.id} has no failed branches{f' in {name!r}' if name else ''}.")
+        advice = " Failures inside its child runs are retried on those runs." if txn.definition.children else ""
+        raise InvalidTransition(f"Run {run.id} has no failed branches{f' in {name!r}' if name else ''}.{advice}")
     return [step for step in failing if step.position == failing[-1].position]
 
 

@@ -11,23 +11,22 @@ from dataclasses import dataclass
 from typing import TypeAlias
 from uuid import uuid4
 
-from ..definition.completion import Verdict
 from ..definition.steps import Call, Child, Wait
 from ..definition.workflow import Definition
-from ..records import Attempt, BlockReason, Holder, Range, RangeState, StepStatus
+from ..records import Attempt, BlockReason, Holder, Range, RangeState
 from ..transport.broker import celery_app
-from ..transport.messages import WakeUp
 from ..transport.routing import queue_name
 from . import pace, ranges, rate_limits, sources
 from .shares import Shares
+from .timers import set_timer
 from .transaction import RunTransaction
+from .wake_ups import send_wake_ups
 
 # Up to this many branches, each range is offered at once. A larger fan-out begins with enough wake-ups to fill one
 # worker, and then has as many on their way as it has slots at work. So it grows until the slots are full, and other
 # tasks never queue behind many of ours.
 _SMALL_FAN_OUT = 16
 _MAX_WAKE_UPS = 64
-_MAX_COPIES = 16
 # Ranges are cut about this far ahead, which is also how long a further attempt may wait behind them.
 _AHEAD_SECONDS = 0.5
 _MAX_AHEAD = 1024
@@ -73,34 +72,13 @@ def supply(
     elif not txn.reads_old_snapshot:
         wanted = request if request and request.only_step in (None, step.number) else None
         leased = _Supply(txn, wanted, resend=resend).replenish(batch_sizes, start_children)
-    _set_timer(txn)
+    set_timer(txn)
     return leased
 
 
 def _give_back_places(txn: RunTransaction) -> None:
     if txn.run.has_shares and txn.may_lock_keys:
         Shares(txn, None).settle()
-
-
-def _set_timer(txn: RunTransaction) -> None:
-    run, step, now = txn.run, txn.step, txn.now
-    timers = [txn.look_again_at]
-    has_left_work = txn.reads_old_snapshot or txn.look_again_at == now or (run.has_shares and not txn.may_lock_keys)
-    if has_left_work or run.problem:  # in the second case, sweepers look at nothing but its timer
-        timers.append(now)
-        txn.effects.recipients.append(run.id)
-    if not run.status.finished:
-        timers.append(None if run.flow.ending else run.deadline)
-        if step.status is StepStatus.OPEN:
-            timers += [step.wake_at, now if step.reviving else None]
-    if txn.may_start_branches:
-        times = (step.quiet_until, step.next_due, step.source.due_at if step.source else None)
-        timers += [time for time in times if time is not None and time > now]
-        if txn.spec.verdict(step) is not Verdict.UNDECIDED:  # by children that had already completed
-            timers.append(now)
-    run.due_at = min((timer for timer in timers if timer is not None), default=None)
-    if run.due_at is not None:
-        txn.effects.timers[run.id] = run.due_at - now
 
 
 def _is_quick(child: Definition, batch_sizes: BatchSizes) -> bool:
@@ -235,7 +213,8 @@ class _Supply:
         elif self._request and self._request.woken:  # or its offer would be left without a wake-up
             ranges.withdraw(txn)
         self._wait_for_rate_limit()
-        self._send_wake_ups()
+        needs_lock = self._lacks_share or isinstance(self._work, Child)
+        send_wake_ups(txn, self._announced, self._width, needs_lock=needs_lock, resend=self._resend)
         self._settle_places()
         self._describe()
         return leased
@@ -393,43 +372,3 @@ class _Supply:
             self._txn.db.offer(self._step, route, stored)
         for one in chosen:
             one.state = RangeState.OFFERED
-
-    def _send_wake_ups(self) -> None:
-        txn, run, step = self._txn, self._txn.run, self._step
-        free = self._free()
-        offered = [one for one in free if one.state is RangeState.OFFERED]
-        needs_lock = self._lacks_share or isinstance(self._work, Child)
-        take_from = None if needs_lock else free[0].number if free else step.next_range
-        has_moved = bool(txn.report_times) or take_from != step.take_from
-        step.take_from = take_from
-        if self._resend:
-            step.resends = min(step.resends + 1, 20)
-        elif has_moved:
-            step.resends = 0
-
-        is_cut = step.range_size is not None or (self._spec.mixed and isinstance(self._work, Call))
-        takes_without_lock = take_from is not None and is_cut
-        has_sent = False
-        for route, count in Counter(one.route for one in offered).items():
-            messages = math.ceil((count - max(self._announced[route], 0)) / self._width)
-            if self._resend:  # busy workers may prefetch these too, so each round sends more
-                messages = max(messages, min(2 ** (step.resends - 1), _MAX_COPIES))
-            if messages > 0:
-                has_sent = True
-                number = step.number if takes_without_lock else None
-                txn.effects.wake_ups += [WakeUp(run.id, route, step.group_id, number)] * messages
-
-        has_more = len(free) > len(offered) or step.uncut or step.has_more_pages or ranges.has_due_rows(txn)
-        if not (free and has_more):
-            step.refill_at = None
-        elif offered and (has_sent or not txn.report_times):
-            step.refill_at = offered[(len(offered) - 1) // 2].number  # more slots may be free: look again soon
-        else:
-            step.refill_at = free[len(free) // 2].number
-
-        run.route = offered[0].route if offered else None
-        if not offered:
-            run.stale_at = None
-        elif has_sent or has_moved or run.stale_at is None:
-            patience = max(txn.settings.sweep_seconds, 0.5)
-            run.stale_at = txn.now + min(patience * 2**step.resends, max(txn.settings.lease_seconds, patience))

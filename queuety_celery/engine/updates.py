@@ -9,9 +9,10 @@ from ..definition import overrides
 from ..definition.overrides import Overrides, Target
 from ..definition.steps import Child
 from ..errors import InvalidTransition
-from ..records import BlockReason, BranchStatus, Intervention, RunEvent, RunEventKind, RunStatus, StepStatus
+from ..records import BranchStatus, Intervention, RunEvent, RunEventKind, RunStatus, StepStatus
 from . import pace, sources
 from .ranges import stop_supply
+from .skip_and_retry import end_rate_waits
 from .transaction import RunTransaction
 
 # No named backoff grows after this many failures.
@@ -53,8 +54,7 @@ def _resupply(txn: RunTransaction, changed: Mapping[str, Any]) -> None:
     step.quiet_until = step.missing_since = None
     step.resends = 0
     pace.restart(step)
-    if step.queued and txn.spec.mixed:
-        txn.db.shorten_waits(step, BlockReason.RATE_LIMIT, [txn.now])
+    end_rate_waits(txn)
     if "backoff" in changed:
         options = txn.spec.call_options(0)
         latest = [txn.now + options.delay_after(failures) for failures in range(1, _BACKOFF_STEPS + 1)]

@@ -237,6 +237,10 @@ class StepRun:
         return self.source is not None and self.source.cursor is not None
 
     @property
+    def moved_at(self) -> float:
+        return max(self.started_at, self.progressed_at or 0)
+
+    @property
     def uncut(self) -> int:
         return self.end - self.cursor - len(self.skipped_ahead or ())
 

@@ -91,10 +91,6 @@ class _Diagnosis:
             return self._in_queue(run.route)
         return self._unattended() or self._held_back() or self._without_lease()
 
-    @property
-    def _moved_at(self) -> float:
-        return max(self.step.started_at, self.step.progressed_at or 0)
-
     def _waiting(self, wait: Wait) -> Blocked:
         until = self.step.wake_at
         ending = "" if until is None else f" until {_clock(until, self.now)}"
@@ -117,7 +113,7 @@ class _Diagnosis:
                 f"No worker has picked up step {step.name!r}. It waits on the queue {queue!r}, which no running worker "
                 "consumes: start one, or change the step's queue.",
             )
-        if self.now < max(self._moved_at, step.due_since or 0) + _PATIENCE_WITH_A_WORKER:
+        if self.now < max(self.step.moved_at, step.due_since or 0) + _PATIENCE_WITH_A_WORKER:
             return None
         return _blocked(BlockReason.QUEUED, f"Step {step.name!r} waits on the queue {queue!r}, whose workers are busy.")
 
@@ -172,7 +168,7 @@ class _Diagnosis:
                 f"Step {step.name!r} is held{key} until {_clock(held_until, self.now)}: {whose} raised RetryAfter."
             )
             return _blocked(BlockReason.RETRY_AFTER, message, held_until)
-        if until < self._moved_at + _MOMENT:
+        if until < self.step.moved_at + _MOMENT:
             return None
         rate = f" of {options.rate_limit}" if options.rate_limit else ""
         message = f"Step {step.name!r} waits for its rate limit{rate}{key} until {_clock(until, self.now)}."
@@ -182,7 +178,7 @@ class _Diagnosis:
         """It has work that is neither running nor on offer."""
         step = self.step
         options = next(iter(self.spec.all_options), None)
-        if self.now < self._moved_at + _MOMENT:
+        if self.now < self.step.moved_at + _MOMENT:
             return None
         if not self.reader.has_worker(None):
             message = f"Step {step.name!r} has lost its worker, and no other is running. Start one."

@@ -64,7 +64,7 @@ class WorkflowStatus:
         return context
 
 
-class Look(NamedTuple):
+class StatusSnapshot(NamedTuple):
     """A status, and the records that it was made from. The step runs are as `Reader.live_steps` gives them."""
 
     status: WorkflowStatus
@@ -74,25 +74,25 @@ class Look(NamedTuple):
 
 
 def workflow_status(run_id: int) -> WorkflowStatus:
-    return look_at(run_id).status
+    return status_snapshot(run_id).status
 
 
-def look_at(run_id: int) -> Look:
+def status_snapshot(run_id: int) -> StatusSnapshot:
     if not (found := get_backend().shared_store.read(partial(_looks, [checked_id(run_id)]))):
         raise RunNotFound(run_id)
     return next(iter(found.values()))
 
 
-def look_at_each(run_ids: Sequence[int]) -> dict[int, Look]:
+def status_snapshots(run_ids: Sequence[int]) -> dict[int, StatusSnapshot]:
     """With queries for all of them together. A run that is gone or damaged is left out."""
     try:
         return get_backend().shared_store.read(partial(_looks, run_ids))
     except UnreadableRun:
-        each = (look_at_each([one]) for one in run_ids) if len(run_ids) > 1 else ()
+        each = (status_snapshots([one]) for one in run_ids) if len(run_ids) > 1 else ()
         return {run_id: look for found in each for run_id, look in found.items()}
 
 
-def _looks(run_ids: Sequence[int], reader: Reader) -> dict[int, Look]:
+def _looks(run_ids: Sequence[int], reader: Reader) -> dict[int, StatusSnapshot]:
     runs = reader.runs(run_ids)
     steps = reader.live_steps(
         {StepId(run.id, at) for run in runs for at in (run.step_number, run.fan_out_number) if at}
@@ -102,7 +102,7 @@ def _looks(run_ids: Sequence[int], reader: Reader) -> dict[int, Look]:
     for run in runs:
         fan_out = steps.get(StepId(run.id, run.fan_out_number or 0))
         if step := steps.get(StepId(run.id, run.step_number)):
-            looks[run.id] = Look(_status(run, step, fan_out, reader, now), run, step, fan_out)
+            looks[run.id] = StatusSnapshot(_status(run, step, fan_out, reader, now), run, step, fan_out)
     return looks
 
 
@@ -119,7 +119,7 @@ def _status(run: Run, step: StepRun, fan_out: StepRun | None, reader: Reader, no
         tags=run.tags or {},
         task_id=run.task_id,
         created_at=datetime.fromtimestamp(run.created_at, UTC),
-        last_progress_at=datetime.fromtimestamp(max(step.started_at, step.progressed_at or 0), UTC),
+        last_progress_at=datetime.fromtimestamp(step.moved_at, UTC),
         finished_at=moment(run.finished_at),
         parent_id=run.parent_id,
         source_id=run.source_id,
@@ -150,9 +150,8 @@ def find_workflows(
     children: bool = True,
 ) -> Iterator[WorkflowStatus]:
     """The runs that have this name, one of these statuses and all these tags, newest first."""
-    statuses = (
-        [] if status is None else list(status) if isinstance(status, list | tuple | set | frozenset) else [status]
-    )
+    is_several = isinstance(status, Iterable) and not isinstance(status, str)
+    statuses: list[Any] = [] if status is None else list(status) if is_several else [status]
     for one in statuses:
         if one not in list(RunStatus):
             raise UsageError(f"A run's status is one of {', '.join(RunStatus)}; not {one!r:.80}.")
@@ -166,7 +165,7 @@ def find_workflows(
 def _found(wanted: RunFilter) -> Iterator[WorkflowStatus]:
     read, before = get_backend().shared_store.read, 2**63 - 1
     while run_ids := read(methodcaller("find_runs", wanted, before, _RUNS_PER_READ)):
-        looks = look_at_each(run_ids)
+        looks = status_snapshots(run_ids)
         for run in (looks[run_id].status for run_id in run_ids if run_id in looks):
             is_exact = wanted.name in (None, run.name) and wanted.tags.items() <= run.tags.items()
             if is_exact and run.status in (wanted.statuses or RunStatus):

@@ -67,6 +67,7 @@ class RunClient:
         self._assignment = kept.assignment if kept else None
         self._wants_refill = False
         self._has_successor = False
+        self._left_open: StepId | None = None  # the step run in which its last report under the lock left other ranges
 
     def report_and_take(self, finished: Finished = (), *, room: int | None = None) -> list[Lease]:
         """Report on leases of one step run, and take more while the slice lasts.
@@ -198,7 +199,7 @@ class RunClient:
             is_urgent = step is None or any(_may_decide(lease, report) for lease, report in finished)
             reports = [report for _, report in finished]
             if (taken := self._decide(step, reports, request, patient=is_urgent, is_last_try=not step)) is not None:
-                return taken
+                return taken or self._decide_if_last(step, request)
         if step is None:
             return []
         for pause in (*_LOCK_PAUSES, None):
@@ -217,6 +218,14 @@ class RunClient:
             finished = ()
             time.sleep(pause or 0)
         return []
+
+    def _decide_if_last(self, step: StepId | None, request: LeaseRequest | None) -> list[Lease]:
+        """A slot that reported during our transaction still saw our lease, and has left the decision to us."""
+        if step is None or step != self._left_open:
+            return []
+        if not _needs_decision(self._store.read(lambda reader: reader.range_summary(step)), is_continuing=False):
+            return []
+        return self._decide(step, (), request and replace(request, woken=False), patient=True) or []
 
     def _step_at_hand(self, finished: Finished) -> StepId | None:
         if finished:
@@ -327,6 +336,8 @@ class RunClient:
 
         def hold(decision: Decision) -> None:
             self._wants_refill = False
+            has_ranges = decision.step.oldest_range < decision.step.next_range
+            self._left_open = decision.step.id if reports and has_ranges else None
             for run, child_step, definition, leased in decision.kept_children:
                 self.kept_children.add(Lease(Assignment(run, child_step, definition), leased, is_last=True))
             if decision.leased:

@@ -23,7 +23,7 @@ from kombu.utils import json
 
 from ..definition.celery_tasks import HIDDEN_ARGUMENTS, MEMBER
 from ..definition.handlers import Handler
-from ..definition.steps import Call, StepSpec
+from ..definition.steps import Call, Parallel, StepSpec
 from ..errors import PermanentError
 from ..transport.broker import celery_app
 from ..values import codec
@@ -96,7 +96,7 @@ def _seconds_until(task: Any, when: Any) -> float:
 
 def _state_keys(spec: StepSpec) -> list[str]:
     """Where each task of a step stores what it returns. In a parallel step that is its own name."""
-    if not spec.mixed:
+    if not isinstance(spec, Parallel):
         return [spec.name]
     names = [work.handler.name for work in spec.works if isinstance(work, Call)]
     return [f"{name}_{names[: at + 1].count(name)}" if name in names[:at] else name for at, name in enumerate(names)]

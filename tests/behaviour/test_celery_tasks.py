@@ -6,7 +6,21 @@ from celery.exceptions import ChordError
 
 from django_queuety.models import WorkflowRun
 from django_queuety.testing import drain
-from queuety_celery import DefinitionError, UnstorableValue, UsageError, chord, workflow, workflow_branches
+from queuety_celery import (
+    DefinitionError,
+    InvalidTransition,
+    UnstorableValue,
+    UsageError,
+    chord,
+    retry_failed,
+    retry_workflow,
+    skip_branches,
+    update_workflow,
+    workflow,
+    workflow_branches,
+    workflow_result,
+    workflow_status,
+)
 
 from ..support import celery_tasks as tasks
 from ..support.admin import text, url
@@ -83,3 +97,43 @@ def test_only_the_exceptions_of_retry_on_are_retried():
     )
     drain()
     assert [branch.attempts for branch in workflow_branches(run_id)] == [3, 1, 3, 1]
+
+
+def test_a_task_without_acks_late_cannot_be_given_more_attempts_in_flight():
+    early, late = (flow.then(task, max_attempts=1).dispatch() for task in (tasks.echo, tasks.echo_late))
+    with pytest.raises(DefinitionError, match="does not have acks_late"):
+        update_workflow(early, max_attempts=5)
+    update_workflow(late, max_attempts=5)
+
+
+def test_a_rate_of_zero_is_no_limit_as_in_celery(monkeypatch):
+    monkeypatch.setattr(tasks.same._get_current_object(), "rate_limit", "0/s")
+    run_id = flow.for_each("items", tasks.same).dispatch({"items": [1, 2]})
+    drain()
+    assert workflow_status(run_id).progress.succeeded == 2
+
+
+def test_the_only_task_of_a_parallel_step_stores_under_its_own_name():
+    run_id = flow.parallel([tasks.same.si(4)], name="both").dispatch()
+    drain()
+    assert workflow_result(run_id)["same"] == 4
+
+
+def test_skipping_in_a_chord_of_unlike_members_loses_no_result(monkeypatch):
+    sent = []
+    monkeypatch.setattr(tasks.echo._get_current_object(), "apply_async", lambda args, *_, **__: sent.append(args))
+    header = [tasks.echo_late.s(), tasks.same.s(2), tasks.failing.s()]
+    run_id = chord(header)(tasks.echo.s()).run_id
+    drain()
+    with pytest.raises(InvalidTransition, match="Skip the members in those child runs"):
+        skip_branches(run_id)
+    (failed,) = workflow_branches(run_id, status="failed")
+    assert skip_branches(failed.child_id) == 1
+    retry_workflow(run_id)
+    drain()
+    assert sent == [([[[], {}], 2],)]
+
+    tolerant = chord(header, mode="all_settled")(tasks.echo.s()).run_id
+    drain()
+    with pytest.raises(InvalidTransition, match="inside its child runs"):
+        retry_failed(tolerant)

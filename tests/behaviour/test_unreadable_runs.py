@@ -13,6 +13,7 @@ from queuety_celery import cancel_workflow, workflow, workflow_status
 
 from ..support import handlers, sagas
 from ..support.admin import bulk, links, listed, press, staff_client, text, url
+from ..support.command import as_json, queuety
 from ..support.unreadable import BROKEN, DEFINITIONS, NEWER, says_why, spoil, stored_definition
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("ledger")]
@@ -134,3 +135,15 @@ def test_a_stored_definition_leaves_out_defaults_so_that_older_code_can_read_it(
     assert '"timeout":7' in text
     unused = ["rate_limit", "rate_key", "per_slot", "interrupt", "atomic", "max_concurrency", "quorum", "on_cancel"]
     assert [name for name in unused if f'"{name}"' in text] == []
+
+
+def test_the_commands_json_lists_a_run_that_it_has_cancelled_but_cannot_read():
+    run_id = workflow("w").then(handlers.step).dispatch()
+    spoil(run_id, "broken state")
+    assert as_json("cancel", str(run_id)) == [{"id": run_id, "changed": True, "refused": None}]
+
+
+def test_a_wait_that_times_out_still_names_the_runs_that_were_refused(transactional_db):
+    run_id = workflow("w").wait_for_signal("never").dispatch()
+    done = queuety("resume", str(run_id), "999999", "--wait", "--timeout", "0.1")
+    assert done.code == 3 and "999999" in done.err

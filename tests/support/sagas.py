@@ -66,8 +66,8 @@ def history(run_id=None):
     return [entry.what for entry in Ledger().entries("did") if run_id in (None, entry.run)]
 
 
-def children_of(run_id, step=None):
-    return [branch.child_id for branch in workflow_branches(run_id, step)]
+def children_of(run_id):
+    return [branch.child_id for branch in workflow_branches(run_id)]
 
 
 def statuses(run_ids):

@@ -3,7 +3,6 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from io import TextIOWrapper
@@ -178,13 +177,22 @@ class Command(BaseCommand):
                 self._say([f"{done} run {run_id}."])
             else:
                 self._say([f"Run {run_id} is {self._standing(run_id)}: nothing to {self._options['action']}."])
-        runs = []
-        for run_id in changed:
-            with suppress(UnreadableRun):  # which can still be cancelled
-                runs.append(self._latest(run_id))
-        results = [display.facts(run) | {"changed": changed[run.id], "refused": None} for run in runs]
-        self._print(results + refused, self._good_endings(runs))
-        self._fail_for([entry["refused"] for entry in refused] + self._bad_endings(runs))
+        problems = [entry["refused"] for entry in refused]
+        runs: dict[int, WorkflowStatus] = {}
+        try:
+            for run_id in changed:
+                try:
+                    runs[run_id] = self._latest(run_id)
+                except UnreadableRun as error:  # it can still be cancelled
+                    problems += [f"Run {run_id} cannot be followed. {error}"] * bool(self._options.get("wait"))
+        except BaseException:  # a timeout or Ctrl-C must not hide the refusals
+            for problem in problems:
+                self.stderr.write(display.printable(problem))
+            raise
+        facts = {run_id: display.facts(runs[run_id]) if run_id in runs else {"id": run_id} for run_id in changed}
+        results = [facts[run_id] | {"changed": changed[run_id], "refused": None} for run_id in changed]
+        self._print(results + refused, self._good_endings([*runs.values()]))
+        self._fail_for(problems + self._bad_endings([*runs.values()]))
 
     @staticmethod
     def _standing(run_id: int) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from uuid import uuid4
 
 from ..definition.options import is_count, is_name
+from ..definition.steps import Child
 from ..errors import InvalidTransition, UsageError
 from ..records import (
     BlockReason,
@@ -105,6 +106,11 @@ def _rows(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection:
 
 
 def skip(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: Selection) -> int:
+    if (spec := txn.spec_of(step)).mixed and isinstance(spec.work(0), Child):
+        raise InvalidTransition(
+            f"Each branch of run {txn.run.id} is a child run with several members of the chord, whose results would "
+            "be lost. Skip the members in those child runs, and then retry this one."
+        )
     if step is txn.step and not txn.reads_old_snapshot and _is_any_in_a_free_range(txn, indexes):
         ranges.withdraw(txn)
     rows = _rows(txn, step, indexes, selection)
@@ -154,10 +160,16 @@ def lift_hold(txn: RunTransaction, ends_by: float) -> None:
     for options in limited if step.status is StepStatus.OPEN else ():
         rate_limits.lift_hold(txn.db, step, options, ends_by)
         step.quiet_until = step.rate_queue = None
-    if limited and step.queued and txn.spec.mixed:
-        txn.db.shorten_waits(step, BlockReason.RATE_LIMIT, [txn.now])
-        step.next_due = txn.db.next_due(step)
+    if limited:
+        end_rate_waits(txn)
     txn.effects.recipients += txn.db.recipients(txn.run.id, MAX_RECIPIENTS)
+
+
+def end_rate_waits(txn: RunTransaction) -> None:
+    """In a parallel step, each handler waits for its rate limit on its own row."""
+    if txn.step.queued and txn.spec.mixed:
+        txn.db.shorten_waits(txn.step, BlockReason.RATE_LIMIT, [txn.now])
+        txn.step.next_due = txn.db.next_due(txn.step)
 
 
 def _save(txn: RunTransaction, step: StepRun, rows: Sequence[BranchRow]) -> int:

@@ -6,9 +6,9 @@ from functools import partial
 
 from ..errors import InvalidTransition
 from ..records import Run, StepRun
-from . import branch_control
-from .branch_control import Selection
+from . import skip_and_retry
 from .engine import Engine
+from .skip_and_retry import Selection
 from .transaction import RunTransaction
 
 _BRANCHES_PER_TRANSACTION = 2000
@@ -46,11 +46,11 @@ class BranchAction:
             return count
         if step.number == number and (changed := self.change(txn, step, indexes, selection)):
             count += changed
-            branch_control.record(txn, self.name, step, selection, count)
+            skip_and_retry.record(txn, self.name, step, selection, count)
         return count
 
 
-SKIP = BranchAction("skip", branch_control.step_to_skip_in, branch_control.check_skips, branch_control.skip)
+SKIP = BranchAction("skip", skip_and_retry.step_to_skip_in, skip_and_retry.check_skips, skip_and_retry.skip)
 RETRY = BranchAction(
-    "retry_branches", branch_control.step_to_retry_in, branch_control.check_indexes, branch_control.retry
+    "retry_branches", skip_and_retry.step_to_retry_in, skip_and_retry.check_indexes, skip_and_retry.retry
 )
