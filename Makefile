@@ -5,7 +5,7 @@ VENV ?= .venv
 JOBS ?= 3
 RUN = $(VENV)/bin/python
 
-.PHONY: demo demo-admin test test-install lint chaos bench
+.PHONY: demo demo-admin test test-quick test-install lint chaos bench
 
 demo: $(VENV)/.demo
 	@$(RUN) -m testproject.demo $(if $(FOLDER),"$(FOLDER)")
@@ -13,10 +13,17 @@ demo: $(VENV)/.demo
 demo-admin: $(VENV)/.demo
 	@$(RUN) -m testproject.demo_admin $(ARGS)
 
+test: export SKIPS_FILE = $(VENV)/.skips
 test: $(VENV)/.test
+	@: > $(SKIPS_FILE)
 	TEST_DATABASE=sqlite $(RUN) -m pytest -q -n $(JOBS) $(ARGS)
 	TEST_DATABASE=postgres $(RUN) -m pytest -q -n $(JOBS) $(ARGS)
 	TEST_DATABASE=mariadb $(RUN) -m pytest -q -n $(JOBS) $(ARGS)
+	@awk '{ print; skipped += $$1 } END { print "Tests skipped in all:", skipped + 0 }' $(SKIPS_FILE)
+
+# The engine's behaviour on SQLite, with no server and no worker.
+test-quick: $(VENV)/.test
+	TEST_DATABASE=sqlite $(RUN) -m pytest -q -n $(JOBS) -m "not slow" tests/unit tests/behaviour $(ARGS)
 
 # Builds a wheel and follows the tutorial in new environments, so it needs Redis and a package index.
 test-install: $(VENV)/.test

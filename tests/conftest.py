@@ -1,5 +1,6 @@
 import contextlib
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,18 @@ def pytest_runtest_makereport(item):
         for process in getattr(item, "worker_processes", []):
             report.sections.append((f"log of process {process.pid}", process.log[-6000:]))
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    """`make test` collects these lines from its passes, and prints them again at its end."""
+    reasons = Counter(
+        report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", [])
+    )
+    lines = [f"{count} skipped in the {settings.TEST_DATABASE} pass: {why}\n" for why, count in reasons.most_common()]
+    terminalreporter.write("".join(lines))
+    if path := os.environ.get("SKIPS_FILE"):
+        with open(path, "a") as skips:
+            skips.writelines(lines)
 
 
 @pytest.fixture(autouse=True)

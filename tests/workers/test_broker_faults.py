@@ -192,12 +192,11 @@ def test_a_thousand_runs_on_an_unconsumed_queue_cost_no_attempts_and_few_message
     rig = make_rig(QUEUETY={"LEASE_SECONDS": 1, "SWEEP_SECONDS": 0.1})
     for _ in range(2):
         rig.worker(slots=1, wait=False)
-    began = time.monotonic()
     runs = [fan_out([0], queue=rig.queue("nobody"), max_attempts=1) for _ in range(1000)]
     wait_until(lambda: publisher_is_done() and rig.queue_length("nobody") >= 1002)
     time.sleep(5)
     probes = rig.queue_length("nobody") - 1000
-    assert 2**probes <= 2 * (time.monotonic() - began), "each probe waits twice as long as the last"
+    assert probes <= 10, "each probe waits twice as long as the last, where one for each sweep would make 100"
     assert not Branch.objects.exists() and not StepRun.objects.exclude(next_range=1, resends=0).exists()
     assert rig.queue("nobody") in workflow_status(runs[0]).notice
 

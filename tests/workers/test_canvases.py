@@ -14,9 +14,11 @@ from queuety_celery import (
     WorkflowFailed,
     cancel_workflow,
     chord,
+    pause_workflow,
     retry_failed,
     retry_workflow,
     signal_workflow,
+    update_workflow,
     workflow_status,
 )
 from testproject.environment import service_url
@@ -88,6 +90,24 @@ def test_members_on_different_queues_run_side_by_side(site):
     site.worker(*CELERY_TASKS, "-Q", site.queue("other"))
     header = [tasks.where.s().set(queue=site.queue(name)) for name in ("other", "default", "other")]
     assert got(chord(header, max_concurrency=1)(tasks.same.s())) == ["worker1", "worker0", "worker1"]
+
+
+def test_a_chords_queue_is_that_of_its_members_also_inside_a_chain(site):
+    site.worker(*CELERY_TASKS, "-Q", site.queue("other"))
+    routed = chord([tasks.where.si()], tasks.same.s()).set(queue=site.queue("other"))
+    assert got(chain(tasks.same.s(1), routed).delay()) == ["worker1"]
+
+
+def test_a_chord_that_is_moved_off_a_dead_queue_sends_its_body_or_can_be_cancelled(site):
+    moved = chord(scaled(2), queue=site.queue("dead"))(tasks.same.s())
+    update_workflow(moved.run_id, queue=site.queue())
+    assert got(moved) == [0, 2]
+
+    cancelled = chord([tasks.gated.s("slow")], queue=site.queue("dead"))(tasks.same.s()).run_id
+    pause_workflow(cancelled)
+    update_workflow(cancelled, queue=site.queue())
+    cancel_workflow(cancelled)
+    assert wait_for_end(cancelled).status == "cancelled"
 
 
 def test_a_chord_takes_modes_and_controls(site, ledger):

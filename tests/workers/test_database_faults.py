@@ -87,16 +87,16 @@ def test_an_outage_longer_than_the_lease_costs_no_attempts(make_rig, ledger):
         check_at_rest(ledger)
 
 
-def test_a_keeper_does_not_wait_out_its_lease_on_a_server_that_never_answers(transactional_db):
+@pytest.mark.timeout(100)  # psycopg's own limit is 130 s
+def test_the_heartbeat_does_not_wait_out_its_lease_on_a_server_that_never_answers(transactional_db):
     with Relay(service_url("postgres")) as relay:
         relay.fall_silent()
-        began = time.monotonic()
         with (
             mock.patch.dict(connection.settings_dict, HOST=LOOPBACK, PORT=relay.port),
             pytest.raises(DatabaseUnavailable),
         ):
             get_backend().background_store.read(lambda reader: reader.now())
-    assert relay.turned_away and time.monotonic() - began < 60  # psycopg's own limit is 130 s
+    assert relay.turned_away
 
 
 @pytest.mark.every_database

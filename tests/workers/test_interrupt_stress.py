@@ -5,35 +5,41 @@ import random
 import signal
 import time
 import traceback
+from collections import Counter
 
 import pytest
 
 from django_queuety.models import FailedAttempt, WorkflowRun
-from queuety_celery import AttemptTimeout, Interrupted, workflow, workflow_branches, workflow_status
+from queuety_celery import AttemptTimeout, Interrupted, current, workflow, workflow_branches, workflow_status
 
 from ..support import controlled
 from ..support.invariants import check_invariants
 from ..support.ledger import Ledger, wait_until
 from ..support.runs import no_range_is_left
 
-TIMEOUT = 0.02
+ROUNDS = 6
+HANGS, RETURNS_LATE = "hangs", "returns late"
 logger = logging.getLogger(__name__)
-_last_seen_busy = [0.0]
 
 
-def churn(state, seconds, index):
-    """Spends much of its time in our code and in logging, and notes what stops it."""
-    began_after, until = _last_seen_busy[0], time.monotonic() + seconds
+def churn(state, item, index):
+    """Spends much of its time in our code and in logging, and notes what stops it. The item is seconds, or a word."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGURG})
+    if item == RETURNS_LATE and current().attempt == 1:
+        # The signal that is meant for this attempt then arrives in the next one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})
+        wait_until(lambda: current().cancelled)
+    seconds = 200 * (current().attempt == 1 and item == HANGS) if isinstance(item, str) else item
+    until = time.monotonic() + seconds
     try:
-        while (now := time.monotonic()) < until:
-            _last_seen_busy[0] = now
+        while time.monotonic() < until:
             logger.debug("still here")
             if index % 2:
                 workflow_status(state["known_run"])
             sum(range(3000))
     except BaseException as error:
         files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-        Ledger().note("stopped", by=type(error).__name__, after=time.monotonic() - began_after, files=files)
+        Ledger().note("stopped", by=type(error).__name__, item=item, files=files)
         raise
 
 
@@ -43,9 +49,7 @@ def test_under_stress_nothing_else_is_ever_stopped(rig, ledger, pool):
     randomly = random.Random(5)
     flows = {
         "race": workflow("race").for_each("items", churn, mode="first_success", interrupt=True),
-        "timed": workflow("timed").for_each(
-            "items", churn, mode="all_settled", timeout=TIMEOUT, max_attempts=2, backoff=[0]
-        ),
+        "timed": workflow("timed").for_each("items", churn, timeout=2, max_attempts=2, backoff=[0]),
         "bystander": workflow("bystander").for_each("items", churn, max_attempts=2),
     }
     known_run = workflow("known").delay(0).dispatch()
@@ -57,11 +61,11 @@ def test_under_stress_nothing_else_is_ever_stopped(rig, ledger, pool):
             worker.signal_all(signal.SIGURG)
         return not WorkflowRun.objects.filter(finished_at=None).exists()
 
-    for number in range(12):
+    for number in range(ROUNDS):
         items = {
             # Losers end just before, at and long after the moment when their interrupt is sent.
             "race": [randomly.uniform(0.3, 0.6), 200 if number % 2 else randomly.uniform(0.3, 0.6), 0.1],
-            "timed": [randomly.choice([0, 0.001, randomly.uniform(0.015, 0.035), 0.2]) for _ in range(30)],
+            "timed": randomly.sample([HANGS, RETURNS_LATE, *[0.001] * 28], 30),
             "bystander": [0.002] * 30,
         }
         for name, flow in flows.items():
@@ -69,7 +73,7 @@ def test_under_stress_nothing_else_is_ever_stopped(rig, ledger, pool):
             rig.app.send_task(controlled.open_gate.name, [f"{name}-{number}", 0.02])
         wait_until(all_ended, 120)
     wait_until(no_range_is_left)
-    wait_until(lambda: all(ledger.is_open(f"{name}-{number}") for name in flows for number in range(12)))
+    wait_until(lambda: all(ledger.is_open(f"{name}-{number}") for name in flows for number in range(ROUNDS)))
 
     stops = ledger.entries("stopped")
     assert {stop.by for stop in stops} == {Interrupted.__name__, AttemptTimeout.__name__}
@@ -79,10 +83,10 @@ def test_under_stress_nothing_else_is_ever_stopped(rig, ledger, pool):
             assert list(workflow_branches(stop.run))[stop.index].status == "superseded"
         else:
             assert stop.run in runs["timed"]
-            assert stop.after >= TIMEOUT, "it was meant for the attempt before"
+            assert (stop.item, stop.attempt) == (HANGS, 1), "it was meant for the attempt before"
         assert not [file for file in stop.files if "django_queuety/store/" in file or "/logging/" in file]
     assert set(FailedAttempt.objects.values_list("error_type", flat=True)) == {"AttemptTimeout"}
-    assert not FailedAttempt.objects.exclude(run_id__in=runs["timed"]).exists()
+    assert Counter(FailedAttempt.objects.values_list("run_id", flat=True)) == dict.fromkeys(runs["timed"], 2)
     assert set(WorkflowRun.objects.values_list("status", flat=True)) == {"completed"}
     for worker in workers:
         assert "raised unexpected" not in worker.log

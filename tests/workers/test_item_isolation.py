@@ -184,3 +184,22 @@ def test_with_debug_on_an_atomic_handlers_query_log_has_none_of_our_sql(make_rig
     logs = outputs_of(read_the_query_log, range(10), atomic=True)
     assert all("auth_group" in log[-1] for log in logs), "the handler's own queries are still logged"
     assert [sql for log in logs for sql in log if "queuety_" in sql] == []
+
+
+def look_then_call_a_function(state, item, index):
+    is_postgres = connection.vendor == "postgresql"
+    found = scalar("SELECT nullif(current_setting('app.tenant', true), '')" if is_postgres else "SELECT @tenant")
+    assert scalar(item) == 1
+    return found
+
+
+@with_sessions
+def test_a_session_change_inside_a_database_function_does_not_reach_the_next_item(rig):
+    body = "BEGIN SET @tenant = 'acme'; RETURN 1; END"
+    if connection.vendor == "postgresql":
+        body = "LANGUAGE sql AS $$ SET app.tenant = 'acme'; SELECT 1 $$"
+    with connection.cursor() as cursor:
+        cursor.execute(f"CREATE OR REPLACE FUNCTION enter_tenant() RETURNS int {body}")
+    rig.worker(slots=1)
+    calls = ["SELECT enter_tenant()", "select max(ENTER_TENANT()) from (select 1) one"] * 20
+    assert outputs_of(look_then_call_a_function, calls) == [None] * 40

@@ -1,10 +1,13 @@
 """Runs that share a `concurrency_key`, on real workers."""
 
-import pytest
-from django.db import transaction
+from concurrent.futures import ThreadPoolExecutor
 
-from django_queuety.models import Share
+import pytest
+from django.db import connection, transaction
+
+from django_queuety.models import NamedLock, Share
 from queuety_celery import cancel_workflow, pause_workflow, update_workflow, workflow, workflow_result, workflow_status
+from queuety_celery.backend import get_backend
 
 from ..support import handlers
 from ..support.controlled import act, act_async, most_at_once, start_workers
@@ -91,3 +94,23 @@ def test_each_child_takes_its_tenants_cap(rig, ledger):
     ledger.open_gate("go")
     workflow_result(run_id, PATIENCE)
     assert most_at_once(ledger, step="act") == 4
+
+
+def test_a_keys_lock_is_still_taken_if_pruning_deletes_its_row_meanwhile(transactional_db):
+    def lock():
+        get_backend().background_store.write(lambda db: db.lock_name("key"))
+
+    def is_waiting():
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))")
+            return cursor.fetchone()
+
+    lock()
+    with ThreadPoolExecutor() as pool:
+        with transaction.atomic():
+            row = NamedLock.objects.select_for_update().get()
+            waiter = pool.submit(lock)
+            wait_until(is_waiting)
+            row.delete()
+        waiter.result()
+    assert NamedLock.objects.exists()
