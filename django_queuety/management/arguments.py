@@ -39,6 +39,7 @@ def add_actions(parser: ArgumentParser) -> None:
     status = action("status", "Show a run.", waits=True)
     status.add_argument("id", metavar="ID")
     status.add_argument("--show-state", action="store_true", help="print its whole state and its context too")
+    status.add_argument("--failures", action="store_true", help="list every failed branch, with its item")
 
     listing = action("list", "List runs, newest first.")
     listing.add_argument("--status", action="append", choices=[status.value for status in RunStatus])

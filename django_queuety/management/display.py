@@ -13,7 +13,7 @@ from queuety_celery.backend import get_backend
 from queuety_celery.status import load_run
 
 from ..json_lines import json_lines
-from ..models import FailedAttempt
+from ..models import FailedAttempt, WorkflowRun
 from ..templatetags.queuety_admin import clock, duration, pace
 from ..typed import assignments
 
@@ -51,11 +51,18 @@ def facts(run: WorkflowStatus) -> dict[str, Any]:
     return public | {"progress": progress, "blocked": run.blocked and asdict(run.blocked)}
 
 
-def first_failures(run: WorkflowStatus) -> list[dict[str, Any]]:
+def failures(run: WorkflowStatus, *, in_full: bool) -> list[dict[str, Any]]:
+    """The first few failed branches, or all of them with their items."""
     if not (run.progress and run.progress.failed):
         return []
-    failed = islice(workflow_branches(run.id, status=BranchStatus.FAILED), _FAILURES_SHOWN)
-    return [{name: getattr(branch, name) for name in ("index", "error_type", "error_message")} for branch in failed]
+    failed = islice(workflow_branches(run.id, status=BranchStatus.FAILED), None if in_full else _FAILURES_SHOWN)
+    names = ["index", "error_type", "error_message", *["item"] * in_full]
+    return [{name: getattr(branch, name) for name in names} for branch in failed]
+
+
+def _failure_line(failure: dict[str, Any]) -> str:
+    item = f" (item {json.dumps(failure['item'], default=str, ensure_ascii=False)})" if "item" in failure else ""
+    return f"branch {failure['index']}{item}: {failure['error_type']}: {failure['error_message']}"
 
 
 def source_failure(run: WorkflowStatus) -> dict[str, Any] | None:
@@ -118,6 +125,8 @@ def description(
     history: Sequence[HistoryEntry],
 ) -> Iterator[str]:
     yield f"Run {run.id} ({run.name}): {_standing(run)}"
+    unlisted = run.progress.failed - len(failures) if run.progress else 0
+    reruns = WorkflowRun.objects.filter(source_id=run.id, pruned=False).order_by("pk").values_list("pk", "status")
     rows = [
         ("step", run.current_step),
         ("progress", run.progress and f"{run.progress.step} {_bar(run.progress)}{_pace(run.progress)}"),
@@ -128,9 +137,11 @@ def description(
         ("finished", run.finished_at and clock(run.finished_at)),
         ("parent", run.parent_id and f"run {run.parent_id}"),
         ("retries", run.source_id and f"the failures of run {run.source_id}"),
+        *(("retried", f"by run {run_id}, which is {status}") for run_id, status in reruns),
         ("token", run.wait_token),
         ("error", run.error),
-        *(("failure", "branch {index}: {error_type}: {error_message}".format(**failure)) for failure in failures),
+        *(("failure", _failure_line(failure)) for failure in failures),
+        ("", unlisted > 0 and f"and {unlisted:,} more. --failures lists them all, with their items."),
         ("source", source and "page {page}: {error_type}: {error_message}\n{traceback}".format(**source).rstrip()),
         ("attempt", run.progress and run.progress.retrying and run.progress.last_error),
         *(("history", f"{clock(one.time)} {one.action} {one.step}: {assignments(one.details)}") for one in history),
@@ -145,7 +156,8 @@ def table(runs: Sequence[WorkflowStatus]) -> Iterator[str]:
     rows = [["ID", "WORKFLOW", "STATUS", "STEP", "PROGRESS", "STARTED"]]
     for run in runs:
         progress = _counts(run.progress) if run.progress else "-"
-        rows.append([str(run.id), run.name, run.status, run.current_step, progress, clock(run.created_at)])
+        status = f"{run.status} ({run.blocked.cause})" if run.blocked and run.blocked.needs_person else run.status
+        rows.append([str(run.id), run.name, status, run.current_step, progress, clock(run.created_at)])
     return _aligned(rows)
 
 

@@ -12,6 +12,8 @@ from .transaction import RunTransaction
 
 def retry_obstacle(run: Run) -> str | None:
     """Why this run cannot be retried, if it cannot."""
+    if run.flow.ending is RunStatus.FAILED and not run.status.finished:
+        return f"Run {run.id} is still running its compensations and hooks. Retry it when it has failed."
     if run.status is not RunStatus.FAILED:
         return f"Run {run.id} is {run.status}; only a failed run can be retried."
     if run.flow.undone and run.step_number == run.flow.stopped_at:

@@ -70,9 +70,10 @@ class FailureLog:
         if self._lines.admits(kind, entry):
             _log(
                 entry.level,
-                "Run %s (%s), step %s, %s: attempt %s of %s failed with %s.",
+                "Run %s (%s), step %s, %s: attempt %s of %s failed with %s.%s",
                 *(attempt.run_id, attempt.workflow, attempt.step, attempt.subject),
                 *(attempt.number, attempt.max_attempts, failure.error_type),
+                " It gets no more." if failure.permanent and not (attempt.is_last or attempt.may_be_split) else "",
                 error=error,
             )
 

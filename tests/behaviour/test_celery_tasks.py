@@ -137,3 +137,10 @@ def test_skipping_in_a_chord_of_unlike_members_loses_no_result(monkeypatch):
     drain()
     with pytest.raises(InvalidTransition, match="inside its child runs"):
         retry_failed(tolerant)
+
+
+def test_a_retry_that_comes_while_a_chord_reports_its_failure_is_told_to_wait():
+    run_id = chord([tasks.failing.s()])(tasks.echo.s()).run_id
+    drain(until=lambda: workflow_status(run_id).ending)
+    with pytest.raises(InvalidTransition, match="Retry it when it has failed"):
+        retry_workflow(run_id)

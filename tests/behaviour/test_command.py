@@ -358,3 +358,29 @@ def test_a_forgotten_migrate_is_named(arguments):
             assert "Run `manage.py migrate`" in queuety(*arguments).error
         finally:
             cursor.execute("ALTER TABLE queuety_hidden RENAME TO queuety_run")
+
+
+def test_the_command_leads_from_tolerated_failures_to_their_items_and_the_right_retry():
+    broken.update("bcdefgh")
+    run_id = drained(tolerant, {"items": list("abcdefgh")})
+    assert "and 2 more. --failures" in queuety("status", run_id).out
+    assert 'branch 7 (item "h"): PermanentError' in queuety("status", run_id, "--failures").out
+    assert [failure["item"] for failure in as_json("status", run_id, "--failures")["failures"]] == list("bcdefgh")
+    assert "queuety retry-failed" in queuety("retry", run_id).error
+
+    broken.difference_update("bcdefg")
+    linked = as_json("retry-failed", run_id)["id"]
+    drain()
+    assert f"use `queuety retry-failed {linked}`" in queuety("retry-failed", run_id).out
+    assert f"by run {linked}, which is completed" in queuety("status", run_id).out
+
+
+def test_the_command_says_what_a_stuck_or_failed_run_needs_next():
+    broken.add("b")
+    flow = workflow("strict").for_each("items", process)
+    run_id = flow.dispatch({"items": ["a", "b"]})
+    assert "'typo'" in queuety("update", run_id, "--queue", "typo").out
+    assert "running (no_worker)" in queuety("list").out
+    drain()
+    assert "Use `queuety retry`" in queuety("retry-failed", run_id).error
+    assert f"continues after `queuety retry {run_id}`" in queuety("skip", run_id).out

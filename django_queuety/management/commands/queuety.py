@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connections
 
 from queuety_celery import (
+    InvalidTransition,
     QueuetyError,
     RunStatus,
     UnreadableRun,
@@ -35,6 +37,14 @@ from ..arguments import add_actions, changed_options, json_value, tags_in
 from ..waiting import wait_for
 
 _MAX_LISTED = 100_000
+_ACTIONS = {"retry_workflow": "retry", "retry_failed": "retry-failed", "retry_branches": "retry-branches"}
+
+
+def _in_command_terms(error: QueuetyError) -> str:
+    """The engine's advice names Python functions."""
+    if not isinstance(error, InvalidTransition):
+        return str(error)
+    return re.sub("|".join(_ACTIONS), lambda name: f"`queuety {_ACTIONS[name[0]]}`", str(error))
 
 
 class Command(BaseCommand):
@@ -57,7 +67,7 @@ class Command(BaseCommand):
             with translated_errors(connections[database_alias()]):
                 getattr(self, f"_{options['action'].replace('-', '_')}")()
         except QueuetyError as error:
-            raise CommandError(display.printable(str(error))) from error
+            raise CommandError(display.printable(_in_command_terms(error))) from error
 
     def _start(self) -> None:
         options, name = self._options, self._options["name"]
@@ -76,7 +86,7 @@ class Command(BaseCommand):
 
     def _status(self) -> None:
         run = self._latest(checked_id(self._options["id"]))
-        failures, source = display.first_failures(run), display.source_failure(run)
+        failures, source = display.failures(run, in_full=self._options["failures"]), display.source_failure(run)
         history = workflow_history(run.id)
         facts = display.facts(run) | {"failures": failures, "source_failure": source}
         facts["history"] = list(map(asdict, history))
@@ -100,7 +110,16 @@ class Command(BaseCommand):
         self._print(list(map(display.facts, runs)), display.table(runs) if runs else ["No runs."])
 
     def _retry(self) -> None:
-        self._steer(api.retry_workflow, "Retrying")
+        def retry(run_id: int) -> None:
+            try:
+                api.retry_workflow(run_id)
+            except InvalidTransition as error:
+                run = workflow_status(run_id)
+                if run.status is RunStatus.COMPLETED and run.progress and run.progress.failed:
+                    raise InvalidTransition(f"{error} Use `queuety retry-failed` for its failed items.") from None
+                raise
+
+        self._steer(retry, "Retrying")
 
     def _cancel(self) -> None:
         self._steer(api.cancel_workflow, "Cancelled")
@@ -114,13 +133,20 @@ class Command(BaseCommand):
     def _retry_failed(self) -> None:
         source = checked_id(self._options["id"])
         run_id = api.retry_failed(source, self._options["step"])
-        self._conclude(run_id, f"Run {run_id} retries the failures of run {source}.")
+        linked, done = workflow_status(run_id), f"Run {run_id} retries the failures of run {source}."
+        if linked.status is RunStatus.FAILED:
+            done += f" It has failed: use `queuety retry {run_id}`."
+        elif linked.status is RunStatus.COMPLETED and linked.progress and linked.progress.failed:
+            done += f" It has completed with failures of its own: use `queuety retry-failed {run_id}`."
+        self._conclude(run_id, done)
 
     def _update(self) -> None:
         options = self._options
         run_id, changes = checked_id(options["id"]), changed_options(options)
         api.update_workflow(run_id, options["step"], **changes)
-        self._conclude(run_id, f"Changed run {run_id}: {assignments(changes)}.")
+        blocked = workflow_status(run_id).blocked
+        warning = f" {blocked.message}" if blocked and blocked.needs_person and "queue" in changes else ""
+        self._conclude(run_id, f"Changed run {run_id}: {assignments(changes)}.{warning}")
 
     def _skip(self) -> None:
         self._change_branches(partial(api.skip_branches, reason=self._options["reason"]), "Skipped")
@@ -132,7 +158,9 @@ class Command(BaseCommand):
         options = self._options
         run_id, indexes = checked_id(options["id"]), [number_in(text) for text in options["indexes"]]
         count = act(run_id, indexes or None, error_type=options["error_type"])
-        self._conclude(run_id, f"{done} {count:,} branch(es) of run {run_id}.", count=count)
+        has_failed = count and workflow_status(run_id).status is RunStatus.FAILED
+        advice = f" It continues after `queuety retry {run_id}`." if has_failed else ""
+        self._conclude(run_id, f"{done} {count:,} branch(es) of run {run_id}.{advice}", count=count)
 
     def _stats(self) -> None:
         stats = workflow_stats()
