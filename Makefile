@@ -4,6 +4,9 @@ VENV ?= .venv
 # Tests on real workers spend much of their time waiting.
 JOBS ?= 3
 RUN = $(VENV)/bin/python
+QUICK = $(addprefix unit/test_,builder checks codec docs packing) \
+	$(addprefix behaviour/test_,admin_actions all_settled attempts branch_control celery_tasks children chunks command \
+	compensation controls dispatch for_each paged_sources retrying_failed_items row_sources state updates waits)
 
 .PHONY: demo demo-admin test test-quick test-install lint chaos bench
 
@@ -21,9 +24,9 @@ test: $(VENV)/.test
 	TEST_DATABASE=mariadb $(RUN) -m pytest -q -n $(JOBS) $(ARGS)
 	@awk '{ print; skipped += $$1 } END { print "Tests skipped in all:", skipped + 0 }' $(SKIPS_FILE)
 
-# The engine's behaviour on SQLite, with no server and no worker.
+# The main features on SQLite, with no server and no worker.
 test-quick: $(VENV)/.test
-	TEST_DATABASE=sqlite $(RUN) -m pytest -q -n $(JOBS) -m "not slow" tests/unit tests/behaviour $(ARGS)
+	TEST_DATABASE=sqlite $(RUN) -m pytest -q -n $(JOBS) $(QUICK:%=tests/%.py) $(ARGS)
 
 # Builds a wheel and follows the tutorial in new environments, so it needs Redis and a package index.
 test-install: $(VENV)/.test

@@ -31,6 +31,7 @@ from .session import Rows, Session, Statement, numbers
 from .tables import BRANCHES, RANGES, RUNS, STEPS, R, Table
 
 OF_STEP = "run_id = %s AND visit = %s"
+_ONE_STEP = f'{STEPS.select} WHERE run_id = %s AND "number" = %s'
 _IS_PUT_OFF = "EXISTS (SELECT 1 FROM queuety_run r WHERE r.id = {} AND r.problem IS NOT NULL)"
 # A busy run's own slots count its reports sooner than this.
 _REPORT_PATIENCE = 0.25
@@ -74,7 +75,8 @@ class SqlReader(SqlOverview):
         return self._db.column(f"SELECT id FROM queuety_run WHERE {UNFINISHED} ORDER BY id")
 
     def step(self, run_id: int, number: int) -> StepRun | None:
-        return next(iter(self._select(STEPS, 'run_id = %s AND "number" = %s', run_id, number)), None)
+        rows = self._db.rows(Frequent(_ONE_STEP + self._latest), [run_id, number])
+        return STEPS.load(rows[0]) if rows else None
 
     def steps(self, run_id: int, name: str | None = None) -> list[StepRun]:
         if name is None:
@@ -88,7 +90,7 @@ class SqlReader(SqlOverview):
         runs, steps = self._db.rows_of_each(
             [
                 (Frequent(f"{RUNS.select} WHERE id = %s AND NOT pruned"), [step.run_id]),
-                (Frequent(f'{STEPS.select} WHERE run_id = %s AND "number" = %s'), step),
+                (Frequent(_ONE_STEP), step),
             ]
         )
         return (RUNS.load(runs[0]), STEPS.load(steps[0])) if runs and steps else None

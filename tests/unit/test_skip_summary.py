@@ -2,13 +2,10 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 from ..support.docs import CHECKOUT
 from ..support.servers import LOOPBACK, free_port
 
 
-@pytest.mark.slow
 def test_the_tests_that_a_missing_server_skips_are_counted(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("SKIPS_", "PYTEST_"))} | {
         "TEST_DATABASE": "postgres",
