@@ -262,7 +262,7 @@ class Transaction(Reader, Protocol):
 
     def stamp_name(self, name: str, time: float) -> None: ...
     def add_run(self, run: Run) -> None:
-        """Sets `run.id`, or raises `DuplicateKey`."""
+        """Sets `run.id`, and `created_at` if that is 0, or raises `DuplicateKey`."""
 
     def expect_runs(self, count: int) -> None:
         """Say that up to this many runs with no idempotency key will be added, which some databases can do together."""

@@ -93,7 +93,7 @@ class Pool:
                 connection.ensure_connection()
                 # Not Django's wrapper, which under DEBUG would keep thousands of large statements in memory.
                 session = Session(connection, connection.create_cursor())
-                session.prepare_unless_pooled()
+                session.configure_unless_pooled(frozen_seconds())
                 if getattr(connection, "mysql_is_mariadb", False):
                     session.write(f"SET SESSION idle_transaction_timeout = {frozen_seconds()}")
         except db.Error as error:

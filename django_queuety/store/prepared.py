@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-# A plan that was made while a table was small must not last once it has grown.
+# A plan that was made while a table was small must not last once it has grown, so all are dropped once both have passed.
 _PLAN_SECONDS = 2
+_PLAN_USES = 500
 # Any other parameter takes its type from where it stands, as a quoted literal does.
 _TYPES = {bool: "bool", int: "int8", float: "float8"}
 
@@ -24,16 +25,18 @@ class PreparedStatements:
         self._send_ahead = send_ahead
         self._calls: dict[tuple[Any, ...], str | None] = {}  # None after the first use
         self._numbers = itertools.count()
-        self._made_at = -math.inf
+        self._made_at = time.monotonic()
+        self._uses = 0.0
 
     def forget(self) -> None:
         """After an error, which leaves it unknown how many of the statements that were sent have run."""
-        self._made_at = -math.inf
+        self._made_at, self._uses = -math.inf, math.inf
 
     def calls(self, statements: Sequence[tuple[str, Sequence[Any]]]) -> list[str]:
         """What to send in place of each, with the same parameters."""
-        if (now := time.monotonic()) > self._made_at + _PLAN_SECONDS:
-            self._made_at = now
+        self._uses += len(statements)
+        if self._uses > _PLAN_USES and (now := time.monotonic()) > self._made_at + _PLAN_SECONDS:
+            self._made_at, self._uses = now, 0
             self._calls.clear()
             self._send_ahead("DEALLOCATE ALL")
         return [self._call(sql, params) if type(sql) is Frequent else sql for sql, params in statements]

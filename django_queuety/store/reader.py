@@ -151,11 +151,9 @@ class SqlReader(SqlOverview):
         )
 
     def pages(self, family: int, digest: str, element: int, limit: int) -> list[Page]:
-        rows = self._rows(
-            'SELECT "first", "last", "text" FROM queuety_value '
-            'WHERE run_id = %s AND digest = %s AND "last" >= %s ORDER BY "last" LIMIT %s',
-            [family, digest, element, limit],
-        )
+        where = 'run_id = %s AND digest = %s AND "last" >= %s ORDER BY "last"'
+        sql = f'SELECT "first", "last", "text" FROM queuety_value WHERE {where} LIMIT {limit:d}{self._latest}'
+        rows = self._db.rows(Frequent(sql), [family, digest, element])
         return [Page(digest, *row) for row in rows]
 
     def rate_limit(self, key: str) -> RateLimit:

@@ -108,10 +108,18 @@ class Session:
         self._params: list[Any] = []
         self._prepared: PreparedStatements | None = None
 
-    def prepare_unless_pooled(self) -> None:
+    @property
+    def is_direct(self) -> bool:
+        """Whether `configure_unless_pooled` has set once what each transaction must otherwise set."""
+        return self._prepared is not None
+
+    def configure_unless_pooled(self, idle_seconds: int) -> None:
         """For a connection that only we use. A pooler, such as PgBouncer, gives it a process id that is no server's."""
         if self.pipelines and self.column("SELECT pg_backend_pid()") == [self.connection.connection.info.backend_pid]:
-            self.count("SET plan_cache_mode = force_generic_plan")
+            self.write("SET plan_cache_mode = force_generic_plan")
+            self.write("SET default_transaction_isolation = 'read committed'")
+            self.write(f"SET idle_in_transaction_session_timeout = {idle_seconds * 1000}")
+            self.flush()
             self._prepared = PreparedStatements(self._add)
 
     def _add(self, sql: str, params: Sequence[Any] = ()) -> None:
@@ -131,7 +139,7 @@ class Session:
             return
         statements, params = self._statements, self._params
         self._statements, self._params = [], []
-        if self.preamble:
+        if self.preamble and not self.is_direct:
             statements.insert(0, self.preamble)
         sql = ";".join(statements)
         if self._schema:
@@ -193,11 +201,13 @@ class Session:
         self.flush(1)
         return int(self._cursor.rowcount)
 
-    def insert_for_id(self, sql: str, params: Sequence[Any]) -> int:
+    def insert_for_id_and_time(self, sql: str, params: Sequence[Any]) -> tuple[int, float | None]:
+        """The time is given only where that saves a round trip."""
         if self.vendor == "postgresql":
-            return int(self.rows(f"{sql} RETURNING id", params)[0][0])
+            ((new_id, now),) = self.rows(f"{sql} RETURNING id, {self.dialect.now}", params)
+            return new_id, now
         self.count(sql, params)
-        return int(self._cursor.lastrowid)
+        return int(self._cursor.lastrowid), None
 
     def insert_rows(self, into: str, rows: Sequence[Sequence[Any]], suffix: str = "") -> None:
         if not rows:

@@ -50,7 +50,7 @@ def _run(session: Session, work: Callable[[Transaction], T], *, old_snapshot: bo
 
 
 def limit_idle_time(session: Session) -> None:
-    if session.vendor == "postgresql":
+    if session.vendor == "postgresql" and not session.is_direct:
         session.write(f"SET LOCAL idle_in_transaction_session_timeout = {frozen_seconds() * 1000}")
 
 

@@ -177,12 +177,13 @@ class SqlTransaction(SqlSharedLimits):
             return
         try:
             with self._db.connection.wrap_database_errors:
-                run.id = self._db.insert_for_id(*RUNS.insert(run))
+                run.id, now = self._db.insert_for_id_and_time(*RUNS.insert(run))
         except IntegrityError as error:
             if run.idempotency is None:
                 raise
             raise DuplicateKey from error
         self._track(RUNS, run)
+        run.created_at = run.created_at or now or self.now()
         self._db.insert_rows("queuety_tag (run_id, name, value)", [(run.id, *tag) for tag in (run.tags or {}).items()])
 
     def add_step(self, step: StepRun) -> None:

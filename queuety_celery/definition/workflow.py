@@ -137,12 +137,14 @@ _TYPES: dict[str, type] = {
     **{kind.kind: kind for kind in (Then, Parallel, ForEach, Reduce, Delay, WaitForSignal)},
 }
 _TAGS = {kind: tag for tag, kind in _TYPES.items()}
+_DEFAULTS = {kind: {field.name: field.default for field in fields(kind)} for kind in _TAGS}
 
 
 def _dump(part: Any) -> dict[str, Any]:
     """Defaults are left out, so that a worker can read any definition that does not use an option which it lacks."""
-    values = ((field, getattr(part, field.name)) for field in fields(part))
-    return {"type": _TAGS[type(part)], **{field.name: value for field, value in values if value != field.default}}
+    defaults = _DEFAULTS[type(part)].items()
+    given = {name: value for name, default in defaults if (value := getattr(part, name)) != default}
+    return {"type": _TAGS[type(part)], **given}
 
 
 def _load(members: dict[str, Any]) -> Any:
@@ -150,6 +152,6 @@ def _load(members: dict[str, Any]) -> Any:
         return members
     if (kind := _TYPES.get(tag := members.pop("type"))) is None:
         raise _Unknown(f"a part of the type {tag!r:.80}")
-    if unknown := members.keys() - {field.name for field in fields(kind)}:
+    if unknown := members.keys() - _DEFAULTS[kind].keys():
         raise _Unknown(f"the option {min(unknown)!r:.80}")
     return kind(**with_tuples(members))

@@ -67,7 +67,7 @@ def dispatch(engine: Engine, request: DispatchRequest) -> int:
             trace=telemetry.current_trace(),
             fingerprint=fingerprint,
             idempotency=key,
-            created_at=db.now(),
+            created_at=0,  # for `add_run` to set
         )
         db.add_run(run)
         db.add_pages(run.id, [stored_definition, *pages, *context_pages])

@@ -57,4 +57,5 @@ def test_an_error_before_a_statement_was_prepared_leaves_it_usable(pool):
 def test_plans_do_not_outlast_their_time(pool, monkeypatch):
     divide(pool, 4, 2), divide(pool, 4, 2)
     monkeypatch.setattr(prepared, "_PLAN_SECONDS", -1)
+    monkeypatch.setattr(prepared, "_PLAN_USES", 0)
     assert (len(held(pool)), divide(pool, 4, 2), held(pool)) == (1, 2, [])
