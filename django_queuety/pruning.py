@@ -172,7 +172,9 @@ def _obstacles(roots: Collection[int], spare: _Spare) -> dict[int, str]:
     ]
     first_to_meet = {f"meets_{n}": models.Min("pk", filter=condition) for n, (condition, _) in enumerate(conditions)}
     found: dict[int, str] = {}
-    for runs in _members(roots):
+    own, descendants = _members(roots)
+    # Most runs have none, and Django takes long over this query.
+    for runs in (own, descendants) if descendants.exists() else (own,):
         for root, *run_ids in runs.values_list(_family()).annotate(**first_to_meet):
             for run_id, (_, problem) in zip(run_ids, conditions, strict=True):
                 if run_id:
@@ -217,12 +219,16 @@ def _rows(model: type[models.Model]) -> QuerySet[Any]:
 
 
 def _delete_in_chunks(rows: QuerySet[Any], size: int) -> int:
-    count = 0
-    while ids := list(rows.values_list("pk", flat=True)[:size]):
-        with write_transaction(connections[database_alias()]):
+    count, connection = 0, connections[database_alias()]
+    while rows.exists():
+        chunk = rows.values_list("pk", flat=True)[:size]
+        # Sending the ids back takes Django longer than deleting them takes the database.
+        ids = chunk if connection.features.allow_sliced_subqueries_with_in else list(chunk)
+        with write_transaction(connection):
             # A project's own delete signals make Django load the rows.
-            count += rows.filter(pk__in=ids).only("pk").delete()[1].get(rows.model._meta.label, 0)
-        if len(ids) < size:
+            deleted = rows.filter(pk__in=ids).only("pk").delete()[1].get(rows.model._meta.label, 0)
+        count += deleted
+        if deleted < size:
             break
     return count
 

@@ -15,18 +15,22 @@ from ..typed import option_value, strict_json
 def add_actions(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
 
+    common, waiting = ArgumentParser(add_help=False), ArgumentParser(add_help=False)
+    common.add_argument("-h", "--help", action="help", help="show this help message and exit")
+    common.add_argument("--json", action="store_true", help="print JSON")
+    # Django's own options, which people put last.
+    for option in ("--settings", "--pythonpath"):
+        common.add_argument(option, default=SUPPRESS, help=SUPPRESS)
+    for option in ("--traceback", "--no-color"):
+        common.add_argument(option, action="store_true", default=SUPPRESS, help=SUPPRESS)
+    waiting.add_argument("--wait", action="store_true", help="show progress until the end; fail if the run does")
+    waiting.add_argument("--timeout", type=float, metavar="SECONDS", help="stop waiting after this long")
+
     def action(name: str, summary: str, *, waits: bool = False) -> ArgumentParser:
-        added = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.add_argument("--json", action="store_true", help="print JSON")
-        if waits:
-            added.add_argument("--wait", action="store_true", help="show progress until the end; fail if the run does")
-            added.add_argument("--timeout", type=float, metavar="SECONDS", help="stop waiting after this long")
-        # Django's own options, which people put last.
-        for option in ("--settings", "--pythonpath"):
-            added.add_argument(option, default=SUPPRESS, help=SUPPRESS)
-        for option in ("--traceback", "--no-color"):
-            added.add_argument(option, action="store_true", default=SUPPRESS, help=SUPPRESS)
-        return added
+        parents = [common, waiting] if waits else [common]
+        return actions.add_parser(
+            name, help=summary, description=summary, parents=parents, add_help=False, allow_abbrev=False
+        )
 
     start = action("start", "Start a registered workflow.", waits=True)
     start.add_argument("name", metavar="NAME")

@@ -13,7 +13,7 @@ from .display import printable, progress_line
 
 TIMED_OUT = 3
 _INTERRUPTED = 130
-_FIRST_POLL_SECONDS = 0.005
+_FIRST_POLL_SECONDS = 0.002
 _POLL_SECONDS = 0.1
 # A worker may be just starting.
 _EXPLAIN_AFTER_SECONDS = 3
@@ -62,7 +62,7 @@ def wait_for(run_id: int, stream: OutputWrapper, deadline: float) -> WorkflowSta
     try:
         return _follow(run_id, display, deadline)
     except KeyboardInterrupt:
-        raise CommandError(f"Stopped waiting. Run {run_id} goes on.", returncode=_INTERRUPTED) from None
+        raise CommandError(f"Stopped waiting. Run {run_id} keeps running.", returncode=_INTERRUPTED) from None
     finally:
         display.end_line()
 
@@ -70,7 +70,7 @@ def wait_for(run_id: int, stream: OutputWrapper, deadline: float) -> WorkflowSta
 def _follow(run_id: int, display: _Display, deadline: float) -> WorkflowStatus:
     backend = get_backend()
     previous: BlockReason | None = None
-    changed_at, pause = 0.0, _FIRST_POLL_SECONDS
+    changed_at, began = 0.0, time.monotonic()
     while True:
         try:
             run = workflow_status(run_id)
@@ -90,6 +90,7 @@ def _follow(run_id: int, display: _Display, deadline: float) -> WorkflowStatus:
             if run.blocked and time.monotonic() >= min(changed_at + _EXPLAIN_AFTER_SECONDS, deadline):
                 display.say_once(run.blocked.message)
         if time.monotonic() >= deadline:
-            raise CommandError(f"Run {run_id} did not finish within the timeout. It goes on.", returncode=TIMED_OUT)
-        time.sleep(pause)
-        pause = min(pause * 1.5, _POLL_SECONDS)
+            raise CommandError(
+                f"Run {run_id} did not finish within the timeout. It keeps running.", returncode=TIMED_OUT
+            )
+        time.sleep(min(_FIRST_POLL_SECONDS + (time.monotonic() - began) / 10, _POLL_SECONDS))

@@ -6,6 +6,7 @@ from itertools import repeat
 
 from queuety_celery.records import Attempt, BranchRow, BranchStatus, Page, Range, StepId, Succeeded, Timings, in_seconds
 
+from .prepared import Frequent
 from .session import Session, Statement, numbers
 
 BRANCH = 'queuety_branch (run_id, visit, "index", status, attempts, deferrals, isolated, due_at, task_id'
@@ -79,7 +80,7 @@ def insert_successes(
         replaced = ("status", "attempts", "due_at", "task_id", "output", "started_at", "duration")
         taken = [f"{name} = EXCLUDED.{name}" for name in replaced]
         sql += f" ON CONFLICT ({_KEY}) DO UPDATE SET {', '.join(taken + [f'{name} = NULL' for name in _ERROR_COLUMNS])}"
-    return sql, [*step, "\n".join(task_ids), *params]
+    return Frequent(sql), [*step, "\n".join(task_ids), *params]
 
 
 def add_successes(

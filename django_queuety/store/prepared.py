@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-# A plan that was made while a table was small must not last once it has grown, so all are dropped once both have passed.
+# A plan that was made while a table was small must not last once it has grown, so all go when both have passed.
 _PLAN_SECONDS = 2
 _PLAN_USES = 500
 # Any other parameter takes its type from where it stands, as a quoted literal does.

@@ -247,7 +247,7 @@ class SqlTransaction(SqlSharedLimits):
     def lock_free_ranges(self, step: StepRun) -> set[int]:
         # It waits for a slot that is taking one, so that the lease is there to be seen afterwards.
         where = f"{RANGES_OF_STEP} AND state IN ('ready', 'offered') AND \"number\" >= %s"
-        sql = f'SELECT "number" FROM queuety_range WHERE {where}{self._db.dialect.for_delete}'
+        sql = Frequent(f'SELECT "number" FROM queuety_range WHERE {where}{self._db.dialect.for_delete}')
         return set(self._db.column(sql, [*step.id, step.oldest_range]))
 
     def lock_range(self, known: Range) -> Range | None:

@@ -78,7 +78,7 @@ def workflow_status(run_id: int) -> WorkflowStatus:
 
 
 def status_snapshot(run_id: int) -> StatusSnapshot:
-    if not (found := get_backend().shared_store.read(partial(_looks, [checked_id(run_id)]))):
+    if not (found := get_backend().shared_store.read(partial(_snapshots, [checked_id(run_id)]))):
         raise RunNotFound(run_id)
     return next(iter(found.values()))
 
@@ -86,24 +86,24 @@ def status_snapshot(run_id: int) -> StatusSnapshot:
 def status_snapshots(run_ids: Sequence[int]) -> dict[int, StatusSnapshot]:
     """With queries for all of them together. A run that is gone or damaged is left out."""
     try:
-        return get_backend().shared_store.read(partial(_looks, run_ids))
+        return get_backend().shared_store.read(partial(_snapshots, run_ids))
     except UnreadableRun:
         each = (status_snapshots([one]) for one in run_ids) if len(run_ids) > 1 else ()
-        return {run_id: look for found in each for run_id, look in found.items()}
+        return {run_id: one for found in each for run_id, one in found.items()}
 
 
-def _looks(run_ids: Sequence[int], reader: Reader) -> dict[int, StatusSnapshot]:
+def _snapshots(run_ids: Sequence[int], reader: Reader) -> dict[int, StatusSnapshot]:
     runs = reader.runs(run_ids)
     steps = reader.live_steps(
         {StepId(run.id, at) for run in runs for at in (run.step_number, run.fan_out_number) if at}
     )
     now = 0 if all(run.status.finished for run in runs) else reader.now()
-    looks = {}
+    snapshots = {}
     for run in runs:
         fan_out = steps.get(StepId(run.id, run.fan_out_number or 0))
         if step := steps.get(StepId(run.id, run.step_number)):
-            looks[run.id] = StatusSnapshot(_status(run, step, fan_out, reader, now), run, step, fan_out)
-    return looks
+            snapshots[run.id] = StatusSnapshot(_status(run, step, fan_out, reader, now), run, step, fan_out)
+    return snapshots
 
 
 def _status(run: Run, step: StepRun, fan_out: StepRun | None, reader: Reader, now: float) -> WorkflowStatus:
@@ -165,8 +165,8 @@ def find_workflows(
 def _found(wanted: RunFilter) -> Iterator[WorkflowStatus]:
     read, before = get_backend().shared_store.read, 2**63 - 1
     while run_ids := read(methodcaller("find_runs", wanted, before, _RUNS_PER_READ)):
-        looks = status_snapshots(run_ids)
-        for run in (looks[run_id].status for run_id in run_ids if run_id in looks):
+        snapshots = status_snapshots(run_ids)
+        for run in (snapshots[run_id].status for run_id in run_ids if run_id in snapshots):
             is_exact = wanted.name in (None, run.name) and wanted.tags.items() <= run.tags.items()
             if is_exact and run.status in (wanted.statuses or RunStatus):
                 yield run
@@ -188,6 +188,10 @@ class HistoryEntry:
 
 def workflow_history(run_id: int) -> list[HistoryEntry]:
     """Oldest first."""
+    return history_of(load_run(run_id).id)
+
+
+def history_of(run_id: int) -> list[HistoryEntry]:
     return [
         HistoryEntry(
             time=datetime.fromtimestamp(one.time, UTC),
@@ -196,7 +200,7 @@ def workflow_history(run_id: int) -> list[HistoryEntry]:
             by=one.by or None,
             details=one.details,
         )
-        for one in get_backend().shared_store.read(methodcaller("interventions", load_run(run_id).id))
+        for one in get_backend().shared_store.read(methodcaller("interventions", run_id))
     ]
 
 

@@ -70,7 +70,7 @@ class Cache:
 
     def __init__(self) -> None:
         self.values = RecentlyUsed(96 * _MEGABYTE)
-        self.item_pages = RecentlyUsed(16 * _MEGABYTE)
+        self.item_pages = RecentlyUsed(4 * _MEGABYTE)
 
     def expire(self) -> None:
         self.values.expire()

@@ -21,6 +21,8 @@ _SECONDS_BETWEEN_PER_COST = 50 * 2e-9
 _WATCHED_LISTS = 8
 _END_LENGTH = 32
 _SAMPLE_LENGTH = 500
+_SURVEYED_TOGETHER = 20_000
+_CONTAINERS = frozenset({FrozenList, FrozenDict})
 # A dict this long is taken for a look-up table, whose keys it shares with no other dict.
 _OWN_KEYS_LENGTH = 64
 
@@ -104,16 +106,22 @@ def _rebuilt(value: Any, copies: dict[int, list[Any]]) -> Any:
 def _survey(value: Any) -> tuple[list[FrozenList], int]:
     """The lists in `value`, outermost first, and about how many bytes all its objects take."""
     found: list[FrozenList] = []
-    size = 0
-    level = [value]
+    size = _bytes_of([value])
+    level = [value] if type(value) in _CONTAINERS else []
     while level:
-        size += _bytes_of(level)
-        kinds = set(map(type, level))
-        lists = [one for one in level if type(one) is FrozenList] if FrozenList in kinds else []
-        dicts = [one for one in level if type(one) is FrozenDict] if FrozenDict in kinds else []
-        found += lists
-        size += sum(_bytes_of(list(one)) for one in dicts if len(one) >= _OWN_KEYS_LENGTH)
-        level = [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, dicts))]
+        deeper: list[Any] = []
+        # A few at a time, so that no list of all a large value's members is ever made.
+        for start in range(0, len(level), _SURVEYED_TOGETHER):
+            some = level[start : start + _SURVEYED_TOGETHER]
+            lists = [one for one in some if type(one) is FrozenList]
+            dicts = [one for one in some if type(one) is FrozenDict]
+            found += lists
+            size += sum(_bytes_of(list(one)) for one in dicts if len(one) >= _OWN_KEYS_LENGTH)
+            if members := [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, dicts))]:
+                size += _bytes_of(members)
+                if not _CONTAINERS.isdisjoint(map(type, members)):
+                    deeper += [one for one in members if type(one) in _CONTAINERS]
+        level = deeper
     return found, size
 
 

@@ -294,8 +294,9 @@ class RunClient:
         self._wants_refill |= taken.wants_refill
         if assignment is None or assignment.step.id != step or assignment.step.group_id != taken.group_id:
             assignment = self._assignment_for(step, taken.group_id, taken.ranges)
-        is_last = taken.ranges[-1].first + taken.ranges[-1].size == assignment.step.total
-        return self._hold(assignment, taken.ranges, is_last=is_last and len(taken.ranges) == 1), False
+        # A batch is stored more cheaply without the lock, so only a single branch is worth reporting under it.
+        is_last = assignment.step.total == 1 or taken.ranges[0].first == assignment.step.total - 1
+        return self._hold(assignment, taken.ranges, is_last=is_last), False
 
     def _ranges_to_take(self, assignment: Assignment, request: LeaseRequest) -> int:
         call = next(iter(self.leases)).call if self.leases else None

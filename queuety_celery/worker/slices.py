@@ -9,7 +9,7 @@ from .. import threads
 from .pool_process import child_limits
 
 # After this long a slot lets other tasks and a shutdown have their turn.
-SHORTEST = 0.25
+SHORTEST = 0.15
 LONGEST = 0.8
 _BATCHES_PER_SLICE = 8
 # If it is known that nothing else is waiting, going back would only leave the slot idle for a moment.

@@ -22,11 +22,11 @@ from queuety_celery import (
     WorkflowStatus,
     api,
     find_workflows,
-    workflow_history,
     workflow_stats,
     workflow_status,
 )
 from queuety_celery.status import checked_id
+from queuety_celery.status.runs import history_of
 
 from ... import pruning
 from ...managers import database_alias
@@ -87,7 +87,7 @@ class Command(BaseCommand):
     def _status(self) -> None:
         run = self._latest(checked_id(self._options["id"]))
         failures, source = display.failures(run, in_full=self._options["failures"]), display.source_failure(run)
-        history = workflow_history(run.id)
+        history = history_of(run.id)
         facts = display.facts(run) | {"failures": failures, "source_failure": source}
         facts["history"] = list(map(asdict, history))
         lines = display.description(run, failures, source, history)
