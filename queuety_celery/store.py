@@ -265,7 +265,7 @@ class Transaction(Reader, Protocol):
         """Sets `run.id`, and `created_at` if that is 0, or raises `DuplicateKey`."""
 
     def expect_runs(self, count: int) -> None:
-        """Say that up to this many runs with no idempotency key will be added, which some databases can do together."""
+        """Say that up to this many runs with no idempotency key will be added, so that they can be stored together."""
 
     def add_step(self, step: StepRun) -> None: ...
     def add_pages(self, family: int, pages: Sequence[Page]) -> None: ...

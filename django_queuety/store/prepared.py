@@ -1,7 +1,6 @@
 """Prepared statements on PostgreSQL, which takes longer to plan the common ones than to run them."""
 
 import itertools
-import math
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -26,19 +25,23 @@ class PreparedStatements:
         self._calls: dict[tuple[Any, ...], str | None] = {}  # None after the first use
         self._numbers = itertools.count()
         self._made_at = time.monotonic()
-        self._uses = 0.0
+        self._uses = 0
+        self._is_in_doubt = False
 
     def forget(self) -> None:
         """After an error, which leaves it unknown how many of the statements that were sent have run."""
-        self._made_at, self._uses = -math.inf, math.inf
+        self._is_in_doubt = True
 
     def calls(self, statements: Sequence[tuple[str, Sequence[Any]]]) -> list[str]:
         """What to send in place of each, with the same parameters."""
         self._uses += len(statements)
-        if self._uses > _PLAN_USES and (now := time.monotonic()) > self._made_at + _PLAN_SECONDS:
-            self._made_at, self._uses = now, 0
+        if self._is_in_doubt:
+            self._is_in_doubt = False
             self._calls.clear()
             self._send_ahead("DEALLOCATE ALL")
+        elif self._uses > _PLAN_USES and (now := time.monotonic()) > self._made_at + _PLAN_SECONDS:
+            self._made_at, self._uses = now, 0
+            self._send_ahead("DISCARD PLANS")
         return [self._call(sql, params) if type(sql) is Frequent else sql for sql, params in statements]
 
     def _call(self, sql: str, params: Sequence[Any]) -> str:

@@ -54,6 +54,15 @@ def limit_idle_time(session: Session) -> None:
         session.write(f"SET LOCAL idle_in_transaction_session_timeout = {frozen_seconds() * 1000}")
 
 
+def _in_transaction(session: Session, work: Callable[[], T]) -> T:
+    session.write(session.dialect.begin)
+    limit_idle_time(session)
+    result = work()
+    session.write("COMMIT")
+    session.flush()
+    return result
+
+
 class _Store(ABC):
     @abstractmethod
     def read(self, work: Callable[[Reader], T]) -> T: ...
@@ -125,8 +134,23 @@ class SharedStore(_Store):
         is_ours = not self.in_transaction()
 
         def attempt() -> T:
-            with translated_errors(connection), write_transaction(connection), connection.cursor() as cursor:
+            with translated_errors(connection), connection.cursor() as cursor:
                 session = Session(connection, cursor)
+                if session.pipelines and not self.in_transaction():
+                    return with_own_commit(session)
+                return in_atomic_block(session)
+
+        def with_own_commit(session: Session) -> T:
+            """Django would make a round trip for BEGIN, and another for COMMIT."""
+            try:
+                return _in_transaction(session, lambda: work(session, True))
+            except BaseException:
+                if not session.roll_back():
+                    connection.close()
+                raise
+
+        def in_atomic_block(session: Session) -> T:
+            with write_transaction(connection):
                 # In a user's transaction, which may go on for long, neither the level nor the time is ours to set.
                 if is_ours and connection.vendor != "sqlite":
                     session.write(READ_COMMITTED)
@@ -201,7 +225,7 @@ class PrivateStore(_Store):
     def lease(self, work: Callable[[Leases], T]) -> T:
         def without_begin(session: Session) -> T:
             if not session.pipelines:
-                return self._in_transaction(session, lambda: work(SqlLeases(session)))
+                return _in_transaction(session, lambda: work(SqlLeases(session)))
             session.preamble = READ_COMMITTED
             result = work(SqlLeases(session))
             session.flush()
@@ -211,18 +235,9 @@ class PrivateStore(_Store):
         return self._use(without_begin)
 
     def write(self, work: Callable[[Transaction], T], after_commit: Callable[[T], None] | None = None) -> T:
-        result = self._use(lambda session: self._in_transaction(session, lambda: _run(session, work)))
+        result = self._use(lambda session: _in_transaction(session, lambda: _run(session, work)))
         if after_commit:
             after_commit(result)
-        return result
-
-    @staticmethod
-    def _in_transaction(session: Session, work: Callable[[], T]) -> T:
-        session.write(session.dialect.begin)
-        limit_idle_time(session)
-        result = work()
-        session.write("COMMIT")
-        session.flush()
         return result
 
     def in_transaction(self) -> bool:

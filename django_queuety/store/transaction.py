@@ -62,7 +62,7 @@ class SqlTransaction(SqlSharedLimits):
             self._latest = session.dialect.for_share
         self._loaded: list[tuple[Table[Any], Any, tuple[Any, ...]]] = []
         self._steps: dict[StepId, StepRun] = {}
-        self._reserved_ids: list[int] = []
+        self._reserved: list[tuple[Any, ...]] = []  # ids for new runs, each with the time
         self._new_runs: list[Run] = []
         self._new_steps: list[StepRun] = []
         self._new_ranges: list[Range] = []
@@ -165,26 +165,34 @@ class SqlTransaction(SqlSharedLimits):
         self._db.write("UPDATE queuety_named_lock SET stamp = %s WHERE name = %s", [time, name])
 
     def expect_runs(self, count: int) -> None:
-        if self._db.vendor == "postgresql" and count > 1:
-            sequence = "(SELECT pg_get_serial_sequence('queuety_run', 'id')::regclass)"
-            ids = self._db.column(f"SELECT nextval({sequence}) FROM generate_series(1, %s)", [count])
-            self._reserved_ids = sorted(ids, reverse=True)
+        if self._db.vendor == "postgresql" and count:
+            # A role that may insert rows need not be allowed to use their sequence.
+            reserved = self._db.rows(
+                f"SELECT nextval(ids), {self._now} FROM CAST(pg_get_serial_sequence('queuety_run', 'id') AS regclass) "
+                "ids, generate_series(1, %s) WHERE has_sequence_privilege(ids, 'USAGE')",
+                [count],
+            )
+            self._reserved = sorted(reserved, reverse=True)
 
     def add_run(self, run: Run) -> None:
-        if self._reserved_ids and run.idempotency is None:
-            run.id = self._reserved_ids.pop()
+        now: float | None
+        if self._reserved and run.idempotency is None:
+            run.id, now = self._reserved.pop()
             self._new_runs.append(run)
-            return
+        else:
+            run.id, now = self._insert_now(run)
+            self._track(RUNS, run)
+        run.created_at = run.created_at or now or self.now()
+        self._db.insert_rows("queuety_tag (run_id, name, value)", [(run.id, *tag) for tag in (run.tags or {}).items()])
+
+    def _insert_now(self, run: Run) -> tuple[int, float | None]:
         try:
             with self._db.connection.wrap_database_errors:
-                run.id, now = self._db.insert_for_id_and_time(*RUNS.insert(run))
+                return self._db.insert_for_id_and_time(*RUNS.insert(run))
         except IntegrityError as error:
             if run.idempotency is None:
                 raise
             raise DuplicateKey from error
-        self._track(RUNS, run)
-        run.created_at = run.created_at or now or self.now()
-        self._db.insert_rows("queuety_tag (run_id, name, value)", [(run.id, *tag) for tag in (run.tags or {}).items()])
 
     def add_step(self, step: StepRun) -> None:
         self._steps[step.id] = step

@@ -69,6 +69,7 @@ def dispatch(engine: Engine, request: DispatchRequest) -> int:
             idempotency=key,
             created_at=0,  # for `add_run` to set
         )
+        db.expect_runs(1 if key is None else 0)
         db.add_run(run)
         db.add_pages(run.id, [stored_definition, *pages, *context_pages])
         limiter, now = engine.rate_limiter, run.created_at

@@ -1,5 +1,7 @@
 """How many branches make a batch: one, until this process has seen the handler be quick."""
 
+import math
+
 from ..definition.steps import Call
 
 # A batch this long still ends inside its start window, so it seldom has to ask whether it may go on.
@@ -22,6 +24,11 @@ class BatchSizer:
 
     def size(self, call: Call) -> int | None:
         return 1 if self._warm_up > 0 else self._sizes.get(call.handler.path)
+
+    def seconds_each(self, call: Call) -> float:
+        """How long a branch has lately taken, or infinity if that is not known."""
+        branches, total = self._seen.get(call.handler.path, (1, math.inf))
+        return total / branches
 
     def observe(self, call: Call, finished: int, seconds: float) -> None:
         self._warm_up -= finished

@@ -150,6 +150,8 @@ class WorkerProcess(WorkerContext):
 
     def _deliver_in_slot(self, effects: Effects) -> None:
         self._deliver(effects)
+        if effects.wake_ups:
+            publisher.let_run()
         for notification in effects.notifications:
             get_backend().notify(notification)
 

@@ -41,8 +41,8 @@ from .slices import Slice
 _LOCK_PAUSES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032)
 # Even the shortest lease is given a second's grace, so one that is younger than this needs no check of its own.
 _SURELY_HELD = 0.5
-# A batch lasts about this many times as long as a wake-up takes to bring a free slot.
-_WAKE_UPS_IN_A_BATCH = 8
+# About how long it takes to send wake-ups, and for free slots to come and start.
+_JOINING_SECONDS = 0.008
 
 Finished = Sequence[tuple[Lease, Report]]
 Reported = Sequence[tuple[Range, Report]]
@@ -139,7 +139,7 @@ class RunClient:
         step, spec = lease.assignment.step, lease.assignment.spec
         if spec.rule.is_race or step.uncut or step.has_more_pages or step.in_chunks or lease.call.handler.is_async:
             return False
-        return (self._context.batch_sizer.size(lease.call) or 0) >= step.total * _WAKE_UPS_IN_A_BATCH
+        return self._context.batch_sizer.seconds_each(lease.call) * step.total <= _JOINING_SECONDS
 
     def confirm(self, leases: Sequence[Lease]) -> bool:
         """Look whether their step still wants them."""

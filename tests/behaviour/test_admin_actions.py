@@ -166,7 +166,7 @@ def test_under_atomic_requests_each_run_is_changed_in_a_transaction_of_its_own(a
     assert list(map(status, runs)) == ["cancelled", "cancelled"]
     statements = [query["sql"] for query in queries]
     first, second = (position for position, sql in enumerate(statements) if "UPDATE queuety_run" in sql)
-    assert "COMMIT" in statements[first:second]
+    assert any(sql.endswith("COMMIT") for sql in statements[first:second])
     assert press(admin_client, url("retry", runs[0]))[0].startswith("Skipped")
 
 

@@ -3,6 +3,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 from unittest import mock
+from uuid import uuid4
 
 import pytest
 from celery import current_app
@@ -58,6 +59,28 @@ def test_dispatch_joins_the_callers_transaction(transactional_db, published):
         assert published == []
     assert type(run_id) is int
     assert [message.args[0] for message in published] == [run_id]
+
+
+def test_a_dispatch_that_is_interrupted_leaves_nothing_and_the_connection_in_autocommit(transactional_db, published):
+    with mock.patch("queuety_celery.engine.dispatch.begin", side_effect=KeyboardInterrupt):
+        for key in (None, "with a key, its row is inserted at once"):
+            with pytest.raises(KeyboardInterrupt):
+                one_step.dispatch(idempotency_key=key)
+    assert not WorkflowRun.objects.exists()
+    if connection.vendor == "postgresql":
+        assert connection.connection.info.transaction_status == 0
+    assert published == []
+
+
+@pytest.mark.on_databases("postgres")
+def test_a_role_with_rights_on_the_tables_alone_can_start_runs_and_children(db):
+    role = f"queuety_{uuid4().hex}"  # it goes with the test's transaction
+    with connection.cursor() as cursor:
+        cursor.execute(f"CREATE ROLE {role}; GRANT ALL ON ALL TABLES IN SCHEMA public TO {role}; SET LOCAL ROLE {role}")
+    run_id = workflow("parent").for_each("items", one_step).dispatch({"items": [1, 2, 3]})
+    drain()
+    assert workflow_status(run_id).status is RunStatus.COMPLETED
+    assert WorkflowRun.objects.count() == 4
 
 
 def test_an_idempotency_key_gives_the_same_run_for_the_same_request(db):

@@ -9,6 +9,7 @@ from queuety_celery.errors import StatementFailed
 
 pytestmark = [pytest.mark.on_databases("postgres"), pytest.mark.django_db(transaction=True)]
 DIVIDE = Frequent("SELECT %s / %s")
+LOOK_UP = Frequent("SELECT * FROM growing WHERE id = %s")
 
 
 @pytest.fixture
@@ -54,8 +55,20 @@ def test_an_error_before_a_statement_was_prepared_leaves_it_usable(pool):
     assert [divide(pool, 4, 2) for _ in range(3)] == [2, 2, 2]
 
 
-def test_plans_do_not_outlast_their_time(pool, monkeypatch):
-    divide(pool, 4, 2), divide(pool, 4, 2)
+def test_a_plan_for_a_small_table_does_not_outlast_its_time(pool, monkeypatch):
+    def plan_after(*statements):
+        def work(session):
+            for sql in statements:
+                session.write(sql)
+            session.rows(LOOK_UP, [1])
+            session.rows(LOOK_UP, [1])  # it is prepared at its second use
+            return session.column("EXPLAIN EXECUTE q0(1)")[0]
+
+        return pool.use(work)
+
+    create = "CREATE TEMP TABLE growing (id int8 PRIMARY KEY)"
+    assert plan_after(create, "INSERT INTO growing VALUES (1)", "ANALYZE growing").startswith("Seq Scan")
+    assert plan_after("INSERT INTO growing SELECT generate_series(2, 10000)").startswith("Seq Scan")
     monkeypatch.setattr(prepared, "_PLAN_SECONDS", -1)
     monkeypatch.setattr(prepared, "_PLAN_USES", 0)
-    assert (len(held(pool)), divide(pool, 4, 2), held(pool)) == (1, 2, [])
+    assert plan_after().startswith("Index")

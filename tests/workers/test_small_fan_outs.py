@@ -19,7 +19,7 @@ flow = workflow("small").for_each("items", quick_unless_scripted, max_attempts=1
 
 def test_quick_ones_take_one_message_and_slow_ones_still_reach_every_slot(make_rig, ledger):
     worker = make_rig(QUEUETY=NO_SWEEPS).worker(pool="threads", slots=4)
-    outputs(flow.dispatch({"items": range(300)}))
+    outputs(flow.dispatch({"items": range(8)}))
 
     def takes_one_message():
         before = worker.log.count("] received")
