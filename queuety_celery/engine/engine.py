@@ -30,6 +30,7 @@ class Decision(NamedTuple):
 
     run: Run
     step: StepRun  # the current one
+    ended: StepRun | None  # the one that was current when the transaction began, if that is another
     definition: Definition
     leased: list[Range]
     kept_children: list[KeptChild]
@@ -101,7 +102,7 @@ class Engine:
 
         def work(db: Transaction, effects: Effects) -> Decision:
             txn = self._lock(db, effects, run_id, wait=False, last_seen=last_seen)
-            run, txn.may_lock_keys = txn.run, True
+            run, first_step, txn.may_lock_keys = txn.run, txn.step, True
             # The worker that put it off may have used up its wake-ups.
             resends = run.problem is not None or bool(resend and resend(run))
             run.problem = run.problem_since = None
@@ -115,7 +116,8 @@ class Engine:
             leased = supply(
                 txn, request=request, batch_sizes=batch_sizes, start_children=start_children, resend=resends
             )
-            return Decision(run, txn.step, txn.definition, leased, txn.kept_children)
+            ended = None if txn.step is first_step else first_step
+            return Decision(run, txn.step, ended, txn.definition, leased, txn.kept_children)
 
         return self.transact(work, on_commit)
 

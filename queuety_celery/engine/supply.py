@@ -288,8 +288,9 @@ class _Supply:
             # A range with more than the successes still needed would run losers that could have been spared.
             size = max(min(size, self._spec.rule.enough(step.total) - step.succeeded), 1)
         elif self._first_pool_size > 1 and not call.options.chunk_size:
-            # A step that is only a few batches long is still shared between one worker's slots.
-            size = min(size, max(math.ceil(step.total / self._first_pool_size), size // 4 + 1))
+            # A step that is only a few batches long is still shared between one worker's slots. The last to come
+            # gets a little less.
+            size = min(size, max(math.ceil(step.total / (self._first_pool_size - 1 / 3)), size // 4 + 1))
         free = self._free()
         lets_retries_pass = ranges.has_due_rows(txn) and len(free) <= _SMALL_FAN_OUT
         if ((size > 1 or size < before) and ranges.is_misfit(before, step.range_size or 1)) or (

@@ -1,6 +1,6 @@
 """Branches, their attempts, and how an attempt can end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import repeat
@@ -91,10 +91,10 @@ class Attempt(NamedTuple):
         return self.number > 1 or self.deferrals > 0
 
 
-def first_attempts(branches: range) -> list[Attempt]:
+def first_attempts(branches: range) -> Iterator[Attempt]:
     """The same as `map(Attempt, branches)`, without a Python call for each, which quick items would notice."""
     fields = zip(branches, *map(repeat, Attempt._field_defaults.values()), strict=False)
-    return [*map(tuple.__new__, repeat(Attempt), fields)]
+    return map(tuple.__new__, repeat(Attempt), fields)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,6 +1,6 @@
 """Ranges: the rows through which slots take work and report it without the run's lock."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -74,6 +74,9 @@ class Range:
 
     @property
     def attempts(self) -> Sequence[Attempt]:
+        return list(self.each_attempt())
+
+    def each_attempt(self) -> Iterable[Attempt]:
         return first_attempts(range(self.first, self.first + self.size)) if self.listed is None else self.listed
 
     def is_all_stored(self, report: Report) -> bool:

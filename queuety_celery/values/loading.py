@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 from ..errors import RunNotFound
-from ..records import Aggregate, Items, Paged, PagedList, Ref, SourceItems
+from ..records import Aggregate, Items, Paged, PagedList, Ref, SourceItems, StepRun
 from . import codec, refs
 from .aggregate import AggregateBuilder
 from .cache import Cache
@@ -18,12 +18,21 @@ class Values:
     """Loads the values of one family of runs, read-only if `frozen`. Any thread may call it.
 
     With `may_read_later`, the results of a source are left in the database until they are read.
+    `ended_step` is a step run that the caller already has, and that its aggregate then need not read.
     """
 
     def __init__(
-        self, read: Read, family: int, *, frozen: bool, cache: Cache | None = None, may_read_later: bool = True
+        self,
+        read: Read,
+        family: int,
+        *,
+        frozen: bool,
+        cache: Cache | None = None,
+        may_read_later: bool = True,
+        ended_step: StepRun | None = None,
     ) -> None:
         self._may_read_later = may_read_later
+        self._ended_step = ended_step
         self._read = read
         self._family = family
         self._frozen = frozen
@@ -75,7 +84,9 @@ class Values:
         return freeze(value) if self._frozen else value
 
     def _aggregate(self, ref: Aggregate) -> dict[str, Any]:
-        step = self._read(lambda reader: reader.step(ref.run_id, ref.number))
+        step = self._ended_step
+        if not (step and ref.settled and step.id == (ref.run_id, ref.number)):
+            step = self._read(lambda reader: reader.step(ref.run_id, ref.number))
         if step is None:
             raise RunNotFound(ref.run_id)
         builder = AggregateBuilder(

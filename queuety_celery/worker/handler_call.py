@@ -109,7 +109,12 @@ class HandlerCall:
         self._packer = context.patiently(lambda: packer_for(context.engine.store, step.state))
         may_read_later = context.loads_in_any_thread or not call.handler.is_async
         values = Values(
-            partial(_read, context), run.family, frozen=True, cache=context.cache, may_read_later=may_read_later
+            partial(_read, context),
+            run.family,
+            frozen=True,
+            cache=context.cache,
+            may_read_later=may_read_later,
+            ended_step=assignment.previous,
         )
         self._state = State(step.state, values.shared)
         self._callee = Callee(
@@ -159,19 +164,19 @@ class HandlerCall:
 
     def invocations(self, lease: Lease) -> Iterator[Invocation]:
         """The calls that a lease takes, in order. Making one may read items, which is no part of its attempt."""
-        callee, attempts = self._callee, lease.range.attempts
+        callee, leased = self._callee, lease.range
         self._follow_options(lease)
-        if lease.range.is_read:
-            if (step := self._context.read(lambda reader: reader.step(*lease.range.step_id))) is None:
-                raise RunNotFound(lease.range.run_id)
-            yield PageInvocation(callee, attempts[0], step)
+        if leased.is_read:
+            if (step := self._context.read(lambda reader: reader.step(*leased.step_id))) is None:
+                raise RunNotFound(leased.run_id)
+            yield PageInvocation(callee, leased.attempts[0], step)
         elif self._call.options.chunk_size:
-            yield ChunkInvocation(callee, attempts)
+            yield ChunkInvocation(callee, leased.attempts)
         elif callee.rows and self._call.options.atomic:  # each reads its row in its own transaction
-            yield from (ItemInvocation(callee, attempt, RowBatch(callee, [attempt])) for attempt in attempts)
+            yield from (ItemInvocation(callee, attempt, RowBatch(callee, [attempt])) for attempt in leased.attempts)
         else:
-            batch = RowBatch(callee, attempts) if callee.rows else None
-            for attempt in attempts:
+            batch = RowBatch(callee, leased.attempts) if callee.rows else None
+            for attempt in leased.each_attempt():
                 yield ItemInvocation(callee, attempt, batch)
 
     def _follow_options(self, lease: Lease) -> None:
