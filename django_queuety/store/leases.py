@@ -36,16 +36,17 @@ def _step_column(step: StepId, column: str) -> Statement:
     return _IN_STEP_ROW.format(column, ""), step
 
 
-def take_offered(
+def lease_ranges(
     session: Session,
     step: StepId,
     holders: Sequence[Holder],
     route: str | None,
     floor: Statement,
     extra: Statement = ("0", ()),
+    state: RangeState = RangeState.OFFERED,
 ) -> tuple[list[Range], Sequence[Any]]:
-    """Lease the first offered ranges from number `floor`. If there are any, also gives the columns of `extra`."""
-    where, params = f"state = 'offered' AND \"number\" >= {floor[0]}", list(floor[1])
+    """Lease the first ranges in `state` from number `floor`. If there are any, also gives the columns of `extra`."""
+    where, params = f"state = '{state}' AND \"number\" >= {floor[0]}", list(floor[1])
     if route is not None:
         where, params = f"{where} AND route = %s", [*params, route]
     now = session.dialect.now
@@ -158,8 +159,9 @@ class SqlLeases:
             attempts = branch_rows.attempts_of([part.leased for part in parts], successes)
             insert, more = branch_rows.insert_successes(step, task_ids, successes, attempts, _timings(parts), stands)
             sql, params = f"{sql}, stored AS ({insert})", [*params, *more]
+        as_sent = Frequent if len(parts) == 1 else str
         if not offer:
-            self._db.write(f"{sql} SELECT", params)
+            self._db.write(as_sent(f"{sql} SELECT"), params)
             return None
         is_next, after = self._next_ready(parts)
         params += [*step, *after]
@@ -171,7 +173,7 @@ class SqlLeases:
         sql += f" UPDATE queuety_range SET state = 'offered' WHERE {at_address(ready, is_one=len(parts) == 1)}"
         if group:
             return next(iter(self._db.column(f"{sql} RETURNING {group[0]}", [*params, *group[1]])), None)
-        self._db.write(Frequent(sql) if len(parts) == 1 else sql, params)
+        self._db.write(as_sent(sql), params)
         return None
 
     def _finish_in_steps(
@@ -201,12 +203,19 @@ class SqlLeases:
         sql = f"UPDATE queuety_range SET {assignments[0]} WHERE {where[0]}"
         return self._db.count(sql, [*assignments[1], *where[1]]) > 0
 
-    def take(self, step: StepId, holders: Sequence[Holder], route: str | None, group_id: str | None) -> Taken:
+    def take(
+        self,
+        step: StepId,
+        holders: Sequence[Holder],
+        route: str | None,
+        group_id: str | None,
+        state: RangeState = RangeState.OFFERED,
+    ) -> Taken:
         floor = _step_column(step, "take_from")
         if group_id:
             floor = _IN_STEP_ROW.format("take_from", " AND group_id = %s"), [*step, group_id]
         columns = f"{_IN_STEP_ROW.format('refill_at', '')}, {_IN_STEP_ROW.format('group_id', '')}", [*step, *step]
-        leased, values = take_offered(self._db, step, holders, route, floor, columns)
+        leased, values = lease_ranges(self._db, step, holders, route, floor, columns, state)
         if not leased:
             return Taken()
         return Taken(leased, any(one.number == values[0] for one in leased), values[1])

@@ -1,7 +1,8 @@
 """Keeping a step supplied: enough ranges cut, enough of them offered, and a wake-up on its way for each offer.
 
-A slot can take only an offered range, and a slot that reports a range offers the next ready one. So without the lock
-the number of ranges that are offered or leased never grows, which is all that `max_concurrency` needs. It grows here.
+A slot that reports a range offers the next ready one, or takes that itself. Any other take is of an offered range. So
+without the lock the number of ranges that are offered or leased never grows, which is all that `max_concurrency` needs.
+It grows here.
 """
 
 import math
