@@ -26,7 +26,7 @@ from .wake_ups import send_wake_ups
 # Up to this many branches, each range is offered at once. A larger fan-out begins with enough wake-ups to fill one
 # worker, and then has as many on their way as it has slots at work. So it grows until the slots are full, and other
 # tasks never queue behind many of ours.
-_SMALL_FAN_OUT = 16
+SMALL_FAN_OUT = 16
 _MAX_WAKE_UPS = 64
 # Ranges are cut about this far ahead, which is also how long a further attempt may wait behind them.
 _AHEAD_SECONDS = 0.5
@@ -172,7 +172,7 @@ class _Supply:
 
     @property
     def _is_small(self) -> bool:
-        return self._step.total <= _SMALL_FAN_OUT and not self._step.has_more_pages
+        return self._step.total <= SMALL_FAN_OUT and not self._step.has_more_pages
 
     def _wake_ups_wanted(self) -> int:
         if isinstance(self._work, Child) or (self._step.range_size is None and not self._spec.mixed):
@@ -187,7 +187,7 @@ class _Supply:
         step, txn = self._step, self._txn
         offers, leases = self._announced.total(), len(self._in(RangeState.LEASED))
         # If workers have left, the wake-ups that they sent as they went would stand before other tasks for good.
-        if self._resend or step.total - step.unfinished >= offers > 4 * leases + _SMALL_FAN_OUT * self._width:
+        if self._resend or step.total - step.unfinished >= offers > 4 * leases + SMALL_FAN_OUT * self._width:
             self._withdraw()
             step.group_id = uuid4().hex
         self._claim_places()
@@ -293,7 +293,7 @@ class _Supply:
             # gets a little less.
             size = min(size, max(math.ceil(step.total / (self._first_pool_size - 1 / 3)), size // 4 + 1))
         free = self._free()
-        lets_retries_pass = ranges.has_due_rows(txn) and len(free) <= _SMALL_FAN_OUT
+        lets_retries_pass = ranges.has_due_rows(txn) and len(free) <= SMALL_FAN_OUT
         if ((size > 1 or size < before) and ranges.is_misfit(before, step.range_size or 1)) or (
             lets_retries_pass and any(one.listed is None for one in free)
         ):

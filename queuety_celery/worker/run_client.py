@@ -11,7 +11,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from ..definition.stored import definition_of
 from ..engine import ranges, rate_limits
 from ..engine.engine import Decision
-from ..engine.supply import LeaseRequest
+from ..engine.supply import SMALL_FAN_OUT, LeaseRequest
 from ..engine.transaction import RunTransaction
 from ..errors import DatabaseUnavailable, LimitExceeded, RunNotFound, SetupError, StatementFailed, UnreadableRun
 from ..records import (
@@ -139,7 +139,9 @@ class RunClient:
         step, spec = lease.assignment.step, lease.assignment.spec
         if spec.rule.is_race or step.uncut or step.has_more_pages or step.in_chunks or lease.call.handler.is_async:
             return False
-        return self._context.batch_sizer.seconds_each(lease.call) * step.total <= _JOINING_SECONDS
+        # However quick the handler is, each range costs a commit.
+        seconds = self._context.batch_sizer.seconds_each(lease.call) * step.total
+        return step.total <= SMALL_FAN_OUT and seconds <= _JOINING_SECONDS
 
     def confirm(self, leases: Sequence[Lease]) -> bool:
         """Look whether their step still wants them."""
