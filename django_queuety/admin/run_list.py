@@ -103,9 +103,9 @@ class RunChangeList(ChangeList):
         run_ids = list(self.result_list.values_list("pk", flat=True))
         rows = self.root_queryset.annotate(error_start=Substr("error", 1, _ERROR_LENGTH)).in_bulk(run_ids)
         runs = [rows[run_id] for run_id in run_ids if run_id in rows]
-        looks, failures = status_snapshots(run_ids), attention.standing_failures(run_ids)
+        snapshots, failures = status_snapshots(run_ids), attention.standing_failures(run_ids)
         for run in runs:
-            run.look, run.failed_branches = looks.get(run.pk), failures[run.pk]
+            run.snapshot, run.failed_branches = snapshots.get(run.pk), failures[run.pk]
         self.result_list = runs
         top_level = self.root_queryset.filter(parent=None)
         self.needs = [
@@ -148,7 +148,7 @@ class RunListAdmin(ReadOnlyAdmin):
         origin = ""
         if relative := run.parent_id or run.source_id:
             origin = format_html(", {} {}", "child of" if run.parent_id else "linked to", self.run_link(relative))
-        tags = list(run.look.status.tags.items())[:_TAGS_SHOWN] if run.look else []
+        tags = list(run.snapshot.status.tags.items())[:_TAGS_SHOWN] if run.snapshot else []
         return format_html(
             '<a class="q-name" href="{}">{}</a> <div class="q-aside">#{}{}{}</div>',
             *(self.run_url("change", run.pk), run.name, run.pk, origin, format_html_join("", " · {}={}", tags)),
@@ -160,7 +160,7 @@ class RunListAdmin(ReadOnlyAdmin):
 
     @admin.display(description="current step")
     def step(self, run: Any) -> str:
-        style, remark = _remark(run.look, run.error_start)
+        style, remark = _remark(run.snapshot, run.error_start)
         if not remark:
             return str(run.current_step)
         short = Truncator(remark).chars(_ERROR_LENGTH)
@@ -170,9 +170,9 @@ class RunListAdmin(ReadOnlyAdmin):
 
     @admin.display
     def progress(self, run: Any) -> str | None:
-        if not (run.look and (step := run.look.fan_out)):
+        if not (run.snapshot and (step := run.snapshot.fan_out)):
             return None
-        total, unread, progress = show.number(step.total), 0, run.look.status.progress
+        total, unread, progress = show.number(step.total), 0, run.snapshot.status.progress
         if step.has_more_pages:
             unread = max((step.source.estimate or 0) - step.total, 0)
             total = f"about {show.number(step.total + unread)}" if unread else f"{total} read so far"
@@ -194,12 +194,12 @@ class RunListAdmin(ReadOnlyAdmin):
         return format_html('{} <div class="q-aside">{}</div>', show.relative(run.created_at), duration)
 
 
-def _remark(look: StatusSnapshot | None, error: str | None) -> tuple[str, str | None]:
+def _remark(snapshot: StatusSnapshot | None, error: str | None) -> tuple[str, str | None]:
     """A class for its style, and the run's error or its reason for standing still."""
-    if look is None:
+    if snapshot is None:
         return "q-attention", error or "This site cannot read the run."
     if error:  # the row already shows the step and the counts
-        return "", (look.step.deciding_error if look.run.error == look.run.flow.cause else None) or error
-    if (blocked := look.status.blocked) and look.run.status is not RunStatus.PAUSED:
+        return "", (snapshot.step.deciding_error if snapshot.run.error == snapshot.run.flow.cause else None) or error
+    if (blocked := snapshot.status.blocked) and snapshot.run.status is not RunStatus.PAUSED:
         return "q-attention" if blocked.needs_person else "", blocked.message
     return "", None

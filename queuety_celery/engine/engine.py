@@ -30,7 +30,7 @@ class Decision(NamedTuple):
 
     run: Run
     step: StepRun  # the current one
-    ended: StepRun | None  # the one that was current when the transaction began, if that is another
+    ended_step: StepRun | None  # the one that was current when the transaction began, if that is another
     definition: Definition
     leased: list[Range]
     kept_children: list[KeptChild]

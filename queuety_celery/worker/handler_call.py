@@ -114,7 +114,7 @@ class HandlerCall:
             frozen=True,
             cache=context.cache,
             may_read_later=may_read_later,
-            ended_step=assignment.previous,
+            ended_step=assignment.ended_step,
         )
         self._state = State(step.state, values.shared)
         self._callee = Callee(

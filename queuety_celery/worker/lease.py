@@ -20,7 +20,7 @@ class Assignment:
     run: Run
     step: StepRun
     definition: Definition
-    previous: StepRun | None = None  # the step run before it, if the slot has seen that end
+    ended_step: StepRun | None = None  # the step run before it, if the slot has seen that end
 
     @cached_property
     def spec(self) -> StepSpec:

@@ -348,7 +348,7 @@ class RunClient:
             for run, child_step, definition, leased in decision.kept_children:
                 self.kept_children.add(Lease(Assignment(run, child_step, definition), leased, is_last=True))
             if decision.leased:
-                assignment = Assignment(decision.run, decision.step, decision.definition, decision.ended)
+                assignment = Assignment(decision.run, decision.step, decision.definition, decision.ended_step)
                 is_last = sum(one.size for one in decision.leased) == decision.step.unfinished
                 leases.extend(self._hold(assignment, decision.leased, is_last=is_last))
 

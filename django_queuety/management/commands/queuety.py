@@ -47,6 +47,10 @@ def _in_command_terms(error: QueuetyError) -> str:
     return re.sub("|".join(_ACTIONS), lambda name: f"`queuety {_ACTIONS[name[0]]}`", str(error))
 
 
+def _has_completed_with_failures(run: WorkflowStatus) -> bool:
+    return bool(run.status is RunStatus.COMPLETED and run.progress and run.progress.failed)
+
+
 class Command(BaseCommand):
     help = "Start, watch, steer and prune workflow runs."
     # A problem elsewhere in the project must not keep an operator from cancelling a run.
@@ -114,8 +118,7 @@ class Command(BaseCommand):
             try:
                 api.retry_workflow(run_id)
             except InvalidTransition as error:
-                run = workflow_status(run_id)
-                if run.status is RunStatus.COMPLETED and run.progress and run.progress.failed:
+                if _has_completed_with_failures(workflow_status(run_id)):
                     raise InvalidTransition(f"{error} Use `queuety retry-failed` for its failed items.") from None
                 raise
 
@@ -136,7 +139,7 @@ class Command(BaseCommand):
         linked, done = workflow_status(run_id), f"Run {run_id} retries the failures of run {source}."
         if linked.status is RunStatus.FAILED:
             done += f" It has failed: use `queuety retry {run_id}`."
-        elif linked.status is RunStatus.COMPLETED and linked.progress and linked.progress.failed:
+        elif _has_completed_with_failures(linked):
             done += f" It has completed with failures of its own: use `queuety retry-failed {run_id}`."
         self._conclude(run_id, done)
 
