@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Sequence
 from itertools import repeat
+from typing import Any
 
 from queuety_celery.records import Attempt, BranchRow, BranchStatus, Page, Range, StepId, Succeeded, Timings, in_seconds
 
@@ -43,6 +44,12 @@ def _array(values: Sequence[int | None]) -> str:
     return f"{{{json.dumps(values, separators=(',', ':'))[1:-1]}}}"
 
 
+def _columns(successes: Sequence[Succeeded], timings: Timings) -> tuple[Sequence[Any], ...]:
+    """Their branches, outputs, starts and durations."""
+    branches, outputs, _ = zip(*successes, strict=True)
+    return branches, outputs, *zip(*map(timings.get, branches, repeat((None, None))), strict=True)
+
+
 def insert_successes(
     step: StepId,
     task_ids: Sequence[str],
@@ -68,11 +75,10 @@ def insert_successes(
             *timings.get(successes[0].branch, (None, None)),
         ]
     else:
-        branches, outputs, _ = zip(*successes, strict=True)
-        times = [*map(timings.get, branches, repeat((None, None)))]
+        branches, outputs, *times = _columns(successes, timings)
         # No output holds a line break.
         params = [_array(branches), "\n".join(outputs)]
-        params += [_array([attempt.number for attempt in attempts or ()]), *map(_array, zip(*times, strict=True))]
+        params += [_array([attempt.number for attempt in attempts or ()]), *map(_array, times)]
         arrays = "%s::int[], string_to_array(%s, chr(10)), %s::int[], %s::int8[], %s::int8[]"
         source = f"unnest({arrays}) WITH ORDINALITY given (i, o, a, b, d, n)"
     sql = f"INSERT INTO {BRANCH}, output, {_TIMES}) SELECT {values} FROM {source} WHERE {where}"
@@ -91,6 +97,8 @@ def add_successes(
     timings: Timings,
     attempts: Sequence[Attempt] | None = None,
 ) -> None:
+    if not successes:
+        return
     if attempts is not None:
         done = BranchStatus.SUCCEEDED
         rows = [
@@ -100,14 +108,13 @@ def add_successes(
         for row in rows:
             row.started_at, row.duration = in_seconds(timings.get(row.index))
         put_branches(session, step, rows)
-    elif session.vendor == "postgresql" and len(successes) > 1:
+    elif session.vendor == "postgresql":
         session.write(*insert_successes(step, [task_id or ""], successes, None, timings, "TRUE"))
     else:
-        values = [
-            (*step, one.branch, "succeeded", 1, 0, False, 0, task_id, one.output, *in_seconds(timings.get(one.branch)))
-            for one in successes
-        ]
-        session.insert_rows(f"{BRANCH}, output, {_TIMES})", values)
+        row_sql = "%s, %s, %s, 'succeeded', 1, 0, FALSE, 0, %s, %s, %s / 1e9, %s / 1e9"
+        branches, outputs, *times = _columns(successes, timings)
+        values = zip(*map(repeat, step), branches, repeat(task_id), outputs, *times, strict=False)
+        session.insert_values(f"{BRANCH}, output, {_TIMES})", row_sql, list(values))
 
 
 def put_branches(session: Session, step: StepId, rows: Sequence[BranchRow]) -> None:

@@ -18,6 +18,7 @@ Rows: TypeAlias = Sequence[tuple[Any, ...]]
 READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
 _FEW_ROWS = 3
 _ROWS_PER_INSERT = 1000
+_PARAMS_PER_INSERT = 999  # the most that every SQLite takes
 # A statement with more text than this is sent at once, so that large values do not pile up.
 _WAITING_BYTES = 128 * 1024
 _packet_bytes: dict[str, int] = {}
@@ -212,15 +213,8 @@ class Session:
     def insert_rows(self, into: str, rows: Sequence[Sequence[Any]], suffix: str = "") -> None:
         if not rows:
             return
-        row_marks = f"({marks(rows[0])})"
-        if self.vendor != "postgresql":
-            # SQLite's driver reuses one prepared statement; MySQL's packs the rows into a few.
-            sql = f"INSERT INTO {into} VALUES {row_marks} {suffix}"
-            self._cursor.executemany(_with_backticks(sql) if self._packet_bytes else sql, rows)
-            return
-        if len(rows) <= _FEW_ROWS:
-            values = ", ".join([row_marks] * len(rows))
-            self.write(Frequent(f"INSERT INTO {into} VALUES {values} {suffix}"), list(chain.from_iterable(rows)))
+        if self.vendor != "postgresql" or len(rows) <= _FEW_ROWS:
+            self.insert_values(into, marks(rows[0]), rows, suffix)
             return
         # One parameter for many rows, since psycopg takes longer over each than PostgreSQL takes to store it.
         table, columns = into.removesuffix(")").split(" (")
@@ -229,6 +223,19 @@ class Session:
         for start in range(0, len(rows), _ROWS_PER_INSERT):
             records = [dict(zip(names, row, strict=True)) for row in rows[start : start + _ROWS_PER_INSERT]]
             self.write(sql, [json.dumps(records, ensure_ascii=False)])
+
+    def insert_values(self, into: str, row_sql: str, rows: Sequence[Sequence[Any]], suffix: str = "") -> None:
+        """Each of `rows` has the parameters of `row_sql`. SQLite takes twice as long over a statement for each."""
+        at_once = _PARAMS_PER_INSERT // len(rows[0])
+        for start in range(0, len(rows), at_once):
+            some = rows[start : start + at_once]
+            params = list(chain.from_iterable(some))
+            if self._packet_bytes and len(some) > 1 and _text_bytes(params) > _WAITING_BYTES:
+                for half in (some[: len(some) // 2], some[len(some) // 2 :]):
+                    self.insert_values(into, row_sql, half, suffix)
+            else:
+                values = "), (".join([row_sql] * len(some))
+                self.write(Frequent(f"INSERT INTO {into} VALUES ({values}) {suffix}"), params)
 
     def update_unlocked(
         self,
