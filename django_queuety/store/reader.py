@@ -27,7 +27,7 @@ from queuety_celery.store import StepToSweep
 from .branch_rows import at_indexes
 from .overview import RANGES_OF_S, RUNNING_IN_G, UNFINISHED, SqlOverview
 from .prepared import Frequent
-from .session import Rows, Session, Statement, numbers
+from .session import Rows, Session, numbers
 from .tables import BRANCHES, RANGES, RUNS, STEPS, R, Table
 
 OF_STEP = "run_id = %s AND visit = %s"
@@ -112,12 +112,12 @@ class SqlReader(SqlOverview):
         return {step.id: step for step in steps}
 
     @staticmethod
-    def _ranges_query(step: StepRun) -> Statement:
-        where = 'run_id = %s AND step_number = %s AND "number" >= %s ORDER BY "number"'
-        return Frequent(f"{RANGES.select} WHERE {where}"), [*step.id, step.oldest_range]
+    def _ranges_query(step_number: str = "%s", oldest: str = "%s") -> str:
+        where = f'run_id = %s AND step_number = {step_number} AND "number" >= {oldest}'
+        return Frequent(f'{RANGES.select} WHERE {where} ORDER BY "number"')
 
     def ranges(self, step: StepRun) -> list[Range]:
-        return list(map(RANGES.load, self._db.rows(*self._ranges_query(step))))
+        return list(map(RANGES.load, self._db.rows(self._ranges_query(), [*step.id, step.oldest_range])))
 
     def branches(self, step: StepRun, status: BranchStatus | None, start: int, limit: int) -> list[BranchRow]:
         which = "" if status is None else f"AND status = '{status}'"

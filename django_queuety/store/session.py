@@ -107,6 +107,7 @@ class Session:
         self.preamble: str | None = None
         self._statements: list[str] = []
         self._params: list[Any] = []
+        self._is_sending = False
         self._prepared: PreparedStatements | None = None
 
     @property
@@ -138,7 +139,7 @@ class Session:
         """Send what waits, and leave the cursor at the first of the last `results` statements."""
         if not self._statements:
             return
-        statements, params = self._statements, self._params
+        statements, params, self._is_sending = self._statements, self._params, True
         self._statements, self._params = [], []
         if self.preamble and not self.is_direct:
             statements.insert(0, self.preamble)
@@ -151,15 +152,16 @@ class Session:
                 # Sent, it would drop the connection and look like an outage for ever.
                 raise LimitExceeded("The run's state has too many keys for the database's max_allowed_packet.")
         self._cursor.execute(sql, params)
+        self._is_sending = False
         if self.keeps_results and results:
             for _ in statements[results:]:
                 self._cursor.nextset()
 
     def roll_back(self) -> bool:
         """Abandon the transaction, if there is one, and say whether the connection still works."""
-        self._statements, self._params, self.preamble = [], [], None
-        if self._prepared:
+        if self._prepared and (self._statements or self._is_sending):
             self._prepared.forget()
+        self._statements, self._params, self.preamble, self._is_sending = [], [], None, False
         try:
             if self.vendor == "sqlite":
                 self.connection.connection.rollback()

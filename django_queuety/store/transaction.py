@@ -107,15 +107,15 @@ class SqlTransaction(SqlSharedLimits):
         how = self._db.dialect.for_update + ("" if wait else self._db.skip_locked)
         if last_seen and not wait and (unchanged := self._lock_unchanged(*last_seen, how)):
             return unchanged
-        with_ranges = last_seen.step if last_seen else None
         # Later statements see what the lock's last holder committed, and the time after waiting for it.
         current = f"(SELECT step_number FROM queuety_run WHERE id = %s AND NOT pruned{self._lock_step})"
         queries: list[Statement] = [
             (Frequent(f"{RUNS.select} WHERE id = %s AND NOT pruned{how}"), [run_id]),
             (self._step_query(current, f", {self._now}, {_HAS_EVENTS}"), [run_id] * 3),
         ]
-        if with_ranges and self._db.keeps_results:
-            queries.append(self._ranges_query(with_ranges))
+        if self._db.keeps_results and not wait:  # a slot is sure to need them, and they can come in this round trip
+            oldest = f'(SELECT oldest_range FROM queuety_step WHERE run_id = %s AND "number" = {current})'
+            queries.append((self._ranges_query(current, oldest), [run_id] * 4))
         runs, steps, *ranges = self._db.rows_of_each(queries)
         if not runs:
             if steps:
@@ -123,10 +123,10 @@ class SqlTransaction(SqlSharedLimits):
             return None
         if not steps:
             raise UnreadableRun("Its current step is missing from the database.")
-        if with_ranges and ranges:
-            self._known_ranges[with_ranges.id] = list(map(RANGES.load, ranges[0]))
-        *_, now, has_any = steps[0]
-        return Locked(self._track(RUNS, RUNS.load(runs[0])), self._track_step(steps[0]), now, bool(has_any))
+        run, step, (*_, now, has_any) = self._track(RUNS, RUNS.load(runs[0])), self._track_step(steps[0]), steps[0]
+        if ranges:
+            self._known_ranges[step.id] = list(map(RANGES.load, ranges[0]))
+        return Locked(run, step, now, bool(has_any))
 
     def _lock_unchanged(self, run: Run, step: StepRun, leased: Range | None, how: str) -> Locked | None:
         """If the slot holds the step's only range, and the run's revision is the same, there is nothing new to read."""

@@ -102,12 +102,17 @@ class _RangeCounter:
 
     def count(self, one: Range, report: Report) -> bool:
         """False if it must wait, for a transaction that may yet commit one of its branches."""
+        is_atomic = self._call(one.first).options.atomic
+        if not is_atomic and self._tally.succeed_together(one, report):
+            self._step.missing_since = None
+            self._end(one)
+            return True
         holding = {attempt.branch: attempt for attempt in one.attempts}
         outcomes = {outcome.branch: outcome for outcome in report.outcomes if outcome.branch in holding}
         if failed_chunk := next((outcome for outcome in outcomes.values() if type(outcome) is ChunkFailed), None):
             del outcomes[failed_chunk.branch]
         kept = [holding.pop(branch) for branch in report.keep or () if branch in holding]
-        if self._call(one.first).options.atomic and not self._find_commits(one, report, holding, outcomes):
+        if is_atomic and not self._find_commits(one, report, holding, outcomes):
             return False
 
         self._tally.task_id, self._tally.timings = one.task_id, report.timings

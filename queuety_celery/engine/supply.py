@@ -48,6 +48,7 @@ class LeaseRequest:
     route: str | None  # None takes work from any
     woken: bool = False  # it comes with a wake-up, which is then no longer on its way
     pool_size: int = 1
+    is_quicker_alone: Callable[[Call, int], bool] = lambda call, count: False  # at this many branches
     only_step: int | None = None
     room: int | None = None  # the most ranges that it can take, if that is fewer than a slot holds
 
@@ -288,7 +289,7 @@ class _Supply:
         if self._spec.rule.is_race and not call.options.chunk_size:
             # A range with more than the successes still needed would run losers that could have been spared.
             size = max(min(size, self._spec.rule.enough(step.total) - step.succeeded), 1)
-        elif self._first_pool_size > 1 and not call.options.chunk_size:
+        elif self._is_worth_sharing(call):
             # A step that is only a few batches long is still shared between one worker's slots. The last to come
             # gets a little less.
             size = min(size, max(math.ceil(step.total / (self._first_pool_size - 1 / 3)), size // 4 + 1))
@@ -305,6 +306,11 @@ class _Supply:
         if held <= wanted * 3 // 4:
             ranges.cut(txn, wanted - held, size)
         ranges.cut_read(txn, wanted * size)
+
+    def _is_worth_sharing(self, call: Call) -> bool:
+        if self._request is None or self._first_pool_size == 1 or call.options.chunk_size:
+            return False
+        return not self._request.is_quicker_alone(call, self._step.total)
 
     def _ranges_ahead(self) -> int:
         if self._step.range_size is None:

@@ -13,6 +13,7 @@ from ..records import (
     Notification,
     NotificationKind,
     Range,
+    Report,
     StepRun,
     StepStatus,
     Succeeded,
@@ -72,19 +73,34 @@ class Tally:
         if self._decided:
             self.supersede(attempt)
             return
-        self.count_stored(attempt.branch)
         if not self._step.keeps_results:
+            self.count_stored(attempt.branch)
             self.forget((attempt.branch,))
-            return
-        self._txn.sole_output = (self._step.number, success.output)
-        if success.pages:
-            self._txn.db.add_pages(self._txn.run.family, success.pages)
-        if attempt.has_row or self.task_id is None:
+        elif attempt.has_row or self.task_id is None:
+            self._count_successes([success])
             self._row(attempt, BranchStatus.SUCCEEDED).output = success.output
         else:
-            self._first_time_successes.setdefault(self.task_id, []).append(success)
-            if timing := self.timings.get(attempt.branch):
-                self._first_timings[attempt.branch] = timing
+            timing = self.timings.get(attempt.branch)
+            self._add_first_rows(self.task_id, [success], {attempt.branch: timing} if timing else {})
+
+    def succeed_together(self, leased: Range, report: Report) -> bool:
+        """Count a report of nothing but first-time successes without a look at each. False if it is another kind."""
+        successes = [outcome for outcome in report.outcomes if type(outcome) is Succeeded]
+        is_plain = len(successes) == leased.size and leased.listed is None and report.keep is None
+        if not (is_plain and leased.task_id and self._step.keeps_results) or self._spec.rule.is_race or self._decided:
+            return False
+        self._add_first_rows(leased.task_id, successes, report.timings)
+        return True
+
+    def _add_first_rows(self, task_id: str, successes: list[Succeeded], timings: Timings) -> None:
+        self._count_successes(successes)
+        self._first_time_successes.setdefault(task_id, []).extend(successes)
+        self._first_timings.update(timings)
+
+    def _count_successes(self, successes: list[Succeeded]) -> None:
+        self.count_stored(successes[0].branch, len(successes))
+        self._txn.sole_output = (self._step.number, successes[-1].output)
+        self._txn.db.add_pages(self._txn.run.family, [page for success in successes for page in success.pages])
 
     def fail(self, attempt: Attempt, failure: Failure, retry_in: float | None = None) -> None:
         if self._decided:

@@ -35,7 +35,8 @@ class Packer:
     state: Refs = field(default_factory=dict, repr=False)
 
     def text(self, value: Any, name: str) -> str:
-        return self.fitting(codec.encode(value, name, self.max_bytes), name)
+        text = codec.encode(value, name, self.max_bytes)
+        return text if len(text) <= _INLINE_BYTES else self.fitting(text, name)
 
     def fitting(self, text: str, name: str) -> str:
         size = len(text)

@@ -12,6 +12,8 @@ _GROWTH = 8
 _ATOMIC_STRETCH = 3
 # The weight that a batch keeps each time another ends. Sizes that jumped about would have ranges cut again and again.
 _DECAY = 0.75
+# About how long it takes to send wake-ups, for free slots to come and start, and for the last to end the step.
+_JOINING_SECONDS = 0.01
 
 
 class BatchSizer:
@@ -25,10 +27,10 @@ class BatchSizer:
     def size(self, call: Call) -> int | None:
         return 1 if self._warm_up > 0 else self._sizes.get(call.handler.path)
 
-    def seconds_each(self, call: Call) -> float:
-        """How long a branch has lately taken, or infinity if that is not known."""
+    def is_quicker_alone(self, call: Call, count: int) -> bool:
+        """Whether this many branches will probably be over before another slot could be of help."""
         branches, total = self._seen.get(call.handler.path, (1, math.inf))
-        return total / branches
+        return total / branches * count <= _JOINING_SECONDS
 
     def observe(self, call: Call, finished: int, seconds: float) -> None:
         self._warm_up -= finished

@@ -26,7 +26,7 @@ from ..errors import Interrupted, RunNotFound
 from ..records import Attempt, AttemptInfo, Deferred, Failed, Outcome, Stored, Succeeded, Timing
 from ..store import Reader
 from ..values.loading import Values
-from ..values.state import State, for_attempt
+from ..values.state import State, for_attempt, for_next_attempt
 from . import error_outcomes, interrupts, sentry
 from .context import WorkerContext
 from .current import Current, StepInfo, running
@@ -173,11 +173,11 @@ class HandlerCall:
         elif self._call.options.chunk_size:
             yield ChunkInvocation(callee, leased.attempts)
         elif callee.rows and self._call.options.atomic:  # each reads its row in its own transaction
-            yield from (ItemInvocation(callee, attempt, RowBatch(callee, [attempt])) for attempt in leased.attempts)
+            yield from (ItemInvocation(callee, RowBatch(callee, [attempt]), attempt) for attempt in leased.attempts)
         else:
             batch = RowBatch(callee, leased.attempts) if callee.rows else None
             for attempt in leased.each_attempt():
-                yield ItemInvocation(callee, attempt, batch)
+                yield ItemInvocation(callee, batch, attempt)
 
     def _follow_options(self, lease: Lease) -> None:
         """They may have been changed in flight, while an async handler's earlier branches still run."""
@@ -228,8 +228,8 @@ class HandlerCall:
             return self.failed(error, invocation, guard)
 
     def _call_plain(self, invocation: Invocation, current: Current, guard: Guard | None) -> Sequence[Outcome]:
-        state = for_attempt(self._state)
-        if invocation.loads:
+        state = self._state = for_next_attempt(self._state)
+        if invocation.batch:
             invocation.load(state, current)
         if self._own_loop is not None and not self._own_loop.is_closed():
             set_running_loop(self._own_loop)
@@ -309,7 +309,7 @@ class HandlerCall:
 
     async def _call_in_time(self, invocation: Invocation, current: Current) -> Sequence[Outcome]:
         state = for_attempt(self._state)
-        if invocation.loads:
+        if invocation.batch:
             await sync_to_async(invocation.load)(state, current)
         limit, started = self._call.options.timeout, time.monotonic()
         try:

@@ -39,14 +39,10 @@ class Callee:
 class Invocation(ABC):
     """It is made before the attempt begins. `load` and `invoke` then run inside the middleware and the transaction."""
 
-    __slots__ = ("_callee", "attempts")
+    __slots__ = ("_callee", "attempts", "batch")
     attempts: Sequence[Attempt]
+    batch: "RowBatch | None"  # if it has one, `load` must be called first, in a thread that may make queries
     _callee: Callee
-
-    @property
-    def loads(self) -> bool:
-        """Whether `load` must be called first, in a thread that may make queries."""
-        return self._callee.rows is not None
 
     @abstractmethod
     def load(self, state: State, current: Current) -> None: ...
@@ -83,29 +79,29 @@ class RowBatch:
 class ItemInvocation(Invocation):
     """A call for one branch."""
 
-    __slots__ = ("_batch", "_index", "_instance", "_text")
+    __slots__ = ("_index", "_instance", "_text")
 
-    def __init__(self, callee: Callee, attempt: Attempt, batch: RowBatch | None) -> None:
+    def __init__(self, callee: Callee, batch: RowBatch | None, attempt: Attempt) -> None:
         self.attempts = (attempt,)
         self._callee = callee
         self._index = attempt.branch
         self._text = callee.item_text(attempt.branch)
-        self._batch = batch
+        self.batch = batch
 
     def load(self, state: State, current: Current) -> None:
-        assert self._batch
-        self._instance = self._batch.instances(state).get(self._index)
+        assert self.batch
+        self._instance = self.batch.instances(state).get(self._index)
 
     def invoke(self, state: State) -> Any:
-        if self._batch and self._instance is None:
+        if self.batch and self._instance is None:
             return None
-        item = self._instance if self._batch else codec.decode(self._text)
+        item = self._instance if self.batch else codec.decode(self._text)
         if self._callee.rebuild:
             item = self._callee.rebuild(item)
         return self._callee.handler(*self._callee.spec.arguments(state, item, self._index))
 
     def outcomes(self, returned: Any) -> Sequence[Outcome]:
-        if self._batch and self._instance is None:
+        if self.batch and self._instance is None:
             return (Skipped(self._index),)
         callee = self._callee
         return (callee.spec.pack(self._index, returned, callee.packer, callee.steering),)
@@ -118,12 +114,12 @@ class ChunkInvocation(Invocation):
         self.attempts = self._given = attempts
         self._callee = callee
         self._invalid: dict[Attempt, Exception] = {}
-        self._batch = RowBatch(callee, attempts) if callee.rows else None
+        self.batch = RowBatch(callee, attempts) if callee.rows else None
         self._items = [] if callee.rows else codec.decode_all([callee.item_text(one.branch) for one in attempts])
 
     def load(self, state: State, current: Current) -> None:
-        assert self._batch
-        instances = self._batch.instances(state)
+        assert self.batch
+        instances = self.batch.instances(state)
         self._items = list(instances.values())
         if len(instances) < len(self.attempts):
             self._given = [attempt for attempt in self.attempts if attempt.branch in instances]
@@ -205,12 +201,11 @@ def _kind_of(returned: Any) -> str:
 class PageInvocation(Invocation):
     """A read of the next page of a source. `step` must be fresh, since it has the cursor."""
 
-    loads = False
-
     def __init__(self, callee: Callee, attempt: Attempt, step: StepRun) -> None:
         assert step.source
         self.attempts = (attempt,)
         self._callee = callee
+        self.batch = None
         self._cursor = step.source.cursor or "null"
         self._is_first = not step.source.pages
         self._read_before = step.total

@@ -41,8 +41,6 @@ from .slices import Slice
 _LOCK_PAUSES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032)
 # Even the shortest lease is given a second's grace, so one that is younger than this needs no check of its own.
 _SURELY_HELD = 0.5
-# About how long it takes to send wake-ups, and for free slots to come and start.
-_JOINING_SECONDS = 0.008
 
 Finished = Sequence[tuple[Lease, Report]]
 Reported = Sequence[tuple[Range, Report]]
@@ -81,6 +79,7 @@ class RunClient:
                 route=self._route,
                 woken=self._wake_up is not None,
                 pool_size=self._context.pool_size,
+                is_quicker_alone=self._context.batch_sizer.is_quicker_alone,
                 only_step=self._assignment.step.number if room and self._assignment else None,
                 room=int(min(room or 2**31, max(child_limits.attempts_left(), 1))),
             )
@@ -140,8 +139,7 @@ class RunClient:
         if spec.rule.is_race or step.uncut or step.has_more_pages or step.in_chunks or lease.call.handler.is_async:
             return False
         # However quick the handler is, each range costs a commit.
-        seconds = self._context.batch_sizer.seconds_each(lease.call) * step.total
-        return step.total <= SMALL_FAN_OUT and seconds <= _JOINING_SECONDS
+        return step.total <= SMALL_FAN_OUT and self._context.batch_sizer.is_quicker_alone(lease.call, step.total)
 
     def confirm(self, leases: Sequence[Lease]) -> bool:
         """Look whether their step still wants them."""

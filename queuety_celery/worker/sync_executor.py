@@ -126,18 +126,17 @@ class SyncExecutor:
         return self.lease.cancelled or self._timed_out
 
     def _begin(self, invocation: Invocation) -> bool:
-        """False if the branch must be handed back."""
-        with self._mutex:
-            self._running_since = now = time.monotonic()
-            # Opening a transaction may have taken long.
-            if self._outcomes and (self._stalled or now > self._start_by + _LATE_START):
-                return False
-            self._running = invocation
-            if self._is_guarded:
-                deadline = now + (self._options.timeout or math.inf)
-                soft_deadline = now + (self._options.soft_timeout or math.inf)
-                self._guard = Guard(deadline, self._can_raise, threading.get_ident(), soft_deadline)
-            self._began_ns = time.time_ns()
+        """False if the branch must be handed back. It needs no mutex: the watchdog waits for `_running` to be set."""
+        self._running_since = now = time.monotonic()
+        # Opening a transaction may have taken long.
+        if self._outcomes and (self._stalled or now > self._start_by + _LATE_START):
+            return False
+        if self._is_guarded:
+            deadline = now + (self._options.timeout or math.inf)
+            soft_deadline = now + (self._options.soft_timeout or math.inf)
+            self._guard = Guard(deadline, self._can_raise, threading.get_ident(), soft_deadline)
+        self._began_ns = time.time_ns()
+        self._running = invocation
         return True
 
     def _end(self, outcomes: Sequence[Outcome]) -> None:
