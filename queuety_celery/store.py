@@ -20,7 +20,6 @@ from .records import (
     LeaseStatus,
     Page,
     Range,
-    RangeState,
     RangeSummary,
     RateLimit,
     Report,
@@ -208,15 +207,11 @@ class Leases(Protocol):
         leaving: if that has offered any, return the group id that a wake-up for it needs.
         """
 
-    def take(
-        self,
-        step: StepId,
-        holders: Sequence[Holder],
-        route: str | None,
-        group_id: str | None,
-        state: RangeState = RangeState.OFFERED,
-    ) -> Taken:
-        """Lease a range in `state` to each, if the step allows it and still has any group id that is given."""
+    def store_success(self, leased: Range, family: int, success: Succeeded, timing: Timing) -> bool:
+        """Write one branch's row while its lease goes on. False if the lease has ended."""
+
+    def take(self, step: StepId, holders: Sequence[Holder], route: str | None, group_id: str | None) -> Taken:
+        """Lease an offered range to each, in order, if the step allows it and still has any group id that is given."""
 
     def renew(self, leased: Collection[Range]) -> None: ...
     def mark_overdue(self, step: StepId, grace: float) -> None: ...

@@ -9,7 +9,7 @@ from queuety_celery.records import Range, StepId, Succeeded, Timing
 
 from ..managers import database_alias
 from . import branch_rows
-from .leases import RANGES_OF_STEP
+from .leases import store_while_leased
 from .session import Session
 from .stores import limit_idle_time
 
@@ -37,28 +37,11 @@ class SqlAtomicWriter:
             self._driver = connection.connection
 
     def store_successes(self, leased: Range, family: int, successes: Sequence[Succeeded], timing: Timing) -> bool:
-        step, attempts = leased.step_id, branch_rows.attempts_of([leased], successes)
-        timings = {success.branch: timing for success in successes}
+        attempts = branch_rows.attempts_of([leased], successes)
         with self._session() as session:
-            # A share lock: at REPEATABLE READ, a stronger one would fail once the heartbeat had renewed the lease.
-            stands = (
-                f'SELECT 1 FROM queuety_range WHERE {RANGES_OF_STEP} AND "number" = %s '
-                f"AND token = %s{session.dialect.for_share}"
-            )
             if not self._connection.savepoint_ids:  # else the transaction is a test's
                 limit_idle_time(session)
-            branch_rows.add_pages(session, family, [page for success in successes for page in success.pages])
-            if session.vendor == "postgresql":
-                sql, params = branch_rows.insert_successes(
-                    step, [leased.task_id or ""], successes, attempts, timings, f"EXISTS ({stands})"
-                )
-                return session.count(sql, [*params, *step, leased.number, leased.token]) > 0
-            if getattr(session.connection, "mysql_is_mariadb", False) and session.connection.mysql_version >= (11, 6):  # type: ignore[attr-defined]
-                stands = f"SET STATEMENT innodb_snapshot_isolation = OFF FOR {stands}"
-            if not session.rows(stands, [*step, leased.number, leased.token]):
-                return False
-            branch_rows.add_successes(session, step, leased.task_id, successes, timings, attempts)
-            return True
+            return store_while_leased(session, leased, family, successes, attempts, timing)
 
     def take_winning_place(self, step: StepId, first: int, last: int) -> int | None:
         # An insert waits for another of the same place, and sees it whatever the isolation level.

@@ -8,6 +8,7 @@ from typing import Any
 
 from queuety_celery.backend import get_backend
 from queuety_celery.records import (
+    Attempt,
     Holder,
     Range,
     RangeState,
@@ -16,6 +17,7 @@ from queuety_celery.records import (
     StepId,
     Stored,
     Succeeded,
+    Timing,
     Timings,
 )
 from queuety_celery.store import Taken
@@ -36,17 +38,16 @@ def _step_column(step: StepId, column: str) -> Statement:
     return _IN_STEP_ROW.format(column, ""), step
 
 
-def lease_ranges(
+def take_offered(
     session: Session,
     step: StepId,
     holders: Sequence[Holder],
     route: str | None,
     floor: Statement,
     extra: Statement = ("0", ()),
-    state: RangeState = RangeState.OFFERED,
 ) -> tuple[list[Range], Sequence[Any]]:
-    """Lease the first ranges in `state` from number `floor`. If there are any, also gives the columns of `extra`."""
-    where, params = f"state = '{state}' AND \"number\" >= {floor[0]}", list(floor[1])
+    """Lease the first offered ranges from number `floor`. If there are any, also gives the columns of `extra`."""
+    where, params = f"state = 'offered' AND \"number\" >= {floor[0]}", list(floor[1])
     if route is not None:
         where, params = f"{where} AND route = %s", [*params, route]
     now = session.dialect.now
@@ -77,6 +78,36 @@ def lease_ranges(
         for (number, route, first, size, listed, *_), holder in zip(sorted(rows), holders, strict=False)
     ]
     return leased, rows[0][5:] if rows else ()
+
+
+def store_while_leased(
+    session: Session,
+    leased: Range,
+    family: int,
+    successes: Sequence[Succeeded],
+    attempts: Sequence[Attempt] | None,
+    timing: Timing,
+) -> bool:
+    """False if the lease has ended. Otherwise it cannot end until the transaction does."""
+    step, timings = leased.step_id, {success.branch: timing for success in successes}
+    # A share lock: at REPEATABLE READ, a stronger one would fail once the heartbeat had renewed the lease.
+    held = f'{RANGES_OF_STEP} AND "number" = %s AND token = %s'
+    stands, own = (
+        f"SELECT 1 FROM queuety_range WHERE {held}{session.dialect.for_share}",
+        [*step, leased.number, leased.token],
+    )
+    branch_rows.add_pages(session, family, [page for success in successes for page in success.pages])
+    if session.vendor == "postgresql":
+        sql, params = branch_rows.insert_successes(
+            step, [leased.task_id or ""], successes, attempts, timings, f"EXISTS ({stands})"
+        )
+        return session.count(sql, [*params, *own]) > 0
+    if getattr(session.connection, "mysql_is_mariadb", False) and session.connection.mysql_version >= (11, 6):  # type: ignore[attr-defined]
+        stands = f"SET STATEMENT innodb_snapshot_isolation = OFF FOR {stands}"
+    if not session.rows(stands, own):
+        return False
+    branch_rows.add_successes(session, step, leased.task_id, successes, timings, attempts)
+    return True
 
 
 class _Reported:
@@ -203,19 +234,17 @@ class SqlLeases:
         sql = f"UPDATE queuety_range SET {assignments[0]} WHERE {where[0]}"
         return self._db.count(sql, [*assignments[1], *where[1]]) > 0
 
-    def take(
-        self,
-        step: StepId,
-        holders: Sequence[Holder],
-        route: str | None,
-        group_id: str | None,
-        state: RangeState = RangeState.OFFERED,
-    ) -> Taken:
+    def store_success(self, leased: Range, family: int, success: Succeeded, timing: Timing) -> bool:
+        # Given its attempt, it replaces the row of an earlier try whose commit was not heard of.
+        attempts = branch_rows.attempts_of([leased], [success]) or [Attempt(success.branch)]
+        return store_while_leased(self._db, leased, family, [success], attempts, timing)
+
+    def take(self, step: StepId, holders: Sequence[Holder], route: str | None, group_id: str | None) -> Taken:
         floor = _step_column(step, "take_from")
         if group_id:
             floor = _IN_STEP_ROW.format("take_from", " AND group_id = %s"), [*step, group_id]
         columns = f"{_IN_STEP_ROW.format('refill_at', '')}, {_IN_STEP_ROW.format('group_id', '')}", [*step, *step]
-        leased, values = lease_ranges(self._db, step, holders, route, floor, columns, state)
+        leased, values = take_offered(self._db, step, holders, route, floor, columns)
         if not leased:
             return Taken()
         return Taken(leased, any(one.number == values[0] for one in leased), values[1])

@@ -32,7 +32,7 @@ from queuety_celery.store import DuplicateKey, LastSeen, Locked, RunBusy
 from queuety_celery.values import tracebacks
 
 from . import branch_rows, error_texts
-from .leases import RANGES_OF_STEP, lease_ranges
+from .leases import RANGES_OF_STEP, take_offered
 from .overview import UNFINISHED
 from .prepared import Frequent
 from .reader import OF_STEP
@@ -250,7 +250,7 @@ class SqlTransaction(SqlSharedLimits):
         )
 
     def take_offered(self, step: StepRun, holder: Holder, route: str | None, count: int) -> Sequence[Range]:
-        return lease_ranges(self._db, step.id, [holder] * count, route, ("%s", [step.oldest_range]))[0]
+        return take_offered(self._db, step.id, [holder] * count, route, ("%s", [step.oldest_range]))[0]
 
     def lock_free_ranges(self, step: StepRun) -> set[int]:
         # It waits for a slot that is taking one, so that the lease is there to be seen afterwards.

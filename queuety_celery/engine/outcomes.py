@@ -94,11 +94,15 @@ class _RangeCounter:
             self.count(one, one.report)
 
     def count_lost(self, one: Range) -> None:
-        """Charge each branch of an abandoned lease one attempt: any of them may have started."""
-        lost: tuple[Outcome, ...] = (ChunkFailed(one.first, WORKER_LOST, lost=True),)
+        """Charge one attempt to each branch of an abandoned lease that may have started and has not succeeded."""
+        outcomes: list[Outcome] = [ChunkFailed(one.first, WORKER_LOST, lost=True)]
         if not self._call(one.first).options.chunk_size:
-            lost = tuple(Failed(attempt.branch, WORKER_LOST, lost=True) for attempt in one.attempts)
-        self.count(one, Report(one.number, one.token or "", lost))
+            branches = [attempt.branch for attempt in one.attempts]
+            stored = self._committed(branches) if one.size > 1 else []
+            in_doubt = [branch for branch in branches if branch not in stored]
+            charged = in_doubt[:1] if self._spec.commits_between_branches else in_doubt
+            outcomes = [*map(Stored, stored), *(Failed(branch, WORKER_LOST, lost=True) for branch in charged)]
+        self.count(one, Report(one.number, one.token or "", tuple(outcomes)))
 
     def count(self, one: Range, report: Report) -> bool:
         """False if it must wait, for a transaction that may yet commit one of its branches."""
@@ -147,12 +151,15 @@ class _RangeCounter:
         if in_doubt := [branch for branch in holding if type(outcomes.get(branch)) is not Stored]:
             if report.keep is None and not self._txn.db.lock_range(one):
                 return False
-            for row in self._txn.db.branches_at(self._step, in_doubt):
-                if row.status is BranchStatus.SUCCEEDED:
-                    # In a step that keeps no results, one row lists the branches that have committed together.
-                    committed = [row.index] if self._step.keeps_results else json.loads(row.output or "[]")
-                    outcomes |= {branch: Stored(branch) for branch in committed if branch in holding}
+            outcomes |= {branch: Stored(branch) for branch in self._committed(in_doubt) if branch in holding}
         return True
+
+    def _committed(self, branches: list[int]) -> list[int]:
+        """The successes that a slot has stored while its lease went on, as the rows of these branches show them."""
+        rows = [row for row in self._txn.db.branches_at(self._step, branches) if row.status is BranchStatus.SUCCEEDED]
+        if self._step.keeps_results:
+            return [row.index for row in rows]
+        return [branch for row in rows for branch in json.loads(row.output or "[]")]  # one row lists a commit's
 
     def _count_outcome(self, attempt: Attempt, outcome: Outcome) -> None:
         tally = self._tally

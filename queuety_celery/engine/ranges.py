@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import chain, groupby, islice
 from uuid import uuid4
 
-from ..definition.options import Options
 from ..definition.steps import Call, StepSpec
 from ..records import IN_A_RANGE, Attempt, BranchRow, Range, RangeState, RunEventKind, StepRun
 from . import rate_limits, sources
@@ -15,6 +14,8 @@ from .transaction import RunTransaction
 # What one transaction puts in ranges of the branches that wait for another attempt.
 _MAX_DUE_ROWS = 10_000
 _MAX_LISTED_RANGES = 256
+# Where a failure ends its batch, the rest need a row each to be handed back.
+_LONGEST_WITH_COMMITS = 16
 
 
 def longest_range(spec: StepSpec, call: Call, rate_limiter: RateLimiter) -> float:
@@ -22,9 +23,10 @@ def longest_range(spec: StepSpec, call: Call, rate_limiter: RateLimiter) -> floa
     options = call.options
     if options.chunk_size:
         return options.chunk_size
-    if spec.mixed or not spec.fans_out or call.handler.is_async or options.max_attempts == 1:
-        return 1
-    return min(options.max_batch or 2**31, rate_limits.starts_in_a_booking(rate_limiter.interval(options)))
+    longest = min(options.max_batch or 2**31, rate_limits.starts_in_a_booking(rate_limiter.interval(options)))
+    if spec.commits_between_branches:
+        return min(longest, _LONGEST_WITH_COMMITS)
+    return 1 if spec.mixed or not spec.fans_out or call.handler.is_async or options.max_attempts == 1 else longest
 
 
 def ranges_per_slot(spec: StepSpec, call: Call) -> int:
@@ -76,7 +78,7 @@ def cut(txn: RunTransaction, count: int, size: int) -> None:
     step, options = txn.step, txn.spec.call_options(0)
     if has_due_rows(txn):
         due = map(next_attempt, txn.db.due_branches(step, txn.now, max(min(count * size, _MAX_DUE_ROWS), size)))
-        batches = list(islice(_batches(due, size, options), max(count, _MAX_LISTED_RANGES)))
+        batches = list(islice(_batches(due, size, txn.spec), max(count, _MAX_LISTED_RANGES)))
         dequeue(txn, list(chain.from_iterable(batches)))
         for batch in batches:
             add_range(txn, options.route, batch[0].branch, len(batch), tuple(batch))
@@ -96,7 +98,9 @@ def cut_read(txn: RunTransaction, items_wanted: int) -> None:
         add_range(txn, txn.spec.call_options(0).route, read.branch, 1, (read,))
 
 
-def _batches(attempts: Iterator[Attempt], size: int, options: Options) -> Iterator[list[Attempt]]:
+def _batches(attempts: Iterator[Attempt], size: int, spec: StepSpec) -> Iterator[list[Attempt]]:
+    options = spec.call_options(0)
+
     def kind(attempt: Attempt) -> tuple[int, int]:
         """The most in its batch, and what else they must share."""
         if options.chunk_size:
@@ -105,7 +109,8 @@ def _batches(attempts: Iterator[Attempt], size: int, options: Options) -> Iterat
                 attempt.chunk_limit or size, size
             ), attempt.number
         # A lost lease costs all its branches an attempt, which must never be an innocent one's last.
-        return 1 if attempt.isolated or attempt.number >= options.max_attempts else size, 0
+        is_at_risk = attempt.number >= options.max_attempts and not spec.commits_between_branches
+        return 1 if attempt.isolated or is_at_risk else size, 0
 
     for (limit, _), alike in groupby(attempts, kind):
         while batch := list(islice(alike, limit)):

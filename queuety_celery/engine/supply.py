@@ -1,8 +1,7 @@
 """Keeping a step supplied: enough ranges cut, enough of them offered, and a wake-up on its way for each offer.
 
-A slot that reports a range offers the next ready one, or takes that itself. Any other take is of an offered range. So
-without the lock the number of ranges that are offered or leased never grows, which is all that `max_concurrency` needs.
-It grows here.
+A slot can take only an offered range, and a slot that reports a range offers the next ready one. So without the lock
+the number of ranges that are offered or leased never grows, which is all that `max_concurrency` needs. It grows here.
 """
 
 import math
@@ -26,7 +25,7 @@ from .wake_ups import send_wake_ups
 # Up to this many branches, each range is offered at once. A larger fan-out begins with enough wake-ups to fill one
 # worker, and then has as many on their way as it has slots at work. So it grows until the slots are full, and other
 # tasks never queue behind many of ours.
-SMALL_FAN_OUT = 16
+_SMALL_FAN_OUT = 16
 _MAX_WAKE_UPS = 64
 # Ranges are cut about this far ahead, which is also how long a further attempt may wait behind them.
 _AHEAD_SECONDS = 0.5
@@ -171,16 +170,11 @@ class _Supply:
         ranges.withdraw(self._txn)
         self._announced.clear()
 
-    @property
-    def _is_small(self) -> bool:
-        return self._step.total <= SMALL_FAN_OUT and not self._step.has_more_pages
-
     def _wake_ups_wanted(self) -> int:
         if isinstance(self._work, Child) or (self._step.range_size is None and not self._spec.mixed):
             return 1  # the slot that takes it will know more
-        if self._is_small:
-            # The first slot may know the branches to be over sooner than other slots could come.
-            return self._step.total if self._stored_below or self._request or self._spec.mixed else 1
+        if self._step.total <= _SMALL_FAN_OUT and not self._step.has_more_pages:
+            return self._step.total
         slots_at_work = math.ceil(len(self._in(RangeState.LEASED)) / self._width)
         return min(max(slots_at_work, self._first_pool_size - 1, 2), _MAX_WAKE_UPS)
 
@@ -188,7 +182,7 @@ class _Supply:
         step, txn = self._step, self._txn
         offers, leases = self._announced.total(), len(self._in(RangeState.LEASED))
         # If workers have left, the wake-ups that they sent as they went would stand before other tasks for good.
-        if self._resend or step.total - step.unfinished >= offers > 4 * leases + SMALL_FAN_OUT * self._width:
+        if self._resend or step.total - step.unfinished >= offers > 4 * leases + _SMALL_FAN_OUT * self._width:
             self._withdraw()
             step.group_id = uuid4().hex
         self._claim_places()
@@ -294,7 +288,7 @@ class _Supply:
             # gets a little less.
             size = min(size, max(math.ceil(step.total / (self._first_pool_size - 1 / 3)), size // 4 + 1))
         free = self._free()
-        lets_retries_pass = ranges.has_due_rows(txn) and len(free) <= SMALL_FAN_OUT
+        lets_retries_pass = ranges.has_due_rows(txn) and len(free) <= _SMALL_FAN_OUT
         if ((size > 1 or size < before) and ranges.is_misfit(before, step.range_size or 1)) or (
             lets_retries_pass and any(one.listed is None for one in free)
         ):
@@ -318,7 +312,7 @@ class _Supply:
         times = self._txn.report_times
         seconds = self._txn.now - min(times, default=0)
         by_pace = min(len(times) * min(_AHEAD_SECONDS / max(seconds, 1e-3), 4), _MAX_AHEAD)
-        return (2 * (self._step.total if self._is_small else self._wake_ups_wanted()) + 1) * self._width + int(by_pace)
+        return (2 * self._wake_ups_wanted() + 1) * self._width + int(by_pace)
 
     def _consult_rate_limit(self) -> None:
         txn = self._txn

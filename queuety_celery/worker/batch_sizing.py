@@ -22,6 +22,7 @@ class BatchSizer:
     def __init__(self, warm_up: int = 0) -> None:
         self._sizes: dict[str, int] = {}
         self._seen: dict[str, tuple[float, float]] = {}  # branches and their seconds
+        self._stops: dict[str, float] = {}  # how many of those branches have ended a batch by failing
         self._warm_up = warm_up
 
     def size(self, call: Call) -> int | None:
@@ -32,7 +33,7 @@ class BatchSizer:
         branches, total = self._seen.get(call.handler.path, (1, math.inf))
         return total / branches * count <= _JOINING_SECONDS
 
-    def observe(self, call: Call, finished: int, seconds: float) -> None:
+    def observe(self, call: Call, finished: int, seconds: float, *, was_stopped: bool) -> None:
         self._warm_up -= finished
         path = call.handler.path
         branches, total = self._seen.get(path, (0, 0))
@@ -43,7 +44,8 @@ class BatchSizer:
         if call.options.atomic and would_fit > 1:
             would_fit *= _ATOMIC_STRETCH
         proven = max(self._sizes.get(path, 1) + finished, finished * _GROWTH)
-        self._sizes[path] = max(1, min(would_fit, proven, _MAX_BATCH))
+        stops = self._stops[path] = self._stops.get(path, 0) * _DECAY + was_stopped
+        self._sizes[path] = max(1, int(min(would_fit, proven, branches / max(stops, 1e-9), _MAX_BATCH)))
 
     def note_stall(self, call: Call) -> None:
         self._sizes[call.handler.path] = 1

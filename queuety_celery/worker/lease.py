@@ -34,7 +34,6 @@ class Lease:
     assignment: Assignment
     range: Range
     is_last: bool = False  # its report will probably end the step
-    holds_up_others: bool = False  # no other slot has been called for the step's remaining ranges
     booking: Booking | None = None
     taken_at: float = field(default_factory=time.monotonic)
     confirmed_at: float = field(default_factory=time.monotonic)  # when the step was last known to want it

@@ -11,7 +11,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from ..definition.stored import definition_of
 from ..engine import ranges, rate_limits
 from ..engine.engine import Decision
-from ..engine.supply import SMALL_FAN_OUT, LeaseRequest
+from ..engine.supply import LeaseRequest
 from ..engine.transaction import RunTransaction
 from ..errors import DatabaseUnavailable, LimitExceeded, RunNotFound, SetupError, StatementFailed, UnreadableRun
 from ..records import (
@@ -125,21 +125,11 @@ class RunClient:
                 return False
             for position, lease in enumerate(limited):
                 lease.booking = booking._replace(first=booking.first + position * interval)
-        if self._wants_refill and interval is None and self._is_quicker_alone(leases[0]):
-            leases[0].holds_up_others = True
-        elif self._wants_refill:
+        if self._wants_refill:
             self._wants_refill = False
             self._context.patiently(lambda: self._decide(step.id, (), None, patient=False))
         # A first import or a signal's receiver may have used up the time to start in.
         return time.monotonic() < leases[0].confirmed_at + START_WINDOW / 2 or self.confirm(leases)
-
-    def _is_quicker_alone(self, lease: Lease) -> bool:
-        """Whether the step has all its ranges, and will probably be over before another slot could join in."""
-        step, spec = lease.assignment.step, lease.assignment.spec
-        if spec.rule.is_race or step.uncut or step.has_more_pages or step.in_chunks or lease.call.handler.is_async:
-            return False
-        # However quick the handler is, each range costs a commit.
-        return step.total <= SMALL_FAN_OUT and self._context.batch_sizer.is_quicker_alone(lease.call, step.total)
 
     def confirm(self, leases: Sequence[Lease]) -> bool:
         """Look whether their step still wants them."""
@@ -203,7 +193,7 @@ class RunClient:
         if step is None:
             return []
         for pause in (*_LOCK_PAUSES, None):
-            taken, is_done = self._exchange_without_lock(step, finished, request, is_repeat=is_repeat)
+            taken, is_done = self._exchange_without_lock(step, finished, request, may_share=not is_repeat)
             if needs_lock and finished:
                 self._context.process_soon(*step)
             if taken or is_done:
@@ -255,7 +245,7 @@ class RunClient:
         return is_sized and size > lease.range.size and ranges.is_misfit(lease.range.size, size)
 
     def _exchange_without_lock(
-        self, step: StepId, finished: Finished, request: LeaseRequest | None, *, is_repeat: bool
+        self, step: StepId, finished: Finished, request: LeaseRequest | None, *, may_share: bool
     ) -> tuple[list[Lease], bool]:
         """Without the run's lock. Also says whether a wake-up has been sent to go on in this slot's place."""
         group_id = self._wake_up.group_id if self._wake_up else None
@@ -264,10 +254,6 @@ class RunClient:
         offers = not (assignment and assignment.spec.mixed) and all(report.outcomes for _, report in finished)
         leaving = request is None and not self._has_successor and self._slice.is_over
 
-        wanted = RangeState.OFFERED
-        if offers and request and not is_repeat and finished and _may_skip_offer(finished[0][0]):
-            offers, wanted = False, RangeState.READY  # it would only offer the next range to itself
-
         successor: str | None = None
 
         def exchange(db: Leases, reported: Reported, holders: Sequence[Holder]) -> Taken:
@@ -275,7 +261,7 @@ class RunClient:
             if reported and assignment:
                 store = not assignment.spec.rule.is_race
                 successor = db.report(step, assignment.run.family, reported, store=store, offer=offers, leaving=leaving)
-            return db.take(step, holders, self._route, group_id, wanted) if holders else Taken()
+            return db.take(step, holders, self._route, group_id) if holders else Taken()
 
         def transact(reported: Reported, holders: Sequence[Holder]) -> Taken:
             return self._store.lease(lambda db: exchange(db, reported, holders))
@@ -286,7 +272,7 @@ class RunClient:
 
         own = [(lease.range, report) for lease, report in finished]
         holders = [request.holder] * (self._ranges_to_take(assignment, request) if assignment else 1) if request else []
-        if not is_repeat and own and offers and len(holders) == 1:
+        if may_share and own and offers and len(holders) == 1:
             taken = self._context.group_commit.join((step, self._route), (own, holders[0]), transact_for_each)
         else:
             taken = transact(own, holders)
@@ -379,12 +365,6 @@ class RunClient:
 def _may_decide(lease: Lease, report: Report) -> bool:
     spec = lease.assignment.spec
     return lease.is_last or lease.range.is_read or spec.mixed or (spec.rule.is_race and bool(report.outcomes))
-
-
-def _may_skip_offer(lease: Lease) -> bool:
-    """Only an offer checks that the lease still stands, and a cap depends on that check."""
-    is_surely_held = time.monotonic() < lease.taken_at + _SURELY_HELD
-    return lease.holds_up_others and is_surely_held and not lease.call.options.max_concurrency
 
 
 def _needs_decision(summary: RangeSummary, *, is_continuing: bool) -> bool:

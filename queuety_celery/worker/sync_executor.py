@@ -11,7 +11,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from .. import threads
 from ..backend import get_backend
-from ..errors import AttemptTimeout, Interrupted, Stopped
+from ..errors import AttemptTimeout, Interrupted, LimitExceeded, StatementFailed, Stopped
 from ..records import Deferred, Failed, Outcome, Report, Stored, Succeeded, Superseded, Timing
 from . import error_outcomes, interrupts
 from .context import WorkerContext
@@ -49,7 +49,8 @@ class SyncExecutor:
         self._can_raise = self._is_guarded and interrupts.prepare()
         self._start_by = max(lease.confirmed_at, lease.booking.first if lease.booking else 0) + START_WINDOW
         self._slept = 0.0
-        self._has_followers = options.calls_for(lease.range.size) > 1 or lease.holds_up_others
+        self._commits_between = lease.assignment.spec.commits_between_branches
+        self._is_batch = options.calls_for(lease.range.size) > 1
 
         self._mutex = threads.new_lock()
         self._outcomes: list[Outcome] = []
@@ -64,7 +65,7 @@ class SyncExecutor:
     def run(self) -> float:
         """Returns the seconds that the branches took."""
         began, watchdog = time.monotonic(), self._context.watchdog
-        if self._is_guarded or self._has_followers:
+        if self._is_guarded or self._is_batch:
             watchdog.watch(self)
         try:
             self._run_all()
@@ -72,7 +73,8 @@ class SyncExecutor:
             watchdog.release(self)
         seconds = time.monotonic() - began - self._slept
         if self._outcomes and not self._options.chunk_size:
-            self._context.batch_sizer.observe(self.lease.call, len(self._outcomes), seconds)
+            was_stopped = self._commits_between and not isinstance(self._outcomes[-1], Succeeded | Stored)
+            self._context.batch_sizer.observe(self.lease.call, len(self._outcomes), seconds, was_stopped=was_stopped)
         return seconds
 
     def _run_all(self) -> None:
@@ -80,6 +82,8 @@ class SyncExecutor:
         attempt_once = self._attempt_atomically if self._options.atomic else self._attempt
         size = 0
         for invocation in call.invocations(self.lease):
+            if self._commits_between and self._outcomes and not self._commit_latest():
+                return
             if time.monotonic() > self._start_by and not self._may_go_on():
                 return
             if booking and not self._wait_for_start():
@@ -98,6 +102,22 @@ class SyncExecutor:
                 return  # in the last case, its rate limit must be held back before anything else starts
             if size > _MAX_REPORT_BYTES or call.fatal is not None or child_limits.reached():
                 return
+
+    def _commit_latest(self) -> bool:
+        """False if the next branch must not start, and the latest outcome is left to the report."""
+        latest, lease = self._outcomes[-1], self.lease
+        if self._stalled or type(latest) is not Succeeded:
+            return False
+        family, timing, store = lease.assignment.run.family, self._timings[latest.branch], self._context.engine.store
+        try:
+            is_stored = self._context.patiently(
+                lambda: store.lease(lambda db: db.store_success(lease.range, family, latest, timing))
+            )
+        except (StatementFailed, LimitExceeded):
+            return False
+        if is_stored:
+            self._outcomes[-1] = Stored(latest.branch)
+        return is_stored
 
     def _may_go_on(self) -> bool:
         if not self._outcomes:
@@ -209,7 +229,7 @@ class SyncExecutor:
             invocation, guard = self._running, self._guard
             if invocation is None:
                 return
-            has_stalled = self._has_followers and not self._stalled and now > self._running_since + START_WINDOW
+            has_stalled = self._is_batch and not self._stalled and now > self._running_since + START_WINDOW
             self._stalled |= has_stalled
             if guard and not isinstance(guard.stop, Stopped):
                 if now > guard.deadline:

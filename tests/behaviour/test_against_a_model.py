@@ -2,11 +2,10 @@
 
 import random
 from collections import Counter
-from datetime import UTC, datetime
 
 import pytest
 
-from django_queuety.models import FailedAttempt, Range
+from django_queuety.models import FailedAttempt
 from queuety_celery import (
     InvalidTransition,
     pause_workflow,
@@ -231,8 +230,9 @@ class SourcePlay:
             outcomes = [ChunkFailed(leased.first, Failure("E", "e"))]
         failed_before = FailedAttempt.objects.count()
         if ending == "is lost":
-            Range.objects.filter(number=leased.number).update(overdue=True, expires_at=datetime(2020, 1, 1, tzinfo=UTC))
-            slots.engine.decide(slots.run_id, leased.step_number)
+            if model.max_attempts == 1 and self.keeps and not (self.chunk_size or model.needed):
+                kinds = self.store_some(leased, indexes)
+            slots.lose(leased)
         elif self.dice.random() < 0.5:
             slots.leave(leased, *outcomes, store=not model.needed)
         slots.report(leased, *outcomes)
@@ -244,6 +244,13 @@ class SourcePlay:
         for index, kind in kinds.items():
             model.end(index, kind)
         self.reported.append((leased, outcomes))
+
+    def store_some(self, leased, indexes):
+        """As a slot does between branches that have one attempt. Only the next can then have started."""
+        count = self.dice.randrange(len(indexes))
+        for index in indexes[:count]:
+            assert self.slots.store(leased, index)
+        return dict.fromkeys(indexes) | dict.fromkeys(indexes[:count], "success") | {indexes[count]: "error"}
 
     def repeat(self):
         leased, outcomes = self.dice.choice(self.reported)

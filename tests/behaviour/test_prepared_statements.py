@@ -6,6 +6,7 @@ from django_queuety.store import prepared
 from django_queuety.store.pool import Pool
 from django_queuety.store.prepared import Frequent
 from queuety_celery.errors import StatementFailed
+from queuety_celery.store import RunBusy
 
 pytestmark = [pytest.mark.on_databases("postgres"), pytest.mark.django_db(transaction=True)]
 DIVIDE = Frequent("SELECT %s / %s")
@@ -52,6 +53,28 @@ def test_an_error_before_a_statement_was_prepared_leaves_it_usable(pool):
     assert divide(pool, 4, 2) == 2
     with pytest.raises(StatementFailed, match="division"):
         pool.use(fail_first)
+    assert [divide(pool, 4, 2) for _ in range(3)] == [2, 2, 2]
+
+
+def test_a_transaction_that_is_given_up_keeps_what_has_been_prepared(pool):
+    def give_up(session):
+        session.column(DIVIDE, [4, 2])
+        raise RunBusy
+
+    assert divide(pool, 4, 2) == 2
+    with pytest.raises(RunBusy):
+        pool.use(give_up)
+    assert len(held(pool)) == 1
+
+
+def test_a_statement_that_was_never_sent_to_be_prepared_stays_usable(pool):
+    def give_up(session):
+        session.write(DIVIDE, [4, 2])
+        raise RunBusy
+
+    assert divide(pool, 4, 2) == 2
+    with pytest.raises(RunBusy):
+        pool.use(give_up)
     assert [divide(pool, 4, 2) for _ in range(3)] == [2, 2, 2]
 
 

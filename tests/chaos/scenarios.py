@@ -153,7 +153,8 @@ class Poisoned(Scenario):
 
 class AtMostOnce(Scenario):
     def define(self, flow):
-        items = self.several(10, 40, lambda: {"sleep": 0.02})
+        nap = self.rng.choice([0.003, 0.02])  # the quick ones share ranges
+        items = self.several(10, int(0.8 / nap), lambda: {"sleep": nap})
         return flow.for_each("items", scripted, mode="all_settled", max_attempts=1), {"items": items}
 
     def check(self, noted):

@@ -5,6 +5,7 @@ A script is a dict; any other item is simply returned.
     wait: a gate's name     block until the test opens it
     sleep: seconds
     kill: n                 SIGKILL its own process, in the first n attempts
+    freeze: n               SIGSTOP its whole worker, in the first n attempts
     fail: n                 raise ValueError in the first n attempts
     broken_until: a gate    raise ValueError while the gate is shut
     permanent: details      raise PermanentError
@@ -31,6 +32,8 @@ def follow(script):
         time.sleep(script["sleep"])
     if attempt <= script.get("kill", 0):
         os.kill(os.getpid(), signal.SIGKILL)
+    if attempt <= script.get("freeze", 0):
+        os.killpg(0, signal.SIGSTOP)  # the rig gives each worker a process group of its own
     if attempt <= script.get("fail", 0) or ("broken_until" in script and not ledger.is_open(script["broken_until"])):
         ledger.note("raise")
         raise ValueError(f"boom {current().index}")

@@ -1,5 +1,6 @@
 """Running workflows without a broker: all at once, or one range at a time as slots would."""
 
+from datetime import UTC, datetime
 from uuid import uuid4
 
 from django_queuety.models import Range, StepRun
@@ -65,6 +66,15 @@ class Slots:
                 leased.step_id, self.run_id, reported, store=store, offer=bool(outcomes), leaving=False
             )
         )
+
+    def store(self, leased, index):
+        """One success, while the lease goes on."""
+        success = Succeeded(index, str(index))
+        return self.engine.store.lease(lambda db: db.store_success(leased, self.run_id, success, (0, 0)))
+
+    def lose(self, leased):
+        Range.objects.filter(number=leased.number).update(overdue=True, expires_at=datetime(2020, 1, 1, tzinfo=UTC))
+        self.engine.decide(self.run_id, leased.step_number)
 
     def _succeeded(self, leased):
         return StepRun.objects.get(run=self.run_id, number=leased.step_number).succeeded

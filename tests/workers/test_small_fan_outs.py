@@ -1,4 +1,4 @@
-"""A few branches that each have a commit of their own: one slot runs them if they are quick, and many if not."""
+"""A few branches with one attempt each: one slot runs them if they are quick, and many if not."""
 
 from queuety_celery import workflow
 

@@ -105,6 +105,18 @@ class StepSpec:
         """Whether its branches differ in handler, and so perhaps in queue and options."""
         return len(self.works) > 1
 
+    @cached_property
+    def commits_between_branches(self) -> bool:
+        """Whether a slot stores each success of a batch before it starts the next branch, and stops at any failure.
+
+        The rows then show which one branch a crash may have interrupted, so branches with one attempt can be batched.
+        """
+        if not (self.fans_out and self.keep_results and isinstance(call := self.works[0], Call)):
+            return False
+        options = call.options
+        is_batched = not (self.mixed or call.handler.is_async or options.chunk_size or options.max_batch == 1)
+        return options.max_attempts == 1 and is_batched and not (options.atomic or self.rule.is_race)
+
     @property
     def handlers(self) -> list[Handler]:
         own = [work.handler for work in self.works if isinstance(work, Call)]
