@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .database import scratch_database
 from .revision import CHECKOUT, exported, run_module
+from .turns import run_in_turns
 
 PARTS = ("peers", "shapes", "scale", "variants", "interfaces", "snapshot", "soak")
 # These set up a database for themselves, and take options of their own.
@@ -32,23 +33,21 @@ def run_here(part: str, chart_path: Path | None, small: bool) -> None:
         import_module(f"{__package__}.{part}").measure(small)
 
 
-def run_apart(tree: Path, part: str, options: list[str]) -> bool:
-    """A process and a database for each part, so that none inherits another's memory or rows."""
-    command = [f"{__package__}.{part.replace('-', '_')}"] if part in MODULES else [__package__, part]
-    return run_module(tree, *command, *options).returncode == 0
-
-
 def run_part(part: str, options: list[str], revision: str | None, other_tree: Path | None) -> bool:
-    if not revision or part in THIS_REVISION_ONLY:
-        return run_apart(CHECKOUT, part, options)
-    if part == "cluster":  # which gives the revision a column
-        return run_apart(CHECKOUT, part, [*options, "--against", revision])
-    part = "redis" if part == "peers" else part  # the other peers do not depend on our revision
-    passed = True
-    for title, tree in (("this checkout", CHECKOUT), (revision, other_tree)):
-        print(f"\n## {part}: {title}", flush=True)
-        passed &= run_apart(tree, part, options)
-    return passed
+    """A process and a database for each part, so that none inherits another's memory or rows."""
+    is_compared = revision and part not in THIS_REVISION_ONLY
+    part = "redis" if is_compared and part == "peers" else part  # the other peers do not depend on our revision
+    command = (
+        [f"{__package__}.{part.replace('-', '_')}", *options] if part in MODULES else [__package__, part, *options]
+    )
+    if part == "cluster" and revision:  # which gives the revision a column
+        command += ["--against", revision]
+    if part == "cluster" or not is_compared:
+        return run_module(CHECKOUT, *command).returncode == 0
+    both = run_in_turns((CHECKOUT, command), (other_tree, command))
+    for title, ended in zip(("this checkout", revision), both, strict=True):
+        print(f"\n## {part}: {title}\n{ended.stdout}", flush=True)
+    return not any(ended.returncode for ended in both)
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from .cluster_rows import CHORD, OURS, PGQUEUER, Row, rows
 from .distant import Added
 from .revision import CHECKOUT, exported, run_module
 from .stage import print_heading, print_row, shown
+from .turns import run_in_turns
 
 _HEADINGS = {OURS: "queuety-celery", CHORD: "Redis chord or chain", PGQUEUER: "pgqueuer"}
 
@@ -35,10 +36,20 @@ class Trials:
         self.timings: dict[tuple[str, str], Timing | None] = {}  # by row and column; None if it failed
         self.added: list[Added] = []
 
-    def run(self, tree: Path, row: str, columns: dict[str, str]) -> None:
-        """`columns` says in which column each contender goes."""
-        order = json.dumps({"row": row, "contenders": list(columns), "sizes": self._sizes})
-        trial = run_module(tree, f"{__package__}.cluster_trial", order, stdout=subprocess.PIPE)
+    def run(self, row: str, sides: list[tuple[Path, dict[str, str]]], *, in_turns: bool) -> None:
+        """Each side is a tree, and the column for each of its contenders."""
+        orders = [json.dumps({"row": row, "contenders": list(columns), "sizes": self._sizes}) for _, columns in sides]
+        commands = [
+            (tree, [f"{__package__}.cluster_trial", order]) for (tree, _), order in zip(sides, orders, strict=True)
+        ]
+        if in_turns and len(commands) == 2:
+            ended = run_in_turns(*commands)
+        else:
+            ended = [run_module(tree, *command, stdout=subprocess.PIPE) for tree, command in commands]
+        for (_, columns), trial in zip(sides, ended, strict=True):
+            self._keep(row, columns, trial)
+
+    def _keep(self, row: str, columns: dict[str, str], trial: subprocess.CompletedProcess) -> None:
         if trial.returncode:
             self.timings |= {(row, column): None for column in columns.values()}
             return
@@ -96,11 +107,13 @@ def main() -> None:
             "Filling a cluster (in brackets, how many times faster we are)", "row", "work", *headings.values()
         )
         for name in arguments.rows:
-            row = table[name]
+            row, sides = table[name], []
             if contenders := {who: who for who in (OURS, *row.peers) if who in arguments.only}:
-                trials.run(CHECKOUT, name, contenders)
+                sides.append((CHECKOUT, contenders))
             if other_tree and not row.is_drop_in:
-                trials.run(other_tree, name, {OURS: "against"})
+                sides.append((other_tree, {OURS: "against"}))
+            # Two large clusters at once would need more connections than PostgreSQL allows by default.
+            trials.run(name, sides, in_turns=row.workers == 1)
             title = f"{row.title}, {'distant' if row.distant else 'local'}"
             print_row(name, title, *(trials.cell(name, row, column) for column in headings))
     many = trials.timings.get(("atomic-16", OURS))

@@ -12,7 +12,7 @@ from .cluster_rows import CHORD, OURS, PGQUEUER, Row, rows
 from .contenders import Chord, Queuety
 from .database import scratch_database
 from .distant import distant_servers
-from .stage import REDIS_BACKEND, stage
+from .stage import REDIS_BACKEND, rounds, stage
 
 # A contender gets fewer items if it would take longer than this, and no more repeats once it has.
 _MOST_SECONDS = 40
@@ -28,8 +28,8 @@ def _warm_up(row: Row, contender: object) -> int:
     # A short run overstates the time for each item, so a contender that seems too slow gets a longer one.
     while (duration := row.job(contender, count)) / count * row.count > _MOST_SECONDS:
         if duration > _LONG_ENOUGH_TO_JUDGE + 4 * row.item_seconds or count == row.count:
-            rounds = int(count / duration * _MOST_SECONDS / row.all_slots)
-            return max(rounds, 1) * row.all_slots
+            waves = int(count / duration * _MOST_SECONDS / row.all_slots)
+            return max(waves, 1) * row.all_slots
         count = min(3 * count, row.count)
     return row.count
 
@@ -37,7 +37,7 @@ def _warm_up(row: Row, contender: object) -> int:
 def _take_turns(row: Row, contenders: dict[str, object]) -> dict[str, tuple[int, float]]:
     counts = {name: _warm_up(row, contender) for name, contender in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(row.repeats):
+    for _ in rounds(row.repeats):
         for name, contender in contenders.items():
             if sum(times[name]) + max(times[name], default=0) < _MOST_SECONDS:
                 times[name].append(row.job(contender, counts[name]))

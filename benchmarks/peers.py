@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .contenders import Chord, Chunks, Queuety
-from .stage import DJANGO_BACKEND, REDIS_BACKEND, check, print_heading, print_row, seconds, shown, stage
+from .stage import DJANGO_BACKEND, REDIS_BACKEND, check, print_heading, print_row, rounds, seconds, shown, stage
 
 US, REDIS, CHUNKS, DBOS = "queuety-celery", "chord, Redis", "chunks, Redis", "DBOS"
 DJANGO, REUSED = "chord, django-db", "django-db, connection reused"
@@ -56,7 +56,7 @@ def _measure(medians: Medians, jobs: tuple[Job, ...], contenders: dict[str, obje
     for job in jobs:
         times = defaultdict(list)
         # In turns, so that a slow spell of the machine falls on all alike.
-        for _ in range(job.repeats):
+        for _ in rounds(job.repeats):
             for name, contender in contenders.items():
                 if name not in job.left_out and hasattr(contender, job.needs):
                     times[name].append(seconds(partial(job.run, contender)))

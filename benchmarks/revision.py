@@ -30,7 +30,13 @@ def exported(revision: str) -> Iterator[Path]:
         yield Path(directory)
 
 
+def start_module(tree: Path, module: str, *arguments: str, environment=None, **options) -> subprocess.Popen:
+    """Starts `python -m module` on the packages in `tree`, and not on installed ones. So do the workers it starts."""
+    environment = os.environ | {"PYTHONPATH": str(tree)} | (environment or {})
+    return subprocess.Popen([sys.executable, "-m", module, *arguments], cwd=tree, env=environment, **options)
+
+
 def run_module(tree: Path, module: str, *arguments: str, **options) -> subprocess.CompletedProcess:
-    """Runs `python -m module` on the packages in `tree`, and not on installed ones. So do the workers it starts."""
-    environment = os.environ | {"PYTHONPATH": str(tree)}
-    return subprocess.run([sys.executable, "-m", module, *arguments], cwd=tree, env=environment, **options)
+    with start_module(tree, module, *arguments, **options) as process:
+        output, _ = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, output)

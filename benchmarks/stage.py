@@ -1,5 +1,6 @@
 """Workers to measure on, and the timing of one job."""
 
+import os
 import statistics
 import tempfile
 import time
@@ -10,7 +11,10 @@ from pathlib import Path
 from testproject.environment import service_url, why_unavailable
 from testproject.rig import Rig
 
+from .turns import pass_turn
+
 PATIENCE = 600
+MORE_REPEATS = int(os.environ.get("BENCHMARK_REPEATS", "1"))  # times as many
 REDIS_BACKEND = {"CELERY_RESULT_BACKEND": service_url("redis"), "CELERY_RESULT_EXTENDED": False}
 DJANGO_BACKEND = {"CELERY_RESULT_BACKEND": "django-db", "CELERY_RESULT_EXTENDED": False}
 
@@ -44,8 +48,15 @@ def seconds(job: Callable[[], None]) -> float:
     return time.perf_counter() - started
 
 
+def rounds(repeats: int) -> Iterator[int]:
+    """For the repeats of one measurement. Another revision that is being measured gets a turn before each."""
+    for number in range(repeats * MORE_REPEATS):
+        pass_turn()
+        yield number
+
+
 def median_of(repeats: int, measure: Callable[[], float]) -> float:
-    return statistics.median(measure() for _ in range(repeats))
+    return statistics.median(measure() for _ in rounds(repeats))
 
 
 def shown(duration: float) -> str:
@@ -54,6 +65,7 @@ def shown(duration: float) -> str:
 
 def print_row(*cells: object) -> None:
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    pass_turn()
 
 
 def print_heading(title: str, *columns: str) -> None:
