@@ -6,6 +6,7 @@ from itertools import repeat
 from typing import Any
 
 from queuety_celery.records import Attempt, BranchRow, BranchStatus, Page, Range, StepId, Succeeded, Timings, in_seconds
+from queuety_celery.values.sequences import columns
 
 from .prepared import Frequent
 from .session import Session, Statement, numbers
@@ -44,10 +45,10 @@ def _array(values: Sequence[int | None]) -> str:
     return f"{{{json.dumps(values, separators=(',', ':'))[1:-1]}}}"
 
 
-def _columns(successes: Sequence[Succeeded], timings: Timings) -> tuple[Sequence[Any], ...]:
+def _columns(successes: Sequence[Succeeded], timings: Timings) -> list[list[Any]]:
     """Their branches, outputs, starts and durations."""
-    branches, outputs, _ = zip(*successes, strict=True)
-    return branches, outputs, *zip(*map(timings.get, branches, repeat((None, None))), strict=True)
+    branches, outputs = columns(successes, 2)
+    return [branches, outputs, *columns(list(map(timings.get, branches, repeat((None, None)))), 2)]
 
 
 def insert_successes(

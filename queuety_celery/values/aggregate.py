@@ -10,7 +10,7 @@ from ..records import BranchStatus, SourceItems, StepRun
 from . import codec, refs
 from .frozen import FrozenDict, FrozenList, freeze
 from .pages import Read
-from .sequences import LoadPart, StoredSequence
+from .sequences import LoadPart, StoredSequence, columns
 
 _OUTPUTS_PER_READ = 10_000
 _LAZY_OUTPUTS_PER_READ = 1000
@@ -92,7 +92,7 @@ class AggregateBuilder:
         if not (rows := self.read(methodcaller("outputs", self.step, start, stop))):
             return []
         entry = self._dict
-        indexes, ids, texts = zip(*rows, strict=True)
+        indexes, ids, texts = columns(rows, 3)
         items = self._decoded(map(self.item_text, indexes))
         outputs = map(self.load_output, texts) if refs.holds_writes(texts[0]) else self._decoded(texts)
         return [

@@ -33,12 +33,13 @@ class _ItemPage(NamedTuple):
 
 
 class PageReader:
-    """Reads the pages of one family of runs. It has no state but the cache, so any thread may call it."""
+    """Reads the pages of one family of runs. It keeps only what never changes, so any thread may call it."""
 
     def __init__(self, read: Read, family: int, item_pages: RecentlyUsed | None) -> None:
         self._read = read
         self._family = family
         self._item_pages = item_pages
+        self._last_listed: list[Page] = []  # an aggregate is often loaded just after the list of its items
 
     def text(self, ref: Paged) -> str:
         return self._pages(ref.digest, 0, 1)[0].text
@@ -48,7 +49,7 @@ class PageReader:
         for digest, length in ref.segments:
             position = 0
             while position < length:
-                pages = self._pages(digest, position, _PAGES_PER_READ)
+                pages = self._last_listed = self._pages(digest, position, _PAGES_PER_READ)
                 yield [page.text for page in pages]
                 position = pages[-1].last + 1
 
@@ -90,7 +91,8 @@ class PageReader:
             return page
 
     def _read_item_page(self, digest: str, position: int) -> _ItemPage:
-        page = self._pages(digest, position, 1)[0]
+        known = (page for page in self._last_listed if page.digest == digest and page.first <= position <= page.last)
+        page = next(known, None) or self._pages(digest, position, 1)[0]
         return _ItemPage(page.first, page.text.split(ELEMENT_BREAK))
 
     def _pages(self, digest: str, position: int, limit: int) -> list[Page]:

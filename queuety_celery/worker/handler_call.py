@@ -145,6 +145,8 @@ class HandlerCall:
         self._uses_sentry = sentry.is_active()
         is_observed = telemetry.has_tracing() or telemetry.has_metrics()
         self._observer = telemetry.AttemptObserver(run.name, step.name, run.trace) if is_observed else None
+        # Calls a plain handler once. Run it in a copy of the thread's context.
+        self.attempt = self._attempt_reported if self._uses_sentry or self._observer else self._attempt
         self._fork_barrier = ForkBarrier()
         self._decimal_context = decimal.getcontext()
         self._own_loop = vars(_left_running).get(call.handler.path)
@@ -189,12 +191,9 @@ class HandlerCall:
         if not lease.range.is_read:
             self._callee.item_text(lease.range.first)
 
-    def attempt(
+    def _attempt_reported(
         self, invocation: Invocation, is_cancelled: Callable[[], bool], guard: Guard | None
     ) -> Sequence[Outcome]:
-        """Call a plain handler once. Run this in a copy of the thread's context."""
-        if not (self._uses_sentry or self._observer):
-            return self._attempt(invocation, is_cancelled, guard)
         with self._reported(invocation) as outcomes:
             outcomes += self._attempt(invocation, is_cancelled, guard)
         return outcomes
