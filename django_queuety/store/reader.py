@@ -171,7 +171,7 @@ class SqlReader(SqlOverview):
 
     def is_accepting(self, step: StepId) -> bool:
         sql = 'SELECT 1 FROM queuety_step WHERE run_id = %s AND "number" = %s AND take_from IS NOT NULL'
-        return bool(self._db.rows(sql, step))
+        return bool(self._db.rows(Frequent(sql), step))
 
     def leased_with(self, token: str) -> list[Range]:
         return self._select(RANGES, "state = 'leased' AND token = %s ORDER BY run_id, \"number\"", token)

@@ -1,5 +1,6 @@
 """Quick children that a slot has started with their first step leased to itself, which spares each a message."""
 
+import math
 import time
 from collections import deque
 
@@ -27,7 +28,7 @@ class KeptChildren:
             self._deadline = time.monotonic() + _LONGEST_WAIT
             self._leases.append(lease)
             self._context.hold(lease)
-            self._context.watchdog.watch(self)
+            self._context.watchdog.watch(self, is_guarded=False)
 
     def take(self) -> tuple[Lease, bool]:
         """The next, and whether it may still be run. If not, it must be handed back."""
@@ -36,8 +37,9 @@ class KeptChildren:
             self._context.watchdog.release(self)
         return lease, not self._is_given_up
 
-    def inspect(self, now: float) -> None:
+    def inspect(self, now: float) -> float:
         if now > self._deadline and not self._is_given_up:
             self._is_given_up = True  # before the copy, so that none is both run and handed back
             for lease in self._leases.copy():
                 self._context.report_interim(lease, lease.report)
+        return math.inf if self._is_given_up else self._deadline

@@ -66,7 +66,7 @@ class SyncExecutor:
         """Returns the seconds that the branches took."""
         began, watchdog = time.monotonic(), self._context.watchdog
         if self._is_guarded or self._is_batch:
-            watchdog.watch(self)
+            watchdog.watch(self, is_guarded=self._is_guarded)
         try:
             self._run_all()
         finally:
@@ -224,11 +224,11 @@ class SyncExecutor:
             keep = frozenset(attempt.branch for attempt in running)
             return self.lease.report(*self._outcomes, stalled=True, keep=keep, timings=self._timings.copy())
 
-    def inspect(self, now: float) -> None:
+    def inspect(self, now: float) -> float:
         with self._mutex:
             invocation, guard = self._running, self._guard
             if invocation is None:
-                return
+                return math.inf
             has_stalled = self._is_batch and not self._stalled and now > self._running_since + START_WINDOW
             self._stalled |= has_stalled
             if guard and not isinstance(guard.stop, Stopped):
@@ -248,6 +248,7 @@ class SyncExecutor:
                 and not self._timed_out
             ):
                 self._record_timeout(invocation, guard)
+        return self._running_since + START_WINDOW if self._is_batch and not self._stalled else math.inf
 
     def _record_timeout(self, invocation: Invocation, guard: Guard) -> None:
         """For a handler that is still running. It keeps its lease, and so its place under a cap, until it returns."""

@@ -267,7 +267,7 @@ def test_a_step_without_controls_sets_up_no_signal_watchdog_or_transaction(monke
     used = []
     atomic = get_backend().atomic
     monkeypatch.setattr(interrupts, "prepare", lambda: used.append("signal"))
-    monkeypatch.setattr(watchdog.Watchdog, "watch", lambda self, hand: used.append("watchdog"))
+    monkeypatch.setattr(watchdog.Watchdog, "watch", lambda self, watched, is_guarded: used.append("watchdog"))
     monkeypatch.setattr(get_backend(), "atomic", lambda on_commit: used.append("transaction") or atomic(on_commit))
     assert outputs(finished(handlers.echo, range(3))) == [0, 1, 2]
     assert used == []
