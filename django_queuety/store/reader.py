@@ -98,7 +98,12 @@ class SqlReader(SqlOverview):
     def live_steps(self, wanted: Collection[StepId]) -> dict[StepId, StepRun]:
         if not wanted:
             return {}
-        which = " OR ".join(f'(run_id = {run_id:d} AND "number" = {number:d})' for run_id, number in wanted)
+        by_number: dict[int, list[int]] = defaultdict(list)
+        for run_id, number in wanted:
+            by_number[number].append(run_id)
+        which = " OR ".join(
+            f'("number" = {number:d} AND run_id IN ({numbers(ids)}))' for number, ids in by_number.items()
+        )
         rows = self._db.rows(
             f"SELECT {STEPS.columns}, (SELECT SUM(g.succeeded) {RANGES_OF_S} AND g.state = 'reported'), "
             f"(SELECT MAX(g.expires_at) {RANGES_OF_S} AND g.state = 'reported' AND g.succeeded > 0), "
@@ -204,11 +209,15 @@ class SqlReader(SqlOverview):
     def expired_ranges(self, lookback: float, limit: int) -> list[StepToSweep]:
         # The time is a subquery so that PostgreSQL reads it once, and can use the index.
         now = f"(SELECT {self._now})"
+        expired = f"FROM queuety_range g WHERE expires_at BETWEEN {now} - %s AND {now}"
+        # Most sweeps find nothing, and the full queries here and for events take longer to plan than to run.
+        if not self._db.rows(f"SELECT 1 {expired} ORDER BY expires_at LIMIT 1", [lookback]):
+            return []
         rows = self._db.rows(
             f"SELECT run_id, step_number, {now} - MIN(expires_at), "
             "MAX(CASE WHEN state = 'leased' AND NOT overdue THEN 1 ELSE 0 END), "
             "MAX(CASE WHEN state = 'reported' OR overdue THEN 1 ELSE 0 END) "
-            f"FROM queuety_range g WHERE expires_at BETWEEN {now} - %s AND {now} GROUP BY run_id, step_number "
+            f"{expired} GROUP BY run_id, step_number "
             f"HAVING (MIN(expires_at) < {now} - {_REPORT_PATIENCE} OR MIN(state) = 'leased') "
             f"AND NOT {_IS_PUT_OFF.format('g.run_id')} ORDER BY 3 DESC LIMIT %s",
             [lookback, limit],
@@ -221,17 +230,17 @@ class SqlReader(SqlOverview):
     def due_runs(self, limit: int, *, newest: bool) -> list[int]:
         order = "DESC" if newest else ""
         # The lower bound makes PostgreSQL use the index even on a table that it has yet to analyse.
-        due = self._db.column(
+        due_sql = (
             f"SELECT id FROM queuety_run WHERE due_at BETWEEN 0 AND (SELECT {self._now}) ORDER BY due_at {order} "
-            f"LIMIT %s{self._db.skip_locked and self._db.dialect.for_update + self._db.skip_locked}",
-            [limit],
+            f"LIMIT %s{self._db.skip_locked and self._db.dialect.for_update + self._db.skip_locked}"
         )
-        with_events = self._db.column(
+        events_sql = (
             f"SELECT run_id FROM queuety_run_event e GROUP BY run_id HAVING NOT {_IS_PUT_OFF.format('e.run_id')} "
-            f"ORDER BY MIN(id) {order} LIMIT %s",
-            [limit],
+            f"ORDER BY MIN(id) {order} LIMIT %s"
         )
-        return list(dict.fromkeys(due + with_events))
+        due, any_event = self._db.rows_of_each([(due_sql, [limit]), ("SELECT 1 FROM queuety_run_event LIMIT 1", ())])
+        with_events = self._db.rows(events_sql, [limit]) if any_event else ()
+        return list(dict.fromkeys(run_id for (run_id,) in (*due, *with_events)))
 
     def stale_routes(self) -> list[str]:
         return [route for route, is_stale in self._routes() if is_stale]
