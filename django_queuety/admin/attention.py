@@ -59,7 +59,9 @@ def _unresolved_steps() -> QuerySet[StepRun]:
     """If a linked run has taken the failures over, it is that run which may need a person."""
     linked = _linked_steps(run__source=OuterRef("run_id"), position=OuterRef("position"))
     standing = _failed_branches(run=OuterRef("run_id"), visit=OuterRef("number"))
-    standing = standing.filter(~Exists(WorkflowRun.objects.filter(pk=OuterRef("child_id"), status=RunStatus.COMPLETED)))
+    # Not an Exists, for which PostgreSQL may first collect every completed run.
+    recovered = WorkflowRun.objects.filter(pk=OuterRef("child_id"), status=RunStatus.COMPLETED)
+    standing = standing.filter(IsNull(Subquery(recovered.values("pk")[:1]), True))
     steps = StepRun.objects.filter(_TOLERATED, ~Exists(linked.exclude(run__status=RunStatus.CANCELLED)), failed__gt=0)
     if connections[steps.db].vendor != "mysql":
         return steps.filter(Exists(standing))
@@ -85,6 +87,8 @@ def _stuck() -> Q:
     )
     unfinished = Q(status__in=[status for status in RunStatus if status not in FINISHED])
     stuck = WorkflowRun.objects.filter(unfinished, is_stuck)
+    if not stuck.exists():
+        return Q(pk__in=[])
     roots = stuck.exclude(parent=None).values_list(Coalesce("root_id", "pk"), flat=True)
     return unfinished & (_among(stuck.values_list("pk", flat=True)) | _among(roots))
 
@@ -93,6 +97,8 @@ def recovered_children(run_ids: Collection[int]) -> Counter[tuple[int, int]]:
     """By run and step run: the failed branches whose child has since completed by a retry of its own."""
     has_children = Exists(WorkflowRun.objects.filter(parent=OuterRef("pk")))
     parents = list(WorkflowRun.objects.filter(has_children, pk__in=run_ids).values_list("pk", flat=True))
+    if not parents:
+        return Counter()
     rows = _failed_branches(run__in=parents, child__status=RunStatus.COMPLETED).values_list("run_id", "visit")
     return Counter({(run_id, visit): count for run_id, visit, count in rows.annotate(Count("id"))})
 
@@ -101,6 +107,8 @@ def standing_failures(run_ids: Collection[int]) -> Counter[int]:
     """By run. It leaves out the losers of a race, and failures that have been retried to an end."""
     steps = StepRun.objects.filter(_TOLERATED | ~Q(status=StepStatus.SUCCEEDED), run__in=run_ids, failed__gt=0)
     failing = list(steps.values_list("run_id", "number", "position", "failed"))
+    if not failing:
+        return Counter()
     with_failures = {run_id for run_id, *_ in failing}
     linked = _linked_steps(run__source__in=with_failures, run__status=RunStatus.COMPLETED)
     retried, recovered = set(linked.values_list("run__source", "position")), recovered_children(with_failures)

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import NamedTuple
 
+from django.db import connections
 from django.db.models import Count, Max, QuerySet
 
 from queuety_celery.definition.steps import Call
@@ -149,13 +150,20 @@ def _failures_of(step_run: StepRun, rows: Sequence[BranchRow]) -> tuple[dict[int
     }
 
 
-def _shown(subject: Subject, step_run: StepRun, rows: Sequence[BranchRow]) -> list[ShownBranch]:
+def _completed(run_ids: Sequence[int]) -> set[int]:
+    return set(WorkflowRun.objects.filter(pk__in=run_ids, status=RunStatus.COMPLETED).values_list("pk", flat=True))
+
+
+def _shown(
+    subject: Subject, step_run: StepRun, rows: Sequence[BranchRow], counts: dict[int, int] | None = None
+) -> list[ShownBranch]:
+    """With the `counts` of their failed attempts given, it reads no tracebacks."""
     spec, previews = subject.spec(step_run), subject.previews
     keys = BranchKeys.of(spec)
     item_key = subject.masking_key(keys.item)
-    failure_counts, tracebacks = _failures_of(step_run, rows)
+    failure_counts, tracebacks = _failures_of(step_run, rows) if counts is None else (counts, {})
     failed_children = [row.child_id for row in rows if row.child_id and row.status is BranchStatus.FAILED]
-    recovered = set(WorkflowRun.objects.filter(pk__in=failed_children, status=RunStatus.COMPLETED).values_list("pk"))
+    recovered = _completed(failed_children) if failed_children else set()
     is_open, now = step_run.status is StepStatus.OPEN, datetime.now(UTC).timestamp()
     keeps_time = is_open and subject.run.status is RunStatus.RUNNING
 
@@ -172,15 +180,15 @@ def _shown(subject: Subject, step_run: StepRun, rows: Sequence[BranchRow]) -> li
             attempts=max(row.attempts, failure_counts.get(row.index, 0) + has_one_more),
             is_waiting=is_waiting and step_run.status is not StepStatus.CANCELLED,
             due_at=moment(row.due_at) if keeps_time and row.due_at > now else None,
-            has_recovered=row.status is BranchStatus.FAILED and (row.child_id,) in recovered,
+            has_recovered=row.status is BranchStatus.FAILED and row.child_id in recovered,
         )
 
     return list(map(shown, rows))
 
 
-def one_branch(subject: Subject, step_run: StepRun, index: int) -> ShownBranch | None:
+def one_branch(subject: Subject, step_run: StepRun, index: int, failure_count: int) -> ShownBranch | None:
     rows = [row for row in _first_rows(step_run, None, index, 1) if row.index == index]
-    return next(iter(_shown(subject, step_run, rows)), None)
+    return next(iter(_shown(subject, step_run, rows, {index: failure_count})), None)
 
 
 def branch_page(subject: Subject, step_run: StepRun, status: BranchStatus | None, start: int) -> BranchPage:
@@ -215,7 +223,10 @@ def error_page(subject: Subject, step_run: StepRun, error_type: str, start: int)
 
 def _by_error_type(rows: QuerySet[Branch]) -> tuple[dict[str, list[int]], int | None]:
     """The indexes of the first rows by error type, and the index of the first row that was left out."""
-    examined = list(rows.values_list("index", "error_type")[: FAILURES_EXAMINED + 1])
+    query = rows.values_list("index", "error_type")[: FAILURES_EXAMINED + 1].query
+    with connections[rows.db].cursor() as cursor:  # a queryset would take twice as long, a hundred rows at a time
+        cursor.execute(*query.get_compiler(rows.db).as_sql())
+        examined = cursor.fetchall()
     by_type = defaultdict(list)
     for index, error_type in examined[:FAILURES_EXAMINED]:
         if error_type:

@@ -67,7 +67,7 @@ def _retried_work(subject: Subject, step_run: StepRun) -> str:
         return f"Re-runs only the reducer of {step_run.name}; keeps the branches' results."
     if not spec.fans_out:
         return f"Re-runs {step_run.name}; keeps what earlier steps did."
-    recovered = recovered_children([step_run.run_id])[step_run.run_id, step_run.number]
+    recovered = recovered_children([step_run.run_id])[step_run.id] if subject.definition.children else 0
     counts = {"failed": step_run.failed - recovered, "unfinished": step_run.unfinished}
     kinds = {kind: count for kind, count in counts.items() if count}
     which = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no"

@@ -1,8 +1,11 @@
 """Values as a page shows them: masked, cut short, and all read in two queries at most."""
 
 import pprint
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from django.db.models import Case, F, Q, TextField, When
@@ -11,6 +14,8 @@ from django.utils.text import Truncator
 
 from queuety_celery.records import Aggregate, Items, Paged, PagedList, Ref, SourceItems
 from queuety_celery.values import codec, refs
+from queuety_celery.values.packing import PAGE_ELEMENTS
+from queuety_celery.values.sequences import spans
 
 from ..models import Value
 from .masking import is_secret, masked
@@ -87,7 +92,7 @@ class Previews:
     def __init__(self, family: int) -> None:
         self._pages = Value.objects.filter(run_id=family)
         self._digests: set[str] = set()
-        self._elements: set[tuple[str, int]] = set()
+        self._elements: dict[str, list[int]] = defaultdict(list)  # by digest
 
     def value(self, ref: Ref, key: str = "") -> Preview:
         self._want(ref)
@@ -97,9 +102,9 @@ class Previews:
         if isinstance(items, str):
             return self.value(refs.inline_elements(items)[index], key)
         assert isinstance(items, PagedList | SourceItems)
-        place = items.locate(index)
-        self._elements.add(place)
-        return Preview(lambda: self._element(*place), key)
+        digest, position = items.locate(index)
+        self._elements[digest].append(position)
+        return Preview(lambda: self._element(digest, position), key)
 
     def output(self, start: str, key: str) -> Preview:
         if not refs.holds_writes(start):
@@ -133,6 +138,7 @@ class Previews:
         if isinstance(ref, Paged):
             return excerpt(text)
         texts = text.split(refs.ELEMENT_BREAK)[: -1 if len(text) > _LONGEST_READ else None][:_ELEMENTS_SHOWN]
+        texts = texts[: bisect_right(list(accumulate(map(len, texts))), _BLOCK_LENGTH) + 1]  # the rest would be cut off
         return Excerpt(codec.decode_all(texts), len(texts) < ref.length) if texts else _TOO_LARGE
 
     def _element(self, digest: str, index: int) -> Excerpt:
@@ -147,7 +153,11 @@ class Previews:
 
     @cached_property
     def _element_pages(self) -> list[tuple[str, int, list[str]]]:
-        holding = [Q(digest=digest, first__lte=index, last__gte=index) for digest, index in self._elements]
+        holding = [
+            Q(digest=digest, first__lte=span[-1], last__range=(span[0], span[-1] + PAGE_ELEMENTS))
+            for digest, indexes in self._elements.items()
+            for span in spans(indexes)
+        ]
         # Only a page of one element can be large.
         text = Case(When(first=F("last"), then=start_of("text")), default=F("text"), output_field=TextField())
         pages = self._pages.filter(Q(*holding, _connector=Q.OR)).values_list("digest", "first", text)

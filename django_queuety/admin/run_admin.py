@@ -135,7 +135,7 @@ class WorkflowRunAdmin(BulkActionsAdmin, ControlsAdmin, RunListAdmin):
         return self.render(request, "history", title="History", subject=run, run=run, lines=history(run))
 
     def _run_page(self, request: HttpRequest, run: WorkflowRun, template: str = "run", **extra: Any) -> HttpResponse:
-        context = run_page(Subject(run.pk), self._permissions(request, run), until=id_in(request.GET.get("until", "")))
+        context = run_page(run.pk, self._permissions(request, run), until=id_in(request.GET.get("until", "")))
         result_url = task_result_url(self.admin_site, request, run.task_id)
         return self.render(request, template, **{"title": str(run), "task_result_url": result_url, **context, **extra})
 

@@ -7,11 +7,13 @@ from functools import reduce
 from typing import Any
 
 from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.views.main import ORDER_VAR, SEARCH_VAR, ChangeList
 from django.db.models import QuerySet
 from django.db.models.functions import Substr
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
 from django.utils.text import Truncator
 
 from queuety_celery.backend import get_backend
@@ -41,6 +43,25 @@ class AttentionFilter(admin.SimpleListFilter):
             return queryset
         conditions = attention.needing_a_person(request)
         return queryset.filter(conditions.get(kind) or reduce(operator.or_, conditions.values()))
+
+
+def _workflow_names(model_admin: Any, request: HttpRequest) -> list[str]:
+    """Read once for each request, since both the filter and a search need them."""
+    if "_queuety_names" not in vars(request):
+        runs = model_admin.get_queryset(request)
+        vars(request)["_queuety_names"] = list(runs.order_by("name").values_list("name", flat=True).distinct())
+    names: list[str] = vars(request)["_queuety_names"]
+    return names
+
+
+class NameFilter(admin.SimpleListFilter):
+    title = parameter_name = "name"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(name, name) for name in _workflow_names(model_admin, request)]
+
+    def queryset(self, request: HttpRequest, queryset: Runs) -> Runs:
+        return queryset if self.value() is None else queryset.filter(name=self.value())
 
 
 class StartedFilter(admin.SimpleListFilter):
@@ -117,7 +138,7 @@ class RunChangeList(ChangeList):
 class RunListAdmin(ReadOnlyAdmin):
     list_display = ("workflow", "state_of_run", "step", "progress", "failures", "age")
     list_display_links = None
-    list_filter = (AttentionFilter, "status", "name", StartedFilter, FailuresFilter, ChildrenFilter)
+    list_filter = (AttentionFilter, "status", NameFilter, StartedFilter, FailuresFilter, ChildrenFilter)
     search_fields = ("name", "error")
     search_help_text = "An id, a tag such as order=1234, or words from a workflow's name or any branch's error."
     text_lookups = ("status", "status__exact", "name", "needs", "started", "failures", "children")
@@ -141,7 +162,16 @@ class RunListAdmin(ReadOnlyAdmin):
     def get_search_results(self, request: HttpRequest, queryset: Runs, search_term: str) -> tuple[Runs, bool]:
         if run_search.is_too_long(search_term):
             return queryset.none(), False
-        return queryset.filter(run_search.matching(search_term)) if search_term.strip() else queryset, False
+        if not search_term.strip():
+            return queryset, False
+        return queryset.filter(run_search.matching(search_term, _workflow_names(self, request))), False
+
+    def action_checkbox(self, obj: WorkflowRun) -> SafeString:
+        """As Django's, which renders a template for each row."""
+        return format_html(
+            '<input type="checkbox" name="{}" value="{}" class="action-select" aria-label="Choose {}">',
+            *(ACTION_CHECKBOX_NAME, obj.pk, obj),
+        )
 
     @admin.display(ordering="name")
     def workflow(self, run: Any) -> str:

@@ -71,9 +71,9 @@ def refresh_ms(run: Run, step_run: StepRecord) -> int:
     return 1500 if is_moving or (step_run.number == run.step_number and not run.status.finished) else 4000
 
 
-def run_page(subject: Subject, permissions: set[str], until: int | None) -> dict[str, Any]:
-    status, run, step_run, _ = status_snapshot(subject.run.id)
-    subject.run = run  # so that the whole page shows one moment
+def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str, Any]:
+    status, run, step_run, _ = status_snapshot(run_id)
+    subject = Subject(run, step_run)  # so that the whole page shows one moment
     offers = [
         Offer(operation, operation.forecast(subject, step_run))
         for operation in OPERATIONS.values()

@@ -16,9 +16,10 @@ from .previews import Previews
 
 
 class Subject:
-    """Owns a run, its definition and the previews of its values, for one request."""
+    """Owns a run, its definition, its step runs and the previews of its values, for one request."""
 
-    def __init__(self, run_or_id: Run | int) -> None:
+    def __init__(self, run_or_id: Run | int, *known_steps: StepRun) -> None:
+        self._steps = {step_run.number: step_run for step_run in known_steps}
         self.run = run = run_or_id if isinstance(run_or_id, Run) else load_run(run_or_id)
         self._read = get_backend().shared_store.read
         self.definition, self._origins = self._read(
@@ -35,9 +36,10 @@ class Subject:
         return step_run
 
     def steps(self, numbers: Collection[int]) -> dict[int, StepRun]:
-        wanted = [StepId(self.run.id, number) for number in numbers if number <= self.run.step_count]
-        found = self._read(lambda reader: reader.live_steps(wanted)) if wanted else {}
-        return {step_run.number: step_run for step_run in found.values()}
+        unread = [number for number in numbers if number <= self.run.step_count and number not in self._steps]
+        if wanted := [StepId(self.run.id, number) for number in unread]:
+            self._steps |= {one.number: one for one in self._read(lambda reader: reader.live_steps(wanted)).values()}
+        return {number: self._steps[number] for number in numbers if number in self._steps}
 
     def spec(self, step_run: StepRun | models.StepRun) -> StepSpec:
         return self.definition.spec(Track(step_run.track), step_run.position)

@@ -21,6 +21,7 @@ from ..records import (
     Timings,
     in_seconds,
 )
+from ..values.sequences import spans
 from . import sources
 from .transaction import RunTransaction
 
@@ -183,12 +184,6 @@ class Tally:
         for task_id, successes in self._first_time_successes.items():
             db.add_successes(step, task_id, successes, self._first_timings)
         db.put_branches(step, self._rows)
-        db.delete_branches(step, _spans(self._forgotten))
+        db.delete_branches(step, spans(self._forgotten))
         if self._failed_attempts:
             db.add_failed_attempts(self._txn.run.family, step, self._failed_attempts, self._txn.now)
-
-
-def _spans(indexes: list[int]) -> list[range]:
-    """The same indexes, as runs of consecutive ones."""
-    firsts, lasts = set(indexes) - {index + 1 for index in indexes}, set(indexes) - {index - 1 for index in indexes}
-    return [range(first, last + 1) for first, last in zip(sorted(firsts), sorted(lasts), strict=True)]

@@ -16,7 +16,7 @@ from .refs import ELEMENT_BREAK, digest, digest_of_pieces
 
 _INLINE_BYTES = 200
 _PAGE_BYTES = 256 * 1024
-_PAGE_ELEMENTS = 1000
+PAGE_ELEMENTS = 1000
 # A shorter segment is stored again with what follows it: keeping it would cost more in refs and reads.
 _SEGMENT_BYTES = 2048
 # A segment is merged with those after it once they are this many times as long. So a list that grows by n equal
@@ -88,7 +88,7 @@ def _segment_pages(texts: Iterator[str]) -> list[Page]:
     spans = []
     first = 0
     waiting: list[str] = []
-    while waiting := [*waiting, *islice(texts, _PAGE_ELEMENTS - len(waiting))]:
+    while waiting := [*waiting, *islice(texts, PAGE_ELEMENTS - len(waiting))]:
         count = len(waiting)
         if sum(map(len, waiting)) > _PAGE_BYTES:
             count = max(bisect_right(list(accumulate(map(len, waiting))), _PAGE_BYTES), 1)

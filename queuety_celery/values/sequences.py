@@ -1,4 +1,4 @@
-"""A read-only sequence that loads its entries from the database as they are read."""
+"""Long sequences: splitting them up, and one that loads its entries from the database as they are read."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +16,12 @@ LoadPart = Callable[[int], tuple[list[Any], int]]
 def columns(rows: Sequence[Sequence[Any]], count: int) -> list[list[Any]]:
     """The first columns. `zip(*rows)` would make an iterator for each row, and so set off full garbage collections."""
     return [list(map(itemgetter(position), rows)) for position in range(count)]
+
+
+def spans(indexes: list[int]) -> list[range]:
+    """The same indexes, as runs of consecutive ones."""
+    firsts, lasts = set(indexes) - {index + 1 for index in indexes}, set(indexes) - {index - 1 for index in indexes}
+    return [range(first, last + 1) for first, last in zip(sorted(firsts), sorted(lasts), strict=True)]
 
 
 class StoredSequence(Sequence[Any]):
