@@ -219,7 +219,7 @@ def _changed_work(work: Work, given: Mapping[str, Any]) -> Work:
     own = with_tuples(given)
     if "rate_limit" in own:
         own["defined_rate"] = work.options.defined_rate or str(work.options.rate_limit)
-    if own.get("max_attempts") == 1:
+    if own.get("max_attempts") == 1 and isinstance(work, Call) and not work.handler.is_async:
         own["max_batch"] = 1  # or a crash in a batch that began before this would be taken to have hit just one branch
     options: dict[str, Any] = {key: value for key, value in own.items() if key not in _OF_THE_RULE}
     return replace(work, options=replace(work.options, **options))

@@ -212,7 +212,8 @@ def _wait_for_end(run_id: int, started: float, timeout: float | None) -> None:
             standing = f"It is {status.status}, at step {status.current_step!r}."
             notice = status.notice or f"{standing} {status.blocked.message if status.blocked else ''}".rstrip()
             raise ResultTimeout(f"Run {run_id} did not finish within {timeout:g} s. {notice}")
-        time.sleep(min(max(waited / 50, 0.001), 0.25))
+        # The look that finds the end comes at most 2% late, and after some seconds far less.
+        time.sleep(min(max(waited / 50, 0.001), 0.02 + waited / 1000, 0.25))
 
 
 def workflow_result(run_id: int, timeout: float | None = None) -> dict[str, Any]:

@@ -55,6 +55,7 @@ class SyncExecutor:
         self._mutex = threads.new_lock()
         self._outcomes: list[Outcome] = []
         self._timings: dict[int, Timing] = {}
+        self._is_committing = False
         self._began_ns = 0
         self._running: Invocation | None = None
         self._running_since = 0.0
@@ -109,15 +110,17 @@ class SyncExecutor:
         if self._stalled or type(latest) is not Succeeded:
             return False
         family, timing, store = lease.assignment.run.family, self._timings[latest.branch], self._context.engine.store
+        self._is_committing = True
         try:
             is_stored = self._context.patiently(
                 lambda: store.lease(lambda db: db.store_success(lease.range, family, latest, timing))
             )
         except (StatementFailed, LimitExceeded):
-            return False
+            is_stored = False
         if is_stored:
             self._outcomes[-1] = Stored(latest.branch)
-        return is_stored
+        self._is_committing = False
+        return is_stored and not threads.is_exiting()  # `patiently` sits out a shutdown
 
     def _may_go_on(self) -> bool:
         if not self._outcomes:
@@ -125,7 +128,7 @@ class SyncExecutor:
         if self._stalled or time.monotonic() > self.lease.taken_at + _LONGEST_BATCH or not self._confirm():
             return False
         self._start_by = self.lease.confirmed_at + START_WINDOW
-        return True
+        return not threads.is_exiting()
 
     def _wait_for_start(self) -> bool:
         booking, position = self.lease.booking, len(self._outcomes)
@@ -214,6 +217,8 @@ class SyncExecutor:
         return self._began_ns, time.time_ns() - self._began_ns
 
     def final_report(self) -> Report:
+        if self._is_committing:  # it was interrupted, and the report must say whether there is a row
+            self._commit_latest()
         with self._mutex:
             return self.lease.report(*self._outcomes, stalled=self._stalled, timings=self._timings)
 

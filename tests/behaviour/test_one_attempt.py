@@ -2,10 +2,13 @@
 
 import pytest
 
+from django_queuety.store.stores import InlineStore
+from django_queuety.testing import drain
 from queuety_celery import update_workflow, workflow, workflow_branches
+from queuety_celery.engine.supply import LeaseRequest
 
 from ..support.handlers import echo
-from ..support.runs import Slots, statuses
+from ..support.runs import Slots, in_batches, statuses
 
 pytestmark = pytest.mark.django_db
 
@@ -47,3 +50,47 @@ def test_stored_results_stand_when_more_attempts_have_been_allowed_since():
 @pytest.mark.parametrize("options", [{"keep_results": False}, {"atomic": True}, {"max_batch": 1}])
 def test_with_some_options_they_are_taken_singly(options):
     assert slots_for(max_attempts=1, **options).claim(8).size == 1
+
+
+async def echo_async(state, item, index):
+    return item
+
+
+def test_an_async_handler_keeps_its_per_slot_when_it_is_left_one_attempt():
+    slots = Slots(workflow("w").for_each("items", echo_async, per_slot=5).dispatch({"items": range(8)}))
+    update_workflow(slots.run_id, max_attempts=1)
+    request = LeaseRequest(holder=slots.holder(), route=None, woken=True)
+    assert len(slots.engine.decide(slots.run_id, request=request).leased) == 5
+
+
+def after_the_first_commit(monkeypatch, action):
+    lease, done = InlineStore.lease, []
+
+    def lease_then_act(store, work):
+        result = lease(store, work)
+        if result is True and not done:
+            done.append(True)
+            action()
+        return result
+
+    in_batches(monkeypatch, 8)
+    monkeypatch.setattr(InlineStore, "lease", lease_then_act)
+
+
+def test_a_success_stands_when_the_slot_is_interrupted_just_after_storing_it(monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    run_id = slots_for(max_attempts=1).run_id
+    after_the_first_commit(monkeypatch, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        drain()
+    assert statuses(run_id) == ["succeeded", *["pending"] * 7]
+
+
+def test_a_shutdown_that_comes_during_a_commit_starts_no_further_branch(monkeypatch):
+    run_id = slots_for(max_attempts=1).run_id
+    after_the_first_commit(monkeypatch, lambda: monkeypatch.setattr("queuety_celery.threads.is_exiting", lambda: True))
+    with pytest.raises(SystemExit):
+        drain()
+    assert statuses(run_id) == ["succeeded", *["pending"] * 7]
