@@ -252,11 +252,14 @@ class SqlTransaction(SqlSharedLimits):
     def take_offered(self, step: StepRun, holder: Holder, route: str | None, count: int) -> Sequence[Range]:
         return take_offered(self._db, step.id, [holder] * count, route, ("%s", [step.oldest_range]))[0]
 
-    def lock_free_ranges(self, step: StepRun) -> set[int]:
+    def lock_free_ranges(self, step: StepRun, known: Sequence[Range]) -> set[int]:
         # It waits for a slot that is taking one, so that the lease is there to be seen afterwards.
-        where = f"{RANGES_OF_STEP} AND state IN ('ready', 'offered') AND \"number\" >= %s"
-        sql = Frequent(f'SELECT "number" FROM queuety_range WHERE {where}{self._db.dialect.for_delete}')
-        return set(self._db.column(sql, [*step.id, step.oldest_range]))
+        free = f"SELECT \"number\" FROM queuety_range WHERE {RANGES_OF_STEP} AND state IN ('ready', 'offered')"
+        lock = self._db.dialect.for_delete
+        if self._db.vendor != "mysql":
+            return set(self._db.column(Frequent(f'{free} AND "number" >= %s{lock}'), [*step.id, step.oldest_range]))
+        # MariaDB would wait for any locked range that its search passes, even another run's.
+        return {one.number for one in known if self._db.rows(f'{free} AND "number" = %s{lock}', [*step.id, one.number])}
 
     def lock_range(self, known: Range) -> Range | None:
         lock = self._db.dialect.for_delete + self._db.skip_locked
@@ -271,8 +274,10 @@ class SqlTransaction(SqlSharedLimits):
 
     def drop_ranges(self, step: StepRun, dropped: Sequence[Range]) -> None:
         sql = f'DELETE FROM queuety_range WHERE {RANGES_OF_STEP} AND "number"'
-        if len(dropped) == 1:
-            self._db.write(Frequent(f"{sql} = %s"), [*step.id, dropped[0].number])
+        # Given several keys, MariaDB may search the whole table, and wait for any range that is locked.
+        if len(dropped) == 1 or self._db.vendor == "mysql":
+            for one in dropped:
+                self._db.write(Frequent(f"{sql} = %s"), [*step.id, one.number])
         else:
             self._db.write(f"{sql} IN ({numbers([one.number for one in dropped])})", step.id)
 

@@ -133,7 +133,7 @@ def withdraw(txn: RunTransaction) -> list[Range]:
     free = [one for one in txn.ranges(step) if one.is_free]
     if not free:
         return []
-    still_free = txn.db.lock_free_ranges(step)
+    still_free = txn.db.lock_free_ranges(step, free)
     for one in free:
         if one.number not in still_free:
             one.state = RangeState.LEASED
