@@ -334,6 +334,7 @@ def branch_rows_read():
 def test_a_failure_is_counted_without_reading_the_rows_of_other_chunks():
     flow = workflow("scattered").for_each("items", refuse_some_once, chunk_size=200, atomic=True)
     with connection.cursor() as cursor:
+        cursor.execute("TRUNCATE queuety_branch")  # or its size as earlier tests left it would sway the planner
         cursor.execute("SET LOCAL enable_seqscan = off")  # which is the right choice for a table this small
     before = branch_rows_read()
     assert run(flow, {"items": range(20_000)}).progress.succeeded == 20_000
