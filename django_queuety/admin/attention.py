@@ -18,6 +18,7 @@ from queuety_celery.transport.broker import celery_app
 from queuety_celery.transport.routing import queue_name
 
 from ..models import Branch, Range, StepRun, WorkflowRun
+from .base import once_for
 
 KINDS = {"failed": "Failed", "tolerated": "Completed with failed items", "stuck": "Stuck"}
 _MOST_LISTED = 5000
@@ -26,10 +27,7 @@ _TOLERATED = Q(mode=ForEachMode.ALL_SETTLED, status=StepStatus.SUCCEEDED)
 
 def needing_a_person(request: HttpRequest) -> dict[str, Q]:
     """By kind, worked out once for each request. No run is of two."""
-    if "_queuety_needs" not in vars(request):
-        vars(request)["_queuety_needs"] = _conditions()
-    conditions: dict[str, Q] = vars(request)["_queuety_needs"]
-    return conditions
+    return once_for(request, "needs", _conditions)
 
 
 def _conditions() -> dict[str, Q]:

@@ -23,7 +23,7 @@ from queuety_celery.status import StatusSnapshot, status_snapshots
 from ..models import StepRun, WorkflowRun
 from ..templatetags import queuety_admin as show
 from . import attention, run_search
-from .base import ReadOnlyAdmin, id_in
+from .base import ReadOnlyAdmin, id_in, once_for
 
 Runs = QuerySet[WorkflowRun]
 _ERROR_LENGTH = 300
@@ -47,11 +47,8 @@ class AttentionFilter(admin.SimpleListFilter):
 
 def _workflow_names(model_admin: Any, request: HttpRequest) -> list[str]:
     """Read once for each request, since both the filter and a search need them."""
-    if "_queuety_names" not in vars(request):
-        runs = model_admin.get_queryset(request)
-        vars(request)["_queuety_names"] = list(runs.order_by("name").values_list("name", flat=True).distinct())
-    names: list[str] = vars(request)["_queuety_names"]
-    return names
+    names = model_admin.get_queryset(request).order_by("name").values_list("name", flat=True).distinct()
+    return once_for(request, "names", lambda: list(names))
 
 
 class NameFilter(admin.SimpleListFilter):

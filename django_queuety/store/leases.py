@@ -92,10 +92,8 @@ def store_while_leased(
     step, timings = leased.step_id, {success.branch: timing for success in successes}
     # A share lock: at REPEATABLE READ, a stronger one would fail once the heartbeat had renewed the lease.
     held = f'{RANGES_OF_STEP} AND "number" = %s AND token = %s'
-    stands, own = (
-        f"SELECT 1 FROM queuety_range WHERE {held}{session.dialect.for_share}",
-        [*step, leased.number, leased.token],
-    )
+    stands = f"SELECT 1 FROM queuety_range WHERE {held}{session.dialect.for_share}"
+    own = [*step, leased.number, leased.token]
     branch_rows.add_pages(session, family, [page for success in successes for page in success.pages])
     if session.vendor == "postgresql":
         sql, params = branch_rows.insert_successes(

@@ -98,7 +98,7 @@ class _RangeCounter:
         outcomes: list[Outcome] = [ChunkFailed(one.first, WORKER_LOST, lost=True)]
         if not self._call(one.first).options.chunk_size:
             branches = [attempt.branch for attempt in one.attempts]
-            stored = self._committed(branches) if one.size > 1 else []
+            stored = dict.fromkeys(self._committed(branches) if one.size > 1 else ())
             in_doubt = [branch for branch in branches if branch not in stored]
             charged = in_doubt[:1] if self._spec.commits_between_branches else in_doubt
             outcomes = [*map(Stored, stored), *(Failed(branch, WORKER_LOST, lost=True) for branch in charged)]
