@@ -15,8 +15,8 @@ from .usage import cpu_seconds, peak_megabytes, reset_own_peak, worker_pids
 
 def _growth(size: int) -> None:
     print_heading("Ten times the size", "items", "reducer", "time", "per item", "largest worker process", "dispatcher")
-    for reducer in (None, work.add_up):
-        for items in (size, 10 * size):
+    for items in (size, 10 * size):  # the small runs first, or they would be charged with what a large one left behind
+        for reducer in (None, work.add_up):
             with stage() as rig:
                 reset_own_peak()
                 flow = workflow("scale").for_each("items", work.noop, reducer=reducer)
