@@ -234,7 +234,7 @@ def _status_half_way(count: int, timed) -> str:
     )
     run_id = flow.dispatch({"count": count})
     drain(until=lambda: workflow_status(run_id).progress.done >= count // 2)
-    get_backend().shared_store.lease(lambda db: db.note_worker("bench", ["celery"], 3600))
+    get_backend().shared_store.write_unlocked(lambda db: db.note_worker("bench", ["celery"], 3600))
     time.sleep(1)
     status = workflow_status(run_id)
     check((status.blocked.reason, status.progress.eta is not None), ("queued", True))

@@ -1,4 +1,7 @@
-"""Durable fan-out workflows for Celery. Add "django_queuety" to INSTALLED_APPS to store them."""
+"""Durable fan-out workflows for Celery. Add "django_queuety" to INSTALLED_APPS to store them.
+
+The terms in this code, such as slot, range and step run, are defined in docs/how-it-works.md.
+"""
 
 from .api import (
     cancel_workflow,

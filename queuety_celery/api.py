@@ -14,7 +14,7 @@ from .definition.tags import checked_tags
 from .definition.workflow import Definition
 from .engine import control, updates, waits
 from .engine.abandoning import cancel_unreadable
-from .engine.branch_batches import RETRY, SKIP
+from .engine.branch_actions import RETRY, SKIP
 from .engine.dispatch import DispatchRequest, Overlap, dispatch, dispatch_rerun
 from .engine.skip_and_retry import Selection
 from .engine.sweep import Sweeper, Swept

@@ -25,6 +25,8 @@ class ConnectionCare(Protocol):
 
 
 class KeyPage(NamedTuple):
+    """One page of the keys of a `rows` source."""
+
     keys: list[Any]
     cursor: Any  # None at the end
     remaining: int | None  # the rows from this page on, if they have just been counted

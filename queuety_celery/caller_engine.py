@@ -1,4 +1,4 @@
-"""The engine as a user's own call reaches it, in a view, a task, a command or a test."""
+"""Builds the engine for a call of the public API, on the caller's own database connection."""
 
 from collections import deque
 from contextlib import suppress

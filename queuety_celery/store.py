@@ -3,7 +3,7 @@
 A store obeys and decides nothing, and sees values only as text.
 
 Lock order: one run's row; then that run's steps, ranges and branches; then concurrency keys, by name. No transaction
-locks two runs that others can see. `Leases` locks no run, and never waits for a range that it does not hold.
+locks two runs that others can see. `UnlockedWrites` locks no run, and never waits for a range that it does not hold.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -187,7 +187,7 @@ class Reader(Protocol):
         """By the workflow's name."""
 
 
-class Leases(Protocol):
+class UnlockedWrites(Protocol):
     """What slots and background threads change without the run's lock. Each call is safe to repeat."""
 
     def report(
@@ -359,7 +359,7 @@ class Store(Protocol):
     """One way to reach the database. Each `work` may be called again, after a deadlock."""
 
     def read(self, work: Callable[[Reader], T]) -> T: ...
-    def lease(self, work: Callable[[Leases], T]) -> T:
+    def write_unlocked(self, work: Callable[[UnlockedWrites], T]) -> T:
         """On PostgreSQL each call that gives a result is one round trip and commits, with the calls before it."""
 
     def write(self, work: Callable[[Transaction], T], after_commit: Callable[[T], None] | None = None) -> T: ...

@@ -6,6 +6,7 @@ A greenlet cannot renew a lease while a handler keeps the event loop busy; a rea
 import _thread
 import logging
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,11 @@ def is_eventlet() -> bool:
     """Whether eventlet has patched this process. Its threads are then greenlets, ours too."""
     patcher = sys.modules.get("eventlet.patcher")
     return patcher is not None and bool(patcher.is_monkey_patched("thread"))
+
+
+def in_main_thread() -> bool:
+    """The only one in which Python runs signal handlers."""
+    return threading.current_thread() is threading.main_thread() and not is_green()
 
 
 def is_exiting() -> bool:
@@ -46,7 +52,7 @@ def native_id() -> int:
     return int(_original("get_ident")())
 
 
-class Signal:
+class AutoResetEvent:
     """Wakes one waiter, or lets the next wait return at once."""
 
     def __init__(self) -> None:
@@ -69,7 +75,7 @@ class Loop:
     def __init__(self, name: str, tick: Callable[[], float | None]) -> None:
         self._name = name
         self._tick = tick
-        self._signal = Signal()
+        self._signal = AutoResetEvent()
         self._started = new_lock()
         self._stopped = False
 

@@ -9,9 +9,9 @@ from queuety_celery.records import Range, StepId, Succeeded, Timing
 
 from ..managers import database_alias
 from . import branch_rows
-from .leases import store_while_leased
 from .session import Session
 from .stores import limit_idle_time
+from .unlocked_writes import store_while_leased
 
 
 class SqlAtomicWriter:

@@ -5,9 +5,8 @@ from typing import Any
 from queuety_celery.records import RunEvent, Share, StepRun
 
 from .reader import SqlReader
+from .run_events import EVENT
 from .tables import SHARES
-
-EVENT = 'queuety_run_event (run_id, kind, sender_id, "time", overrides)'
 
 
 class SqlSharedLimits(SqlReader):

@@ -15,15 +15,15 @@ from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from queuety_celery.errors import UsageError
-from queuety_celery.store import Leases, Reader, Transaction
+from queuety_celery.store import Reader, Transaction, UnlockedWrites
 
 from ..managers import database_alias
 from .errors import Conflict, translated_errors
-from .leases import SqlLeases
 from .pool import Pool, frozen_seconds
 from .reader import SqlReader
 from .session import READ_COMMITTED, Session, known_packet_bytes
 from .transaction import SqlTransaction
+from .unlocked_writes import SqlUnlockedWrites
 
 T = TypeVar("T")
 
@@ -113,8 +113,8 @@ class SharedStore(_Store):
 
         return attempt() if connection.in_atomic_block else _retrying_conflicts(attempt)
 
-    def lease(self, work: Callable[[Leases], T]) -> T:
-        return self._transact(lambda session, is_ours: work(SqlLeases(session)))
+    def write_unlocked(self, work: Callable[[UnlockedWrites], T]) -> T:
+        return self._transact(lambda session, is_ours: work(SqlUnlockedWrites(session)))
 
     def write(self, work: Callable[[Transaction], T], after_commit: Callable[[T], None] | None = None) -> T:
         if not apps.ready:
@@ -222,12 +222,12 @@ class PrivateStore(_Store):
     def read(self, work: Callable[[Reader], T]) -> T:
         return self._use(lambda session: work(SqlReader(session)))
 
-    def lease(self, work: Callable[[Leases], T]) -> T:
+    def write_unlocked(self, work: Callable[[UnlockedWrites], T]) -> T:
         def without_begin(session: Session) -> T:
             if not session.pipelines:
-                return _in_transaction(session, lambda: work(SqlLeases(session)))
+                return _in_transaction(session, lambda: work(SqlUnlockedWrites(session)))
             session.preamble = READ_COMMITTED
-            result = work(SqlLeases(session))
+            result = work(SqlUnlockedWrites(session))
             session.flush()
             session.preamble = None
             return result

@@ -14,7 +14,6 @@ from queuety_celery.records import (
     BlockReason,
     BranchRow,
     BranchStatus,
-    Checkpoint,
     ChunkFailed,
     Deferred,
     Failed,
@@ -24,6 +23,7 @@ from queuety_celery.records import (
     Outcome,
     PageRead,
     Pass,
+    ProgressSample,
     Range,
     RangeState,
     Report,
@@ -217,7 +217,7 @@ STEPS = Table(
     reviving=_BOOL,
     is_limited=_BOOL,
     in_chunks=_BOOL,
-    checkpoints=Column(_to_json, lambda text: tuple(map(Checkpoint._make, json.loads(text)))),
+    checkpoints=Column(_to_json, lambda text: tuple(map(ProgressSample._make, json.loads(text)))),
 )
 RANGES = Table(
     "queuety_range",

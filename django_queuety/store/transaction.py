@@ -1,8 +1,8 @@
-"""The statements made under a run's lock. `queuety_celery.store.Transaction` describes them."""
+"""A run's lock, and the statements on runs, steps and ranges. `queuety_celery.store.Transaction` describes them."""
 
 import json
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -10,14 +10,9 @@ from django.db import IntegrityError
 
 from queuety_celery.errors import UnreadableRun
 from queuety_celery.records import (
-    BlockReason,
-    BranchRow,
-    BranchStatus,
-    FailedAttempt,
     FlowState,
     Holder,
     Intervention,
-    Page,
     Range,
     Run,
     RunEvent,
@@ -25,20 +20,17 @@ from queuety_celery.records import (
     RunStatus,
     StepId,
     StepRun,
-    Succeeded,
-    Timings,
 )
 from queuety_celery.store import DuplicateKey, LastSeen, Locked, RunBusy
-from queuety_celery.values import tracebacks
 
-from . import branch_rows, error_texts
-from .leases import RANGES_OF_STEP, take_offered
+from .branch_writes import SqlBranchWrites
 from .overview import UNFINISHED
 from .prepared import Frequent
-from .reader import OF_STEP
-from .session import Session, Statement, marks, numbers
-from .shared_limits import EVENT, SqlSharedLimits
+from .run_events import EVENT, SqlRunEvents
+from .session import Session, Statement, numbers
+from .shared_limits import SqlSharedLimits
 from .tables import RANGES, RUNS, STEPS, R, Table, dump_flow_state
+from .unlocked_writes import RANGES_OF_STEP, take_offered
 
 _RECORDS_PER_INSERT = 50
 _HAS_EVENTS = "EXISTS (SELECT 1 FROM queuety_run_event WHERE run_id = %s)"
@@ -50,7 +42,7 @@ def _new_revision() -> int:
     return secrets.randbits(62)
 
 
-class SqlTransaction(SqlSharedLimits):
+class SqlTransaction(SqlBranchWrites, SqlRunEvents, SqlSharedLimits):
     """Owns the records that one transaction has read or made, and saves those that have changed."""
 
     def __init__(self, session: Session, *, reads_old_snapshot: bool) -> None:
@@ -198,9 +190,6 @@ class SqlTransaction(SqlSharedLimits):
         self._steps[step.id] = step
         self._new_steps.append(step)
 
-    def add_pages(self, family: int, pages: Sequence[Page]) -> None:
-        branch_rows.add_pages(self._db, family, pages)
-
     def lock_unread(self, run_id: int, *, wait: bool) -> bool:
         sql = "SELECT 1 FROM queuety_run WHERE id = %s AND NOT pruned AND status NOT IN ('completed', 'cancelled')"
         return bool(self._db.rows(sql + self._db.dialect.for_update + ("" if wait else self._db.skip_locked), [run_id]))
@@ -230,10 +219,6 @@ class SqlTransaction(SqlSharedLimits):
             [run_id] * 2,
         )
         write(tell("id, 'abandon'", "parent_id = %s AND status NOT IN ('completed', 'cancelled')"), [run_id] * 2)
-
-    def has_event(self, run_id: int, kind: RunEventKind) -> bool:
-        sql = "SELECT 1 FROM queuety_run_event WHERE run_id = %s AND kind = %s LIMIT 1"
-        return bool(self._rows(sql, [run_id, kind.value]))
 
     def ranges(self, step: StepRun) -> list[Range]:
         known = self._known_ranges.pop(step.id, None)
@@ -285,148 +270,3 @@ class SqlTransaction(SqlSharedLimits):
         dialect, row = self._db.dialect, (run_id, *intervention[:-1], json.dumps(intervention.details))
         replacing = f"{dialect.on_duplicate.format('id')} details = {dialect.incoming.format('details')}"
         self._db.insert_rows('queuety_intervention (run_id, id, "time", action, step, "by", details)', [row], replacing)
-
-    def next_due(self, step: StepRun) -> float | None:
-        queued = f"{OF_STEP} AND status = 'pending' AND due_at >= 0"
-        rows = self._rows(f"SELECT due_at FROM queuety_branch WHERE {queued} ORDER BY due_at LIMIT 1", step.id)
-        return rows[0][0] if rows else None
-
-    def add_successes(self, step: StepRun, task_id: str, successes: Sequence[Succeeded], timings: Timings) -> None:
-        branch_rows.add_successes(self._db, step.id, task_id, successes, timings)
-
-    def put_branches(self, step: StepRun, rows: Sequence[BranchRow]) -> None:
-        branch_rows.put_branches(self._db, step.id, rows)
-
-    def delete_branches(self, step: StepRun, spans: Sequence[range]) -> None:
-        for span in spans:
-            if len(span) > 1:
-                sql = f'DELETE FROM queuety_branch WHERE {OF_STEP} AND "index" BETWEEN %s AND %s'
-                self._db.write(sql, [*step.id, span.start, span.stop - 1])
-        if singles := [span.start for span in spans if len(span) == 1]:
-            self._db.write(f"DELETE FROM queuety_branch WHERE {branch_rows.at_indexes(self._db, step.id, singles)}")
-
-    def delete_items_without_rows(self, family: int, step: StepRun, digest: str, ends: range) -> None:
-        self._db.write(
-            'DELETE FROM queuety_value WHERE run_id = %s AND digest = %s AND "last" >= %s AND "last" < %s '
-            "AND NOT EXISTS (SELECT 1 FROM queuety_branch b WHERE b.run_id = %s AND b.visit = %s "
-            'AND b."index" BETWEEN queuety_value."first" AND queuety_value."last")',
-            [family, digest, ends.start, ends.stop, *step.id],
-        )
-
-    def set_due(
-        self, step: StepRun, indexes: Collection[int], due_at: float, waits_for: BlockReason | None = None
-    ) -> None:
-        where = branch_rows.at_indexes(self._db, step.id, indexes)
-        self._db.write(
-            f"UPDATE queuety_branch SET due_at = %s, waits_for = %s WHERE {where}",
-            [due_at, waits_for and waits_for.value],
-        )
-
-    def add_failed_attempts(self, family: int, step: StepRun, attempts: Sequence[FailedAttempt], now: float) -> None:
-        templates = {attempt.failure.traceback for attempt in attempts}
-        pages = {template: tracebacks.template_page(template) for template in templates if template}
-        self.add_pages(family, sorted(pages.values()))  # in one order, since sibling runs insert the same ones
-        rows = []
-        for index, number, task_id, why in attempts:
-            traceback = tracebacks.row_text(why, pages[why.traceback]) if why.traceback else ""
-            rows.append((step.run_id, step.number, index, number, task_id, why.error_type, why.message, traceback, now))
-        self._db.insert_rows(
-            'queuety_failed_attempt (run_id, visit, "index", "number", task_id, error_type, error_message, '
-            "traceback, failed_at)",
-            rows,
-        )
-        texts = dict(error_texts.searchable(why.error_type, why.message) for *_, why in attempts)
-        self._db.insert_rows(
-            'queuety_error_text (run_id, digest, "text")',
-            [(step.run_id, *text) for text in texts.items()],
-            self._db.dialect.ignore_duplicate,
-        )
-
-    def _update_queued(self, step: StepRun, assignments: str) -> None:
-        sql = f"UPDATE queuety_branch SET {assignments} WHERE {OF_STEP} AND status = 'pending' AND due_at >= 0"
-        self._db.write(sql, step.id)
-
-    def supersede_queued(self, step: StepRun) -> None:
-        self._update_queued(step, "status = 'superseded', due_at = 0")
-
-    def hasten_queued(self, step: StepRun, seconds: float) -> None:
-        self._update_queued(
-            step, f"due_at = CASE WHEN due_at < {self._now} + {seconds} THEN 0 ELSE due_at - {seconds} END"
-        )
-
-    def shorten_waits(self, step: StepRun, waits_for: BlockReason | None, latest: Sequence[float]) -> None:
-        by_attempts = " ".join(f"WHEN {attempts} THEN {time!r}" for attempts, time in enumerate(latest, 1))
-        due_at = f"CASE attempts {by_attempts} ELSE {latest[-1]!r} END"
-        self._db.write(
-            f"UPDATE queuety_branch SET due_at = {due_at} WHERE {OF_STEP} AND status = 'pending' "
-            f"AND due_at > {min(latest)!r} AND due_at > {due_at} AND COALESCE(waits_for, '') = %s",
-            [*step.id, str(waits_for or "")],
-        )
-
-    def revive(self, step: StepRun, status: BranchStatus, limit: int) -> int:
-        sql = f"SELECT id FROM queuety_branch WHERE {OF_STEP} AND status = %s AND due_at >= 0 AND attempts > 0 LIMIT %s"
-        if ids := self._db.column(sql, [*step.id, status.value, limit]):
-            self._db.write(
-                "UPDATE queuety_branch SET status = 'pending', attempts = 0, deferrals = 0, due_at = 0, "
-                "chunk_limit = NULL "
-                f"WHERE id IN ({numbers(ids)})"
-            )
-        return len(ids)
-
-    def copy_branches(self, source: StepRun, target: StepRun, statuses: Collection[BranchStatus]) -> int:
-        listed = [status.value for status in statuses]
-        return self._db.count(
-            f"INSERT INTO {branch_rows.BRANCH}, child_id) SELECT %s, %s, \"index\", 'pending', 0, 0, isolated, "
-            "0, NULL, CASE WHEN status <> 'succeeded' THEN child_id END "
-            f"FROM queuety_branch WHERE {OF_STEP} AND status IN ({marks(listed)})",
-            [*target.id, *source.id, *listed],
-        )
-
-    def take_events(self, run_id: int, limit: int) -> list[RunEvent]:
-        columns = 'id, kind, sender_id, "time", overrides'
-        sql = f"SELECT {columns} FROM queuety_run_event WHERE run_id = %s ORDER BY id LIMIT %s"
-        if rows := self._db.rows(sql, [run_id, limit]):
-            self._db.write(f"DELETE FROM queuety_run_event WHERE id IN ({numbers([row[0] for row in rows])})")
-        return [RunEvent(RunEventKind(kind), *rest) for _, kind, *rest in rows]
-
-    def send(self, run_id: int, event: RunEvent) -> None:
-        self._db.insert_rows(EVENT, [(run_id, event.kind.value, *event[1:])])
-
-    def send_to_children(self, event: RunEvent, step: StepRun, statuses: Collection[BranchStatus]) -> None:
-        listed = [status.value for status in statuses]
-        # A run that retries failures also points at the children of the run that it came from.
-        self._db.write(
-            f"INSERT INTO {EVENT} SELECT b.child_id, %s, b.run_id, NULL, %s "
-            "FROM queuety_branch b JOIN queuety_run child ON child.id = b.child_id AND child.parent_id = b.run_id "
-            f"WHERE b.run_id = %s AND b.visit = %s AND b.status IN ({marks(listed)})",
-            [event.kind.value, event.overrides, *step.id, *listed],
-        )
-
-    def recipients(self, sender_id: int, limit: int) -> list[int]:
-        return self._db.column("SELECT run_id FROM queuety_run_event WHERE sender_id = %s LIMIT %s", [sender_id, limit])
-
-    def settled_children(self, run_ids: Collection[int]) -> list[Run]:
-        return self._select(
-            RUNS,
-            f"id IN ({numbers(run_ids)}) AND NOT {UNFINISHED} "
-            "AND NOT EXISTS (SELECT 1 FROM queuety_run_event e WHERE e.run_id = queuety_run.id "
-            "AND e.kind NOT IN ('finished', 'turn')) ORDER BY finished_at",
-        )
-
-    def failed_children(self, run_id: int, after: int, limit: int) -> list[Run]:
-        where = "parent_id = %s AND status = 'failed' AND id > %s ORDER BY id LIMIT %s"
-        return self._select(RUNS, where, run_id, after, limit)
-
-    def has_unfinished_children(self, run_id: int) -> bool:
-        return bool(self._rows(f"SELECT 1 FROM queuety_run WHERE parent_id = %s AND {UNFINISHED} LIMIT 1", [run_id]))
-
-    def has_work_under_way(self, run_id: int) -> bool:
-        # One statement, since a child reads its event and becomes unfinished in one transaction.
-        (busy,) = self._db.column(
-            f"SELECT EXISTS (SELECT 1 FROM queuety_range WHERE run_id = %s{self._latest}) "
-            f"OR EXISTS (SELECT 1 FROM queuety_run WHERE parent_id = %s AND {UNFINISHED}{self._latest}) "
-            "OR EXISTS (SELECT 1 FROM queuety_run_event WHERE sender_id = %s "
-            f"AND kind NOT IN ('finished', 'turn'){self._latest})",
-            [run_id] * 3,
-        )
-        return bool(busy)

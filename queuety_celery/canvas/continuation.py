@@ -48,7 +48,10 @@ class Continuation(NamedTuple):
 
 
 class ContinueTask(Task):  # type: ignore[type-arg]
-    """It is never sent. Tracing it under another task's request makes Celery go on as if that one had returned."""
+    """Resumes a Celery canvas when a run inside it has ended.
+
+    It is never sent. Tracing it under another task's request makes Celery go on as if that one had returned.
+    """
 
     def on_replace(self, sig: Any) -> None:
         sig.apply_async(self.request.args[:1])  # type: ignore[index]

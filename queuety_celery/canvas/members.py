@@ -18,7 +18,7 @@ _RESULTS = "results"
 
 
 class Plan(NamedTuple):
-    """What to dispatch."""
+    """The definition and the first state of the run that stands for a canvas."""
 
     definition: Definition
     state: Mapping[str, Any]

@@ -22,6 +22,8 @@ _HAS_CLEANUP = re.compile(r'"(undo|on_cancel|children)":[\s\[]*\{')
 
 @dataclass(frozen=True, kw_only=True)
 class Definition:
+    """The steps, hooks and children that a `Workflow` has built. It never changes, and is stored with each run."""
+
     name: str
     steps: tuple[StepSpec, ...] = ()
     children: tuple["Definition", ...] = ()

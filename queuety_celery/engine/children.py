@@ -8,7 +8,7 @@ from ..definition.overrides import merged, of_child
 from ..definition.steps import Child
 from ..records import Attempt, BranchRow, BranchStatus, Failure, Refs, Run, RunEventKind, RunStatus, Succeeded
 from ..values import codec
-from ..values.loading import Values
+from ..values.loading import ValueLoader
 from ..values.packing import Packer
 from ..values.refs import writes_to_output
 from . import control, transitions
@@ -25,7 +25,7 @@ def start_children(txn: RunTransaction, branches: Sequence[Attempt], request: Le
     run, step, db = txn.run, txn.step, txn.db
     had_child = [attempt.branch for attempt in branches if attempt.has_row]
     earlier = {row.index: db.run(row.child_id) for row in db.branches_at(step, had_child) if row.child_id}
-    item_text = Values(lambda query: query(db), run.family, frozen=False).item_texts(step.items)
+    item_text = ValueLoader(lambda query: query(db), run.family, frozen=False).item_texts(step.items)
     rows, tally = [], Tally(txn, step)
     db.expect_runs(len(branches) - len(earlier))
     for attempt in branches:

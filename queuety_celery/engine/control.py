@@ -1,9 +1,9 @@
-"""What an operator, or a parent run, can do to a run."""
+"""Starts, pauses, resumes, cancels and retries a run, for a caller or for its parent run."""
 
 from ..definition.steps import Wait
 from ..errors import InvalidTransition
 from ..records import Range, Run, RunEventKind, RunStatus, StepRun, StepStatus, Track
-from . import pace, sources, stopping, transitions, waits
+from . import pace, sources, stopping, transitions
 from .advance import advance, enter_step
 from .steps import open_step
 from .supply import LeaseRequest, supply
@@ -102,30 +102,3 @@ def resume(txn: RunTransaction) -> bool:
     pace.restart(txn.step)
     stopping.tell_all_children(txn, RunEventKind.RESUME)
     return True
-
-
-def skip_waiting(txn: RunTransaction) -> bool:
-    """End the run's delay or its earliest backoff now, but no timeout. For eager mode and tests."""
-    step = txn.step
-    if txn.run.status is RunStatus.WAITING and (wait := waits.current_wait(txn)) and wait.signal is None:
-        step.wake_at = txn.now
-        return True
-    if txn.may_start_branches and step.source and step.source.due_at > txn.now:
-        sources.update(step, due_at=0)
-        return True
-    if txn.may_start_branches and max(step.next_due or 0, step.quiet_until or 0) > txn.now:
-        if step.next_due is not None and step.next_due > txn.now:
-            # With the tenth that backoff adds at random, so that branches which failed together take one leap.
-            txn.db.hasten_queued(step, (step.next_due - txn.now) * 1.1 + 1)
-            step.next_due = txn.db.next_due(step)
-        step.quiet_until = None
-        return True
-    return False
-
-
-def pass_time(txn: RunTransaction, seconds: float) -> None:
-    """Bring the run's deadline and its wait's end nearer. For tests."""
-    if txn.run.deadline is not None:
-        txn.run.deadline -= seconds
-    if txn.step.wake_at is not None:
-        txn.step.wake_at -= seconds

@@ -38,7 +38,10 @@ class Decision(NamedTuple):
 
 @dataclass(frozen=True)
 class Engine:
-    """The way into a run for steering calls, slots and the sweeper. Only a steering call waits for the run's lock."""
+    """Locks a run and updates it, for an API call such as a cancel, for a slot or for the sweeper.
+
+    Only an API call waits for the run's lock.
+    """
 
     store: Store
     deliver: Callable[[Effects], None]
@@ -144,7 +147,9 @@ class Engine:
         is_expected = isinstance(error, UnreadableRun)
         summary = str(error).partition("\n")[0][:500]
         problem = summary if is_expected else f"A worker failed to process it: {type(error).__name__}: {summary}"
-        if self.store.lease(lambda db: db.put_off(run_id, problem.encode("ascii", "backslashreplace").decode())):
+        if self.store.write_unlocked(
+            lambda db: db.put_off(run_id, problem.encode("ascii", "backslashreplace").decode())
+        ):
             logger.log(
                 logging.WARNING, "Run %s is put off. %s", run_id, problem, exc_info=None if is_expected else error
             )

@@ -107,7 +107,7 @@ def book(
     store: Store, step: StepRun, options: Options, interval: float, counts: Sequence[int]
 ) -> Sequence[Booking | None]:
     """A booking for each count of starts, one after another; or none, if the first is too far off."""
-    wait = store.lease(lambda db: db.book_starts(_key(step, options), interval, sum(counts), LOOKAHEAD))
+    wait = store.write_unlocked(lambda db: db.book_starts(_key(step, options), interval, sum(counts), LOOKAHEAD))
     if wait is None:
         return [None] * len(counts)
     first = time.monotonic() + wait
@@ -116,7 +116,7 @@ def book(
 
 def hold_back(store: Store, step: StepRun, options: Options, seconds: float) -> None:
     """Let nothing that shares this limit start for `seconds`."""
-    store.lease(lambda db: db.hold_starts(_key(step, options), seconds))
+    store.write_unlocked(lambda db: db.hold_starts(_key(step, options), seconds))
 
 
 def lift_hold(db: Transaction, step: StepRun, options: Options, ends_by: float) -> None:

@@ -1,4 +1,4 @@
-"""Counting the reads of a source: a page's items and its cursor are stored in one transaction, and so exactly once."""
+"""Decides when a source's next page is read. Its items and its cursor are stored together, and so exactly once."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""Keeping a step supplied: enough ranges cut, enough of them offered, and a wake-up on its way for each offer.
+"""Cuts a step's branches into ranges, offers some of those to the slots, and has a wake-up sent for each offer.
 
 A slot can take only an offered range, and a slot that reports a range offers the next ready one. So without the lock
 the number of ranges that are offered or leased never grows, which is all that `max_concurrency` needs. It grows here.
@@ -222,7 +222,7 @@ class _Supply:
         step.is_limited = bool(options.max_concurrency or options.start_interval or step.quiet_until)
         starts = [one.leased_at or txn.now for one in self._in(RangeState.LEASED)]
         pace.begin(step, min(starts, default=txn.now if step.in_flight else None))
-        pace.move_along(step, pace.Leases(len(starts), sum(starts) / (len(starts) or 1)), txn.now)
+        pace.move_along(step, pace.LeaseStats(len(starts), sum(starts) / (len(starts) or 1)), txn.now)
         if not (self._in(RangeState.OFFERED) if step.is_limited else self._free()):
             step.due_since = None
         elif step.due_since is None or (step.is_limited and txn.report_times):

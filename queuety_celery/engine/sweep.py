@@ -51,7 +51,7 @@ class Sweeper:
         grace = max(get_backend().settings.renewal_seconds, 1)
         for one in expired:
             if one.has_unmarked_lease:
-                self._store.lease(lambda db: db.mark_overdue(one.step, grace))  # noqa: B023
+                self._store.write_unlocked(lambda db: db.mark_overdue(one.step, grace))  # noqa: B023
             if one.can_be_counted:
                 swept.reaped += self._engine.process(*one.step)
 

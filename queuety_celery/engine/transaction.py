@@ -33,7 +33,10 @@ MAX_RECIPIENTS = 200
 
 @dataclass(slots=True)
 class Effects:
-    """All of these are hints: if they are lost, the sweeper finds the same work in the database."""
+    """The messages, notifications and timers that follow a commit.
+
+    All of these are hints: if they are lost, the sweeper finds the same work in the database.
+    """
 
     wake_ups: list[WakeUp] = field(default_factory=list)
     revoked_groups: list[str] = field(default_factory=list)

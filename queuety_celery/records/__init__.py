@@ -24,16 +24,17 @@ from .branches import (
     Timings,
     in_seconds,
 )
-from .ranges import Backlog, Holder, LeaseStatus, Range, RangeState, RangeSummary, RateLimit, Report, Share
+from .limits import Backlog, RateLimit, Share
+from .ranges import Holder, LeaseStatus, Range, RangeState, RangeSummary, Report
 from .runs import (
     FINISHED,
-    Checkpoint,
     FlowState,
     Hook,
     Intervention,
     Notification,
     NotificationKind,
     Pass,
+    ProgressSample,
     Rerun,
     Run,
     RunEvent,
@@ -50,11 +51,10 @@ from .values import Aggregate, Items, Page, Paged, PagedList, Ref, Refs, Segment
 
 __all__ = [
     "FINISHED", "IN_A_RANGE", "MAX_SOURCE_ITEMS", "Aggregate", "Attempt", "AttemptInfo", "Backlog", "BlockReason",
-    "BranchRow", "BranchStatus", "Checkpoint", "ChunkFailed", "Deferred", "Failed", "FailedAttempt", "Failure",
-    "FlowState", "Holder", "Hook", "Intervention", "Items", "LeaseStatus", "Notification", "NotificationKind",
-    "Outcome", "Page", "PageRead", "Paged", "PagedList", "Pass", "Range", "RangeState", "RangeSummary", "RateLimit",
-    "Ref", "Refs", "Report", "Rerun", "Run", "RunEvent", "RunEventKind", "RunOutcome", "RunStatus", "Segment", "Share",
-    "Skipped", "SourceItems", "SourceState", "StepId", "StepRun", "StepStatus", "Stored", "Succeeded", "Superseded",
-    "Timing", "Timings", "Track",
-    "in_seconds",
+    "BranchRow", "BranchStatus", "ChunkFailed", "Deferred", "Failed", "FailedAttempt", "Failure", "FlowState", "Holder",
+    "Hook", "Intervention", "Items", "LeaseStatus", "Notification", "NotificationKind", "Outcome", "Page", "PageRead",
+    "Paged", "PagedList", "Pass", "ProgressSample", "Range", "RangeState", "RangeSummary", "RateLimit", "Ref", "Refs",
+    "Report", "Rerun", "Run", "RunEvent", "RunEventKind", "RunOutcome", "RunStatus", "Segment", "Share", "Skipped",
+    "SourceItems", "SourceState", "StepId", "StepRun", "StepStatus", "Stored", "Succeeded", "Superseded", "Timing",
+    "Timings", "Track", "in_seconds",
 ]  # fmt: skip

@@ -142,6 +142,8 @@ class Failure:
 
 
 class FailedAttempt(NamedTuple):
+    """A failed attempt, as it is kept in a branch's history."""
+
     branch: int
     number: int
     task_id: str | None
@@ -167,6 +169,8 @@ class Superseded(NamedTuple):
 
 
 class Failed(NamedTuple):
+    """The outcome that a slot reports for an attempt that has failed."""
+
     branch: int
     failure: Failure
     lost: bool = False

@@ -97,38 +97,3 @@ class LeaseStatus(NamedTuple):
 
     step: StepStatus
     run: RunStatus
-
-
-class RateLimit(NamedTuple):
-    """What a rate limit has allowed so far."""
-
-    last_start: float = 0
-    held_until: float = 0  # by a `RetryAfter`
-
-
-@dataclass(slots=True, kw_only=True)
-class Share:
-    """One step run's part of the places under a `concurrency_key`. It has one while it holds or wants any."""
-
-    run_id: int
-    step_number: int
-    key: str
-    cap: int
-    held: int = 0  # at least its ranges that are offered or leased
-    wanted: int = 0
-    queued_at: float  # its position among those that share the key
-    turn_began_at: float | None = None  # its first lease since then
-
-
-class Backlog(NamedTuple):
-    """The unfinished branches on one route or queue."""
-
-    due: int = 0
-    running: int = 0
-    waiting: int = 0
-    oldest_due_seconds: float | None = None
-
-    def plus(self, other: "Backlog") -> "Backlog":
-        ages = [one.oldest_due_seconds for one in (self, other) if one.oldest_due_seconds is not None]
-        counts = self.due + other.due, self.running + other.running, self.waiting + other.waiting
-        return Backlog(*counts, max(ages, default=None))

@@ -148,7 +148,7 @@ class StepId(NamedTuple):
     number: int
 
 
-class Checkpoint(NamedTuple):
+class ProgressSample(NamedTuple):
     """How many of a step run's branches had ended by some time."""
 
     time: float
@@ -213,7 +213,7 @@ class StepRun:
     is_limited: bool = False  # by a cap or a rate
     in_chunks: bool = False
     due_since: float | None = None  # since when it has had branches that wait only for a slot
-    checkpoints: tuple[Checkpoint, ...] | None = None  # its rate is measured from the first
+    checkpoints: tuple[ProgressSample, ...] | None = None  # its rate is measured from the first
     progressed_at: float | None = None  # when a branch last ended
     started_at: float
     finished_at: float | None = None

@@ -8,7 +8,10 @@ MAX_SOURCE_ITEMS: Final = 2_000_000_000
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SourceState:
-    """The read of each page is work like a branch's, with a negative index. It has no row: this is its record."""
+    """A source's cursor, and the attempts at its next read.
+
+    The read of each page is work like a branch's, with a negative index. It has no row: this is its record.
+    """
 
     cursor: str | None = "null"  # encoded; None once the source has ended
     pages: int = 0  # that have been read

@@ -1,4 +1,4 @@
-"""Where stored values are."""
+"""The kinds of ref, which point to long values, and pages, which are the stored pieces of those values."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias

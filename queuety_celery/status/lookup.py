@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from ..backend import get_backend
 from ..errors import RunNotFound
 from ..records import Run
-from ..values.loading import Values
+from ..values.loading import ValueLoader
 
 
 def moment(seconds: float | None) -> datetime | None:
@@ -27,5 +27,5 @@ def load_run(run_id: int) -> Run:
     return run
 
 
-def values_of(run: Run, *, frozen: bool) -> Values:
-    return Values(get_backend().shared_store.read, run.family, frozen=frozen)
+def values_of(run: Run, *, frozen: bool) -> ValueLoader:
+    return ValueLoader(get_backend().shared_store.read, run.family, frozen=frozen)

@@ -67,7 +67,9 @@ def _highest_rate(run: Run, step: StepRun, reader: Reader) -> float:
 
 
 def _forecast(run: Run, step: StepRun, reader: Reader, now: float) -> tuple[float | None, timedelta | None]:
-    leases = pace.Leases(*reader.live_leases(step)) if step.checkpoints and step.in_flight else pace.Leases(0, 0)
+    leases = (
+        pace.LeaseStats(*reader.live_leases(step)) if step.checkpoints and step.in_flight else pace.LeaseStats(0, 0)
+    )
     if (measured := pace.rate_and_head_start(step, leases, now)) is None:
         return None, None
     (rate, head_start), left = measured, step.unfinished

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..backend import get_backend
 from ..definition.options import Options
-from ..engine.backlog import backlog_by_queue
+from ..engine.queue_counts import backlog_by_queue
 from ..records import Backlog, RunStatus
 from ..store import Reader
 from ..transport.broker import celery_app

@@ -27,7 +27,7 @@ class _Job(NamedTuple):
     app: Celery
     context: contextvars.Context  # so that tracing sees the caller
     work: Callable[[Broker], object]
-    done: threads.Signal | None
+    done: threads.AutoResetEvent | None
 
 
 class Publisher:
@@ -61,7 +61,7 @@ class Publisher:
             self.submit(send, wait=wait)
 
     def submit(self, work: Callable[[Broker], object], *, wait: bool = False) -> None:
-        done = threads.Signal() if wait and self._healthy else None
+        done = threads.AutoResetEvent() if wait and self._healthy else None
         self._jobs.append(_Job(celery_app(), contextvars.copy_context(), work, done))
         self._loop.wake()
         if done and not done.wait(_CALLER_SECONDS):
@@ -78,7 +78,7 @@ class Publisher:
             self._wait_for_jobs(_EXIT_SECONDS)
 
     def _wait_for_jobs(self, seconds: float) -> None:
-        done = threads.Signal()
+        done = threads.AutoResetEvent()
         self._jobs.append(_Job(celery_app(), contextvars.Context(), lambda broker: None, done))
         self._loop.wake()
         done.wait(seconds)

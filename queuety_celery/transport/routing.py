@@ -1,4 +1,7 @@
-"""Where a route's messages go. Celery's routing is asked once in each process, and everything uses that answer."""
+"""Turns a route, which is a step's priority and queue in one string, into Celery's options for publishing.
+
+Celery's routing is asked once in each process, and everything uses that answer.
+"""
 
 from dataclasses import dataclass
 from functools import lru_cache

@@ -14,9 +14,10 @@ from .pages import PageReader, Read
 from .shared import SharedValue
 
 
-class Values:
-    """Loads the values of one family of runs, read-only if `frozen`. Any thread may call it.
+class ValueLoader:
+    """Loads the values of a family, which is a top-level run and its descendants. Any thread may call it.
 
+    With `frozen`, the values are read-only.
     With `may_read_later`, the results of a source are left in the database until they are read.
     `ended_step` is a step run that the caller already has, and that its aggregate then need not read.
     """

@@ -1,4 +1,4 @@
-"""Refs as the tables hold them, and what can be told from a ref without reading its value.
+"""Encoding and inspecting refs. A ref is a short value's own JSON, or a pointer to a long value.
 
 In stored JSON an inline ref is a string. The others are arrays:
 

@@ -12,8 +12,8 @@ from ..engine import ranges, rate_limits
 from ..errors import Interrupted
 from ..records import Outcome, Report, Timings
 from . import error_outcomes, interrupts
+from .async_handler_call import AsyncHandlerCall
 from .event_loop import LoopBridge, RunningCoroutine
-from .handler_call import HandlerCall
 from .invocations import Invocation
 from .lease import Lease
 from .run_client import RunClient
@@ -35,7 +35,7 @@ class AsyncExecutor:
     """Owns one slot's branches on the process's event loop. The slot's thread starts them and reports them."""
 
     def __init__(
-        self, client: RunClient, call: HandlerCall, slice_: Slice, read_page: Callable[[Lease], Report]
+        self, client: RunClient, call: AsyncHandlerCall, slice_: Slice, read_page: Callable[[Lease], Report]
     ) -> None:
         """`read_page` runs the read of a source in the slot's thread, while the branches go on."""
         self._read_page = read_page
@@ -97,16 +97,7 @@ class AsyncExecutor:
         if self._reads:
             return [self._reads.pop()]
         has_room = len(self._in_flight) < self._width and not self._slice.is_over
-        try:
-            ended = self._bridge.wait(
-                min(self._ask_at - time.monotonic(), _LONGEST_PAUSE) if has_room else _LONGEST_PAUSE
-            )
-        except SystemExit:
-            if not threads.is_exiting():
-                raise
-            ended = []
-        if threads.is_exiting():
-            self._stop(SystemExit)
+        ended = self._bridge.wait(min(self._ask_at - time.monotonic(), _LONGEST_PAUSE) if has_room else _LONGEST_PAUSE)
         if self._in_flight:
             self._slice.note_batch(time.monotonic() - next(iter(self._in_flight.values())).started)
         branches = [(self._in_flight.pop(running), running.result) for running in ended]
@@ -135,6 +126,8 @@ class AsyncExecutor:
 
     def _look(self) -> None:
         """Cancel the branches that are not wanted. It runs on the loop, since the slot's thread may be in a query."""
+        if threads.is_exiting():
+            self._stop(SystemExit)
         in_flight = self._in_flight.copy()
         for running, branch in in_flight.items():
             # Only once, so that a `finally` block may await.

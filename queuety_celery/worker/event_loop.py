@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 from asgiref.sync import AsyncToSync, SyncToAsync
 
 from ..backend import get_backend
+from .termination import interruptible
 
 T = TypeVar("T")
 _starting = threading.Lock()
@@ -47,6 +48,11 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
 
     threading.Thread(target=run, name="queuety event loop", daemon=True).start()
     return loop
+
+
+@interruptible
+def _call_interruptibly(call: Callable[[], T]) -> T:
+    return call()
 
 
 class RunningCoroutine(Generic[T]):
@@ -111,7 +117,7 @@ class LoopBridge:
         def run() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(call())
+                    future.set_result(_call_interruptibly(call))
                 except BaseException as error:
                     future.set_exception(error)
 

@@ -1,10 +1,7 @@
 """One step's handler, ready to be called: its state, items, middleware and the encoding of its output."""
 
-import asyncio
 import decimal
-import inspect
 import json
-import pkgutil
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -14,67 +11,32 @@ from functools import cache, partial
 from types import CoroutineType
 from typing import Any, TypeVar
 
-from asgiref.sync import sync_to_async
-
 from .. import telemetry, threads
-from ..backend import ConnectionCare, Rows, get_backend, packer_for
+from ..backend import ConnectionCare, get_backend, packer_for
 from ..definition.completion import ForEachMode
-from ..definition.handlers import Handler
-from ..definition.overrides import from_output
-from ..definition.steps import Steering
 from ..errors import Interrupted, RunNotFound
 from ..records import Attempt, AttemptInfo, Deferred, Failed, Outcome, Stored, Succeeded, Timing
 from ..store import Reader
-from ..values.loading import Values
-from ..values.state import State, for_attempt, for_next_attempt
+from ..values.loading import ValueLoader
+from ..values.state import State, for_next_attempt
 from . import error_outcomes, interrupts, sentry
 from .context import WorkerContext
 from .current import Current, StepInfo, running
 from .event_loop import LoopBridge, no_running_loop, running_loop, set_running_loop
-from .exception_reading import is_a, message_of, original, storable, traceback_of
+from .exception_reading import is_a, original
 from .forks import ForkBarrier
+from .handler_loading import load_callee, load_middleware
 from .interrupts import Guard
-from .invocations import Callee, ChunkInvocation, Invocation, ItemInvocation, PageInvocation, RowBatch
+from .invocations import ChunkInvocation, Invocation, ItemInvocation, PageInvocation, RowBatch
 from .lease import Lease
 from .middleware import Nested
 from .pool_process import child_limits, is_shutting_down
-from .task_runner import TaskRunner
+from .termination import interruptible
 
 T = TypeVar("T")
-_SCALARS = frozenset({type(None), bool, int, float, str})
 _LOOK_SECONDS = 0.01
 # By handler path: the loop that it left running in this thread, as Playwright's sync API does.
 _left_running = threading.local()
-
-
-class HandlerMissing(Exception):
-    """This worker cannot import the handler or a middleware."""
-
-
-def _is_plain(value: Any, depth: int = 4) -> bool:
-    """Whether encoding it is sure to run no code of the user's, such as a lazy queryset."""
-    if type(value) in _SCALARS:
-        return True
-    if not depth or type(value) not in (dict, list, tuple) or len(value) > 100:
-        return False
-    return all(_is_plain(part, depth - 1) for part in (value.values() if type(value) is dict else value))
-
-
-def _import(path: str, load: Callable[[], T]) -> T:
-    try:
-        return load()
-    except Exception as error:
-        problem = f"workers cannot import {path} ({type(error).__name__}: {message_of(error)})"
-        raise HandlerMissing(storable(problem, 1000)) from error
-
-
-def _load(handler: Handler) -> Callable[..., Any]:
-    return _import(handler.dotted_path, handler.load)
-
-
-def _rows_of(handler: Handler) -> Callable[[Any], Rows]:
-    function = _load(handler)
-    return lambda state: get_backend().rows(function(state), handler.name)
 
 
 def _read(context: WorkerContext, work: Callable[[Reader], T]) -> T:
@@ -97,18 +59,10 @@ class HandlerCall:
         self._spec = assignment.spec
         self._call = call
         self._task_id = lease.range.task_id or ""
-        handler, source = _load(call.handler), self._spec.source
-        if call.handler.is_task:
-            handler = TaskRunner(call.handler, self._spec)
-        of_rows = bool(source and source.of_rows)
-        # A deploy may have changed it since the dispatch. If it is async only now, its coroutine is run as it comes.
-        self.is_async = call.handler.is_async and not (lease.range.is_read or call.handler.has_become_plain())
-        self._middleware = [
-            _import(path, partial(pkgutil.resolve_name, path)) for path in get_backend().settings.middleware
-        ]
+        self._middleware = load_middleware()
         self._packer = context.patiently(lambda: packer_for(context.engine.store, step.state))
         may_read_later = context.loads_in_any_thread or not call.handler.is_async
-        values = Values(
+        values = ValueLoader(
             partial(_read, context),
             run.family,
             frozen=True,
@@ -117,18 +71,7 @@ class HandlerCall:
             ended_step=assignment.ended_step,
         )
         self._state = State(step.state, values.shared)
-        self._callee = Callee(
-            spec=self._spec,
-            call=call,
-            handler=handler,
-            packer=self._packer,
-            steering=Steering(assignment.definition.positions, partial(from_output, assignment.definition)),
-            item_text=values.item_texts(step.items),
-            rebuild=None if of_rows else _import(call.handler.dotted_path, call.handler.item_rebuilder),
-            rows=_rows_of(source.read) if source and of_rows else None,
-            total=_load(source.total) if source and source.total else None,
-            outcome_of_error=self._outcome_of_error,
-        )
+        self._callee = load_callee(lease, self._packer, values.item_texts(step.items), self._outcome_of_error)
         run_context = cache(lambda: values.shared(run.context))
         self._info = StepInfo(
             run_id=run.id,
@@ -152,8 +95,6 @@ class HandlerCall:
         self._own_loop = vars(_left_running).get(call.handler.path)
         self._writer = get_backend().atomic_writer(context.schema()) if call.options.atomic else None
         self._next_place = step.succeeded + 1
-        if self.is_async:
-            self._prepare_for_loop()
 
     def serves(self, lease: Lease) -> bool:
         is_same = lease.call == self._call if self._spec.mixed else lease.call.handler == self._call.handler
@@ -226,6 +167,7 @@ class HandlerCall:
         except BaseException as error:
             return self.failed(error, invocation, guard)
 
+    @interruptible
     def _call_plain(self, invocation: Invocation, current: Current, guard: Guard | None) -> Sequence[Outcome]:
         state = self._state = for_next_attempt(self._state)
         if invocation.batch:
@@ -272,61 +214,6 @@ class HandlerCall:
         if stop is not None or error is not None:
             raise stop if stop is not None else error  # type: ignore[misc]
         return returned
-
-    async def attempt_async(
-        self,
-        invocation: Invocation,
-        is_cancelled: Callable[[], bool],
-        cancelled_by: Callable[[], type[BaseException] | None],
-    ) -> Sequence[Outcome]:
-        """Call an async handler once. Run this as a task of its own."""
-        current = self._enter(invocation, is_cancelled)
-        with self._reported(invocation) as outcomes:
-            try:
-                outcomes += await self._call_in_savepoint(invocation, current)
-            except BaseException as error:
-                if is_a(error, asyncio.CancelledError) and (reason := cancelled_by()):
-                    error = reason().with_traceback(traceback_of(error))
-                outcomes += self.failed(error, invocation)
-        return outcomes
-
-    async def _call_in_savepoint(self, invocation: Invocation, current: Current) -> Sequence[Outcome]:
-        savepoint, raised = None, None
-        if self._savepoint and self._call.options.per_slot == 1:  # savepoints nest, so only one at a time
-            savepoint = Nested([self._savepoint()])
-            await sync_to_async(savepoint.__enter__)()
-        try:
-            with Nested(self._managers(current, None)):
-                outcomes = await self._call_in_time(invocation, current)
-        except BaseException as error:
-            raised = error
-        if savepoint:  # outside the except block, where asgiref would test the exception's truth
-            await sync_to_async(savepoint.__exit__)(None, raised, None)
-        if raised is not None:
-            raise raised
-        return outcomes
-
-    async def _call_in_time(self, invocation: Invocation, current: Current) -> Sequence[Outcome]:
-        state = for_attempt(self._state)
-        if invocation.batch:
-            await sync_to_async(invocation.load)(state, current)
-        limit, started = self._call.options.timeout, time.monotonic()
-        try:
-            async with asyncio.timeout(limit) as timer:
-                with self._fork_barrier:
-                    returned = invocation.invoke(state)
-                    if inspect.isawaitable(returned):
-                        returned = await returned
-        except TimeoutError as error:
-            if timer.expired():
-                raise error_outcomes.timed_out(limit) from error.__cause__
-            raise
-        if limit and time.monotonic() > started + limit:  # it blocked the loop, or swallowed the cancellation
-            raise error_outcomes.timed_out(limit)
-        # Outside the time limit, because the slot's thread may be busy with a neighbour.
-        return (
-            invocation.outcomes(returned) if _is_plain(returned) else await sync_to_async(invocation.outcomes)(returned)
-        )
 
     def _enter(self, invocation: Invocation, is_cancelled: Callable[[], bool]) -> Current:
         attempts = invocation.attempts

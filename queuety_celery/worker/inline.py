@@ -10,7 +10,7 @@ from typing import TypeVar
 from uuid import uuid4
 
 from ..backend import ConnectionCare, get_backend
-from ..engine import control
+from ..engine import fast_forward
 from ..engine.engine import Engine
 from ..engine.rate_limits import IgnoredRates
 from ..engine.transaction import Effects, RunTransaction
@@ -125,7 +125,7 @@ class Inline(WorkerContext):
             return
         self._due[run_id] = -math.inf  # or a timeout, which is not skipped, would come round for ever
         with suppress(RunNotFound, UnreadableRun):
-            if self.engine.steer(run_id, control.skip_waiting):
+            if self.engine.steer(run_id, fast_forward.skip_waiting):
                 self._clock = max(self._clock, due)
                 self._ready[run_id] = None
         del self._due[run_id]
@@ -192,6 +192,6 @@ class Inline(WorkerContext):
 
 
 def _age(txn: RunTransaction, seconds: float, ends_backoff: bool) -> None:
-    control.pass_time(txn, seconds)
+    fast_forward.pass_time(txn, seconds)
     if ends_backoff and txn.run.status is RunStatus.RUNNING:
-        control.skip_waiting(txn)
+        fast_forward.skip_waiting(txn)

@@ -7,7 +7,6 @@ exception, once; so a late signal is harmless, and the sender simply repeats it 
 import math
 import signal
 import sys
-import threading
 from _thread import LockType
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -52,10 +51,6 @@ class Guard:
 _armed: Guard | None = None
 
 
-def _in_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread() and not threads.is_green()
-
-
 def _is_handlers_own(frame: FrameType | None) -> bool:
     while frame and frame.f_code is not armed.__code__:
         if f"{frame.f_globals.get('__name__')}.".startswith(_SHIELDED) or frame.f_code.co_name == "_run_on_loop":
@@ -89,8 +84,8 @@ def _raise_at_next_call(frame: FrameType, event: str, _: object) -> None:
 
 
 def prepare() -> bool:
-    """Whether handlers in this thread can be stopped. Python runs signal handlers only in the main one."""
-    if _SIGNAL is None or not _in_main_thread():
+    """Whether handlers in this thread can be stopped."""
+    if _SIGNAL is None or not threads.in_main_thread():
         return False
     signal.signal(_SIGNAL, _raise_if_armed)
     return True
@@ -124,7 +119,9 @@ def whereabouts(guard: Guard) -> TracebackType | None:
 @contextmanager
 def soft_time_limit_calls(callback: Callable[[], None]) -> Iterator[None]:
     """Have Celery's soft time limit call `callback`, for a slot whose handlers are in another thread."""
-    if not (SIG_SOFT_TIMEOUT and _in_main_thread() and signal.getsignal(SIG_SOFT_TIMEOUT) is soft_timeout_sighandler):
+    if not (
+        SIG_SOFT_TIMEOUT and threads.in_main_thread() and signal.getsignal(SIG_SOFT_TIMEOUT) is soft_timeout_sighandler
+    ):
         yield
         return
     signal.signal(SIG_SOFT_TIMEOUT, lambda *_: callback())

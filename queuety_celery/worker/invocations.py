@@ -37,7 +37,10 @@ class Callee:
 
 
 class Invocation(ABC):
-    """It is made before the attempt begins. `load` and `invoke` then run inside the middleware and the transaction."""
+    """One call of the project's code, for an item, a chunk or a page of a source.
+
+    It is made before the attempt begins. `load` and `invoke` then run inside the middleware and the transaction.
+    """
 
     __slots__ = ("_callee", "attempts", "batch")
     attempts: Sequence[Attempt]

@@ -1,4 +1,4 @@
-"""Quick children that a slot has started with their first step leased to itself, which spares each a message."""
+"""Child runs that a slot has started and will run itself, which saves a message for each."""
 
 import math
 import time

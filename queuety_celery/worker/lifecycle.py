@@ -1,4 +1,7 @@
-"""Hooks into the start and the end of a Celery worker and its pool processes, so that one process of each sweeps."""
+"""The Celery bootstep and signal handlers for the start and the end of a worker and of its pool processes.
+
+They see to it that one process of each worker sweeps.
+"""
 
 import logging
 import os
@@ -94,7 +97,7 @@ def _expire_last_leases(**_: Any) -> None:
     """The pool has ended, so there is no sweeper left to do this, and no process whose lock it could wait for."""
     try:
         expire_lost_leases()
-        get_backend().background_store.lease(lambda db: db.note_worker(holder_name(os.getpid()), (), 0))
+        get_backend().background_store.write_unlocked(lambda db: db.note_worker(holder_name(os.getpid()), (), 0))
     except (DatabaseUnavailable, SetupError) as error:
         logger.warning(
             "Could not record this worker's end (%s). Any leases that it has lost will run out instead.", error

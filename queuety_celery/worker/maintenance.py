@@ -71,7 +71,7 @@ class Maintenance:
     def __init__(
         self, app: Celery, engine: Engine, each_second: Callable[[], None], after_sweep: Callable[[], None]
     ) -> None:
-        self.swept = threads.Signal()
+        self.swept = threads.AutoResetEvent()
         self._app = app
         self._engine = engine
         self._sweeper = Sweeper(engine, _RUNS_PER_ROUND)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from .exception_reading import original, restorer, traceback_of
+from .termination import interruptible
 
 
 class Nested:
@@ -20,6 +21,7 @@ class Nested:
         self._managers = managers
         self._entered: list[AbstractContextManager[Any]] = []
 
+    @interruptible
     def __enter__(self) -> None:
         try:
             for manager in self._managers:

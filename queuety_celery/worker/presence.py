@@ -24,7 +24,7 @@ def share_queues(worker: Any) -> None:
 
 
 class Presence:
-    """Owns the time at which this process last spoke for its worker."""
+    """Records from time to time that this worker is alive, and which queues it serves."""
 
     def __init__(self, app: Celery, store: Store, name: str) -> None:
         self.queues: list[str] = []
@@ -40,4 +40,4 @@ class Presence:
         if queues != self.queues or time.monotonic() > self._noted_at + _NOTE_SECONDS:
             seconds = _TRUSTED_SECONDS + 2 * get_backend().settings.sweep_seconds
             self.queues, self._noted_at = queues, time.monotonic()
-            self._store.lease(lambda db: db.note_worker(self._name, queues, seconds))
+            self._store.write_unlocked(lambda db: db.note_worker(self._name, queues, seconds))

@@ -14,8 +14,8 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from .. import telemetry, threads
 from ..backend import ConnectionCare, get_backend
-from ..engine.backlog import backlog_by_queue
 from ..engine.engine import Engine
+from ..engine.queue_counts import backlog_by_queue
 from ..engine.transaction import Effects
 from ..errors import DatabaseUnavailable, StatementFailed
 from ..records import Backlog, Report
@@ -34,6 +34,7 @@ from .pool_file import pool_file
 from .presence import Presence
 from .slices import SharedSlice
 from .slot import Slot
+from .termination import exit_deferred
 from .waiting_tasks import others_may_wait, waiting_tasks
 
 logger = logging.getLogger("queuety")
@@ -52,7 +53,7 @@ def holder_name(pid: int) -> str:
 def expire_lost_leases() -> None:
     """End the leases of the tasks that this worker's main process has seen die."""
     for task_id, pid in pool_file.lost_tasks():
-        get_backend().background_store.lease(lambda db: db.mark_lost(task_id, holder_name(pid)))  # noqa: B023
+        get_backend().background_store.write_unlocked(lambda db: db.mark_lost(task_id, holder_name(pid)))  # noqa: B023
 
 
 class WorkerProcess(WorkerContext):
@@ -76,7 +77,7 @@ class WorkerProcess(WorkerContext):
         self._observes_backlog = False
         self._results = threads.Loop("result reporter", self._report_results)
         self._results_outage = OutageLog("result reporter")
-        self._results_done = threads.Signal()
+        self._results_done = threads.AutoResetEvent()
         self._lock = threads.new_lock()
         self._assignments: LRUCache[str, Assignment] = LRUCache(256)
         self._last_slice = (0, 0.0)  # its run, and when it ended
@@ -89,8 +90,10 @@ class WorkerProcess(WorkerContext):
         is_old = sent_at is not None and sent_at < ended_at - slices.LONGEST
         if is_old and run_id == wake_up.run_id and now < ended_at + slices.LONGEST and others_may_wait(run_id):
             self.send(wake_up)
-        elif Slot(self, wake_up, task_id, SharedSlice(time_limit, lambda: others_may_wait(wake_up.run_id))).work():
-            self._last_slice = wake_up.run_id, time.time()
+            return
+        with exit_deferred():
+            if Slot(self, wake_up, task_id, SharedSlice(time_limit, lambda: others_may_wait(wake_up.run_id))).work():
+                self._last_slice = wake_up.run_id, time.time()
 
     def start_sweeping(self, is_chosen: Callable[[], bool]) -> None:
         def before_sweep() -> bool:
@@ -176,9 +179,6 @@ class WorkerProcess(WorkerContext):
                 if (refusals := refusals + 1) == _STATEMENT_TRIES:
                     raise
                 pause = 0.4
-            except SystemExit:  # from a shutdown, which the slot will obey once this is on record
-                if not threads.is_exiting():
-                    raise
             time.sleep(pause)
             pause = min(pause * 2 or 0.02, 0.4)
 

@@ -8,6 +8,7 @@ from functools import partial
 
 from celery.exceptions import SoftTimeLimitExceeded
 
+from .. import threads
 from ..definition.stored import definition_of
 from ..engine import ranges, rate_limits
 from ..engine.engine import Decision
@@ -28,7 +29,7 @@ from ..records import (
     Stored,
     Succeeded,
 )
-from ..store import LastSeen, Leases, RunBusy, Taken
+from ..store import LastSeen, RunBusy, Taken, UnlockedWrites
 from ..transport.messages import WakeUp
 from . import error_outcomes
 from .context import WorkerContext
@@ -129,7 +130,8 @@ class RunClient:
             self._wants_refill = False
             self._context.patiently(lambda: self._decide(step.id, (), None, patient=False))
         # A first import or a signal's receiver may have used up the time to start in.
-        return time.monotonic() < leases[0].confirmed_at + START_WINDOW / 2 or self.confirm(leases)
+        is_wanted = time.monotonic() < leases[0].confirmed_at + START_WINDOW / 2 or self.confirm(leases)
+        return is_wanted and not threads.is_exiting()
 
     def confirm(self, leases: Sequence[Lease]) -> bool:
         """Look whether their step still wants them."""
@@ -256,7 +258,7 @@ class RunClient:
 
         successor: str | None = None
 
-        def exchange(db: Leases, reported: Reported, holders: Sequence[Holder]) -> Taken:
+        def exchange(db: UnlockedWrites, reported: Reported, holders: Sequence[Holder]) -> Taken:
             nonlocal successor
             if reported and assignment:
                 store = not assignment.spec.rule.is_race
@@ -264,7 +266,7 @@ class RunClient:
             return db.take(step, holders, self._route, group_id) if holders else Taken()
 
         def transact(reported: Reported, holders: Sequence[Holder]) -> Taken:
-            return self._store.lease(lambda db: exchange(db, reported, holders))
+            return self._store.write_unlocked(lambda db: exchange(db, reported, holders))
 
         def transact_for_each(requests: Sequence[tuple[Reported, Holder]]) -> list[Taken]:
             holders = [holder for _, holder in requests]
@@ -300,7 +302,9 @@ class RunClient:
             return self._context.assignment(group_id, lambda: self._load_assignment(step))
         except UnreadableRun:
             unstarted = [(one, Report(one.number, one.token or "")) for one in taken]
-            self._store.lease(lambda db: db.report(step, 0, unstarted, store=False, offer=False, leaving=False))
+            self._store.write_unlocked(
+                lambda db: db.report(step, 0, unstarted, store=False, offer=False, leaving=False)
+            )
             raise
 
     def _load_assignment(self, step: StepId) -> Assignment:

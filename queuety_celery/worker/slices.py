@@ -17,7 +17,7 @@ _UNCONTESTED = 30
 
 
 class Slice:
-    """Owns one slot's clock. This one ends only when it is closed, or at half of the task's time limit."""
+    """Decides when a task gives its slot back. This kind does so only when closed, or at half of the time limit."""
 
     def __init__(self, time_limit: float = math.inf) -> None:
         self.started = time.monotonic()

@@ -11,9 +11,11 @@ from ..errors import RunNotFound, StatementFailed, UnreadableRun
 from ..records import Report
 from ..transport.messages import WakeUp
 from .async_executor import AsyncExecutor
+from .async_handler_call import AsyncHandlerCall
 from .context import WorkerContext
 from .event_loop import no_running_loop
-from .handler_call import HandlerCall, HandlerMissing
+from .handler_call import HandlerCall
+from .handler_loading import HandlerMissing, runs_on_loop
 from .lease import Lease
 from .run_client import RunClient
 from .slices import Slice
@@ -89,20 +91,23 @@ class Slot:
         except HandlerMissing as missing:
             self._report_missing(leases, missing)
             return []
-        usable = [lease for lease in leases if call.serves(lease) or lease.range.is_read] if call.is_async else [first]
+        usable = [first]
+        if isinstance(call, AsyncHandlerCall):
+            usable = [lease for lease in leases if call.serves(lease) or lease.range.is_read]
         if len(usable) < len(leases):
             client.hand_back([lease for lease in leases if lease not in usable])
         call.read_items(first)
         if not client.clear_to_start(usable):
             return client.report_and_take([(lease, lease.report()) for lease in usable])
-        if call.is_async:
+        if isinstance(call, AsyncHandlerCall):
             return AsyncExecutor(client, call, self._slice, partial(self._read_page, care=care)).run(usable)
         return client.report_and_take([(first, self._run_plain(first, call))])
 
     def _call_for(self, lease: Lease, care: ConnectionCare) -> HandlerCall:
         call = self._calls.get(lease.range.is_read)
         if call is None or not call.serves(lease):
-            call = self._calls[lease.range.is_read] = HandlerCall(self._context, lease, care)
+            kind = AsyncHandlerCall if runs_on_loop(lease) else HandlerCall
+            call = self._calls[lease.range.is_read] = kind(self._context, lease, care)
         return call
 
     def _run_plain(self, lease: Lease, call: HandlerCall) -> Report:
@@ -127,7 +132,7 @@ class Slot:
         )
 
     def _give_up_leases(self) -> None:
-        """After an exception in our own code, such as a shutdown raises. What cannot be reported is left to run out."""
+        """After an exception in our own code, such as KeyboardInterrupt. What cannot be reported is left to run out."""
         client, executor = self._client, self._executor
         if not client.leases:
             return
@@ -136,7 +141,7 @@ class Slot:
             with suppress(Exception):
                 if executor and executor.lease in client.leases:
                     client.report_and_take([(executor.lease, executor.final_report())])
-                if not any(call.is_async for call in self._calls.values()):  # else some may still be running
+                if not isinstance(self._calls.get(False), AsyncHandlerCall):  # else some may still be running
                     client.hand_back(list(client.leases))
         finally:
             for lease in client.leases:

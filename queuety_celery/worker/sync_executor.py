@@ -113,14 +113,14 @@ class SyncExecutor:
         self._is_committing = True
         try:
             is_stored = self._context.patiently(
-                lambda: store.lease(lambda db: db.store_success(lease.range, family, latest, timing))
+                lambda: store.write_unlocked(lambda db: db.store_success(lease.range, family, latest, timing))
             )
         except (StatementFailed, LimitExceeded):
             is_stored = False
         if is_stored:
             self._outcomes[-1] = Stored(latest.branch)
         self._is_committing = False
-        return is_stored and not threads.is_exiting()  # `patiently` sits out a shutdown
+        return is_stored
 
     def _may_go_on(self) -> bool:
         if not self._outcomes:
@@ -128,7 +128,7 @@ class SyncExecutor:
         if self._stalled or time.monotonic() > self.lease.taken_at + _LONGEST_BATCH or not self._confirm():
             return False
         self._start_by = self.lease.confirmed_at + START_WINDOW
-        return not threads.is_exiting()
+        return True
 
     def _wait_for_start(self) -> bool:
         booking, position = self.lease.booking, len(self._outcomes)
@@ -152,7 +152,7 @@ class SyncExecutor:
         """False if the branch must be handed back. It needs no mutex: the watchdog waits for `_running` to be set."""
         self._running_since = now = time.monotonic()
         # Opening a transaction may have taken long.
-        if self._outcomes and (self._stalled or now > self._start_by + _LATE_START):
+        if threads.is_exiting() or (self._outcomes and (self._stalled or now > self._start_by + _LATE_START)):
             return False
         if self._is_guarded:
             deadline = now + (self._options.timeout or math.inf)

@@ -20,7 +20,7 @@ class _Period(Generic[T]):
 
 
 class Throttle(Generic[T]):
-    """Owns the counts for each kind, and may be shared by threads and greenlets.
+    """Admits the first few events of each kind and counts the rest. Threads and greenlets may share it.
 
     The first `allowance` events of a kind are admitted. More are admitted only after a period with no more than that.
     """

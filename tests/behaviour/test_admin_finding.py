@@ -38,7 +38,7 @@ def red_counts(client):
 
 
 def a_worker_consumes(*queues):
-    get_backend().inline_store.lease(lambda db: db.note_worker("test", queues, 3600))
+    get_backend().inline_store.write_unlocked(lambda db: db.note_worker("test", queues, 3600))
 
 
 def test_what_needs_a_person_is_counted_listed_and_explained(admin_client):

@@ -119,7 +119,7 @@ def test_skipping_the_last_waiting_branch_ends_the_step():
 
 
 def test_many_failures_take_several_transactions_and_one_line_of_history(monkeypatch):
-    monkeypatch.setattr("queuety_celery.engine.branch_batches._BRANCHES_PER_TRANSACTION", 4)
+    monkeypatch.setattr("queuety_celery.engine.branch_actions._BRANCHES_PER_TRANSACTION", 4)
     slots = Slots(workflow("w").for_each("items", echo, mode="all_settled").dispatch({"items": range(11)}))
     slots.fail(slots.claim())
     while leased := slots.claim():

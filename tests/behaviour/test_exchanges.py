@@ -43,7 +43,7 @@ def test_slots_that_share_a_transaction_each_keep_their_own_lease_and_task():
         db.report(step, run_id, reported, store=True, offer=True, leaving=False)
         return db.take(step, holders, None, None).ranges
 
-    taken = slots.engine.store.lease(exchange)
+    taken = slots.engine.store.write_unlocked(exchange)
     assert dict(Branch.objects.values_list("index", "task_id")) == {one.first: one.task_id for one in held}
     leased = Range.objects.filter(state="leased").order_by("number").values_list("number", "token", "task_id")
     assert list(leased) == [

@@ -64,17 +64,17 @@ def test_an_async_handler_keeps_its_per_slot_when_it_is_left_one_attempt():
 
 
 def after_the_first_commit(monkeypatch, action):
-    lease, done = InlineStore.lease, []
+    write, done = InlineStore.write_unlocked, []
 
-    def lease_then_act(store, work):
-        result = lease(store, work)
+    def write_then_act(store, work):
+        result = write(store, work)
         if result is True and not done:
             done.append(True)
             action()
         return result
 
     in_batches(monkeypatch, 8)
-    monkeypatch.setattr(InlineStore, "lease", lease_then_act)
+    monkeypatch.setattr(InlineStore, "write_unlocked", write_then_act)
 
 
 def test_a_success_stands_when_the_slot_is_interrupted_just_after_storing_it(monkeypatch):

@@ -84,14 +84,14 @@ def step_begun_at(time):
 
 
 def test_the_rate_follows_a_change_of_pace_and_falls_in_a_standstill():
-    record, none = step_begun_at(1000), pace.Leases(0, 0)
+    record, none = step_begun_at(1000), pace.LeaseStats(0, 0)
     for second in range(1, 201):
         record.succeeded, record.progressed_at = record.succeeded + (100 if second <= 100 else 5), 1000 + second
         pace.move_along(record, none, 1000 + second)
         if second in (2, 100, 125, 200):
             assert pace.rate_and_head_start(record, none, 1000.5 + second)[0] == (100 if second <= 100 else 5)
     assert pace.rate_and_head_start(record, none, 2000)[0] < 0.2
-    assert pace.rate_and_head_start(record, pace.Leases(1, 1200), 2000)[0] < 0.2
+    assert pace.rate_and_head_start(record, pace.LeaseStats(1, 1200), 2000)[0] < 0.2
 
 
 @pytest.mark.parametrize("ended", range(8))
@@ -99,7 +99,7 @@ def test_the_rate_is_right_in_the_middle_of_a_wave(ended):
     """Eight slots take 2 s for an item, and the third wave is just ending."""
     record = step_begun_at(1000)
     record.succeeded, record.progressed_at = 16 + ended, 1006
-    assert pace.rate_and_head_start(record, pace.Leases(8, 1004 + 2 * ended / 8), 1006)[0] == 4
+    assert pace.rate_and_head_start(record, pace.LeaseStats(8, 1004 + 2 * ended / 8), 1006)[0] == 4
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ from ..support.runs import Slots
 @pytest.fixture
 def worker(db):
     """As far as the database knows."""
-    get_backend().inline_store.lease(lambda db: db.note_worker("test", ["celery"], 3600))
+    get_backend().inline_store.write_unlocked(lambda db: db.note_worker("test", ["celery"], 3600))
 
 
 def sharing(count, cap, key="tenant:7", **options):

@@ -47,7 +47,9 @@ class Slots:
     def take(self, step_number=1):
         """A range that is on offer, without the lock."""
         step = StepId(self.run_id, step_number)
-        return next(iter(self.engine.store.lease(lambda db: db.take(step, [self.holder()], None, None)).ranges), None)
+        return next(
+            iter(self.engine.store.write_unlocked(lambda db: db.take(step, [self.holder()], None, None)).ranges), None
+        )
 
     def holder(self):
         return Holder(uuid4().hex, str(uuid4()), "test")
@@ -61,7 +63,7 @@ class Slots:
     def leave(self, leased, *outcomes, store):
         """Report without the lock."""
         reported = [(leased, Report(leased.number, leased.token, outcomes))]
-        self.engine.store.lease(
+        self.engine.store.write_unlocked(
             lambda db: db.report(
                 leased.step_id, self.run_id, reported, store=store, offer=bool(outcomes), leaving=False
             )
@@ -70,7 +72,7 @@ class Slots:
     def store(self, leased, index):
         """One success, while the lease goes on."""
         success = Succeeded(index, str(index))
-        return self.engine.store.lease(lambda db: db.store_success(leased, self.run_id, success, (0, 0)))
+        return self.engine.store.write_unlocked(lambda db: db.store_success(leased, self.run_id, success, (0, 0)))
 
     def lose(self, leased):
         Range.objects.filter(number=leased.number).update(overdue=True, expires_at=datetime(2020, 1, 1, tzinfo=UTC))

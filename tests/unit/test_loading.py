@@ -13,7 +13,7 @@ from queuety_celery.backend import get_backend
 from queuety_celery.values import codec
 from queuety_celery.values.cache import Cache
 from queuety_celery.values.frozen import freeze
-from queuety_celery.values.loading import Values
+from queuety_celery.values.loading import ValueLoader
 from queuety_celery.values.packing import Packer
 from queuety_celery.values.shared import SharedValue
 
@@ -36,7 +36,7 @@ class Family:
         return ref
 
     def values(self):
-        return Values(self._read, self.id, frozen=True, cache=self.cache)
+        return ValueLoader(self._read, self.id, frozen=True, cache=self.cache)
 
     def _read(self, work):
         self.reads.append(work)

@@ -70,7 +70,7 @@ class Opening(NamedTuple):
 
 
 class Steering(NamedTuple):
-    """What a step's output is checked against, where it steers its run."""
+    """What is needed to check the `_next_step` and `_options` that a handler returns."""
 
     step_names: Collection[str]
     overrides: Callable[[object], Mapping[str, Any]]  # for its `_options`
@@ -86,7 +86,7 @@ def _totals(step: StepRun) -> tuple[int, int | None]:
 
 @dataclass(frozen=True, kw_only=True)
 class StepSpec:
-    """A step as it is defined. By default it has one branch for each work, and merges what they return."""
+    """A step as it is defined. By default each `Call`, `Child` or `Wait` is a branch, and their outputs are merged."""
 
     kind: ClassVar[str]
     fans_out: ClassVar[bool] = False

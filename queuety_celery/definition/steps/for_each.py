@@ -59,6 +59,8 @@ class ForEach(StepSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class Reduce(StepSpec):
+    """The step that follows a `for_each` to call its reducer."""
+
     kind = "reduce"
     continues = True
 

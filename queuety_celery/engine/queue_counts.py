@@ -1,4 +1,4 @@
-"""What waits on each queue."""
+"""The numbers of unfinished branches on each queue, for `workflow_stats` and the metrics."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Working through any number of chosen branches, in transactions that are each short."""
+"""Applies `skip_branches` or `retry_branches` to any number of branches, in transactions that are each short."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

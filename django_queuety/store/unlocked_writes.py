@@ -1,4 +1,4 @@
-"""The statements that take no run's lock. `queuety_celery.store.Leases` describes them."""
+"""The statements that take no run's lock. `queuety_celery.store.UnlockedWrites` describes them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -131,7 +131,7 @@ def _timings(parts: Sequence[_Reported]) -> Timings:
     return parts[0].timings if len(parts) == 1 else dict(chain.from_iterable(part.timings.items() for part in parts))
 
 
-class SqlLeases:
+class SqlUnlockedWrites:
     def __init__(self, session: Session) -> None:
         self._db = session
         self._now = session.dialect.now
