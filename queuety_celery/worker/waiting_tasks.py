@@ -4,13 +4,14 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from celery.concurrency.solo import TaskPool as SoloPool
 from celery.worker import state
 
 from ..definition.celery_tasks import BRANCH_TASK
 from .pool_file import pool_file
 
 _LOOK_SECONDS = 0.1
-# The main process of a solo worker, or of one that is shutting down, stops looking.
+# The main process of a worker that is shutting down stops looking.
 _TRUSTED_SECONDS = 0.3
 _NOTHING, _OTHERS = 0, -1
 
@@ -24,7 +25,8 @@ class WaitingTasks:
         self._is_watching = False
 
     def watch(self) -> None:
-        if not self._is_watching and self.worker is not None:
+        # A solo worker receives nothing during a task, so it cannot know what waits in the broker.
+        if not self._is_watching and self.worker is not None and not isinstance(self.worker.pool, SoloPool):
             self._is_watching = True
             # Not call_repeatedly, which a gevent worker cannot cancel.
             self.worker.timer.call_after(_LOOK_SECONDS, self._look)

@@ -14,9 +14,11 @@ from django.db import connection, transaction
 from django_queuety.models import WorkflowRun
 from queuety_celery import (
     ForEachMode,
+    cancel_workflow,
     pause_workflow,
     resume_workflow,
     signal_workflow,
+    update_workflow,
     workflow,
     workflow_result,
     workflow_status,
@@ -33,12 +35,13 @@ from ..support.recovery import (
     check_unharmed,
     failed_attempts,
     fan_out,
+    wait_for_end,
 )
 
 BACKSTOP = 60
 # SQLite has one writer, so there any open transaction holds up everything.
 with_row_locks = (lambda test: test) if settings.TEST_DATABASE == "sqlite" else pytest.mark.every_database
-each_pool = pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+each_pool = pytest.mark.parametrize("pool", ["prefork", "threads", "gevent", "solo"])
 
 
 def wait_for_go(state):
@@ -87,6 +90,11 @@ def uncommitted(steer):
             held.result()
 
 
+def lower_the_cap(run_id):
+    update_workflow(run_id, max_concurrency=2)
+    return True
+
+
 def complete_an_unrelated_run(delay=0.1):
     """It needs a timer, a slot and the worker's connections."""
     flow = workflow("unrelated").delay(delay).then(handlers.step)
@@ -97,7 +105,7 @@ def complete_an_unrelated_run(delay=0.1):
 @each_pool
 @pytest.mark.parametrize("mode", [ForEachMode.ALL, ForEachMode.FIRST_SUCCESS])
 def test_a_run_that_is_steered_in_a_long_transaction_gives_its_slots_to_others(make_rig, ledger, pool, mode):
-    slots = 2 if pool == "prefork" else 16
+    slots = {"prefork": 2, "solo": 1}.get(pool, 16)
     make_rig(QUEUETY=ENDLESS_LEASE).worker(pool=pool, slots=slots)
     locked = fan_out([{"wait": "go"}] * (slots + 4), mode=mode)
     ledger.wait_for("start", slots)
@@ -110,6 +118,21 @@ def test_a_run_that_is_steered_in_a_long_transaction_gives_its_slots_to_others(m
         check_unharmed(locked, ledger, slots + 4)
     else:
         assert len(workflow_result(locked, PATIENCE)["items_results"]["results"]) == 1
+    check_at_rest(ledger)
+
+
+@with_row_locks
+@pytest.mark.parametrize("atomic", [False, True], ids=["plain", "atomic"])
+@pytest.mark.parametrize("steer", [cancel_workflow, lower_the_cap], ids=["cancel", "update"])
+def test_so_does_a_run_that_is_cancelled_or_updated_in_one(make_rig, ledger, steer, atomic):
+    make_rig(QUEUETY=ENDLESS_LEASE).worker(pool="threads", slots=16)
+    locked = fan_out([{"wait": "go"}] * 20, atomic=atomic)
+    ledger.wait_for("start", 16)
+    with uncommitted(lambda: steer(locked)):
+        ledger.open_gate("go")
+        ledger.wait_for("end", 16)
+        complete_an_unrelated_run()
+    assert wait_for_end(locked).status == ("cancelled" if steer is cancel_workflow else "completed")
     check_at_rest(ledger)
 
 
@@ -133,9 +156,13 @@ def test_timers_fire_while_the_parent_of_children_that_end_on_a_timer_is_locked(
 
 @each_pool
 def test_timers_fire_while_a_receiver_of_a_run_that_failed_on_a_timer_is_busy(make_rig, ledger, pool):
-    make_rig(QUEUETY=ENDLESS_LEASE).worker("--include", "tests.support.slow_receiver", pool=pool)
+    rig = make_rig(QUEUETY=ENDLESS_LEASE)
+    rig.worker("--include", "tests.support.slow_receiver", pool=pool)
     failed = workflow("expires").wait_for_signal("never", timeout=0.1).dispatch()
     wait_until(lambda: ledger.is_open("receiver entered"), BACKSTOP, "the receiver")
+    if pool == "solo":  # the receiver has its one slot, so it can only fire timers, and steps need another worker
+        assert workflow_result(workflow("timer").delay(0.1).dispatch(), BACKSTOP) == {}
+        rig.worker(pool=pool)
     complete_an_unrelated_run()
     assert not ledger.is_open("receiver returned")
     ledger.open_gate("receiver may return")
@@ -144,14 +171,15 @@ def test_timers_fire_while_a_receiver_of_a_run_that_failed_on_a_timer_is_busy(ma
     check_at_rest(ledger)
 
 
-@pytest.mark.parametrize("pool", ["prefork", "threads"])
+@pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
 def test_an_ordinary_task_waits_only_for_the_async_branches_that_are_running(make_rig, ledger, pool):
     rig = make_rig(QUEUETY=ENDLESS_LEASE)
     worker = rig.worker("--include", __name__, pool=pool, slots=1)
     run_id = workflow("waves").for_each("items", long_branch, per_slot=20).dispatch({"items": range(100)})
     ledger.wait_for("start", 20)
     task = rig.app.send_task("tests.count_starts")
-    wait_until(lambda: f"[{task.id}] received" in worker.log)
+    if pool != "solo":  # which receives nothing while it runs a task
+        wait_until(lambda: f"[{task.id}] received" in worker.log)
     ledger.open_gate("go")
     wait_until(lambda: ledger.is_open("ordinary task ran"), BACKSTOP, "the ordinary task")
     assert int((ledger.directory / "starts seen").read_text()) == 20
