@@ -15,7 +15,7 @@ _CHECK_SECONDS = 0.25
 
 
 class Heartbeat:
-    """Owns the set of leases that this process holds, and sleeps while it is empty."""
+    """Renews the leases of this process from a background thread, which sleeps while there are none."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -39,14 +39,17 @@ class Heartbeat:
         now = time.monotonic()
         renewal = get_backend().settings.renewal_seconds
         pause = min(_CHECK_SECONDS, renewal / 2)
-        leases = [lease for lease in self._leases.copy() if now > lease.taken_at + pause]
+        leases = self._leases.copy()
+        # Most leases end too soon to need a query.
+        if (wait := min((lease.taken_at for lease in leases), default=now) + pause - now) > 0:
+            return wait
         with contextlib.suppress(DatabaseUnavailable):
             if any(now > lease.renewed_at + renewal for lease in leases):
-                self._store.lease(lambda db: db.renew([lease.range for lease in leases]))
-                for lease in leases:
+                older = [lease for lease in leases if now >= lease.taken_at + pause]
+                self._store.write_unlocked(lambda db: db.renew([lease.range for lease in older]))
+                for lease in older:
                     lease.renewed_at = now
-            if leases:
-                notice_cancellation(self._store, leases)
+            notice_cancellation(self._store, leases)
         return pause
 
 
