@@ -22,11 +22,11 @@ _CHECKOUT = Path(__file__).parent.parent
 class Process:
     """A command in a process group of its own, with its output in a file."""
 
-    def __init__(self, command: list[str], environment: dict[str, str], log_path: Path) -> None:
+    def __init__(self, command: list[str], environment: dict[str, str], log_path: Path, cwd: Path = _CHECKOUT) -> None:
         self._log_path = log_path
         with log_path.open("ab") as log:
             self.popen = subprocess.Popen(
-                command, env=environment, cwd=_CHECKOUT, stdout=log, stderr=log, start_new_session=True
+                command, env=environment, cwd=cwd, stdout=log, stderr=log, start_new_session=True
             )
 
     @property
@@ -67,6 +67,7 @@ class Rig:
     def __init__(self, broker_url: str, directory: Path, **settings) -> None:
         self.namespace = f"queuety-{uuid4().hex[:10]}"
         self.directory = directory
+        self.checkout = _CHECKOUT  # whose code the processes run
         self.processes: list[Process] = []
         self._queues: set[str] = set()
         prefix = {"global_keyprefix": f"{self.namespace}:"}
@@ -110,7 +111,8 @@ class Rig:
     def start(self, *arguments: str, **settings) -> Process:
         """Run `python -m *arguments`."""
         log_path = self.directory / f"{self.namespace}-{len(self.processes)}.log"
-        self.processes.append(Process([sys.executable, "-m", *arguments], self.environment(**settings), log_path))
+        command = [sys.executable, "-m", *arguments]
+        self.processes.append(Process(command, self.environment(**settings), log_path, self.checkout))
         return self.processes[-1]
 
     def worker(

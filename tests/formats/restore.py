@@ -11,6 +11,7 @@ from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 
 APP = "django_queuety"
+RELEASED_COMMIT = "e1a273a"
 RELEASED_MIGRATION = "0001_initial"
 RELEASE = json.loads(Path(__file__).with_name("release_0_1_0.json").read_text())
 # Long enough ago that the leases have ended, and not so long that any backoff, delay or deadline has.

@@ -5,8 +5,10 @@ import decimal
 import socket
 import threading
 from collections import defaultdict
+from itertools import pairwise, product
 
 import pytest
+from asgiref.sync import sync_to_async
 from celery import current_task
 from django.conf import settings
 from django.contrib.auth.models import Group
@@ -63,6 +65,22 @@ def name_the_connection(state, item, index):
     Group.objects.filter(name="nobody").update(name="somebody")  # it has the word SET, and sets nothing
     query = "SELECT pg_backend_pid()" if connection.vendor == "postgresql" else "SELECT CONNECTION_ID()"
     return [current_task.request.id, scalar(query)]
+
+
+def count_statements(state, item, index):
+    """Gives its connection, and the server's count of what that has sent, pings included."""
+    if (
+        connection.vendor == "postgresql"
+    ):  # outside a transaction each statement is a virtual one, and those are numbered
+        own = scalar("SELECT pid || '/' || virtualtransaction FROM pg_locks WHERE pid = pg_backend_pid()").split("/")
+        return [own[0], int(own[-1])]
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW SESSION STATUS WHERE Variable_name IN ('Questions', 'Com_admin_commands')")
+        return [connection.connection.thread_id(), sum(int(count) for _, count in cursor.fetchall())]
+
+
+async def look_then_change_the_session_async(state, item, index):
+    return await sync_to_async(look_then_change_the_session)(state, item, index)
 
 
 def divide_then_lower_the_precision(state, item, index):
@@ -124,14 +142,16 @@ def run_a_loop(state, item, index):
 
 
 @with_sessions
-@each_pool
-@pytest.mark.parametrize("atomic", [False, True], ids=["plain", "atomic"])
-def test_an_items_session_settings_do_not_reach_the_next(make_rig, pool, atomic):
+@pytest.mark.parametrize(
+    ("pool", "kind"), [*product(["prefork", "threads", "gevent"], ["plain", "atomic"]), ("prefork", "async")]
+)
+def test_an_items_session_settings_do_not_reach_the_next(make_rig, pool, kind):
     make_rig(QUEUETY=ENDLESS_LEASE).worker(pool=pool, slots=1)
     changes = range(len(SESSION_CHANGES[connection.vendor]))
     # Each several times, since a task may happen to end after any one item.
     items = [item for change in [*changes] * 3 for item in (*[None] * 10, change)] + [None]
-    outputs = outputs_of(look_then_change_the_session, items, atomic=atomic)
+    handler = look_then_change_the_session_async if kind == "async" else look_then_change_the_session
+    outputs = outputs_of(handler, items, atomic=kind == "atomic")
     fresh = outputs[0][0]
     assert fresh not in [changed for _, changed in outputs], "an item sees its own change"
     assert [index for index, (found, _) in enumerate(outputs) if found != fresh] == []
@@ -146,6 +166,15 @@ def test_items_that_set_nothing_keep_their_connection(make_rig, pool):
         used[task_id].append(connection_id)
     assert max(map(len, used.values())) > 1, "some task ran several items"
     assert {len(set(connection_ids)) for connection_ids in used.values()} == {1}
+
+
+@with_sessions
+def test_nothing_is_sent_between_items_that_set_nothing(make_rig):
+    make_rig(QUEUETY=ENDLESS_LEASE).worker(slots=1)
+    counts = outputs_of(count_statements, range(200))
+    gaps = [after - before for (first, before), (second, after) in pairwise(counts) if first == second]
+    # Not each one, since PostgreSQL also numbers its own work in a session.
+    assert len(gaps) > 100 and gaps.count(1) > 0.9 * len(gaps)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import sys
 import time
 
 import pytest
 from django.db import connection
 
-from queuety_celery import ForEachMode, workflow, workflow_result
+from queuety_celery import ForEachMode, workflow, workflow_result, workflow_status
+from testproject.environment import service_url
 
 from ..support import handlers
 from ..support.faults import SABOTAGED, Fault, Switches
@@ -43,6 +45,21 @@ def hog(state):
     while time.monotonic() < until:
         sum(range(1000))
     return handlers.step(state)
+
+
+async def count_threads(state):
+    return {"threads": len(sys._current_frames())}
+
+
+def test_a_process_that_uses_every_feature_has_no_more_threads_than_the_manual_says(make_rig):
+    rig = make_rig(QUEUETY=ENDLESS_LEASE, CELERY_RESULT_BACKEND=service_url("redis"))
+    rig.worker(slots=1)
+    flow = workflow("threads").for_each("items", handlers.scripted, timeout=60).delay(0.3).then(count_threads)
+    for _ in range(3):
+        run_id = flow.dispatch({"items": [*range(100), {"sleep": 0.3}]})
+        rig.app.AsyncResult(workflow_status(run_id).task_id).get(PATIENCE)
+    # The slot, the event loop, the watchdog, the heartbeat, maintenance, and one outbound thread for each server.
+    assert workflow_result(run_id)["threads"] == 7
 
 
 @pytest.mark.parametrize("kind", POOLS)
