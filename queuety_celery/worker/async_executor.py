@@ -45,6 +45,7 @@ class AsyncExecutor:
         self._slice = slice_
         self._in_flight: dict[RunningCoroutine[Sequence[Outcome]], _InFlight] = {}
         self._stopped_by: type[BaseException] | None = None
+        self._has_ended = False
         self._ask_at = 0.0
         self._pause = _LOOK_SECONDS
 
@@ -61,6 +62,7 @@ class AsyncExecutor:
                 return self._keep_full()
         finally:
             self._stop(asyncio.CancelledError, closes=bool(self._in_flight))
+            self._has_ended = True
             self._bridge.close()
 
     def _refuse(self, lease: Lease) -> Report:
@@ -126,6 +128,7 @@ class AsyncExecutor:
 
     def _look(self) -> None:
         """Cancel the branches that are not wanted. It runs on the loop, since the slot's thread may be in a query."""
+        is_last_look = self._has_ended
         if threads.is_exiting():
             self._stop(SystemExit)
         in_flight = self._in_flight.copy()
@@ -134,5 +137,5 @@ class AsyncExecutor:
             if branch.cancelled_by is None and (reason := Interrupted if branch.lease.lost else self._stopped_by):
                 branch.cancelled_by = reason
                 self._bridge.cancel(running)
-        if self._stopped_by is None:
+        if not is_last_look:
             self._bridge.call_later(_LOOK_SECONDS, self._look)

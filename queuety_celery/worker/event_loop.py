@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from asgiref.sync import AsyncToSync, SyncToAsync
 
+from .. import threads
 from ..backend import get_backend
 from .termination import interruptible
 
@@ -51,7 +52,10 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
 
 
 @interruptible
-def _call_interruptibly(call: Callable[[], T]) -> T:
+def _call_interruptibly(call: Callable[[], T], was_exiting: bool) -> T:
+    """A call that waited while a shutdown interrupted another is interrupted too. One made to clean up is not."""
+    if threads.is_exiting() and not was_exiting:
+        raise SystemExit(1)
     return call()
 
 
@@ -112,12 +116,12 @@ class LoopBridge:
     def submit(self, function: Callable[..., T], /, *arguments: Any) -> Future[T]:
         """What asgiref calls, on the loop, as it would an executor."""
         call = get_backend().as_current_tenant(partial(function, *arguments))
-        future = Future[T]()
+        future, was_exiting = Future[T](), threads.is_exiting()
 
         def run() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(_call_interruptibly(call))
+                    future.set_result(_call_interruptibly(call, was_exiting))
                 except BaseException as error:
                     future.set_exception(error)
 

@@ -166,6 +166,8 @@ class RunClient:
             tries += 1
             if tries == 1:
                 return self._exchange(finished, request, is_repeat=False)
+            if threads.is_exiting() and not (self.leases or self.kept_children):  # nothing is worth waiting for
+                raise SystemExit(1)
             # An earlier try may have committed without our hearing of it, or may do so during this one.
             taken = self._recover(request) or self._exchange(finished, request, is_repeat=True)
             return taken + [lease for lease in self._recover(request) if lease not in taken]

@@ -3,6 +3,7 @@
 billiard raises SystemExit wherever the process happens to be, which in our own code could lose an outcome or a lease.
 """
 
+import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,14 +29,14 @@ def exit_deferred() -> Iterator[None]:
     """Outside `interruptible` functions, a signal only makes `threads.is_exiting()` true until the block ends."""
     found = {number: signal.getsignal(number) for number in _SIGNALS if threads.in_main_thread()}
     originals = {number: handler for number, handler in found.items() if callable(handler)}
-    is_deferring = True
+    deferring_in: int | None = os.getpid()  # a process that a handler forks inherits `handle`
 
     def handle(number: int, frame: FrameType | None) -> None:
         try:
             originals[number](number, frame)
         except SystemExit:
             in_projects_code = any(caller.f_code in _interruptible for caller, _ in walk_stack(frame))
-            if in_projects_code or not (is_deferring and threads.is_exiting()):
+            if in_projects_code or not (deferring_in == os.getpid() and threads.is_exiting()):
                 raise
 
     try:
@@ -43,9 +44,9 @@ def exit_deferred() -> Iterator[None]:
             signal.signal(number, handle)
         yield
     finally:
-        is_deferring = False
+        deferring_in = None
         for number, original in originals.items():
             if signal.getsignal(number) is handle:  # else billiard or a handler has replaced it
                 signal.signal(number, original)
-    if threads.is_exiting():
-        raise SystemExit(1)
+        if threads.is_exiting():  # in place of any error too, which Celery would catch and go on from
+            raise SystemExit(1)

@@ -6,14 +6,18 @@ import signal
 import threading
 import time
 
+import billiard
 import pytest
 from asgiref.sync import sync_to_async
+from django.db import connection
 
 from queuety_celery import WorkflowFailed, current, workflow, workflow_branches, workflow_result
+from testproject.environment import service_url
 
 from ..support import handlers
-from ..support.ledger import Ledger
-from ..support.recovery import ENDLESS_LEASE, PATIENCE, check_at_rest, failed_attempts, outputs
+from ..support.ledger import Ledger, wait_until
+from ..support.recovery import ENDLESS_LEASE, PATIENCE, check_at_rest, failed_attempts, fan_out, outputs
+from ..support.servers import LOOPBACK, Relay
 
 BACKSTOP = 60
 NAMES_THE_SHUTDOWN = "(?i)shut ?down"
@@ -40,8 +44,31 @@ async def interruptible_async(state, item, index):
     return index
 
 
-async def blocks_its_slot(state):
+async def blocks_its_slot(state, item=None, index=None):
+    Ledger().note("awaiting")
     await sync_to_async(handlers.follow)({"wait": "go"})
+
+
+async def terminates_a_process_of_its_own(state):
+    def sleep():
+        Ledger().open_gate("forked")
+        time.sleep(BACKSTOP)
+
+    child = billiard.Process(target=sleep)
+    child.start()
+    wait_until(lambda: Ledger().is_open("forked"))
+    child.terminate()
+    child.join(BACKSTOP / 2)
+    return {"has_ended": not child.is_alive()}
+
+
+def fails_to_clean_up(state):
+    try:
+        if current().attempt == 1:
+            always_interrupted(state)
+    except SystemExit:
+        raise OSError("could not clean up") from None
+    return {"pid": os.getpid()}
 
 
 def always_interrupted(state):
@@ -174,3 +201,37 @@ def test_interrupted_attempts_are_free_only_so_many_times(make_rig, ledger):
         workflow_result(run_id, PATIENCE)
     assert len(ledger.entries("start")) > 2
     assert [number for _, number, _ in failed_attempts(run_id)] == [1, 2]
+
+
+def test_calls_that_wait_for_the_slots_thread_do_not_hold_up_the_shutdown(make_rig, ledger):
+    worker = make_rig(QUEUETY=ENDLESS_LEASE).worker(slots=1)
+    run_id = workflow("queued").for_each("items", blocks_its_slot, per_slot=3).dispatch({"items": range(3)})
+    ledger.wait_for("awaiting", 3)
+    ledger.wait_for("start")
+    stop_the_group(worker)
+    assert len(ledger.entries("start")) == 1
+    assert failed_attempts(run_id) == []
+
+
+def test_a_process_that_a_handler_forks_can_be_terminated(make_rig):
+    make_rig().worker(slots=1)
+    run_id = workflow("forks").then(terminates_a_process_of_its_own, max_attempts=1).dispatch()
+    assert workflow_result(run_id, PATIENCE)["has_ended"]
+
+
+def test_the_process_ends_even_if_the_handler_raises_another_error_in_its_place(make_rig, ledger):
+    make_rig(QUEUETY=ENDLESS_LEASE).worker(slots=1)
+    run_id = workflow("untidy").then(fails_to_clean_up, backoff=[0]).dispatch()
+    assert workflow_result(run_id, BACKSTOP)["pid"] != ledger.entries("start")[0].pid
+    assert failed_attempts(run_id) == [(0, 1, "OSError")]
+
+
+def test_a_slot_with_nothing_to_record_does_not_wait_for_a_database_that_is_down(make_rig):
+    with Relay(service_url("postgres")) as relay:
+        databases = {"default": {**connection.settings_dict, "HOST": LOOPBACK, "PORT": relay.port}}
+        worker = make_rig(QUEUETY=ENDLESS_LEASE).worker(slots=1, DATABASES=databases)
+        relay.stop()
+        run_id = fan_out([0])
+        wait_until(lambda: "Waiting for the database" in worker.log)
+        stop_the_group(worker)
+    assert failed_attempts(run_id) == []
