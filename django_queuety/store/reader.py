@@ -167,12 +167,12 @@ class SqlReader(SqlOverview):
 
     def range_summary(self, step: StepId) -> RangeSummary:
         states = ", ".join(f"EXISTS (SELECT 1 {RANGES_OF_S} AND g.state = '{state}')" for state in RangeState)
-        columns = f'take_from IS NOT NULL, "cursor" < "end" OR next_due <= {self._now}, {states}'
+        columns = f'group_id, take_from IS NOT NULL, "cursor" < "end" OR next_due <= {self._now}, {states}'
         rows = self._db.rows(
             Frequent(f'SELECT {columns} FROM queuety_step s WHERE run_id = %s AND "number" = %s'), step
         )
-        accepting, has_uncut_work, *present = rows[0] if rows else (False, False)
-        return RangeSummary(bool(accepting), bool(has_uncut_work), frozenset(compress(RangeState, present)))
+        group_id, accepting, has_uncut_work, *present = rows[0] if rows else (None, False, False)
+        return RangeSummary(bool(accepting), bool(has_uncut_work), frozenset(compress(RangeState, present)), group_id)
 
     def is_accepting(self, step: StepId) -> bool:
         sql = 'SELECT 1 FROM queuety_step WHERE run_id = %s AND "number" = %s AND take_from IS NOT NULL'

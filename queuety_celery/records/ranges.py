@@ -90,6 +90,7 @@ class RangeSummary(NamedTuple):
     accepting: bool
     has_uncut_work: bool
     states: frozenset[RangeState]
+    group_id: str | None  # of the wake-ups that are still valid
 
 
 class LeaseStatus(NamedTuple):

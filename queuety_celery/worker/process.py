@@ -92,7 +92,7 @@ class WorkerProcess(WorkerContext):
             self.send(wake_up)
             return
         with exit_deferred():
-            if Slot(self, wake_up, task_id, SharedSlice(time_limit, lambda: others_may_wait(wake_up.run_id))).work():
+            if Slot(self, wake_up, task_id, SharedSlice(time_limit, wake_up.run_id)).work():
                 self._last_slice = wake_up.run_id, time.time()
 
     def start_sweeping(self, is_chosen: Callable[[], bool]) -> None:

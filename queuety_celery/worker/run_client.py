@@ -129,9 +129,17 @@ class RunClient:
         if self._wants_refill:
             self._wants_refill = False
             self._context.patiently(lambda: self._decide(step.id, (), None, patient=False))
+        if self._slice.suspects_lost_wake_ups() and not leases[0].assignment.spec.mixed:
+            self._announce_again(leases[0].range)
         # A first import or a signal's receiver may have used up the time to start in.
         is_wanted = time.monotonic() < leases[0].confirmed_at + START_WINDOW / 2 or self.confirm(leases)
         return is_wanted and not threads.is_exiting()
+
+    def _announce_again(self, held: Range) -> None:
+        """The sweeper replaces wake-ups only for a run that stands still. One is enough, since each slot sends more."""
+        summary = self._context.read(lambda reader: reader.range_summary(held.step_id))
+        if summary.accepting and RangeState.OFFERED in summary.states:
+            self._context.send(WakeUp(self._run_id, held.route, summary.group_id, held.step_number))
 
     def confirm(self, leases: Sequence[Lease]) -> bool:
         """Look whether their step still wants them."""
@@ -204,14 +212,20 @@ class RunClient:
                 return taken
             # Only now that the report has committed, so that two last slots cannot both leave it to the other.
             summary = self._store.read(lambda reader: reader.range_summary(step))
-            if not _needs_decision(summary, is_continuing=self._wake_up is None and request is not None):
+            if _needs_decision(summary, is_continuing=self._wake_up is None and request is not None):
+                asking = request and replace(request, woken=False)
+                if (decided := self._decide(step, (), asking, patient=False, is_last_try=pause is None)) is not None:
+                    return decided
+            elif not self._has_missed_an_offer(summary):
                 return []
-            asking = request and replace(request, woken=False)
-            if (decided := self._decide(step, (), asking, patient=False, is_last_try=pause is None)) is not None:
-                return decided
             finished = ()
             time.sleep(pause or 0)
         return []
+
+    def _has_missed_an_offer(self, summary: RangeSummary) -> bool:
+        """Offers are locked for a moment while they are cut again. The new ones still count on this slot's wake-up."""
+        is_valid = self._wake_up is not None and self._wake_up.group_id == summary.group_id
+        return is_valid and summary.accepting and RangeState.OFFERED in summary.states
 
     def _decide_if_last(self, step: StepId | None, request: LeaseRequest | None) -> list[Lease]:
         """A slot that reported during our transaction still saw our lease, and has left the decision to us."""

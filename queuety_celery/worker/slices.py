@@ -3,10 +3,10 @@
 import math
 import random
 import time
-from collections.abc import Callable
 
 from .. import threads
 from .pool_process import child_limits
+from .waiting_tasks import nothing_waits, others_may_wait
 
 # After this long a slot lets other tasks and a shutdown have their turn.
 SHORTEST = 0.15
@@ -14,6 +14,7 @@ LONGEST = 0.8
 _BATCHES_PER_SLICE = 8
 # If it is known that nothing else is waiting, going back would only leave the slot idle for a moment.
 _UNCONTESTED = 30
+_SUSPICION_SECONDS = 1
 
 
 class Slice:
@@ -37,6 +38,10 @@ class Slice:
     def note_batch(self, seconds: float) -> None:
         pass
 
+    def suspects_lost_wake_ups(self) -> bool:
+        """Whether the slot has worked for a while, and no message of any kind is on its way to its worker."""
+        return False
+
 
 class OneLease(Slice):
     """A slice that is over as soon as its slot has taken work."""
@@ -48,9 +53,11 @@ class OneLease(Slice):
 class SharedSlice(Slice):
     """A slice of a slot that other tasks may be waiting for."""
 
-    def __init__(self, time_limit: float, others_may_wait: Callable[[], bool]) -> None:
+    _suspected_at = 0.0  # by any slot of this process
+
+    def __init__(self, time_limit: float, run_id: int) -> None:
         super().__init__(time_limit)
-        self._others_may_wait = others_may_wait
+        self._run_id = run_id
         self._seconds = SHORTEST
         # Slots that began together would otherwise end together, and queue for their next messages.
         self._share = random.uniform(0.5, 1)
@@ -59,8 +66,15 @@ class SharedSlice(Slice):
         if age < self._seconds * self._share:
             return False
         # Celery counts a time limit from the start of the task, which must then be near the start of each branch.
-        return age > _UNCONTESTED * self._share or self._time_limit < math.inf or self._others_may_wait()
+        return age > _UNCONTESTED * self._share or self._time_limit < math.inf or others_may_wait(self._run_id)
 
     def note_batch(self, seconds: float) -> None:
         """Let it hold a few batches that take this long."""
         self._seconds = max(self._seconds, min(seconds * _BATCHES_PER_SLICE, LONGEST))
+
+    def suspects_lost_wake_ups(self) -> bool:
+        now = time.monotonic()
+        if now < max(self.started, SharedSlice._suspected_at) + _SUSPICION_SECONDS or not nothing_waits():
+            return False
+        SharedSlice._suspected_at = now
+        return True

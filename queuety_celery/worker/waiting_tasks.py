@@ -55,7 +55,15 @@ class WaitingTasks:
 waiting_tasks = WaitingTasks()
 
 
+def _known_to_wait() -> int:
+    only_run, seen_at = pool_file.waiting()
+    return only_run if 0 <= time.monotonic() - seen_at < _TRUSTED_SECONDS else _OTHERS
+
+
 def others_may_wait(run_id: int) -> bool:
     """False only if it is known that no task waits for this worker but the run's own wake-ups."""
-    only_run, seen_at = pool_file.waiting()
-    return only_run not in (_NOTHING, run_id) or not 0 <= time.monotonic() - seen_at < _TRUSTED_SECONDS
+    return _known_to_wait() not in (_NOTHING, run_id)
+
+
+def nothing_waits() -> bool:
+    return _known_to_wait() == _NOTHING

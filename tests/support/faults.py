@@ -12,6 +12,7 @@ class Fault(StrEnum):
     DROP_MESSAGES = auto()
     LOSE_ACKNOWLEDGEMENTS = auto()  # many commits go through, but their connections report an error
     SLOW_CONNECTIONS = auto()  # as to a distant database
+    OFFERS_LOCKED_AT_FIRST = auto()  # as while another slot cuts them again, for the first try of each task
     NO_TOKEN_CHECK = auto()
     # These strike one process, and switch themselves off.
     DIE_BEFORE_PUBLISHING = auto()

@@ -11,7 +11,9 @@ from django.conf import settings
 from django_queuety.store import session
 from django_queuety.store.pool import Pool
 from django_queuety.store.transaction import SqlTransaction
+from django_queuety.store.unlocked_writes import SqlUnlockedWrites
 from queuety_celery.definition.celery_tasks import BRANCH_TASK
+from queuety_celery.store import Taken
 from queuety_celery.transport.broker import Broker
 from queuety_celery.worker.run_client import RunClient
 
@@ -19,6 +21,7 @@ from .faults import Fault, Switches
 from .ledger import Ledger
 
 switches = Switches(Ledger().directory)
+_have_tried = set()
 _chance = random.Random(1)  # strict turns could fall on the same one of a pair of commits for ever
 
 
@@ -74,6 +77,14 @@ def drop_ranges(db, original, step, dropped):
     original(db, step, dropped)
     if any(not one.is_free for one in dropped) and _strikes_once(Fault.FREEZE_HOLDING_LOCK):
         os.killpg(0, signal.SIGSTOP)  # the rig gives each worker a process group of its own
+
+
+@_wraps(SqlUnlockedWrites)
+def take(db, original, step, holders, route, group_id):
+    if holders[0].task_id not in _have_tried and _strikes(Fault.OFFERS_LOCKED_AT_FIRST):
+        _have_tried.add(holders[0].task_id)
+        return Taken()
+    return original(db, step, holders, route, group_id)
 
 
 @_wraps(RunClient)

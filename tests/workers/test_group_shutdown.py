@@ -220,10 +220,11 @@ def test_a_process_that_a_handler_forks_can_be_terminated(make_rig):
 
 
 def test_the_process_ends_even_if_the_handler_raises_another_error_in_its_place(make_rig, ledger):
-    make_rig(QUEUETY=ENDLESS_LEASE).worker(slots=1)
+    worker = make_rig(QUEUETY=ENDLESS_LEASE).worker(slots=1)
     run_id = workflow("untidy").then(fails_to_clean_up, backoff=[0]).dispatch()
     assert workflow_result(run_id, BACKSTOP)["pid"] != ledger.entries("start")[0].pid
     assert failed_attempts(run_id) == [(0, 1, "OSError")]
+    assert "raised unexpected: OSError" not in worker.log, "Celery has caught it, and would have gone on"
 
 
 def test_a_slot_with_nothing_to_record_does_not_wait_for_a_database_that_is_down(make_rig):
