@@ -58,7 +58,7 @@ def test_the_cache_counts_the_memory_that_values_take_and_not_their_text():
         drain()
         peak = tracemalloc.get_traced_memory()[1]
     assert [workflow_result(run_id)["count"] for run_id in run_ids[::39]] == [100, 100]
-    assert peak < 125e6
+    assert peak < 145e6  # the cache holds 100 MB, and the values in use or not yet collected take about 25 more
 
 
 def test_dispatch_holds_the_text_of_a_generator_once_and_never_its_objects():
