@@ -60,7 +60,7 @@ def test_an_old_worker_counts_nothing_after_the_migration_and_a_new_one_finishes
 ):
     rig = make_rig(QUEUETY=SHORT_LEASE)
     rig.checkout = released
-    old = rig.worker(QUEUETY={"LEASE_SECONDS": LEASE, "SWEEP_SECONDS": 3600})
+    old = rig.worker(QUEUETY={"LEASE_SECONDS": LEASE})
     dispatch = rig.start("django", "shell", "-c", DISPATCH.format(atomic=atomic))
     assert dispatch.popen.wait(PATIENCE) == 0, dispatch.log
     ledger.wait_for("start", 7)
