@@ -92,6 +92,10 @@ class RangeSummary(NamedTuple):
     states: frozenset[RangeState]
     group_id: str | None  # of the wake-ups that are still valid
 
+    @property
+    def has_offer(self) -> bool:
+        return self.accepting and RangeState.OFFERED in self.states
+
 
 class LeaseStatus(NamedTuple):
     """How a live lease's step and run are doing."""

@@ -16,7 +16,7 @@ from .async_handler_call import AsyncHandlerCall
 from .event_loop import LoopBridge, RunningCoroutine
 from .invocations import Invocation
 from .lease import Lease
-from .run_client import RunClient
+from .run_client import Finished, RunClient
 from .slices import Slice
 
 _LOOK_SECONDS = 0.04
@@ -75,27 +75,32 @@ class AsyncExecutor:
         self._slice.closed |= closes
 
     def _keep_full(self) -> list[Lease]:
-        # A wake-up brings one range. The rest are asked for at once, before a handler can tie up this thread.
-        is_first = True
-        while True:
-            finished, is_first = [] if is_first else self._wait(), False
-            room = self._width - len(self._in_flight)
-            if not (finished or (room and time.monotonic() >= self._ask_at and not self._slice.is_over)):
-                continue
-            self._call.care.after_attempt(False)
-            self._slice.closed |= self._call.fatal is not None
-            leases = self._client.report_and_take(finished, room=room if self._in_flight else None)
-            if not self._in_flight and not (leases and any(map(self._call.serves, leases))):
-                return leases
-            if leases and self._client.clear_to_start(leases):
-                self._start(leases)
-                continue
-            self._client.hand_back(leases)
-            if not self._in_flight:
-                return []
-            self._ask_at, self._pause = time.monotonic() + self._pause, min(self._pause * 2, _LONGEST_PAUSE)
+        # A wake-up brings one range. The rest are asked for at once, before a handler can tie up this thread,
+        # and even if an import or a slow connection has used up the slice.
+        with self._slice.without_yielding():
+            following = self._report_and_refill([])
+        while following is None:
+            following = self._report_and_refill(self._wait())
+        return following
 
-    def _wait(self) -> list[tuple[Lease, Report]]:
+    def _report_and_refill(self, finished: Finished) -> list[Lease] | None:
+        """None while branches are in flight, and then the leases that the slot goes on with."""
+        room = self._width - len(self._in_flight)
+        if not (finished or (room and time.monotonic() >= self._ask_at and not self._slice.is_over)):
+            return None
+        self._call.care.after_attempt(False)
+        self._slice.closed |= self._call.fatal is not None
+        leases = self._client.report_and_take(finished, room=room if self._in_flight else None)
+        if not self._in_flight and not (leases and any(map(self._call.serves, leases))):
+            return leases
+        if leases and self._client.clear_to_start(leases):
+            self._start(leases)
+            return None
+        self._client.hand_back(leases)
+        self._ask_at, self._pause = time.monotonic() + self._pause, min(self._pause * 2, _LONGEST_PAUSE)
+        return None if self._in_flight else []
+
+    def _wait(self) -> Finished:
         if self._reads:
             return [self._reads.pop()]
         has_room = len(self._in_flight) < self._width and not self._slice.is_over

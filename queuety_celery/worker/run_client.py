@@ -138,7 +138,7 @@ class RunClient:
     def _announce_again(self, held: Range) -> None:
         """The sweeper replaces wake-ups only for a run that stands still. One is enough, since each slot sends more."""
         summary = self._context.read(lambda reader: reader.range_summary(held.step_id))
-        if summary.accepting and RangeState.OFFERED in summary.states:
+        if summary.has_offer:
             self._context.send(WakeUp(self._run_id, held.route, summary.group_id, held.step_number))
 
     def confirm(self, leases: Sequence[Lease]) -> bool:
@@ -224,8 +224,7 @@ class RunClient:
 
     def _has_missed_an_offer(self, summary: RangeSummary) -> bool:
         """Offers are locked for a moment while they are cut again. The new ones still count on this slot's wake-up."""
-        is_valid = self._wake_up is not None and self._wake_up.group_id == summary.group_id
-        return is_valid and summary.accepting and RangeState.OFFERED in summary.states
+        return self._wake_up is not None and self._wake_up.group_id == summary.group_id and summary.has_offer
 
     def _decide_if_last(self, step: StepId | None, request: LeaseRequest | None) -> list[Lease]:
         """A slot that reported during our transaction still saw our lease, and has left the decision to us."""

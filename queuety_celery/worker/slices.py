@@ -3,6 +3,8 @@
 import math
 import random
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .. import threads
 from .pool_process import child_limits
@@ -24,13 +26,23 @@ class Slice:
         self.started = time.monotonic()
         self.closed = False
         self._time_limit = time_limit
+        self._may_yield = True
 
     @property
     def is_over(self) -> bool:
         if self.closed or threads.is_exiting() or child_limits.reached():
             return True
         age = time.monotonic() - self.started
-        return age > self._time_limit / 2 or self._must_yield(age)
+        return age > self._time_limit / 2 or (self._may_yield and self._must_yield(age))
+
+    @contextmanager
+    def without_yielding(self) -> Iterator[None]:
+        """Let other tasks wait through this block. A shutdown or one of Celery's limits still ends the slice."""
+        self._may_yield = False
+        try:
+            yield
+        finally:
+            self._may_yield = True
 
     def _must_yield(self, age: float) -> bool:
         return False

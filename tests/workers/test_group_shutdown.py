@@ -130,7 +130,7 @@ def test_three_deploys_cost_no_attempt_and_repeat_only_the_interrupted_branch(ma
 def test_three_deploys_cost_async_branches_no_attempt(make_rig, ledger):
     rig = make_rig(QUEUETY=ENDLESS_LEASE)
     flow = workflow("deployed").for_each("items", interruptible_async, max_attempts=2, backoff=[0], per_slot=5)
-    waiting = (10, 11, 12)
+    waiting = (1, 2, 3)  # among the first five, since a slot takes no more once its slice is over
     run_id = flow.dispatch({"items": [index in waiting for index in range(30)]})
     for deploy in range(1, 4):
         worker = rig.worker(slots=1)

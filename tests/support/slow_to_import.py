@@ -1,0 +1,13 @@
+"""A handler in a module that takes longer to import than a slot's turn lasts, as one that uses a large SDK does."""
+
+import time
+
+from queuety_celery.worker import slices
+
+from .controlled import act_async
+
+time.sleep(slices.LONGEST)
+
+
+async def act(state, script, index):
+    return await act_async(state, script, index)
