@@ -10,9 +10,8 @@ import time
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 from uuid import uuid4
-
-from django.db import connection, transaction
 
 import queuety_celery as queuety
 from queuety_celery import workflow, workflow_result, workflow_status
@@ -178,6 +177,7 @@ def failing_run(count: int, **options) -> int:
 
 def measure_looks(items: int, runs: int, failures: int) -> None:
     from django_queuety.models import StepRun, Tag, WorkflowRun
+    from django_queuety.store.stores import SharedStore
 
     make_numbers(max(runs, failures + 2))
     print_heading("Looking and skipping", "what", "measured")
@@ -188,15 +188,15 @@ def measure_looks(items: int, runs: int, failures: int) -> None:
     for count in (10, items):
         print_row(f"`workflow_status` of a run of {count:,} items, half done", _status_half_way(count, timed))
 
-    run_id, lengths = failing_run(failures, mode="all_settled"), []
+    run_id, lengths, write = failing_run(failures, mode="all_settled"), [], SharedStore.write
 
-    def note_length(execute, *arguments):
-        if connection.in_atomic_block and not connection.run_on_commit:
-            began = time.perf_counter()
-            transaction.on_commit(lambda: lengths.append(time.perf_counter() - began))
-        return execute(*arguments)
+    def timed_write(*arguments):
+        began = time.perf_counter()
+        result = write(*arguments)
+        lengths.append(time.perf_counter() - began)
+        return result
 
-    with connection.execute_wrapper(note_length):
+    with patch.object(SharedStore, "write", timed_write):
         took = seconds(lambda: check(queuety.skip_branches(run_id, error_type="PermanentError"), failures))
     print_row(f"skipping {failures:,} failures by type", f"{shown(took)}; longest transaction {shown(max(lengths))}")
 
