@@ -1,4 +1,4 @@
-"""A handler in a module that takes longer to import than a slot's turn lasts, as one that uses a large SDK does."""
+"""A handler in a module that takes longer to import than a slice lasts, as one that uses a large SDK does."""
 
 import time
 

@@ -74,7 +74,7 @@ def test_one_slot_runs_one_branch_by_default_and_per_slot_when_asked(rig, ledger
 def test_a_slot_that_was_slow_to_get_ready_still_takes_all_of_per_slot(rig, ledger):
     from ..support import slow_to_import
 
-    # Under a time limit a slot always yields when its turn is over, whether or not other tasks wait.
+    # Under a time limit a slot always yields after the shortest slice, whether or not other tasks wait.
     start_workers(rig, "prefork", 1, CELERY_TASK_TIME_LIMIT=600)
     flow = workflow("cold").for_each("items", slow_to_import.act, per_slot=5)
     run_id = flow.dispatch({"items": [{"wait": "go"}] * 5})
