@@ -25,11 +25,12 @@ from queuety_celery import (
     workflow_status,
 )
 
-from ..formats.restore import APP, RELEASE, RELEASED_MIGRATION, load_rows, recreate_tables, rows_of
+from ..formats.restore import RELEASE_0_1_0
 from ..formats.views import view_of
 from ..formats.workflows import BATCH, CASES, IDEMPOTENCY_KEYS, LARGE, UPGRADED, VALUES, dispatch
 from ..support.ledger import wait_until
 
+RELEASE, rows_of = RELEASE_0_1_0.fixture, RELEASE_0_1_0.rows_of
 IDS = RELEASE["ids"]
 SHIP_FAILED = "Step 'ship' failed: ValueError: ship is down"
 (BATCH_CLAIM,) = (json.loads(row["held"]) for row in rows_of("queuety_claim") if row["run_id"] == IDS["killed_batch"])
@@ -76,13 +77,8 @@ def upgraded(make_rig, ledger):
     """The release's rows, migrated. It gives the Celery `app`, and the `shift` added to each stored time."""
     rig = make_rig("memory://", QUEUETY={"LEASE_SECONDS": 4}, CELERY_RESULT_BACKEND="django-db")
     ledger.open_gate(UPGRADED)
-    try:
-        recreate_tables(RELEASED_MIGRATION)
-        shift = load_rows()
-        call_command("migrate", APP, verbosity=0)
+    with RELEASE_0_1_0.upgraded() as shift:
         yield SimpleNamespace(app=rig.app, shift=shift)
-    finally:
-        recreate_tables()
 
 
 def state_of(case):

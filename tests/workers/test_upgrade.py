@@ -1,21 +1,23 @@
-"""A worker of release 0.1.0 that is left running through `migrate`, against the changelog's advice."""
+"""Processes of a released version that are left running through `migrate`."""
 
 import re
-import subprocess
-from pathlib import Path
+from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 from django.core.management import call_command
-from django.db import OperationalError
+from django.db import OperationalError, connection
 
-from django_queuety.models import Branch, StepRun, WorkflowRun
+from django_queuety.models import Branch, FailedAttempt, StepRun, WorkflowRun
+from queuety_celery import workflow_result
+from testproject.backfill.models import Account
 
-from ..formats.restore import APP, RELEASED_COMMIT, RELEASED_MIGRATION, recreate_tables
+from ..formats.restore import APP, CHECKOUT, RELEASE_0_1_0, RELEASE_0_2_0
+from ..formats.traffic import ITEMS, MIX, PLANNED_FAILURE, RELEASE_HELD, STOP
 from ..support.invariants import check_invariants
 from ..support.ledger import wait_until
-from ..support.recovery import LEASE, PATIENCE, SHORT_LEASE, outputs
+from ..support.recovery import LEASE, PATIENCE, SHORT_LEASE, check_at_rest, outputs
 
-CHECKOUT = Path(__file__).parents[2]
 DISPATCH = """
 from queuety_celery import workflow
 from tests.support import handlers
@@ -29,15 +31,10 @@ workflow("upgraded").for_each("items", handlers.scripted, max_batch=1, backoff=[
 
 @pytest.fixture
 def released(transactional_db, tmp_path):
-    """A folder with the release's code. The database has the release's tables."""
-    archive = subprocess.run(["git", "archive", RELEASED_COMMIT], cwd=CHECKOUT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("it needs the repository's history")
-    (folder := tmp_path / "released").mkdir()
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    recreate_tables(RELEASED_MIGRATION)
-    yield folder
-    recreate_tables()
+    """A folder with the code of 0.1.0. The database has its tables."""
+    folder = RELEASE_0_1_0.check_out(tmp_path / "released")
+    with RELEASE_0_1_0.tables():
+        yield folder
 
 
 def migrate():
@@ -58,6 +55,7 @@ def counts():
 def test_an_old_worker_counts_nothing_after_the_migration_and_a_new_one_finishes_its_run(
     released, make_rig, ledger, atomic
 ):
+    """The changelog advises against leaving a worker of 0.1.0 running."""
     rig = make_rig(QUEUETY=SHORT_LEASE)
     rig.checkout = released
     old = rig.worker(QUEUETY={"LEASE_SECONDS": LEASE})
@@ -79,3 +77,85 @@ def test_an_old_worker_counts_nothing_after_the_migration_and_a_new_one_finishes
     assert counts() == ([(30, 0)], 30)
     assert ledger.starts() == dict.fromkeys(range(30), 1) | {5: 2, 6: 2}
     check_invariants()
+
+
+@contextmanager
+def legacy_character_set():
+    """On MariaDB, new tables take latin1, so a migration that converts them has real work to do."""
+    if connection.vendor != "mysql":
+        yield
+        return
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT @@collation_database")
+        (collation,) = cursor.fetchone()
+        cursor.execute("ALTER DATABASE CHARACTER SET latin1")
+    try:
+        yield
+    finally:
+        with connection.cursor() as cursor:
+            cursor.execute(f"ALTER DATABASE COLLATE {collation}")
+
+
+@pytest.fixture
+def format_2_rig(make_rig, tmp_path):
+    """A rig that starts processes of 0.2.0, on its tables."""
+    rig = make_rig(QUEUETY={"SWEEP_SECONDS": 0.2})
+    rig.checkout = RELEASE_0_2_0.check_out(tmp_path / "released")
+    with RELEASE_0_2_0.tables(made_under=legacy_character_set):
+        yield rig
+        for process in rig.processes:  # or their locks could hold up the dropping of the tables
+            process.kill()
+
+
+def complaints(process):
+    """Each record of a warning or worse, and each traceback that was printed outside a record."""
+    records = re.split(r"^(?=\[\d{4}-)", process.log, flags=re.MULTILINE)
+    alarming = re.compile(r"(WARNING|ERROR|CRITICAL)/|Traceback")
+    return [record for record in records if alarming.search(record) and PLANNED_FAILURE not in record]
+
+
+@pytest.mark.on_databases("postgres", "mariadb")
+def test_processes_of_0_2_0_work_on_through_the_migration_and_beside_a_new_worker(format_2_rig, ledger):
+    rig, old_code = format_2_rig, format_2_rig.checkout
+
+    def wait_for_every_kind(*checkouts):
+        """Until each version has run a branch of each kind, in runs that are yet to be dispatched."""
+        turn = max((entry.turn for entry in ledger.entries("dispatched")), default=-1)
+        wanted = {(kind, str(checkout)) for kind in MIX for checkout in checkouts}
+
+        def have_run():
+            for process in rig.processes:
+                assert (complaints(process), process.popen.poll()) == ([], None)
+            return wanted <= {(entry.kind, entry.checkout) for entry in ledger.entries("start") if entry.turn > turn}
+
+        wait_until(have_run, PATIENCE, "branches of every kind")
+
+    Account.objects.bulk_create(Account(pk=item + 1) for item in ITEMS)
+    site = rig.start("django", "shell", "-c", "from tests.formats.traffic import keep_dispatching; keep_dispatching()")
+    rig.worker(slots=3)
+    ledger.wait_for("holding")  # this lease lasts through the migration
+    wait_for_every_kind(old_code)
+
+    call_command("migrate", APP, verbosity=0)
+    wait_for_every_kind(old_code)
+    rig.checkout = CHECKOUT
+    rig.worker()
+    ledger.open_gate(RELEASE_HELD)
+    wait_for_every_kind(old_code, CHECKOUT)
+
+    ledger.open_gate(STOP)
+    assert site.popen.wait(PATIENCE) == 0, site.log
+    runs = ledger.entries("dispatched")
+    assert {run.checkout for run in runs} == {str(old_code)}
+    assert [workflow_result(run.run, PATIENCE)["outputs"] for run in runs] == [ITEMS] * len(runs)
+    check_at_rest(None)
+
+    retried = [run for run in runs if run.kind == "retried"]
+    expected = Counter((run.kind, run.turn, item, 1) for run in runs for item in ITEMS)
+    expected.update(("retried", run.turn, ITEMS[0], 2) for run in retried)
+    assert Counter((call.kind, call.turn, call.item, call.attempt) for call in ledger.entries("start")) == expected
+    failures = sorted(FailedAttempt.objects.values_list("run_id", "error_message"))
+    assert failures == [(run.run, PLANNED_FAILURE) for run in retried]
+    atomic_runs = sum(run.kind == "atomic" for run in runs)
+    assert list(Account.objects.values_list("points", flat=True)) == [atomic_runs] * len(ITEMS)
+    assert [complaints(process) for process in rig.processes] == [[], [], []]

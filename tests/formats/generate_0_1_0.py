@@ -2,39 +2,21 @@
 
     mkdir ../released && git archive e1a273a | tar -x -C ../released
     cp -r tests/formats ../released/tests/
-    (cd ../released && python -m tests.formats.generate) > tests/formats/release_0_1_0.json
+    (cd ../released && python -m tests.formats.generate_0_1_0) > tests/formats/release_0_1_0.json
 
 Run it again only to add a case. A later version that cannot open the file needs a migration, not a new file.
 """
 
-import json
-import os
-import re
 import signal
-import socket
-import sys
-import sysconfig
-import tempfile
 import time
-from pathlib import Path
 
-import django
-from django.apps import apps
-from django.core.management import call_command
-from django.db import connection, transaction
+from django.db import transaction
 
 import queuety_celery as queuety
-from testproject.environment import service_url
-from testproject.rig import Rig
 
-from ..support.ledger import DIRECTORY_VARIABLE, Ledger, wait_until
+from ..support.ledger import wait_until
+from .recording import dump, record, rows_of
 from .workflows import BATCH, CASES, MENDED, dispatch
-
-CHECKOUT = Path(__file__).resolve().parents[2]
-
-
-def rows_of(model, **filters):
-    return apps.get_model("django_queuety", model).objects.filter(**filters)
 
 
 def wait_until_at_rest(claims=0):
@@ -81,15 +63,6 @@ def work_until_killed(rig, ledger):
     return ids
 
 
-def raw_rows(model):
-    """The names of the table's columns, and then its rows."""
-    columns = [field.column for field in model._meta.concrete_fields]
-    quoted = ", ".join(map(connection.ops.quote_name, columns))
-    with connection.cursor() as cursor:
-        cursor.execute(f"SELECT {quoted} FROM {model._meta.db_table} ORDER BY id")
-        return [columns, *cursor.fetchall()]
-
-
 def make(rig, ledger):
     from .views import view_of  # it imports models
 
@@ -102,45 +75,8 @@ def make(rig, ledger):
         queuety.pause_workflow(ids["pausing_children"])
         queuety.cancel_workflow(ids["cancelling_children"])
         assert set(rows_of("Letter").values_list("notice", flat=True)) == {"finished", "pause", "cancel"}
-        models = apps.get_app_config("django_queuety").get_models()
-        return {
-            "dumped_at": time.time(),
-            "ids": ids,
-            "tables": {model._meta.db_table: raw_rows(model) for model in models},
-            "views": [view_of(run.pk) for run in rows_of("WorkflowRun").order_by("pk")],
-            "calls": [{"case": entry.case, "call": entry.call, "key": entry.key} for entry in ledger.entries("start")],
-        }
-
-
-def as_text(value):
-    """JSON with one row to a line."""
-    if isinstance(value, dict):
-        return "{\n" + ",\n".join(f"{json.dumps(key)}: {as_text(part)}" for key, part in value.items()) + "\n}"
-    if isinstance(value, list):
-        return "[\n" + ",\n".join(json.dumps(row, separators=(",", ":")) for row in value) + "\n]"
-    return json.dumps(value)
-
-
-def without_this_machine(text):
-    for path, stand_in in [(sysconfig.get_path("purelib"), "/site-packages"), (CHECKOUT, "/app")]:
-        text = text.replace(f"{path}/", f"{stand_in}/")
-    text = text.replace(f'"{socket.gethostname()}:', '"old-worker:')
-    assert set(re.findall(r'File \\"/([^/]+)', text)) <= {"app", "site-packages"}
-    return text
-
-
-def main():
-    assert Path(queuety.__file__).resolve().is_relative_to(CHECKOUT), "Another copy of the package was imported."
-    with tempfile.TemporaryDirectory() as directory:
-        os.environ["DJANGO_SETTINGS_MODULE"] = "testproject.settings"
-        os.environ["DATABASE_URL"] = f"sqlite:///{directory}/release.sqlite3"
-        os.environ[DIRECTORY_VARIABLE] = directory
-        django.setup()
-        call_command("migrate", verbosity=0)
-        with Rig(service_url("redis"), Path(directory)) as rig:
-            fixture = make(rig, Ledger())
-    sys.stdout.write(without_this_machine(as_text(fixture)) + "\n")
+        return dump(ids, view_of, ledger)
 
 
 if __name__ == "__main__":
-    main()
+    record(make, "sqlite")
