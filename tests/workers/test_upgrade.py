@@ -107,9 +107,11 @@ def format_2_rig(make_rig, tmp_path):
             process.kill()
 
 
-def complaints(process):
+def complaints(process, *, is_busy=False):
     """Each record of a warning or worse, and each traceback that was printed outside a record."""
     records = re.split(r"^(?=\[\d{4}-)", process.log, flags=re.MULTILINE)
+    if is_busy:
+        records.pop()  # it may be half written
     alarming = re.compile(r"(WARNING|ERROR|CRITICAL)/|Traceback")
     return [record for record in records if alarming.search(record) and PLANNED_FAILURE not in record]
 
@@ -125,7 +127,7 @@ def test_processes_of_0_2_0_work_on_through_the_migration_and_beside_a_new_worke
 
         def have_run():
             for process in rig.processes:
-                assert (complaints(process), process.popen.poll()) == ([], None)
+                assert (complaints(process, is_busy=True), process.popen.poll()) == ([], None)
             return wanted <= {(entry.kind, entry.checkout) for entry in ledger.entries("start") if entry.turn > turn}
 
         wait_until(have_run, PATIENCE, "branches of every kind")
