@@ -1,13 +1,14 @@
 """Django's side of `queuety_celery.backend.Backend`."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from django.conf import settings
-from django.db import connections
+from django.db import OperationalError, connections
+from django.db.transaction import TransactionManagementError
 from django.utils import timezone
 
 from queuety_celery import threads
@@ -76,8 +77,29 @@ class DjangoBackend:
             )
         return write_transaction(connection, on_commit)
 
-    def rows(self, queryset: object, function_name: str) -> QuerysetRows:
-        return QuerysetRows(queryset, function_name)
+    @contextmanager
+    def refusing_rollback(self) -> Iterator[None]:
+        connection: Any = connections[database_alias()]
+        earlier_error, refused_query = connection.rollback_exc, None
+        try:
+            yield
+        except TransactionManagementError as error:
+            refused_query = error
+        # After a deadlock or the like, which the handler has caught, another attempt may work.
+        may_pass = connection.rollback_exc is not earlier_error and isinstance(
+            connection.rollback_exc, OperationalError
+        )
+        if connection.needs_rollback and not may_pass:
+            raise PermanentError(
+                "The handler called transaction.set_rollback(True), or caught a database error without a savepoint. "
+                "With atomic=True its success is recorded in that transaction, so it cannot count. "
+                "Put the writes that may be undone in a transaction.atomic() block of their own."
+            ) from refused_query
+        if refused_query:
+            raise refused_query
+
+    def rows(self, queryset: object, function_name: str, *, atomic: bool) -> QuerysetRows:
+        return QuerysetRows(queryset, function_name, atomic=atomic)
 
     def atomic_writer(self, schema: str | None) -> SqlAtomicWriter:
         return SqlAtomicWriter(schema)

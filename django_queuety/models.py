@@ -180,6 +180,7 @@ class Branch(PrimaryModel):
     error_type = models.CharField(max_length=255, null=True)
     error_message = models.TextField(null=True)
     details = models.TextField(null=True)
+    call_error = models.TextField(null=True)
 
     class Meta:
         db_table = "queuety_branch"
@@ -266,6 +267,7 @@ class Range(PrimaryModel):
     overdue = models.BooleanField()
     succeeded = models.IntegerField()
     report = models.TextField(null=True)
+    max_attempts = models.IntegerField(null=True)
 
     class Meta:
         db_table = "queuety_range"

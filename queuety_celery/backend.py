@@ -37,7 +37,10 @@ class Rows(Protocol):
 
     def read_keys(self, cursor: Any) -> KeyPage: ...
     def load(self, keys: Sequence[Any]) -> list[Any]:
-        """With one query, the instance for each key, or None if it is no longer among the rows."""
+        """The instance for each key, or None if it is no longer among the rows."""
+
+    def exist(self, keys: Sequence[Any]) -> list[bool]:
+        """Whether each key is still in the table, be it among the rows or not."""
 
 
 class Backend(Protocol):
@@ -76,7 +79,12 @@ class Backend(Protocol):
     def atomic(self, on_commit: Callable[[], None]) -> AbstractContextManager[object]:
         """A transaction on the handlers' connection. `on_commit` is called before the handler's own callbacks."""
 
-    def rows(self, queryset: object, function_name: str) -> Rows: ...
+    def refusing_rollback(self) -> AbstractContextManager[object]:
+        """Goes around an attempt in that transaction, and raises `PermanentError` if it can no longer commit."""
+
+    def rows(self, queryset: object, function_name: str, *, atomic: bool) -> Rows:
+        """With `atomic`, rows are locked as they are loaded."""
+
     def atomic_writer(self, schema: str | None) -> AtomicWriter: ...
     def act_as_if_committed(self) -> bool:
         """Carry out the effects of the calls that were made in this thread's transaction; False if there are none."""

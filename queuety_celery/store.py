@@ -105,7 +105,9 @@ class Reader(Protocol):
     def runs(self, run_ids: Collection[int]) -> list[Run]: ...
     def is_unfinished(self, run_id: int) -> bool: ...
     def run_with_key(self, idempotency: str) -> Run | None: ...
-    def unfinished_twin(self, name: str, fingerprint_start: str) -> int | None: ...
+    def unfinished_twin(self, name: str, fingerprint_start: str) -> int | None:
+        """A run that is unfinished, or whose branches or descendants may still run."""
+
     def unfinished_runs(self) -> list[int]: ...
     def step(self, run_id: int, number: int) -> StepRun | None: ...
     def run_and_step(self, step: StepId) -> tuple[Run, StepRun] | None: ...
@@ -135,6 +137,9 @@ class Reader(Protocol):
 
     def pages(self, family: int, digest: str, element: int, limit: int) -> list[Page]:
         """In order, from the page that holds `element`."""
+
+    def has_cursor(self, family: int, step: StepRun, cursor: str) -> bool:
+        """Whether it is among those that `add_cursor` has kept."""
 
     def rate_limit(self, key: str) -> RateLimit: ...
     def is_accepting(self, step: StepId) -> bool:
@@ -272,6 +277,9 @@ class Transaction(Reader, Protocol):
 
     def add_step(self, step: StepRun) -> None: ...
     def add_pages(self, family: int, pages: Sequence[Page]) -> None: ...
+    def add_cursor(self, family: int, step: StepRun, cursor: str, page: int, kept: int) -> None:
+        """Record the cursor with which the step's source has read this page, and forget all but the last `kept`."""
+
     def lock_unread(self, run_id: int, *, wait: bool) -> bool:
         """Lock a run without reading it, and say whether it is there to be cancelled."""
 
@@ -335,7 +343,7 @@ class Transaction(Reader, Protocol):
     def copy_branches(self, source: StepRun, target: StepRun, statuses: Collection[BranchStatus]) -> int:
         """Queue a row in `target` for each row of `source` with one of these statuses; say how many.
 
-        Each keeps its child, unless that succeeded.
+        Each keeps its child and its `call_error`, unless it succeeded.
         """
 
     def take_events(self, run_id: int, limit: int) -> list[RunEvent]:

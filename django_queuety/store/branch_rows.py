@@ -13,6 +13,7 @@ from .session import Session, Statement, numbers
 
 BRANCH = 'queuety_branch (run_id, visit, "index", status, attempts, deferrals, isolated, due_at, task_id'
 _ERROR_COLUMNS = ("error_type", "error_message", "details")
+_KEPT_COLUMNS = ("task_id", "child_id", "started_at", "call_error")
 _TIMES = "started_at, duration"
 _KEY = 'run_id, visit, "index"'
 
@@ -127,20 +128,20 @@ def put_branches(session: Session, step: StepId, rows: Sequence[BranchRow]) -> N
         *(f"{name} = {new(name)}" for name in ("status", "attempts", "deferrals", "isolated", "due_at", "output")),
         *(f"{name} = {new(name)}" for name in ("chunk_limit", "waits_for")),
         f"duration = CASE WHEN {new('started_at')} IS NULL THEN queuety_branch.duration ELSE {new('duration')} END",
-        *(f"{name} = COALESCE({new(name)}, queuety_branch.{name})" for name in ("task_id", "child_id", "started_at")),
+        *(f"{name} = COALESCE({new(name)}, queuety_branch.{name})" for name in _KEPT_COLUMNS),
         *(
             f"{name} = CASE WHEN {keeps_error} THEN queuety_branch.{name} ELSE {new(name)} END"
             for name in _ERROR_COLUMNS
         ),
     ]
     session.insert_rows(
-        f"{BRANCH}, chunk_limit, child_id, output, waits_for, {_TIMES}, {', '.join(_ERROR_COLUMNS)})",
+        f"{BRANCH}, chunk_limit, child_id, output, waits_for, {_TIMES}, {', '.join(_ERROR_COLUMNS)}, call_error)",
         [
             (
                 *(*step, row.index, row.status.value, row.attempts, row.deferrals, row.isolated, row.due_at),
                 *(row.task_id, row.chunk_limit, row.child_id, row.output),
                 *(row.waits_for and row.waits_for.value, row.started_at, row.duration),
-                *(row.error_type, row.error_message, row.details),
+                *(row.error_type, row.error_message, row.details, row.call_error),
             )
             for row in rows
         ],

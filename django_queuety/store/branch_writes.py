@@ -12,16 +12,22 @@ from queuety_celery.records import (
     Succeeded,
     Timings,
 )
-from queuety_celery.values import tracebacks
+from queuety_celery.values import refs, tracebacks
 
 from . import branch_rows, error_texts
-from .reader import OF_STEP, SqlReader
+from .reader import OF_STEP, SqlReader, cursors_digest
 from .session import marks, numbers
 
 
 class SqlBranchWrites(SqlReader):
     def add_pages(self, family: int, pages: Sequence[Page]) -> None:
         branch_rows.add_pages(self._db, family, pages)
+
+    def add_cursor(self, family: int, step: StepRun, cursor: str, page: int, kept: int) -> None:
+        self.add_pages(family, [Page(cursors_digest(step), page, page, refs.digest(cursor))])
+        if page >= kept:
+            sql = 'DELETE FROM queuety_value WHERE run_id = %s AND digest = %s AND "last" = %s'
+            self._db.write(sql, [family, cursors_digest(step), page - kept])
 
     def next_due(self, step: StepRun) -> float | None:
         queued = f"{OF_STEP} AND status = 'pending' AND due_at >= 0"
@@ -113,8 +119,9 @@ class SqlBranchWrites(SqlReader):
     def copy_branches(self, source: StepRun, target: StepRun, statuses: Collection[BranchStatus]) -> int:
         listed = [status.value for status in statuses]
         return self._db.count(
-            f"INSERT INTO {branch_rows.BRANCH}, child_id) SELECT %s, %s, \"index\", 'pending', 0, 0, isolated, "
-            "0, NULL, CASE WHEN status <> 'succeeded' THEN child_id END "
+            f"INSERT INTO {branch_rows.BRANCH}, child_id, call_error) "
+            "SELECT %s, %s, \"index\", 'pending', 0, 0, isolated, 0, NULL, "
+            "CASE WHEN status <> 'succeeded' THEN child_id END, CASE WHEN status <> 'succeeded' THEN call_error END "
             f"FROM queuety_branch WHERE {OF_STEP} AND status IN ({marks(listed)})",
             [*target.id, *source.id, *listed],
         )

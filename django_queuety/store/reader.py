@@ -23,6 +23,7 @@ from queuety_celery.records import (
     StepStatus,
 )
 from queuety_celery.store import StepToSweep
+from queuety_celery.values import refs
 
 from .branch_rows import at_indexes
 from .overview import RANGES_OF_S, RUNNING_IN_G, UNFINISHED, SqlOverview
@@ -36,6 +37,11 @@ _IS_PUT_OFF = "EXISTS (SELECT 1 FROM queuety_run r WHERE r.id = {} AND r.problem
 # A busy run's own slots count its reports sooner than this.
 _REPORT_PATIENCE = 0.25
 _CONDITIONS_PER_QUERY = 200
+
+
+def cursors_digest(step: StepRun) -> str:
+    """Names the stored list that has the digest of each of a source's latest cursors."""
+    return refs.digest("cursors", str(step.run_id), str(step.number))
 
 
 class SqlReader(SqlOverview):
@@ -68,8 +74,20 @@ class SqlReader(SqlOverview):
         return next(iter(self._select(RUNS, "idempotency = %s", idempotency)), None)
 
     def unfinished_twin(self, name: str, fingerprint_start: str) -> int | None:
-        sql = f"SELECT id FROM queuety_run WHERE name = %s AND {UNFINISHED} AND fingerprint LIKE %s LIMIT 1"
-        return next(iter(self._db.column(sql + self._latest, [name, f"{fingerprint_start}%"])), None)
+        is_twin, params = "name = %s AND fingerprint LIKE %s", [name, f"{fingerprint_start}%"]
+        # From the work, of which there is little, and not from the finished runs. It is one statement, since a run
+        # reads an event and becomes unfinished in one transaction.
+        family = "COALESCE(r.root_id, r.id)"
+        at_work = (
+            f"SELECT root_id AS family FROM queuety_run WHERE {UNFINISHED} AND parent_id IS NOT NULL "
+            f"UNION SELECT {family} FROM queuety_range g JOIN queuety_run r ON r.id = g.run_id "
+            "WHERE g.state = 'leased' "
+            f"UNION SELECT {family} FROM queuety_run_event e JOIN queuety_run r ON r.id = e.run_id "
+            "WHERE e.kind IN ('retry', 'cancel')"
+        )
+        found = self._rows(f"SELECT id FROM queuety_run WHERE {is_twin} AND {UNFINISHED} LIMIT 1", params)
+        below = f"SELECT id FROM ({at_work}) families JOIN queuety_run ON id = family WHERE {is_twin} LIMIT 1"
+        return next((run_id for (run_id,) in found or self._db.rows(below, params)), None)
 
     def unfinished_runs(self) -> list[int]:
         return self._db.column(f"SELECT id FROM queuety_run WHERE {UNFINISHED} ORDER BY id")
@@ -160,6 +178,10 @@ class SqlReader(SqlOverview):
         sql = f'SELECT "first", "last", "text" FROM queuety_value WHERE {where} LIMIT {limit:d}{self._latest}'
         rows = self._db.rows(Frequent(sql), [family, digest, element])
         return [Page(digest, *row) for row in rows]
+
+    def has_cursor(self, family: int, step: StepRun, cursor: str) -> bool:
+        sql = 'SELECT 1 FROM queuety_value WHERE run_id = %s AND digest = %s AND "text" = %s LIMIT 1'
+        return bool(self._rows(sql, [family, cursors_digest(step), refs.digest(cursor)]))
 
     def rate_limit(self, key: str) -> RateLimit:
         rows = self._db.rows('SELECT last_start, held_until FROM queuety_rate_limit WHERE "key" = %s', [key])

@@ -34,7 +34,10 @@ from .unlocked_writes import RANGES_OF_STEP, take_offered
 
 _RECORDS_PER_INSERT = 50
 _HAS_EVENTS = "EXISTS (SELECT 1 FROM queuety_run_event WHERE run_id = %s)"
-_FREE_RANGE = 'queuety_range (run_id, step_number, state, route, overdue, succeeded, "number", "first", "size", listed)'
+_FREE_RANGE = (
+    "queuety_range (run_id, step_number, state, route, overdue, succeeded, "
+    '"number", "first", "size", max_attempts, listed)'
+)
 
 
 def _new_revision() -> int:
@@ -92,7 +95,10 @@ class SqlTransaction(SqlBranchWrites, SqlRunEvents, SqlSharedLimits):
             self._db.write(*table.insert(*records[start : start + at_once]))
 
     def _insert_free_ranges(self, shared: tuple[int, int, str, str], ranges: list[Range]) -> None:
-        rows = [(*shared, False, 0, r.number, r.first, r.size, RANGES.dump("listed", r.listed)) for r in ranges]
+        rows = [
+            (*shared, False, 0, new.number, new.first, new.size, new.max_attempts, RANGES.dump("listed", new.listed))
+            for new in ranges
+        ]
         self._db.insert_rows(_FREE_RANGE, rows)
 
     def lock(self, run_id: int, *, wait: bool, last_seen: LastSeen | None = None) -> Locked | None:

@@ -219,7 +219,8 @@ def _changed_work(work: Work, given: Mapping[str, Any]) -> Work:
     own = with_tuples(given)
     if "rate_limit" in own:
         own["defined_rate"] = work.options.defined_rate or str(work.options.rate_limit)
-    if own.get("max_attempts") == 1 and isinstance(work, Call) and not work.handler.is_async:
-        own["max_batch"] = 1  # or a crash in a batch that began before this would be taken to have hit just one branch
+    is_lowered_to_one = own.get("max_attempts") == 1 < work.options.max_attempts
+    if is_lowered_to_one and isinstance(work, Call) and not work.handler.is_async:
+        own["max_batch"] = 1  # a slot that has yet to hear of it would run a batch without committing between branches
     options: dict[str, Any] = {key: value for key, value in own.items() if key not in _OF_THE_RULE}
     return replace(work, options=replace(work.options, **options))

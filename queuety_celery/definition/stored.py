@@ -18,12 +18,12 @@ _definitions_lock = threads.new_lock()
 
 def definition_of(run: Run, reader: Reader) -> Definition:
     if run.overrides is None:
-        return root_definition_of(run, reader).descend(run.path)
+        return _root_definition_of(run, reader).descend(run.path)
     key = (run.definition, run.path, run.overrides)
     with _definitions_lock:
         definition = _overridden.get(key)
     if definition is None:
-        dispatched = root_definition_of(run, reader).descend(run.path)
+        dispatched = _root_definition_of(run, reader).descend(run.path)
         try:
             definition = applied(dispatched, json.loads(run.overrides))
         except (ValueError, TypeError, AttributeError) as error:
@@ -33,7 +33,7 @@ def definition_of(run: Run, reader: Reader) -> Definition:
     return definition
 
 
-def root_definition_of(run: Run, reader: Reader) -> Definition:
+def _root_definition_of(run: Run, reader: Reader) -> Definition:
     with _definitions_lock:
         root = _definitions.get(run.definition)
     if root is None:

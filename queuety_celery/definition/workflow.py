@@ -74,12 +74,6 @@ class Definition:
     def compensates(self) -> bool:
         return bool(self._compensations) or any(child.compensates for child in self.children)
 
-    def cleans_up_above(self, path: str) -> bool:
-        """Whether an ancestor of the child at `path` has compensations or on_cancel hooks."""
-        numbers = path.split("/")
-        ancestors = (self.descend("/".join(numbers[:length])) for length in range(1, len(numbers)))
-        return any(ancestor.compensates or ancestor.on_cancel for ancestor in ancestors)
-
     @cached_property
     def depth(self) -> int:
         return max((child.depth + 1 for child in self.children), default=0)

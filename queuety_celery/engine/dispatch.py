@@ -19,7 +19,7 @@ from .transaction import Effects, RunTransaction
 
 
 class Overlap(Exception):
-    """An unfinished run has the same name and start state."""
+    """A run with the same name and start state is still at work."""
 
     def __init__(self, run_id: int) -> None:
         self.run_id = run_id

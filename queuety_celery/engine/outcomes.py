@@ -69,6 +69,15 @@ def _has_run_out(txn: RunTransaction, one: Range) -> bool:
     return one.state is RangeState.LEASED and one.overdue and (one.expires_at or 0) <= txn.now
 
 
+def _call_error(outcome: Outcome | None) -> str | None:
+    """For `BranchRow.call_error`. A lost worker is none: most branches of its batch had ended well, or not begun."""
+    if isinstance(outcome, Deferred):
+        return json.dumps(["RetryAfter", "the call raised RetryAfter, or a shutdown interrupted it"])
+    if isinstance(outcome, Failed | ChunkFailed) and not outcome.lost:
+        return json.dumps([outcome.failure.error_type, outcome.failure.message])
+    return None
+
+
 class _RangeCounter:
     """Turns the reports on one step run's ranges into changes to its branches, and deletes the ranges that end."""
 
@@ -79,6 +88,7 @@ class _RangeCounter:
         self._tally = Tally(txn, step)
         self._ended: list[Range] = []
         self._unstarted: list[Range] = []
+        self._promised = 0  # the `max_attempts` under which the range at hand was leased
         # Without a random part for each, the items of a chunk come due together and make a chunk again.
         self._chunk_delay = cache(lambda failures: self._call(0).options.delay_after(failures))
 
@@ -100,7 +110,9 @@ class _RangeCounter:
             branches = [attempt.branch for attempt in one.attempts]
             stored = dict.fromkeys(self._committed(branches) if one.size > 1 else ())
             in_doubt = [branch for branch in branches if branch not in stored]
-            charged = in_doubt[:1] if self._spec.commits_between_branches else in_doubt
+            # Only a slot that commits between branches is given several that have one attempt.
+            in_order = one.max_attempts == 1 if one.max_attempts else self._spec.commits_between_branches
+            charged = in_doubt[:1] if in_order else in_doubt
             outcomes = [*map(Stored, stored), *(Failed(branch, WORKER_LOST, lost=True) for branch in charged)]
         self.count(one, Report(one.number, one.token or "", tuple(outcomes)))
 
@@ -120,6 +132,10 @@ class _RangeCounter:
             return False
 
         self._tally.task_id, self._tally.timings = one.task_id, report.timings
+        self._promised = one.max_attempts or 0
+        if self._spec.can_leave_rows_half_done:
+            ends = {branch: outcomes.get(branch, failed_chunk) for branch in holding}
+            self._tally.call_errors |= {branch: error for branch, end in ends.items() if (error := _call_error(end))}
         lost = [holding[branch] for branch, outcome in outcomes.items() if type(outcome) is Failed and outcome.lost]
         for branch, outcome in outcomes.items():
             self._count_outcome(holding.pop(branch), outcome)
@@ -187,7 +203,7 @@ class _RangeCounter:
         options = call.options
         if (asked := failed.failure.retry_in) is not None:
             self._tally.fail(attempt._replace(deferrals=attempt.deferrals + 1), failed.failure, retry_in=asked)
-        elif failed.failure.permanent or attempt.number >= call.max_attempts(attempt):
+        elif failed.failure.permanent or attempt.number >= self._max_attempts(attempt, failed.lost):
             self._tally.fail(attempt, failed.failure)
         elif failed.lost:
             # One of them may be what kills workers; alone, it cannot take the others with it again.
@@ -197,13 +213,17 @@ class _RangeCounter:
             self._tally.fail(attempt, failed.failure, retry_in=delay)
 
     def _count_failed_chunk(self, attempts: list[Attempt], failed: ChunkFailed) -> None:
-        if parts := chunks.split(self._step, attempts, failed, self._call(0).options.max_attempts):
+        if parts := chunks.split(self._step, attempts, failed, self._max_attempts(attempts[0], failed.lost)):
             for attempt in parts:
                 self._tally.hand_back(attempt)
             return
         is_at_fault = len(attempts) == 1 and not chunks.is_outage(self._step)  # so it must not spoil another chunk
         for attempt in attempts:
             self._count_outcome(attempt._replace(isolated=is_at_fault), failed)
+
+    def _max_attempts(self, attempt: Attempt, is_lost: bool) -> int:
+        """A lost lease is charged to branches that may never have started, which a lower limit since must not fail."""
+        return max(self._call(attempt.branch).max_attempts(attempt), self._promised if is_lost else 0)
 
     def _call(self, branch: int) -> Call:
         call = self._spec.work(branch)
@@ -219,8 +239,8 @@ class _RangeCounter:
                 step=self._step.name,
                 index=attempt.branch,
                 number=attempt.number,
-                max_attempts=self._call(one.first).max_attempts(attempt),
-                chunk_size=len(lost) if options.chunk_size and options.max_attempts > 1 else 1,
+                max_attempts=self._max_attempts(attempt, is_lost=True),
+                chunk_size=len(lost) if options.chunk_size and self._max_attempts(attempt, is_lost=True) > 1 else 1,
             )
             for attempt in lost
         ]

@@ -86,6 +86,8 @@ def cut(txn: RunTransaction, count: int, size: int) -> None:
     # A chunk is left short only when no page is coming to fill it.
     least = size if options.chunk_size and step.has_more_pages else 1
     while count > 0 and step.uncut >= least:
+        if isinstance(txn.spec.work(0), Call):
+            cut_read(txn, 1)  # right behind a page's first range, however many follow
         indexes = take_from_cursor(step, size)
         add_range(txn, options.route, indexes.start, len(indexes))
         count -= 1
@@ -123,6 +125,7 @@ def add_range(
     step = txn.step
     known = txn.ranges(step)
     known.append(Range(step.run_id, step.number, step.next_range, RangeState.READY, route, first, size, listed))
+    known[-1].max_attempts = txn.spec.call_options(first).max_attempts
     step.next_range += 1
     txn.db.add_range(known[-1])
 

@@ -9,6 +9,8 @@ from .transaction import RunTransaction
 
 # While this many branches wait for another attempt or for their child runs, more items would only join them.
 _MAX_QUEUED = 200_000
+# A source that comes back to one of these would go round for ever.
+_CURSORS_KEPT = 1000
 
 
 def update(step: StepRun, **changes: Any) -> None:
@@ -51,6 +53,8 @@ def add_page(txn: RunTransaction, step: StepRun, page: PageRead) -> None:
         fail(step, Failure("LimitExceeded", f"it has more than {MAX_SOURCE_ITEMS:,} items"))
         return
     txn.db.add_pages(txn.run.family, item_pages(step.items.digest, step.total, page.items))
+    if source.cursor and page.cursor:
+        txn.db.add_cursor(txn.run.family, step, source.cursor, source.pages, _CURSORS_KEPT)
     step.total = step.end = step.total + len(page.items)
     revive(step)
     estimate = source.estimate if page.estimate is None else page.estimate

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from ..definition.completion import Verdict
 from ..definition.steps import Child
-from ..definition.stored import root_definition_of
 from ..records import BranchStatus, Run, RunEvent, RunEventKind, RunStatus, StepStatus, Track
 from . import transitions
 from .ranges import stop_supply
@@ -82,7 +81,7 @@ def handler_missing(txn: RunTransaction, number: int, problem: str, patience: fl
 
 
 def begin_cleanup(txn: RunTransaction) -> bool:
-    """Plan the cleanup, unless it must first wait for branches that may yet do something to undo."""
+    """Plan the cleanup, unless it must first wait for branches that are still running."""
     run, step, spec = txn.run, txn.step, txn.spec
     if txn.reads_old_snapshot:
         if txn.definition.on_failure or _must_wait_for_work(txn):
@@ -105,13 +104,9 @@ def begin_cleanup(txn: RunTransaction) -> bool:
 
 
 def _must_wait_for_work(txn: RunTransaction) -> bool:
-    """Whether a compensation or an on_cancel hook, the run's own or an ancestor's, counts on nothing still running."""
-    run, definition = txn.run, txn.definition
-    if transitions.undoes_work(definition, run.flow.ending):
-        return True
-    return run.flow.ending is RunStatus.CANCELLED and bool(
-        definition.on_cancel or (run.parent_id and root_definition_of(run, txn.db).cleans_up_above(run.path))
-    )
+    """Whoever cancels a run, and any compensation, counts on nothing still running once it has ended."""
+    ending = txn.run.flow.ending
+    return ending is RunStatus.CANCELLED or transitions.undoes_work(txn.definition, ending)
 
 
 def children_whose_cleanup_failed(txn: RunTransaction) -> Iterator[Run]:

@@ -239,7 +239,7 @@ class _Supply:
             keeps = batch_sizes is not None and _is_quick(txn.definition.children[work.number], batch_sizes)
             # A few at first, in case they turn out to be quick.
             most = _KEPT_CHILDREN if keeps else min(max(self._step.in_flight, _KEPT_CHILDREN), CHILDREN_PER_TRANSACTION)
-            if (count := int(min(self._room_under_cap(), most))) > 0:
+            if not sources.is_read_due(txn, 1) and (count := int(min(self._room_under_cap(), most))) > 0:
                 due = txn.db.due_branches(self._step, txn.now, count) if ranges.has_due_rows(txn) else []
                 attempts = ranges.dequeue(txn, list(map(ranges.next_attempt, due)))
                 attempts += map(Attempt, ranges.take_from_cursor(self._step, count - len(attempts)))

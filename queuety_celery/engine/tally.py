@@ -35,6 +35,7 @@ class Tally:
         # Of the outcomes that it is given from now on.
         self.task_id: str | None = None
         self.timings: Timings = {}
+        self.call_errors: dict[int, str] = {}
         self._txn = txn
         self._step = step
         self._done_before = step.done
@@ -171,6 +172,7 @@ class Tally:
             isolated=attempt.isolated,
             chunk_limit=attempt.chunk_limit,
             task_id=self.task_id,
+            call_error=self.call_errors.get(attempt.branch),
         )
         row.started_at, row.duration = in_seconds(self.timings.get(attempt.branch))
         self._rows.append(row)

@@ -68,6 +68,8 @@ class BranchRow:
     error_type: str | None = None
     error_message: str | None = None
     details: str | None = field(default=None, repr=False)
+    # The type and message, as JSON, from the last call that raised and may have left the project's row half changed.
+    call_error: str | None = field(default=None, repr=False)
     id: int | None = None
 
     @property

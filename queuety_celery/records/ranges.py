@@ -58,6 +58,7 @@ class Range:
     overdue: bool = False
     succeeded: int = 0  # the successes that its report has stored
     report: Report | None = None  # of a reported range, unless all its branches are among those
+    max_attempts: int | None = None  # the option when it was cut; None in format 2
 
     @property
     def step_id(self) -> StepId:

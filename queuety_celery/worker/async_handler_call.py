@@ -74,7 +74,7 @@ class AsyncHandlerCall(HandlerCall):
 
     async def _call_in_time(self, invocation: Invocation, current: Current) -> Sequence[Outcome]:
         state = for_attempt(self._state)
-        if invocation.batch:
+        if invocation.needs_rows:
             await sync_to_async(invocation.load)(state, current)
         limit, started = self._call.options.timeout, time.monotonic()
         try:

@@ -27,7 +27,7 @@ from .exception_reading import is_a, original
 from .forks import ForkBarrier
 from .handler_loading import load_callee, load_middleware
 from .interrupts import Guard
-from .invocations import ChunkInvocation, Invocation, ItemInvocation, PageInvocation, RowBatch
+from .invocations import ChunkInvocation, Invocation, ItemInvocation, PageInvocation
 from .lease import Lease
 from .middleware import Nested
 from .pool_process import child_limits, is_shutting_down
@@ -71,7 +71,8 @@ class HandlerCall:
             ended_step=assignment.ended_step,
         )
         self._state = State(step.state, values.shared)
-        self._callee = load_callee(lease, self._packer, values.item_texts(step.items), self._outcome_of_error)
+        item_text = values.item_texts(step.items)
+        self._callee = load_callee(lease, partial(_read, context), self._packer, item_text, self._outcome_of_error)
         run_context = cache(lambda: values.shared(run.context))
         self._info = StepInfo(
             run_id=run.id,
@@ -84,7 +85,8 @@ class HandlerCall:
         )
         # An atomic handler has a transaction of its own, which must see its errors as it does on a worker.
         self._savepoint = None if call.options.atomic else care.savepoint
-        self._is_wrapped = bool(self._middleware or self._savepoint)
+        self._outermost = get_backend().refusing_rollback if call.options.atomic else self._savepoint
+        self._is_wrapped = bool(self._middleware or self._outermost)
         self._uses_sentry = sentry.is_active()
         is_observed = telemetry.has_tracing() or telemetry.has_metrics()
         self._observer = telemetry.AttemptObserver(run.name, step.name, run.trace) if is_observed else None
@@ -115,12 +117,9 @@ class HandlerCall:
             yield PageInvocation(callee, leased.attempts[0], step)
         elif self._call.options.chunk_size:
             yield ChunkInvocation(callee, leased.attempts)
-        elif callee.rows and self._call.options.atomic:  # each reads its row in its own transaction
-            yield from (ItemInvocation(callee, RowBatch(callee, [attempt]), attempt) for attempt in leased.attempts)
         else:
-            batch = RowBatch(callee, leased.attempts) if callee.rows else None
             for attempt in leased.each_attempt():
-                yield ItemInvocation(callee, batch, attempt)
+                yield ItemInvocation(callee, attempt)
 
     def _follow_options(self, lease: Lease) -> None:
         """They may have been changed in flight, while an async handler's earlier branches still run."""
@@ -157,7 +156,7 @@ class HandlerCall:
         try:
             if guard is None and not self._is_wrapped:
                 return self._call_plain(invocation, current, None)
-            with Nested(self._managers(current, self._savepoint)):
+            with Nested(self._managers(current, self._outermost)):
                 if guard is None:
                     return self._call_plain(invocation, current, None)
                 outcomes = interrupts.armed(guard, self._call_plain, invocation, current, guard)
@@ -170,7 +169,7 @@ class HandlerCall:
     @interruptible
     def _call_plain(self, invocation: Invocation, current: Current, guard: Guard | None) -> Sequence[Outcome]:
         state = self._state = for_next_attempt(self._state)
-        if invocation.batch:
+        if invocation.needs_rows:
             invocation.load(state, current)
         if self._own_loop is not None and not self._own_loop.is_closed():
             set_running_loop(self._own_loop)
@@ -229,10 +228,10 @@ class HandlerCall:
         return current
 
     def _managers(
-        self, current: Current, savepoint: Callable[[], AbstractContextManager[object]] | None
+        self, current: Current, outermost: Callable[[], AbstractContextManager[object]] | None
     ) -> Iterator[AbstractContextManager[object]]:
-        if savepoint:
-            yield savepoint()
+        if outermost:
+            yield outermost()
         for factory in self._middleware:
             yield factory(current)
 

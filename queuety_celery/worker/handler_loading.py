@@ -11,6 +11,7 @@ from ..definition.overrides import from_output
 from ..definition.steps import Steering
 from ..records import Attempt, Deferred, Failed
 from ..values.packing import Packer
+from ..values.pages import Read
 from .exception_reading import message_of, storable
 from .invocations import Callee
 from .lease import Lease
@@ -35,9 +36,9 @@ def _load(handler: Handler) -> Callable[..., Any]:
     return _import(handler.dotted_path, handler.load)
 
 
-def _rows_of(handler: Handler) -> Callable[[Any], Rows]:
+def _rows_of(handler: Handler, *, atomic: bool) -> Callable[[Any], Rows]:
     function = _load(handler)
-    return lambda state: get_backend().rows(function(state), handler.name)
+    return lambda state: get_backend().rows(function(state), handler.name, atomic=atomic)
 
 
 def runs_on_loop(lease: Lease) -> bool:
@@ -52,6 +53,7 @@ def load_middleware() -> list[Callable[..., Any]]:
 
 def load_callee(
     lease: Lease,
+    read: Read,
     packer: Packer,
     item_text: Callable[[int], str],
     outcome_of_error: Callable[[BaseException, Attempt], Failed | Deferred],
@@ -60,6 +62,9 @@ def load_callee(
     function, source = _load(handler), spec.source
     of_rows = bool(source and source.of_rows)
     return Callee(
+        step=lease.assignment.step,
+        family=lease.assignment.run.family,
+        read=read,
         spec=spec,
         call=lease.call,
         handler=TaskRunner(handler, spec) if handler.is_task else function,
@@ -67,7 +72,7 @@ def load_callee(
         steering=Steering(definition.positions, partial(from_output, definition)),
         item_text=item_text,
         rebuild=None if of_rows else _import(handler.dotted_path, handler.item_rebuilder),
-        rows=_rows_of(source.read) if source and of_rows else None,
+        rows=_rows_of(source.read, atomic=spec.call_options(0).atomic) if source and of_rows else None,
         total=_load(source.total) if source and source.total else None,
         outcome_of_error=outcome_of_error,
     )

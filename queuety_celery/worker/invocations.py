@@ -1,29 +1,40 @@
 """One call of the project's code, for an item, a chunk or a page: what it is given, and what its return value means."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from itertools import chain, compress, islice
 from typing import Any
 
 from ..backend import Rows, get_backend
 from ..definition.item_types import Rebuild
 from ..definition.options import is_count
 from ..definition.steps import Call, Steering, StepSpec
-from ..errors import InvalidOutput, LimitExceeded
-from ..records import Attempt, ChunkFailed, Deferred, Failed, Outcome, PageRead, Skipped, StepRun
+from ..errors import InvalidOutput, LimitExceeded, PermanentError
+from ..records import Attempt, BranchRow, ChunkFailed, Deferred, Failed, Outcome, PageRead, Skipped, StepRun
 from ..values import codec
 from ..values.packing import Packer
+from ..values.pages import Read
 from .current import Current, running
 from .exception_reading import is_a
 
 State = Mapping[str, Any]
+
+_LAST_CURSORS = ("null", '""')
+_LEFT_HALF_DONE = (
+    "The row has stopped matching since a call that had it raised this error, so its work may be unfinished. "
+    "Make it match again and retry, or skip it."
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Callee:
     """What the invocations of one handler in one step run share."""
 
+    step: StepRun
+    family: int
+    read: Read
     spec: StepSpec
     call: Call
     handler: Callable[..., Any]
@@ -42,9 +53,9 @@ class Invocation(ABC):
     It is made before the attempt begins. `load` and `invoke` then run inside the middleware and the transaction.
     """
 
-    __slots__ = ("_callee", "attempts", "batch")
+    __slots__ = ("_callee", "attempts", "needs_rows")
     attempts: Sequence[Attempt]
-    batch: "RowBatch | None"  # if it has one, `load` must be called first, in a thread that may make queries
+    needs_rows: bool  # if so, `load` must be called first, in a thread that may make queries
     _callee: Callee
 
     @abstractmethod
@@ -62,52 +73,60 @@ class Invocation(ABC):
         return (outcome,)
 
 
-class RowBatch:
-    """Owns the instances of some items of a `rows` source, which it reads with one query when the first is needed."""
+def _load_rows(callee: Callee, state: State, keys: dict[Attempt, Any]) -> tuple[dict[Attempt, Any], list[Outcome]]:
+    """The instances of a `rows` source as they are now, and the outcomes of those that are gone or no longer match."""
+    assert callee.rows
+    rows = callee.rows(state)
+    loaded = zip(keys, rows.load(list(keys.values())), strict=True)
+    instances = {attempt: instance for attempt, instance in loaded if instance is not None}
+    outcomes: dict[Attempt, Outcome] = {one: Skipped(one.branch) for one in keys if one not in instances}
+    tried = {attempt.branch: attempt for attempt in outcomes if attempt.has_row}
+    if tried and callee.spec.can_leave_rows_half_done:
+        stored = callee.read(lambda reader: reader.branches_at(callee.step, tried))
+        errors = {tried[row.index]: error for row in stored if (error := _call_error(row))}
+        for attempt in compress(errors, rows.exist([keys[attempt] for attempt in errors]) if errors else ()):
+            failed = callee.outcome_of_error(PermanentError(_LEFT_HALF_DONE), attempt)
+            assert isinstance(failed, Failed)
+            error_type, message = errors[attempt]
+            outcomes[attempt] = Failed(attempt.branch, replace(failed.failure, error_type=error_type, message=message))
+    return instances, list(outcomes.values())
 
-    def __init__(self, callee: Callee, attempts: Sequence[Attempt]) -> None:
-        self._callee = callee
-        self._keys = {attempt.branch: callee.item_text(attempt.branch) for attempt in attempts}
-        self._instances: dict[int, Any] | None = None
 
-    def instances(self, state: State) -> dict[int, Any]:
-        """By index. Those that are gone, or no longer match, are left out."""
-        if self._instances is None:
-            assert self._callee.rows
-            loaded = self._callee.rows(state).load(codec.decode_all(self._keys.values()))
-            self._instances = {index: one for index, one in zip(self._keys, loaded, strict=True) if one is not None}
-        return self._instances
+def _call_error(row: BranchRow) -> list[str] | None:
+    if row.call_error:
+        return list(json.loads(row.call_error))
+    # Format 2 stored only the error of the latest attempt.
+    return [row.error_type, row.error_message or ""] if row.error_type and row.error_type != "WorkerLost" else None
 
 
 class ItemInvocation(Invocation):
     """A call for one branch."""
 
-    __slots__ = ("_index", "_instance", "_text")
+    __slots__ = ("_index", "_instance", "_left_out", "_text")
 
-    def __init__(self, callee: Callee, batch: RowBatch | None, attempt: Attempt) -> None:
+    def __init__(self, callee: Callee, attempt: Attempt) -> None:
         self.attempts = (attempt,)
+        self.needs_rows = callee.rows is not None
         self._callee = callee
         self._index = attempt.branch
         self._text = callee.item_text(attempt.branch)
-        self.batch = batch
+        self._left_out: Sequence[Outcome] = ()
 
     def load(self, state: State, current: Current) -> None:
-        assert self.batch
-        self._instance = self.batch.instances(state).get(self._index)
+        instances, self._left_out = _load_rows(self._callee, state, {self.attempts[0]: codec.decode(self._text)})
+        self._instance = instances.get(self.attempts[0])
 
     def invoke(self, state: State) -> Any:
-        if self.batch and self._instance is None:
+        if self._left_out:
             return None
-        item = self._instance if self.batch else codec.decode(self._text)
+        item = self._instance if self.needs_rows else codec.decode(self._text)
         if self._callee.rebuild:
             item = self._callee.rebuild(item)
         return self._callee.handler(*self._callee.spec.arguments(state, item, self._index))
 
     def outcomes(self, returned: Any) -> Sequence[Outcome]:
-        if self.batch and self._instance is None:
-            return (Skipped(self._index),)
         callee = self._callee
-        return (callee.spec.pack(self._index, returned, callee.packer, callee.steering),)
+        return self._left_out or (callee.spec.pack(self._index, returned, callee.packer, callee.steering),)
 
 
 class ChunkInvocation(Invocation):
@@ -116,17 +135,17 @@ class ChunkInvocation(Invocation):
     def __init__(self, callee: Callee, attempts: Sequence[Attempt]) -> None:
         self.attempts = self._given = attempts
         self._callee = callee
-        self._invalid: dict[Attempt, Exception] = {}
-        self.batch = RowBatch(callee, attempts) if callee.rows else None
-        self._items = [] if callee.rows else codec.decode_all([callee.item_text(one.branch) for one in attempts])
+        self._items = codec.decode_all([callee.item_text(attempt.branch) for attempt in attempts])
+        self._left_out: list[Outcome] = []  # of the branches that the handler is not given
+        self.needs_rows = callee.rows is not None
 
     def load(self, state: State, current: Current) -> None:
-        assert self.batch
-        instances = self.batch.instances(state)
-        self._items = list(instances.values())
-        if len(instances) < len(self.attempts):
-            self._given = [attempt for attempt in self.attempts if attempt.branch in instances]
-            current.indexes = list(instances)
+        instances, self._left_out = _load_rows(self._callee, state, dict(zip(self.attempts, self._items, strict=True)))
+        self._give(instances, current)
+
+    def _give(self, items: dict[Attempt, Any], current: Current) -> None:
+        self._given, self._items = list(items), list(items.values())
+        current.indexes = [attempt.branch for attempt in items]
 
     def invoke(self, state: State) -> Any:
         if self._callee.rebuild:
@@ -140,13 +159,11 @@ class ChunkInvocation(Invocation):
             try:
                 valid[attempt] = rebuild(item)
             except Exception as error:
-                self._invalid[attempt] = error
-        self._given, self._items = list(valid), list(valid.values())
-        running.get().indexes = [attempt.branch for attempt in valid]
+                self._left_out.append(self._callee.outcome_of_error(error, attempt))
+        self._give(valid, running.get())
 
     def outcomes(self, returned: Any) -> Sequence[Outcome]:
-        callee, given = self._callee, self._given
-        outcomes = self._left_out()
+        callee, given, outcomes = self._callee, self._given, self._left_out
         if returned is None:
             return outcomes + callee.spec.pack_nothing([attempt.branch for attempt in given])
         # A generator's body runs here, so what it raises is the call's.
@@ -157,13 +174,6 @@ class ChunkInvocation(Invocation):
             error = InvalidOutput(self._wrong_shape(returned, entries))
             return outcomes + [callee.outcome_of_error(error, attempt) for attempt in given]
         return outcomes + list(map(self._outcome, given, entries))
-
-    def _left_out(self) -> list[Outcome]:
-        if self._given is self.attempts:
-            return []
-        gone = {one.branch for one in self.attempts} - {one.branch for one in chain(self._given, self._invalid)}
-        invalid = [self._callee.outcome_of_error(error, attempt) for attempt, error in self._invalid.items()]
-        return [*map(Skipped, gone), *invalid]
 
     def _outcome(self, attempt: Attempt, entry: Any) -> Outcome:
         callee = self._callee
@@ -189,10 +199,10 @@ class ChunkInvocation(Invocation):
 
     def raised(self, outcome: Failed | Deferred) -> Sequence[Outcome]:
         if isinstance(outcome, Deferred):
-            return [outcome._replace(branch=attempt.branch) for attempt in self.attempts]
+            return [*(outcome._replace(branch=attempt.branch) for attempt in self._given), *self._left_out]
         if not self._given:  # its middleware has raised
             return (ChunkFailed(*outcome),)
-        return [ChunkFailed(*outcome._replace(branch=self._given[0].branch)), *self._left_out()]
+        return [ChunkFailed(*outcome._replace(branch=self._given[0].branch)), *self._left_out]
 
 
 def _kind_of(returned: Any) -> str:
@@ -208,7 +218,7 @@ class PageInvocation(Invocation):
         assert step.source
         self.attempts = (attempt,)
         self._callee = callee
-        self.batch = None
+        self.needs_rows = False
         self._cursor = step.source.cursor or "null"
         self._is_first = not step.source.pages
         self._read_before = step.total
@@ -223,6 +233,8 @@ class PageInvocation(Invocation):
             keys, cursor, remaining = callee.rows(state).read_keys(cursor)
             self._estimate = None if remaining is None else self._read_before + remaining
             return keys, cursor
+        if cursor == "":  # format 2 stored it as any other
+            return [], None
         if callee.total and self._is_first:
             self._estimate = callee.total(state)
             if not (self._estimate is None or is_count(self._estimate, 0)):
@@ -244,7 +256,19 @@ class PageInvocation(Invocation):
                 f"A page from {name} has more than QUEUETY['MAX_ITEMS'], {limit:,} items. End it sooner, with a cursor."
             )
         packer.fitting(max(texts, key=len, default=""), "An item")
-        cursor = None if returned[1] is None else packer.text(returned[1], "cursor")
+        return (PageRead(self.attempts[0].branch, texts, self._next_cursor(returned[1]), self._estimate),)
+
+    def _next_cursor(self, returned: Any) -> str | None:
+        callee = self._callee
+        if (cursor := callee.packer.text(returned, "cursor")) in _LAST_CURSORS:
+            return None
         if cursor == self._cursor:
-            raise InvalidOutput(f"{name} returned the cursor that it was given. Return None in its place at the end.")
-        return (PageRead(self.attempts[0].branch, texts, cursor, self._estimate),)
+            repeated = "the cursor that it was given"
+        elif not callee.rows and callee.read(lambda reader: reader.has_cursor(callee.family, callee.step, cursor)):
+            repeated = "the cursor of an earlier page"
+        else:
+            return cursor
+        raise InvalidOutput(
+            f"{callee.call.handler.name} returned {repeated}, so items would run again. Return None at the end. "
+            "If the API keeps one cursor for all its pages, add a count to it: [cursor, page_number]."
+        )

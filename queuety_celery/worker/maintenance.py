@@ -38,6 +38,8 @@ _REST_RATIO = 25
 _LONGEST_REST = 0.25
 _FIRST_RETRY_SECONDS = 0.005
 _LAST_RETRY_SECONDS = 0.5
+# A publisher with too many jobs drops some, so its answer may never come.
+_MEASURING_SECONDS = 5
 
 
 @dataclass(slots=True)
@@ -78,12 +80,12 @@ class Maintenance:
         self._each_second = each_second
         self._after_sweep = after_sweep
         self._before_sweep: Callable[[], bool] = lambda: False
-        self._requests: deque[Callable[[], None]] = deque()
+        self._requests: deque[Callable[[], object]] = deque()
         self._interim: dict[Lease, Callable[[], Report]] = {}
         self._timers: dict[int, _Timer] = {}
         self._rested_at: dict[int, float] = {}
         self._sweep_at = self._wakes_at = 0.0
-        self._checking: set[str] = set()
+        self._checking: dict[str, float] = {}  # the routes whose queues are being measured, and until when
         self._outage = OutageLog("sweeper")
         self._loop = threads.Loop("maintenance", self._tick)
 
@@ -106,7 +108,7 @@ class Maintenance:
     def report_interim(self, lease: Lease, report: Callable[[], Report]) -> None:
         self._ask(lambda: self._interim.update({lease: report}))
 
-    def _ask(self, request: Callable[[], None], due: float = 0) -> None:
+    def _ask(self, request: Callable[[], object], due: float = 0) -> None:
         self._requests.append(request)
         if due < self._wakes_at or not self._wakes_at:
             self._loop.wake()
@@ -180,8 +182,9 @@ class Maintenance:
             if sweeper.claim_backlog():
                 publisher.publish([messages.backlog(own_route(self._app))], wait=False)
         routes, cutoff = sweeper.stale_routes()
-        for route in set(routes) - self._checking:
-            self._checking.add(route)
+        now = time.monotonic()
+        for route in [route for route in routes if self._checking.get(route, 0) <= now]:
+            self._checking[route] = now + _MEASURING_SECONDS
             publisher.submit(partial(self._measure_queue, route=route, cutoff=cutoff))
 
     def _measure_queue(self, broker: Broker, route: str, cutoff: float) -> None:
@@ -189,7 +192,7 @@ class Maintenance:
         try:
             self._ask(partial(self._replace_lost, route, cutoff, is_empty=broker.depth(route) == 0))
         finally:
-            self._ask(partial(self._checking.discard, route))
+            self._ask(partial(self._checking.pop, route, None))
 
     def _replace_lost(self, route: str, cutoff: float, *, is_empty: bool) -> None:
         if self._sweeper.check_route(route, cutoff, Swept(), is_empty=is_empty):

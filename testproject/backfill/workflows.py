@@ -7,7 +7,7 @@ from .models import Account
 
 
 def all_accounts(state):
-    return Account.objects.select_for_update()
+    return Account.objects.all()
 
 
 def add_point(account):

@@ -13,6 +13,10 @@ from ..support.runs import Slots, in_batches, statuses
 pytestmark = pytest.mark.django_db
 
 
+def echo_all(state, items):
+    return items
+
+
 def slots_for(count=8, **options):
     return Slots(workflow("w").for_each("items", echo, mode="all_settled", **options).dispatch({"items": range(count)}))
 
@@ -27,12 +31,25 @@ def test_only_the_first_branch_without_a_stored_result_is_charged():
     assert [(one.branch, one.number) for one in slots.claim(8).attempts] == [(index, 1) for index in range(2, 8)]
 
 
-def test_a_batch_that_began_with_several_attempts_is_not_repeated_once_it_has_one():
-    slots = slots_for(max_attempts=3)
+@pytest.mark.parametrize("chunk_size", [None, 8])
+def test_a_lost_lease_is_judged_by_the_attempts_that_it_was_taken_with(chunk_size):
+    flow = workflow("w").for_each("items", echo_all if chunk_size else echo, chunk_size=chunk_size)
+    slots = Slots(flow.dispatch({"items": range(8)}))
     leased = slots.claim(8)
     update_workflow(slots.run_id, max_attempts=1)
     slots.lose(leased)
-    assert statuses(slots.run_id) == ["failed"] * 8
+    assert statuses(slots.run_id) == ["pending"] * 8
+    drain()
+    assert statuses(slots.run_id) == ["succeeded"] * 8
+
+
+def test_a_batch_with_one_attempt_loses_one_branch_whatever_has_been_changed_since():
+    slots = slots_for(max_attempts=1)
+    leased = slots.claim(8)
+    update_workflow(slots.run_id, max_attempts=3)
+    update_workflow(slots.run_id, max_attempts=1)
+    slots.lose(leased)
+    assert statuses(slots.run_id) == ["failed", *["pending"] * 7]
 
 
 def test_stored_results_stand_when_more_attempts_have_been_allowed_since():

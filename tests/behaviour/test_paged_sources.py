@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import itertools
+import json
 from datetime import UTC, datetime
 
 import pytest
 
-from django_queuety.models import Branch, FailedAttempt, Range, WorkflowRun
+from django_queuety.models import Branch, FailedAttempt, Range, StepRun, Value, WorkflowRun
 from django_queuety.testing import drain
 from queuety_celery import (
     RetryAfter,
@@ -56,7 +57,7 @@ RETURNS = {
     "an odd cursor": lambda: ([1], object()),
     "no end": lambda: (itertools.count(), None),
 }
-CURSORS = [0, "", False, [], {"after": datetime(2026, 1, 2, tzinfo=UTC)}, "null"]
+CURSORS = [0, " ", False, [], {"after": datetime(2026, 1, 2, tzinfo=UTC)}, "null"]
 
 
 def misshapen(state, cursor):
@@ -71,6 +72,15 @@ def with_odd_cursors(state, cursor):
 
 def stuck(state, cursor):
     return [1], "same"
+
+
+def by_table(state, cursor):
+    """An API that takes an empty cursor for none. Its one item is the cursor that it was given."""
+    return [cursor], state["next"][cursor or "start"]
+
+
+def in_a_ring(state, cursor):
+    return [], (cursor or 0) % state["pages"] + 1
 
 
 def endless(state, cursor):
@@ -145,7 +155,7 @@ def test_the_result_key_is_named_after_the_step():
     assert set(ended.state) == {"pages", "echo_results", "echo_2_results", "third_results"}
 
 
-def test_any_value_but_none_is_a_cursor_and_any_iterable_a_page():
+def test_any_value_but_none_and_the_empty_text_is_a_cursor_and_any_iterable_a_page():
     ended = run(workflow("w").for_each(paged(with_odd_cursors), echo))
     assert items_of(ended.id, "succeeded") == list(range(7))
 
@@ -374,6 +384,46 @@ def test_a_cursor_equal_to_the_last_fails_the_step():
     ended = run(workflow("w").for_each(paged(stuck), echo))
     assert (ended.status, ended.progress.total) == ("failed", 1)
     assert "stuck returned the cursor that it was given" in ended.error
+
+
+def test_an_empty_cursor_ends_the_source():
+    ended = run(workflow("w").for_each(paged(by_table), echo), {"next": {"start": "p2", "p2": ""}})
+    assert (ended.status, items_of(ended.id, "succeeded")) == ("completed", [None, "p2"])
+
+
+def test_a_cursor_that_comes_round_again_fails_the_run_before_its_page_is_read_again():
+    state = {"next": {"start": "A", "A": "B", "B": "A"}}
+    ended = run(workflow("w").for_each(paged(by_table), echo), state)
+    assert (ended.status, [branch.item for branch in workflow_branches(ended.id)]) == ("failed", [None, "A"])
+    assert "by_table returned the cursor of an earlier page" in ended.error and "[cursor, page_number]" in ended.error
+    retry_workflow(ended.id)
+    drain()
+    assert counts(workflow_status(ended.id))[:2] == ("failed", 2)
+
+
+def test_only_the_latest_cursors_are_kept(monkeypatch):
+    monkeypatch.setattr(sources, "_CURSORS_KEPT", 10)
+    assert "page 11 of" in run(workflow("w").for_each(paged(in_a_ring), echo), {"pages": 10}).error
+    run_id = workflow("w").for_each(paged(in_a_ring), echo).dispatch({"pages": 20})
+    drain(until=lambda: json.loads(StepRun.objects.get(run=run_id).source)["pages"] > 50)
+    assert Value.objects.filter(run=run_id).count() == 10 + 1  # and the definition
+
+
+def test_each_pass_of_a_loop_and_each_step_has_cursors_of_its_own():
+    flow = workflow("w").for_each(paged(read_page), echo).for_each(paged(read_page), echo)
+    assert counts(run(flow, {"pages": in_pages(6, 2)})) == ("completed", 6, 6, 0, 0)
+
+
+@pytest.mark.parametrize("size", [3, 5, 40])
+@pytest.mark.parametrize("work", ["items", "one at a time", "one child at a time"])
+def test_the_next_page_is_read_as_a_page_begins(ledger, work, size):
+    handler, options = WORK[work]
+    run(over_pages(handler, **options), {"pages": in_pages(4 * size, size)})
+    started, started_by_read = 0, []
+    for entry in ledger.entries():
+        started += entry.event == "start" and hasattr(entry, "items")
+        started_by_read += [started] * (entry.event == "read")
+    assert [count <= page * size + 1 for page, count in enumerate(started_by_read[1:])] == [True] * 3
 
 
 def test_the_steps_timeout_ends_a_read_that_never_returns():

@@ -6,7 +6,9 @@ from uuid import UUID
 
 import pytest
 from django.db import connection
-from django.db.models import Count, F
+from django.db.models import Count, Exists, F, OuterRef, Window
+from django.db.models.expressions import RawSQL
+from django.db.models.functions import RowNumber
 from django.test.utils import CaptureQueriesContext
 
 from django_queuety import sources
@@ -32,6 +34,7 @@ TABLES = {
     "relation": (ByRelation, list(range(1, 24))),
     "enum": (ByEnum, list(Letter)),
 }
+PLACE = Window(RowNumber(), order_by="id")
 QUERYSETS = {
     "all": lambda: Numbered.objects.all(),
     "manager": lambda: Numbered.objects,
@@ -48,6 +51,17 @@ QUERYSETS = {
     "values_list": lambda: Numbered.objects.values_list("id", flat=True),
     "union": lambda: Numbered.objects.order_by().union(Numbered.objects.order_by()),
     "distinct": lambda: Numbered.objects.distinct("changes"),
+    "window": lambda: Numbered.objects.annotate(place=PLACE),
+    "window in a filter": lambda: Numbered.objects.alias(place=PLACE).filter(place=1),
+    "window in a sum": lambda: Numbered.objects.annotate(place=PLACE + 1),
+    "raw window": lambda: Numbered.objects.annotate(place=RawSQL("ROW_NUMBER() OVER (ORDER BY id)", [])),
+    "extra window": lambda: Numbered.objects.extra(select={"place": "ROW_NUMBER() OVER (ORDER BY id)"}),
+    "window in a subquery": lambda: Numbered.objects.filter(
+        pk__in=Note.objects.annotate(place=Window(RowNumber(), "about_id")).filter(place=1).values("about_id")
+    ),
+    "subquery": lambda: Numbered.objects.annotate(is_noted=Exists(Note.objects.filter(about=OuterRef("pk")))),
+    "unique": lambda: Numbered.objects.filter(notes__isnull=False).distinct(),
+    "skip_locked": lambda: Numbered.objects.select_for_update(skip_locked=True),
     "list": lambda: list(Numbered.objects.all()),
 }
 
@@ -156,7 +170,11 @@ def test_a_large_chunk_of_composite_keys_is_loaded_whole():
 
 
 @pytest.mark.parametrize(
-    "queryset", ["manager", "unchanged", "reversed", "shuffled", "joined", "annotated", "prefetched", "locked"]
+    "queryset",
+    [
+        *("manager", "unchanged", "reversed", "shuffled", "joined", "annotated", "prefetched", "locked"),
+        *("window in a subquery", "subquery", "unique"),
+    ],
 )
 def test_whatever_the_queryset_orders_joins_or_loads_each_row_is_taken_once(small_pages, queryset):
     fill()
@@ -183,6 +201,8 @@ def test_a_table_may_be_empty_or_end_with_a_full_page(small_pages, count, querys
         ("values_list", "not model instances"),
         ("union", "made with union()"),
         ("distinct", "distinct() with fields"),
+        *((name, "has a window function") for name in QUERYSETS if "window" in name and "subquery" not in name),
+        ("skip_locked", "has skip_locked=True"),
         ("list", "must return a queryset for rows(), not a list"),
     ],
 )
@@ -272,16 +292,31 @@ def test_a_chunk_and_its_related_rows_take_one_query(atomic):
     with CaptureQueriesContext(connection) as queries:
         ended = run(workflow("w").for_each(rows(with_owners), owners_changes, chunk_size=25, atomic=atomic))
     assert counts(ended) == ("completed", 100, 100, 0, 0)
-    assert len(selects(queries)) == 2 + 4  # the highest key, the page, and the chunks
+    reads = [sql for sql in selects(queries) if " FOR " not in sql]
+    assert len(reads) == 2 + 4  # the highest key, the page, and the chunks
+
+
+def change_the_next(state, instance, index):
+    """The first of each pair of rows deletes or changes the second, and every call saves its own."""
+    second = Numbered.objects.filter(pk=instance.pk + 1)
+    if instance.pk % 2:
+        second.delete() if state["action"] == "delete" else second.update(changes=10)
+    instance.changes += 1
+    instance.save()
 
 
 @pytest.mark.parametrize("atomic", [False, True])
-def test_a_batch_takes_one_query_unless_each_row_has_a_transaction(monkeypatch, atomic):
+@pytest.mark.parametrize(
+    ("action", "queryset", "second"), [("delete", "all", None), ("update", "all", 11), ("update", "unchanged", 10)]
+)
+def test_each_call_of_a_batch_gets_its_row_as_the_calls_before_have_left_it(
+    monkeypatch, atomic, action, queryset, second
+):
     in_batches(monkeypatch, 10)
     fill(40)
-    with CaptureQueriesContext(connection) as queries:
-        assert run(over_rows(key_of, atomic=atomic)).progress.succeeded == 40
-    assert len(selects(queries)) - 2 == (40 if atomic else 4)
+    ended = run(over_rows(change_the_next, atomic=atomic), {"action": action, "queryset": queryset})
+    assert [changes().get(key) for key in range(1, 41)] == [1, second] * 20
+    assert (ended.status, ended.progress.skipped) == ("completed", 0 if second == 11 else 20)
 
 
 def test_the_table_is_counted_once_and_after_the_first_branch_has_started(small_pages):

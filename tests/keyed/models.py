@@ -53,3 +53,21 @@ class ByRelation(Row):
 
 class Note(models.Model):
     about = models.ForeignKey(Numbered, on_delete=models.CASCADE, related_name="notes")
+
+
+class ByMoment(Row):
+    id = models.DateTimeField(primary_key=True)
+
+
+class Inheriting(Numbered):
+    """Its `changes` are in the parent's table."""
+
+
+class NoteCount(models.Model):
+    """A view that groups rows, which its test makes."""
+
+    about_id = models.BigIntegerField(primary_key=True)
+    notes = models.IntegerField()
+
+    class Meta:
+        managed = False

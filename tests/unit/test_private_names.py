@@ -22,6 +22,7 @@ UNDOCUMENTED = {
     "executors": "asgiref.sync",  # to run an async handler's queries in its slot's thread
     "single_thread_executor": "asgiref.sync",  # for those that outlive the slot
     "closed_in_transaction": "django.db.backends.base.base",  # reset, so that a broken connection can be opened again
+    "rollback_exc": "django.db.backends.base.base",  # to tell set_rollback() from a deadlock that was caught
     "errors_occurred": "django.db.backends.base.base",  # to test a connection only after an error, as Django does
 }
 # Public and documented, in spite of the underscore.

@@ -1,10 +1,11 @@
 """atomic=True on real workers."""
 
+import contextlib
 import signal
 
 import pytest
 from django.conf import settings
-from django.db import transaction
+from django.db import IntegrityError, transaction
 
 from django_queuety.models import FailedAttempt
 from queuety_celery import cancel_workflow, workflow, workflow_branches, workflow_result
@@ -116,3 +117,27 @@ def test_on_commit_hooks_run_only_after_a_commit_and_cannot_undo_or_repeat_it(ri
     assert [ledger.is_open(f"hook-{index}") for index in range(3)] == [True, True, False]
     assert set(FailedAttempt.objects.values_list("index", flat=True)) == {2}
     check_invariants()
+
+
+def give_up(state, item, index):
+    Ledger().note("start")
+    with contextlib.suppress(IntegrityError), transaction.atomic():
+        Account.objects.bulk_create([Account(pk=9), Account(pk=9)])
+    Account.objects.create(points=index)
+    if item != "commits":
+        transaction.set_rollback(True)
+    if item == "goes on":
+        Account.objects.count()
+
+
+@pytest.mark.every_database
+def test_a_handler_that_asks_for_a_rollback_fails_at_once_and_is_told_why(rig, ledger):
+    rig.worker()
+    run_id = dispatch(["returns", "goes on", "commits"], give_up, mode="all_settled")
+    failures = workflow_result(run_id, timeout=120)["items_results"]["failures"]
+    assert [(one["item"], one["error_type"]) for one in failures] == [
+        ("returns", "PermanentError"),
+        ("goes on", "PermanentError"),
+    ]
+    assert all("set_rollback(True)" in one["error_message"] for one in failures)
+    assert (ledger.starts(), points()) == ({0: 1, 1: 1, 2: 1}, [2])

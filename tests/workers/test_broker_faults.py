@@ -244,3 +244,11 @@ def test_a_busy_workers_prefetch_does_not_strand_a_fan_out(make_rig, ledger, bro
     ledger.open_gate("released")
     check_unharmed(blocker, ledger, 1)
     check_at_rest(ledger)
+
+
+def test_lost_messages_are_replaced_after_the_publisher_has_dropped_its_look_at_their_queue(make_rig, ledger):
+    rig = make_rig(QUEUETY=ENDLESS_LEASE)
+    run_id = dispatch_unannounced([0, 1])
+    rig.worker("--include", "tests.support.overflowing_publisher", pool="threads")
+    check_unharmed(run_id, ledger, 2)
+    assert ledger.is_open("overflowed")

@@ -228,3 +228,12 @@ def test_a_source_may_be_async_while_its_handler_is_not(rig, ledger, pool):
     done = aggregate(dispatch(paged(async_numbers), same, {"count": 95, "page": 10}))
     assert [result["output"] for result in done["results"]] == list(range(1, 96))
     assert cursors(ledger) == [None, *range(10, 100, 10)]
+
+
+@pytest.mark.parametrize("options", [{"rate_limit": "10/s"}, {"max_concurrency": 1}], ids=["rate", "cap"])
+def test_the_second_page_is_read_as_the_first_begins_however_many_slots_are_free(rig, ledger, options):
+    rig.worker(pool="threads", slots=16)
+    ledger.open_gate("branches")
+    aggregate(dispatch(paged(numbers), held, {"count": 20, "page": 10}, **options))
+    events = [entry.event for entry in ledger.entries()]
+    assert events.index("read", 1) <= 4

@@ -118,6 +118,11 @@ class StepSpec:
         return options.max_attempts == 1 and is_batched and not (options.atomic or self.rule.is_race)
 
     @property
+    def can_leave_rows_half_done(self) -> bool:
+        """Whether a call that raises may have changed its rows, so that they stop matching with their work undone."""
+        return bool(self.source and self.source.of_rows and not self.call_options(0).atomic)
+
+    @property
     def handlers(self) -> list[Handler]:
         own = [work.handler for work in self.works if isinstance(work, Call)]
         return own + (self.source.handlers if self.source else [])
