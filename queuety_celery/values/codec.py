@@ -1,18 +1,25 @@
 """Values to text and back.
 
-The text is ASCII JSON on one line, which every database stores unchanged. What JSON lacks is written with
+The text is ASCII JSON, which every database stores unchanged. What JSON lacks is written with
 `$`: a value as `{"$:date": "2030-01-31"}`, an int key as `"$#7"`, and a key that itself starts with `$` as `"$$…"`.
+
+An element of a list that holds a record is followed by a note: its shape (see `shapes`), and its data if a serializer
+has changed that. The note is a tab and then deflated text, two bits to each character of whitespace. So whatever reads
+the list as JSON sees only plain data, and that includes the workers of earlier releases.
 """
 
 import base64
 import io
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from itertools import islice
+from functools import lru_cache
+from itertools import islice, product
 from json.encoder import encode_basestring_ascii as _quote
 from typing import Any
 from uuid import UUID
@@ -20,6 +27,7 @@ from zoneinfo import ZoneInfo
 
 from ..errors import LimitExceeded, UnstorableValue
 from .plain import Refused, is_numpy_scalar, plain
+from .shapes import Describer, Lost, Shape, field_names
 
 MAX_DEPTH = 100
 _LONGEST_RUN = 1000
@@ -27,6 +35,22 @@ _LONGEST_RUN = 1000
 _BIG = 1 << 2000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MARKER = '"$'
+_NOTE = "\t"  # JSON escapes those in strings
+_NOTES = re.compile(r"\t\s*")
+_BLANKS = " \t\r\n"
+_BYTES_AS_BLANKS = list(map("".join, product(_BLANKS, repeat=4)))
+_BLANKS_AS_DIGITS = str.maketrans(_BLANKS, "0123")
+_COMMON_IN_NOTES = b'"of":{}}},"unset":["],"parts":{"class":"'  # part of the stored format
+_LONGEST_REMEMBERED = 2000
+
+
+@dataclass(frozen=True)
+class _Noted:
+    """An element that is being stored again, with the note that it had. As a dataclass, it counts as a record."""
+
+    plain: Any
+    shape: Shape
+    data: Any
 
 
 class _TooLarge(Exception):
@@ -99,7 +123,7 @@ def _is_stream(value: object) -> bool:
 
 
 def _text(value: Any, depth: int, room: int) -> str:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is str:
         if value.isascii() or not _SURROGATE.search(value):
             return _quote(value)
@@ -117,11 +141,13 @@ def _text(value: Any, depth: int, room: int) -> str:
     if kind is bytes:
         return _tagged("$:bytes", _b64(value))
     if kind is list or _is_stream(value):
-        return "[" + ",".join(map(",".join, _runs(value, depth, room))) + "]"
+        return "[" + ",".join(",".join(texts) for _, texts in _runs(value, depth, room)) + "]"
     if kind in _TAGGED:
         tag, pack = _TAGGED[kind]
         return _tagged(tag, pack(value))
-    return _text(plain(value), depth, room)
+    text = _text(value.plain if kind is _Noted else plain(value), depth, room)
+    # The mark spares plain elements a search for records.
+    return text if field_names(kind) is None else text + _NOTE
 
 
 def _key(key: Any) -> str:
@@ -154,8 +180,8 @@ def _object(mapping: dict[Any, Any], depth: int, room: int) -> str:
     return "{" + ",".join(members) + "}"
 
 
-def _runs(values: Iterable[Any], depth: int, room: int) -> Iterator[list[str]]:
-    """The elements' texts, a run at a time, so that an endless iterator is stopped in bounded memory."""
+def _runs(values: Iterable[Any], depth: int, room: int) -> Iterator[tuple[list[Any], list[str]]]:
+    """The elements and their texts, a run at a time, so that an endless iterator is stopped in bounded memory."""
     if depth >= MAX_DEPTH:
         raise _TooDeep
     source = iter(values)
@@ -180,7 +206,7 @@ def _runs(values: Iterable[Any], depth: int, room: int) -> Iterator[list[str]]:
         room -= size
         if room < 0:
             raise _TooLarge
-        yield texts
+        yield run, texts
         position += len(run)
         length = min(length * 4, _LONGEST_RUN) if size < 100_000 else max(length // 4, 1)
 
@@ -202,7 +228,7 @@ def _explained(problem: Exception, name: str, max_bytes: int) -> Exception:
 def encode(value: Any, name: str, max_bytes: int) -> str:
     """The text of `value`. `name` starts the path in an error message."""
     try:
-        text = _text(value, 0, max_bytes)
+        text = _text(value, 0, max_bytes).replace(_NOTE, "")
         if len(text) > max_bytes:
             raise _TooLarge
     except (Refused, _TooLarge, _TooDeep) as problem:
@@ -232,11 +258,69 @@ def as_dict(values: Mapping[Any, Any], name: str) -> dict[Any, Any]:
 
 
 def encode_elements(values: Iterable[Any], name: str, max_bytes: int) -> Iterator[list[str]]:
-    """The texts of a list's elements, in runs."""
+    """The texts of a list's elements with their notes, in runs."""
     try:
-        yield from _runs(values, 0, max_bytes)
+        for run, texts in _runs(values, 0, max_bytes):
+            yield [
+                _noted(value, text, max_bytes) if _NOTE in text else text
+                for value, text in zip(run, texts, strict=True)
+            ]
     except (Refused, _TooLarge, _TooDeep) as problem:
         raise _explained(problem, name, max_bytes) from None
+
+
+def _noted(value: Any, marked: str, max_bytes: int) -> str:
+    text = marked.replace(_NOTE, "")
+    describer = Describer(lambda: decode(text))
+    try:
+        shape, data = (value.shape, value.data) if type(value) is _Noted else describer.describe(value)
+        exact = _text(data, 0, max_bytes) if describer.met_model or type(value) is _Noted else text
+        # A shape is nested up to three times as deep as its value.
+        note = _text(shape, -2 * MAX_DEPTH, max_bytes) + _NOTE + ("" if exact == text else exact)
+    except Exception as problem:  # the list may be for a reader that needs only the plain form
+        note = json.dumps({"lost": str(problem) if type(problem) is Lost else "item"})
+    return text + _NOTE + (_as_blanks if len(note) < _LONGEST_REMEMBERED else _as_blanks.__wrapped__)(note)
+
+
+@lru_cache(256)  # the elements of a list mostly have one note
+def _as_blanks(note: str) -> str:
+    deflater = zlib.compressobj(wbits=-zlib.MAX_WBITS, zdict=_COMMON_IN_NOTES)
+    return "".join(map(_BYTES_AS_BLANKS.__getitem__, deflater.compress(note.encode()) + deflater.flush()))
+
+
+@lru_cache(256)
+def _from_blanks(blanks: str) -> tuple[Shape, str]:
+    deflated = int(blanks.translate(_BLANKS_AS_DIGITS), 4).to_bytes(len(blanks) // 4)
+    note = zlib.decompressobj(-zlib.MAX_WBITS, _COMMON_IN_NOTES).decompress(deflated).decode()
+    shape, _, exact = note.partition(_NOTE)
+    return decode(shape), exact
+
+
+def decode_shaped(text: str) -> tuple[Shape, Any]:
+    """An element's shape, which others share, and the data that goes with it."""
+    if _NOTE not in text:
+        return {}, decode(text)
+    text, _, blanks = text.partition(_NOTE)
+    shape, exact = (_from_blanks if len(blanks) < _LONGEST_REMEMBERED else _from_blanks.__wrapped__)(blanks)
+    return shape, decode(exact or text)
+
+
+def decode_to_store(text: str) -> Any:
+    """An element that is to become a value of its own. If it is a list, its elements keep their share of the note."""
+    value = decode(text)
+    if type(value) is not list or _NOTE not in text:
+        return value
+    shape, data = decode_shaped(text)
+    while "of" in shape:
+        shape = shape["of"]
+    if "lost" in shape:
+        return [_Noted(element, shape, None) for element in value]
+    parts = shape.get("parts", {}) if type(data) is list else {}
+    return [_Noted(element, parts[at], data[at]) if at in parts else element for at, element in enumerate(value)]
+
+
+def without_notes(text: str) -> str:
+    return _NOTES.sub("", text)
 
 
 def _restore(members: dict[str, Any]) -> Any:

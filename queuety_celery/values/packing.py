@@ -41,7 +41,7 @@ class Packer:
     def fitting(self, text: str, name: str) -> str:
         size = len(text)
         # Drivers escape these characters, and the database counts the escaped length.
-        if size * 2 > self.database_bytes and size + sum(map(text.count, "\"'\\\n")) > self.database_bytes:
+        if size * 2 > self.database_bytes and size + sum(map(text.count, "\"'\\\n\r")) > self.database_bytes:
             raise LimitExceeded(f"{name} takes {size:,} bytes, too many for {self.database_limit}.")
         return text
 
@@ -145,10 +145,13 @@ def fingerprint(refs: Refs, pages: Iterable[Page]) -> str:
     parts: list[Iterable[str]] = []
     for key, ref in sorted(refs.items()):
         if isinstance(ref, str):
-            parts += [[key], codec.canonical([ref])]
+            parts += [[key], codec.canonical([codec.without_notes(ref)])]
         elif isinstance(ref, Paged):
             parts += [[key], ["None"], codec.canonical([texts[ref.digest][0]])]
         elif isinstance(ref, PagedList):
-            whole = [text for segment in ref.segments for text in texts[segment.digest].values()]
-            parts += [[key], [str(ref.length)], codec.canonical(whole)]
+            whole = [codec.without_notes(text) for segment in ref.segments for text in texts[segment.digest].values()]
+            if sum(map(len, whole)) + len(ELEMENT_BREAK) * (len(whole) - 1) <= _INLINE_BYTES:  # but for its notes
+                parts += [[key], codec.canonical([f"[{ELEMENT_BREAK.join(whole)}]"])]
+            else:
+                parts += [[key], [str(ref.length)], codec.canonical(whole)]
     return digest_of_pieces(parts)
