@@ -119,9 +119,7 @@ class ItemInvocation(Invocation):
     def invoke(self, state: State) -> Any:
         if self._left_out:
             return None
-        item = self._instance if self.needs_rows else codec.decode(self._text)
-        if self._callee.rebuild:
-            item = self._callee.rebuild(item)
+        item = self._instance if self.needs_rows else (self._callee.rebuild or codec.decode)(self._text)
         return self._callee.handler(*self._callee.spec.arguments(state, item, self._index))
 
     def outcomes(self, returned: Any) -> Sequence[Outcome]:
@@ -155,9 +153,9 @@ class ChunkInvocation(Invocation):
     def _rebuild_items(self, rebuild: Rebuild) -> None:
         """An invalid item fails alone, and the handler gets the others."""
         valid = {}
-        for attempt, item in zip(self._given, self._items, strict=True):
+        for attempt in self._given:
             try:
-                valid[attempt] = rebuild(item)
+                valid[attempt] = rebuild(self._callee.item_text(attempt.branch))
             except Exception as error:
                 self._left_out.append(self._callee.outcome_of_error(error, attempt))
         self._give(valid, running.get())
