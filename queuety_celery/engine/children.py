@@ -40,7 +40,7 @@ def start_children(txn: RunTransaction, branches: Sequence[Attempt], request: Le
         else:
             state = step.state
             if step.items is not None:
-                item, pages = _ITEM_PACKER.value(codec.decode(item_text(attempt.branch)), "item")
+                item, pages = _ITEM_PACKER.value(codec.decode_to_store(item_text(attempt.branch)), "item")
                 db.add_pages(run.family, pages)
                 state = state | {"item": item, "index": str(attempt.branch)}
             child = _start_child(txn, attempt.branch, state, _key_for(txn, attempt.branch, child), request)
