@@ -137,7 +137,8 @@ class Previews:
             return _GONE
         if isinstance(ref, Paged):
             return excerpt(text)
-        texts = text.split(refs.ELEMENT_BREAK)[: -1 if len(text) > _LONGEST_READ else None][:_ELEMENTS_SHOWN]
+        texts = codec.without_notes(text).split(refs.ELEMENT_BREAK)
+        texts = texts[: -1 if len(text) > _LONGEST_READ else None][:_ELEMENTS_SHOWN]
         texts = texts[: bisect_right(list(accumulate(map(len, texts))), _BLOCK_LENGTH) + 1]  # the rest would be cut off
         return Excerpt(codec.decode_all(texts), len(texts) < ref.length) if texts else _TOO_LARGE
 
