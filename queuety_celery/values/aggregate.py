@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from operator import methodcaller
 from typing import Any
 
+from ..errors import RunNotFound
 from ..records import BranchStatus, SourceItems, StepRun
 from . import codec, refs
 from .frozen import FrozenDict, FrozenList, freeze
@@ -39,6 +40,8 @@ class AggregateBuilder:
         step = self.step
         results = self._sequence(step.succeeded if step.keeps_results else 0, self._results_from)
         failures = self._sequence(step.failed, self._failures_from)
+        if not settled or len(failures) != step.failed or (step.keeps_results and len(results) != step.succeeded):
+            self._require_run()
         return self._dict(
             mode=step.mode,
             quorum=step.quorum,
@@ -59,6 +62,17 @@ class AggregateBuilder:
     @property
     def _is_lazy(self) -> bool:
         return isinstance(self.step.items, SourceItems) and self.may_read_later
+
+    def _require_run(self) -> None:
+        """A prune hides the run before it deletes a row, so what was read before this has passed was whole."""
+        if self.read(methodcaller("run", self.step.run_id)) is None:
+            raise RunNotFound(self.step.run_id)
+
+    def _rows(self, query: str, *arguments: object) -> Any:
+        rows = self.read(methodcaller(query, self.step, *arguments))
+        if self._is_lazy:  # a part has no count that would show a gap
+            self._require_run()
+        return rows
 
     def _sequence(self, length: int, load_part: LoadPart) -> Sequence[Any]:
         if self._is_lazy:
@@ -89,7 +103,7 @@ class AggregateBuilder:
         return [], stop
 
     def _results(self, start: int, stop: int) -> list[dict[str, Any]]:
-        if not (rows := self.read(methodcaller("outputs", self.step, start, stop))):
+        if not (rows := self._rows("outputs", start, stop)):
             return []
         entry = self._dict
         indexes, ids, texts = columns(rows, 3)
@@ -101,7 +115,7 @@ class AggregateBuilder:
         ]
 
     def _failures_from(self, start: int) -> tuple[list[Any], int]:
-        rows = self.read(methodcaller("branches", self.step, BranchStatus.FAILED, start, _FAILURES_PER_READ))
+        rows = self._rows("branches", BranchStatus.FAILED, start, _FAILURES_PER_READ)
         items = self._decoded(self.item_text(row.index) for row in rows)
         all_details = self._decoded(row.details or "null" for row in rows)
         failures = [

@@ -6,6 +6,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any
 
+from ..errors import UsageError
 from .frozen import refuse_change
 from .plain import simplify
 
@@ -42,7 +43,9 @@ class StoredSequence(Sequence[Any]):
         while position < self._length:
             entries, following = self._load_part(self._starts[position])
             if not entries:
-                return
+                raise UsageError(
+                    "The step's branches have changed since this aggregate was read. Read the state again."
+                )
             self._starts.setdefault(position + len(entries), following)
             yield position, entries
             position += len(entries)
@@ -58,7 +61,7 @@ class StoredSequence(Sequence[Any]):
         if not first <= wanted < first + len(entries):
             positions = list(self._starts)
             parts = self._parts(positions[bisect_right(positions, wanted) - 1])
-            self._part = first, entries = next((part for part in parts if wanted < part[0] + len(part[1])), (0, []))
+            self._part = first, entries = next(part for part in parts if wanted < part[0] + len(part[1]))
         return entries[wanted - first]
 
     def __eq__(self, other: object) -> bool:
@@ -75,6 +78,8 @@ class StoredSequence(Sequence[Any]):
 
     def __repr__(self) -> str:
         return f"<StoredSequence of {self._length:,} entries>"
+
+    __sentry_repr__ = __repr__
 
 
 simplify.register(StoredSequence, iter)

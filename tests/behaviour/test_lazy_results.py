@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import pytest
 from django.db import connection
 
-from queuety_celery import paged, workflow, workflow_result
+from django_queuety import pruning
+from django_queuety.models import Branch, WorkflowRun
+from queuety_celery import RunNotFound, UsageError, paged, workflow, workflow_result
 from queuety_celery.values import aggregate
 
 from ..support.big_inputs import SETTLED, in_pages, over_pages, read_page, tenfold
@@ -92,3 +94,55 @@ def test_a_reducer_reads_them_and_may_return_them(reducer):
 def test_a_parent_reads_those_of_its_child():
     child = workflow("child").then(plan).for_each(paged(read_page), tenfold, "out", chunk_size=2)
     assert run(workflow("w").then(child).then(copies_results)).state["copied"] == [0, 10, 20]
+
+
+def prune_whole(run_id):
+    assert pruning.delete_runs([run_id]).deleted == [run_id]
+
+
+def prune_half(run_id):
+    """As a prune leaves a run between two of its transactions."""
+    WorkflowRun.objects.filter(pk=run_id).update(pruned=True)
+    Branch.objects.filter(run=run_id, index__in=[0, 1, 10]).delete()
+
+
+@pytest.mark.parametrize("prune", [prune_whole, prune_half])
+@pytest.mark.parametrize("key", ["results", "failures"])
+def test_once_the_run_is_pruned_every_way_to_read_them_raises(prune, key):
+    ended = finish()
+    entries = ended.state["out"][key]
+    begun = iter(entries)
+    next(begun)
+    prune(ended.id)
+    for read in (
+        lambda: list(entries),
+        lambda: list(begun),
+        lambda: entries[0],
+        lambda: entries[-1],
+        lambda: entries[2:5],
+        lambda: entries == [None] * len(entries),
+        lambda: None in entries,
+        lambda: entries.index(None),
+        lambda: list(reversed(entries)),
+        lambda: copy.deepcopy(entries),
+    ):
+        with pytest.raises(RunNotFound):
+            read()
+
+
+@pytest.mark.parametrize("prune", [prune_whole, prune_half])
+@pytest.mark.parametrize("is_lazy", [True, False])
+def test_an_aggregate_is_not_built_from_what_a_prune_has_left(prune, is_lazy):
+    listed = workflow("w").for_each("items", tenfold, "out", chunk_size=5)
+    ended = finish() if is_lazy else run(listed, {"items": range(5)})
+    prune(ended.id)
+    with pytest.raises(RunNotFound):
+        ended.state["out"]
+
+
+def test_entries_that_a_retry_has_taken_away_are_not_passed_over():
+    ended = finish()
+    failures = ended.state["out"]["failures"]
+    Branch.objects.filter(run=ended.id, index=40).update(status="pending")
+    with pytest.raises(UsageError, match="have changed"):
+        list(failures)
