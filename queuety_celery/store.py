@@ -191,6 +191,9 @@ class Reader(Protocol):
     def run_counts(self) -> dict[str, dict[RunStatus, int]]:
         """By the workflow's name."""
 
+    def failure_ages(self) -> dict[str, float]:
+        """By the workflow's name, the seconds since the end of its latest run that is still failed."""
+
 
 class UnlockedWrites(Protocol):
     """What slots and background threads change without the run's lock. Each call is safe to repeat."""

@@ -128,3 +128,8 @@ class SqlOverview:
             if not is_pruned:
                 counts[name][RunStatus(status)] = count
         return dict(counts)
+
+    def failure_ages(self) -> dict[str, float]:
+        failed = "FROM queuety_run WHERE status = 'failed' AND NOT pruned"
+        rows = self._db.rows(f"SELECT name, {self._now} - MAX(finished_at) {failed} GROUP BY name")
+        return {name: float(seconds) for name, seconds in rows}
