@@ -226,6 +226,9 @@ class Description:
             _templates[shape] = template
         return template
 
+    def errors(self) -> list[BaseException]:
+        return [link.error for link in self._links]
+
     def messages(self) -> tuple[str, ...]:
         limit = min(2 * MAX_MESSAGE, _MAX_TRACEBACK // len(self._links))
         return tuple(storable(link.lines(), limit) for link in self._links)
