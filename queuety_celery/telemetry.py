@@ -1,15 +1,18 @@
 """Spans and metrics, in a project that has set up OpenTelemetry. This module never imports it first.
 
-Nothing here is given a state, an item, an output or an error's message.
+Nothing here is given a state, an item, an output or an error's message, and nothing here raises.
 """
 
 import json
+import logging
 import sys
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from types import TracebackType
 from typing import Any, NamedTuple
 
 from .records import (
@@ -24,15 +27,44 @@ from .records import (
     Skipped,
 )
 
+logger = logging.getLogger("queuety")
+
 _SCOPE = "queuety_celery"
 _DURATION_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 _OUTCOMES: dict[type, str] = {Failed: "failed", ChunkFailed: "failed", Deferred: "deferred", Skipped: "skipped"}
 
 
+class Harmless:
+    """A `with` block for calls of a monitoring library, whose faults must not stop work. It logs each kind once."""
+
+    def __init__(self, library: str) -> None:
+        self._library = library
+        self._logged: set[tuple[type[BaseException], str]] = set()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, _: object, trace: TracebackType | None) -> bool:
+        if kind is None or not issubclass(kind, Exception):
+            return False
+        *_, (frame, line) = traceback.walk_tb(trace)
+        if (fault := (kind, f"{frame.f_code.co_filename}:{line}")) not in self._logged:
+            self._logged.add(fault)
+            with suppress(Exception):  # the library may be behind a log handler too
+                message = "Could not report to %s: %s at %s. Work goes on, and this is logged only once."
+                logger.warning(message, self._library, kind.__name__, fault[1])
+        return True
+
+
+_harmless = Harmless("OpenTelemetry")
+
+
 def _has_provider(signal: str, getter: str) -> bool:
     """The API's own stand-ins are defined in the API's modules."""
-    api = sys.modules.get(f"opentelemetry.{signal}")
-    return hasattr(api, getter) and not type(getattr(api, getter)()).__module__.startswith(f"opentelemetry.{signal}")
+    if hasattr(api := sys.modules.get(f"opentelemetry.{signal}"), getter):
+        with _harmless:  # it loads a provider that the environment names
+            return not type(getattr(api, getter)()).__module__.startswith(f"opentelemetry.{signal}")
+    return False
 
 
 def has_tracing() -> bool:
@@ -54,7 +86,8 @@ def current_trace() -> str | None:
     """The caller's span, for a run to keep."""
     headers: dict[str, str] = {}
     if has_tracing():
-        _propagator().inject(headers)
+        with _harmless:
+            _propagator().inject(headers)
     return json.dumps(headers) if headers else None
 
 
@@ -71,14 +104,14 @@ def _meter() -> Any:
 @cache
 def _instruments() -> _Instruments:
     meter = _meter()
+    histogram = partial(meter.create_histogram, "queuety.attempt.duration", "s", "How long a call of a handler took.")
+    try:
+        durations = histogram(explicit_bucket_boundaries_advisory=_DURATION_BUCKETS)
+    except TypeError:  # before version 1.30
+        durations = histogram()
     return _Instruments(
         meter.create_counter("queuety.attempts", "{attempt}", "Attempts at branches, by how they ended."),
-        meter.create_histogram(
-            "queuety.attempt.duration",
-            "s",
-            "How long a call of a handler took.",
-            explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
-        ),
+        durations,
         meter.create_counter("queuety.runs.finished", "{run}", "Runs that have completed, failed or been cancelled."),
     )
 
@@ -89,26 +122,33 @@ class AttemptObserver:
     def __init__(self, workflow: str, step: str, trace: str | None) -> None:
         self._name = f"{workflow}.{step}"
         self._labels = {"workflow": workflow, "step": step}
-        self._instruments = _instruments() if has_metrics() else None
-        self._api: Any = sys.modules["opentelemetry.trace"] if has_tracing() else None
-        if self._api:
-            self._tracer = self._api.get_tracer(_SCOPE)
-            # With no trace of the dispatcher's it is a root, and not part of whichever message woke the slot.
-            self._parent = _propagator().extract(json.loads(trace or "{}"))
+        self._has_metrics = has_metrics()
+        self._tracer: Any = None
+        if has_tracing():
+            self._api = sys.modules["opentelemetry.trace"]
+            with _harmless:
+                # With no trace of the dispatcher's it is a root, and not part of whichever message woke the slot.
+                self._parent = _propagator().extract(json.loads(trace or "{}"))
+                self._tracer = self._api.get_tracer(_SCOPE)
 
     @contextmanager
     def observing(self, attempt: AttemptInfo, outcomes: Sequence[Outcome]) -> Iterator[None]:
         """`outcomes` must have the call's by the end of the block."""
-        began = time.monotonic()
-        with ExitStack() as stack:
-            span = stack.enter_context(self._span(attempt)) if self._api else None
+        began, stack, span = time.monotonic(), ExitStack(), None
+        if self._tracer:
+            with _harmless:
+                span = stack.enter_context(self._span(attempt))
+        try:
             yield
+        finally:
             if span is not None:
-                self._describe(span, outcomes)
-        if self._instruments and attempt.index >= 0:
-            self._instruments.durations.record(time.monotonic() - began, self._labels)
-            for outcome, count in _by_outcome(outcomes, attempt).items():
-                self._instruments.attempts.add(count, {**self._labels, "outcome": outcome})
+                with _harmless, stack:
+                    self._describe(span, outcomes)
+        if self._has_metrics and attempt.index >= 0:
+            with _harmless:
+                _instruments().durations.record(time.monotonic() - began, self._labels)
+                for outcome, count in _by_outcome(outcomes, attempt).items():
+                    _instruments().attempts.add(count, {**self._labels, "outcome": outcome})
 
     def _span(self, attempt: AttemptInfo) -> Any:
         attributes = {
@@ -150,17 +190,20 @@ def count_effects(notifications: Sequence[Notification], lost: Sequence[tuple[Se
     """What a transaction has found, once it has committed."""
     if not ((notifications or lost) and has_metrics()):
         return
-    for one in notifications:
-        if one.kind is not NotificationKind.BRANCH_FAILED:
-            _instruments().runs.add(1, {"workflow": one.name, "status": one.kind.value})
-    for attempts, _ in lost:
-        labels = {"workflow": attempts[0].workflow, "step": attempts[0].step, "outcome": "lost"}
-        _instruments().attempts.add(len(attempts), labels)
+    with _harmless:
+        for one in notifications:
+            if one.kind is not NotificationKind.BRANCH_FAILED:
+                _instruments().runs.add(1, {"workflow": one.name, "status": one.kind.value})
+        for attempts, _ in lost:
+            labels = {"workflow": attempts[0].workflow, "step": attempts[0].step, "outcome": "lost"}
+            _instruments().attempts.add(len(attempts), labels)
 
 
-def observe_backlog(read: Callable[[], Mapping[str, Backlog]]) -> None:
-    """Have each collection call `read`, which gives the backlog by queue. Call this once."""
-    observation = sys.modules["opentelemetry.metrics"].Observation
+def observe_stats(read: Callable[[], Mapping[str, Backlog]], failure_ages: Callable[[], Mapping[str, float]]) -> None:
+    """Have each collection read the backlog by queue, and the age of each workflow's last failure. Call this once."""
+
+    def observation(value: float, labels: dict[str, str]) -> Any:
+        return sys.modules["opentelemetry.metrics"].Observation(value, labels)
 
     def branches(_: object) -> Iterable[Any]:
         return [
@@ -172,6 +215,11 @@ def observe_backlog(read: Callable[[], Mapping[str, Backlog]]) -> None:
     def ages(_: object) -> Iterable[Any]:
         return [observation(backlog.oldest_due_seconds or 0, {"queue": queue}) for queue, backlog in read().items()]
 
-    meter = _meter()
-    meter.create_observable_gauge("queuety.backlog", [branches], "{branch}", "Unfinished branches on each queue.")
-    meter.create_observable_gauge("queuety.backlog.age", [ages], "s", "How long the oldest due branch has waited.")
+    def failures(_: object) -> Iterable[Any]:
+        return [observation(seconds, {"workflow": name}) for name, seconds in failure_ages().items()]
+
+    with _harmless:
+        gauge = _meter().create_observable_gauge
+        gauge("queuety.backlog", [branches], "{branch}", "Unfinished branches on each queue.")
+        gauge("queuety.backlog.age", [ages], "s", "How long the oldest due branch has waited.")
+        gauge("queuety.last_failure.age", [failures], "s", "How long ago the latest failed run of a workflow ended.")

@@ -1,6 +1,7 @@
 """Dicts and lists that refuse to change, so that one loaded value can serve many attempts."""
 
 import copy
+from collections.abc import Sized
 from typing import Any, NoReturn
 
 from ..errors import ReadOnlyState
@@ -13,8 +14,13 @@ def refuse_change(*_args: Any, **_kwargs: Any) -> NoReturn:
     )
 
 
+def _without_contents(value: Sized) -> str:
+    return f"<{type(value).__name__} of {len(value):,} entries>"
+
+
 class FrozenDict(dict[Any, Any]):
     __slots__ = ()
+    __sentry_repr__ = _without_contents
     __setitem__ = __delitem__ = __ior__ = refuse_change
     clear = pop = popitem = setdefault = update = refuse_change
 
@@ -27,6 +33,7 @@ class FrozenDict(dict[Any, Any]):
 
 class FrozenList(list[Any]):
     __slots__ = ()
+    __sentry_repr__ = _without_contents
     __setitem__ = __delitem__ = __iadd__ = __imul__ = refuse_change
     append = clear = extend = insert = pop = remove = reverse = sort = refuse_change
 

@@ -60,6 +60,8 @@ class State(Mapping[str, Any]):
         # Keys only: error trackers record the repr of every local variable.
         return f"<State with keys {list(self._refs)}>"
 
+    __sentry_repr__ = __repr__  # or Sentry would load and send every value, as it does for any mapping
+
 
 def for_attempt(state: State) -> State:
     """A step's state for one attempt. It loads nothing twice, and shows nothing that earlier attempts changed."""

@@ -63,10 +63,7 @@ class FailureLog:
         entry = _Entry(attempt, failure.error_type, _level(attempt, failure))
         kind = entry.kind(failure.traceback)
         if sentry.is_active() and entry.level == logging.ERROR and self._events.admits(kind, entry):
-            try:
-                self._sentry.send_error(error, attempt)
-            except Exception as problem:
-                _log(logging.WARNING, "Could not report a failure to Sentry: %s.", type(problem).__name__)
+            self._sentry.send_error(error, attempt)
         if self._lines.admits(kind, entry):
             _log(
                 entry.level,

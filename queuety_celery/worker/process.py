@@ -18,7 +18,7 @@ from ..engine.engine import Engine
 from ..engine.queue_counts import backlog_by_queue
 from ..engine.transaction import Effects
 from ..errors import DatabaseUnavailable, StatementFailed
-from ..records import Backlog, Report
+from ..records import Report
 from ..transport import messages
 from ..transport.messages import WakeUp
 from ..transport.publisher import publisher
@@ -74,7 +74,7 @@ class WorkerProcess(WorkerContext):
         )
         # Two workers may be given one name, and a pool's processes all speak for their main one.
         self._presence = Presence(app, backend.background_store, holder_name(waiting_tasks.main_pid or os.getppid()))
-        self._observes_backlog = False
+        self._observes_stats = False
         self._results = threads.Loop("result reporter", self._report_results)
         self._results_outage = OutageLog("result reporter")
         self._results_done = threads.AutoResetEvent()
@@ -130,13 +130,13 @@ class WorkerProcess(WorkerContext):
 
     def _show_presence(self) -> None:
         self._presence.note()
-        if not self._observes_backlog and telemetry.has_metrics():
-            self._observes_backlog = True
-            telemetry.observe_backlog(self._read_backlog)
-
-    def _read_backlog(self) -> dict[str, Backlog]:
-        """On OpenTelemetry's thread."""
-        return get_backend().background_store.read(lambda db: backlog_by_queue(self._app, db, self._presence.queues))
+        if not self._observes_stats and telemetry.has_metrics():
+            self._observes_stats = True
+            read = get_backend().background_store.read  # on OpenTelemetry's thread
+            telemetry.observe_stats(
+                lambda: read(lambda db: backlog_by_queue(self._app, db, self._presence.queues)),
+                lambda: read(lambda db: db.failure_ages()),
+            )
 
     def _tidy(self) -> None:
         self.cache.expire()

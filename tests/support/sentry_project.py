@@ -6,6 +6,7 @@ import os
 import signal
 
 import sentry_sdk
+from celery import shared_task
 from django.conf import settings
 from sentry_sdk.integrations.logging import LoggingIntegration
 
@@ -27,7 +28,8 @@ def _introduce(index):
 
 def _act(action, index):
     if action == "fail" or (action == "fail once" and current().attempt == 1):
-        raise ValueError(f"boom {index}")
+        message = f"boom {index}"
+        raise ValueError(message)
     if action == "decline":
         raise PermanentError("declined")
     if action == "die":
@@ -49,6 +51,35 @@ async def handle_async(state, item, index):
     _introduce(index)
     await asyncio.sleep(0.01)
     return _act(item, index)
+
+
+def only_raises(state, item, index):
+    raise ValueError
+
+
+async def only_raises_async(state, item, index):
+    raise ValueError
+
+
+def only_raises_for_a_chunk(state, items):
+    raise ValueError
+
+
+def only_raises_in_a_reducer(state, for_each):
+    raise ValueError
+
+
+@shared_task(name="tests.only_raises")
+def only_raises_as_a_task(item):
+    raise ValueError
+
+
+def passes_them_on(*arguments):
+    context = current().context  # noqa: F841
+    try:
+        only_raises(*arguments)
+    except ValueError as error:
+        raise KeyError from error
 
 
 def mark(state):

@@ -12,7 +12,7 @@ from queuety_celery import ForEachMode, workflow, workflow_result
 
 from ..support import odd_errors, sentry_project
 from ..support.ledger import wait_until
-from ..support.recovery import PATIENCE, SHORT_LEASE
+from ..support.recovery import PATIENCE, SHORT_LEASE, wait_for_end
 
 
 class Ingest(BaseHTTPRequestHandler):
@@ -114,7 +114,7 @@ def test_a_branchs_last_failure_is_one_clean_event(project, pool, log_events):
             index, _ = branch_of(event)
             error = error_of(event)
             assert (error["type"], error["value"]) == ("ValueError", f"boom {index}")
-            assert error["stacktrace"]["frames"][-1]["vars"]["index"] == str(index)
+            assert error["stacktrace"]["frames"][-1]["vars"] == {"message": repr(f"boom {index}")}
             assert event.get("user", {}).get("id") == (None if index % 2 else f"user-{index}")
             tags = {name: str(value) for name, value in event["tags"].items() if name != "celery_task_id"}
             assert tags == {
@@ -137,6 +137,23 @@ def test_an_output_that_cannot_be_stored_stays_out_of_the_event(project, handler
     project.wait_for("UnstorableValue")
     (event,) = project.events()
     assert private("") not in json.dumps(event)
+
+
+def test_a_handler_that_only_raises_sends_no_value_of_the_state_the_items_or_the_context(project):
+    project.start("prefork", log_events=True)
+    start = workflow("watched", max_attempts=1)
+    for flow in (
+        start.for_each("items", sentry_project.only_raises),
+        start.for_each("items", sentry_project.only_raises_async),
+        start.for_each("items", sentry_project.only_raises_for_a_chunk, chunk_size=2),
+        start.for_each("items", sentry_project.handle, reducer=sentry_project.only_raises_in_a_reducer),
+        start.for_each("items", sentry_project.only_raises_as_a_task),
+        start.for_each("items", sentry_project.passes_them_on),
+    ):
+        state = {"items": doing("succeed"), "token": private("state")}
+        wait_for_end(flow.dispatch(state, context={"tenant": private("context")}))
+        events = project.events()
+        assert events and private("") not in json.dumps(events)
 
 
 @pytest.mark.parametrize("middleware", ["report_to_sentry", "report_every_attempt"])
