@@ -1,6 +1,8 @@
 """Spans and metrics, through OpenTelemetry's own SDK and its Prometheus exporter."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -12,8 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from queuety_celery import workflow, workflow_result, workflow_status
 
 from ..support import otel_project
+from ..support.docs import CHECKOUT
 from ..support.ledger import wait_until
-from ..support.recovery import PATIENCE, fan_out
+from ..support.recovery import PATIENCE, fan_out, wait_for_end
 from ..support.servers import free_port
 
 ITEMS = ["secret fine", "secret flaky", "secret bad"]
@@ -78,6 +81,34 @@ def test_prometheus_gets_attempts_durations_finished_runs_and_the_backlog(scrape
     assert sample(page, "queuety_backlog", queue=rig.queue(), state="waiting") == 1
     assert sample(page, "queuety_backlog_age_seconds", queue=rig.queue("dead")) > 0
     assert "secret" not in page
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus's promtool is not on the path")
+def test_the_manuals_alert_fires_at_a_processs_first_failure_and_ends_ten_minutes_later(scrape, tmp_path):
+    rule = re.search(r"\| A run has failed[^|]*\| `(.*)`", (CHECKOUT / "docs/how-to/monitoring.md").read_text())[1]
+    wait_until(lambda: sample(scrape(), "queuety_backlog") is not None, PATIENCE)
+    wait_for_end(workflow("doomed").for_each("items", otel_project.charge).dispatch({"items": ["secret bad"]}))
+    wait_until(lambda: sample(scrape(), "queuety_runs_finished_total", status="failed"), PATIENCE)
+    samples = [one for family in text_string_to_metric_families(scrape()) for one in family.samples]
+    # What Prometheus would hold: nothing for five minutes, and then this page once a minute, with time passing.
+    series = [
+        {
+            "series": one.name + "{" + ",".join(f'{name}="{value}"' for name, value in one.labels.items()) + "}",
+            "values": f"_x5 {one.value:f}+{60 if one.name.endswith('age_seconds') else 0}x20",
+        }
+        for one in samples
+        if one.labels.get("workflow") == "doomed"
+    ]
+    firing = [{"exp_labels": {"workflow": "doomed"}}]
+    checks = [
+        {"eval_time": time, "alertname": "Failed", "exp_alerts": alerts}
+        for time, alerts in [("4m", []), ("5m", firing), ("10m", firing), ("16m", [])]
+    ]
+    rules = {"groups": [{"name": "queuety", "rules": [{"alert": "Failed", "expr": rule}]}]}
+    test = {"interval": "1m", "input_series": series, "alert_rule_test": checks}
+    (tmp_path / "rules.yml").write_text(json.dumps(rules))
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": ["rules.yml"], "tests": [test]}))
+    subprocess.run(["promtool", "test", "rules", "test.yml"], cwd=tmp_path, check=True)
 
 
 def test_the_api_without_a_provider_counts_as_none():
