@@ -225,7 +225,10 @@ class UnlockedWrites(Protocol):
     def mark_overdue(self, step: StepId, grace: float) -> None: ...
     def mark_lost(self, task_id: str, process: str) -> None: ...
     def book_starts(self, key: str, interval: float, count: int, lookahead: float) -> float | None:
-        """Seconds until the first of `count` evenly spaced starts; None, and no booking, if that is too far off."""
+        """Seconds until the first of `count` evenly spaced starts; None, and no booking, if that is too far off.
+
+        On a server, one statement books them and tells the time, so that no distance can make the answer late.
+        """
 
     def hold_starts(self, key: str, seconds: float) -> None: ...
     def note_worker(self, name: str, queues: Collection[str], seconds: float) -> None:
@@ -370,8 +373,11 @@ class Store(Protocol):
     """One way to reach the database. Each `work` may be called again, after a deadlock."""
 
     def read(self, work: Callable[[Reader], T]) -> T: ...
-    def write_unlocked(self, work: Callable[[UnlockedWrites], T]) -> T:
-        """On PostgreSQL each call that gives a result is one round trip and commits, with the calls before it."""
+    def write_unlocked(self, work: Callable[[UnlockedWrites], T], *, autocommit: bool = False) -> T:
+        """On PostgreSQL each call that gives a result is one round trip and commits, with the calls before it.
+
+        With `autocommit`, no round trip for a COMMIT follows on a worker's connection to MariaDB or MySQL either.
+        """
 
     def write(self, work: Callable[[Transaction], T], after_commit: Callable[[T], None] | None = None) -> T: ...
     def in_transaction(self) -> bool: ...

@@ -113,7 +113,7 @@ class SharedStore(_Store):
 
         return attempt() if connection.in_atomic_block else _retrying_conflicts(attempt)
 
-    def write_unlocked(self, work: Callable[[UnlockedWrites], T]) -> T:
+    def write_unlocked(self, work: Callable[[UnlockedWrites], T], *, autocommit: bool = False) -> T:
         return self._transact(lambda session, is_ours: work(SqlUnlockedWrites(session)))
 
     def write(self, work: Callable[[Transaction], T], after_commit: Callable[[T], None] | None = None) -> T:
@@ -222,8 +222,10 @@ class PrivateStore(_Store):
     def read(self, work: Callable[[Reader], T]) -> T:
         return self._use(lambda session: work(SqlReader(session)))
 
-    def write_unlocked(self, work: Callable[[UnlockedWrites], T]) -> T:
+    def write_unlocked(self, work: Callable[[UnlockedWrites], T], *, autocommit: bool = False) -> T:
         def without_begin(session: Session) -> T:
+            if autocommit and session.vendor == "mysql":
+                return work(SqlUnlockedWrites(session))
             if not session.pipelines:
                 return _in_transaction(session, lambda: work(SqlUnlockedWrites(session)))
             session.preamble = READ_COMMITTED
