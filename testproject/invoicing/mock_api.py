@@ -18,6 +18,7 @@ class Call(NamedTuple):
 class MockPaymentApi(LoopbackServer):
     def __init__(self, per_second: int, declined_cards: Iterable[str] = ()) -> None:
         self.declined_cards = set(declined_cards)
+        self.unanswered_cards: set[str] = set()  # they are charged, but a gateway times out
         self.calls: list[Call] = []
         self.charges: dict[str, dict] = {}  # by idempotency key
         self._admitted = deque([float("-inf")] * per_second, maxlen=per_second)
@@ -34,4 +35,5 @@ class MockPaymentApi(LoopbackServer):
         self._admitted.append(now)
         if key not in self.charges and order["card"] in self.declined_cards:
             return Reply(402, {"code": "insufficient_funds"})
-        return Reply(200, self.charges.setdefault(key, {"id": f"ch_{len(self.charges) + 1}", **order}))
+        charge = self.charges.setdefault(key, {"id": f"ch_{len(self.charges) + 1}", **order})
+        return Reply(504) if order["card"] in self.unanswered_cards else Reply(200, charge)

@@ -25,7 +25,7 @@ class ChargeInvoice:
             "POST",
             f"{settings.PAYMENT_API_URL}/charges",
             {"card": invoice.card, "cents": invoice.cents},
-            headers={"Idempotency-Key": current().key},
+            headers={"Idempotency-Key": f"invoice-{invoice.pk}"},
         )
         if response.status == 429:
             raise RetryAfter(response.headers["Retry-After"])

@@ -7,7 +7,7 @@ from celery.schedules import crontab
 from django.urls import reverse
 
 from django_queuety.models import WorkflowRun
-from queuety_celery import workflow_branches, workflow_result, workflow_status
+from queuety_celery import update_workflow, workflow_branches, workflow_result, workflow_status
 from testproject.invoicing.mock_api import MockPaymentApi
 from testproject.invoicing.models import Invoice, Report
 from testproject.invoicing.schedule import NIGHTLY_INVOICING
@@ -63,6 +63,20 @@ def test_invoicing_from_beat_stays_under_the_limit_and_the_admin_retries_only_th
     assert set(Invoice.objects.filter(charge_id="")) == set(declined["us"])
     assert len(api.charges) == 156
     check_invariants()
+
+
+def test_an_invoice_whose_charge_timed_out_is_not_charged_again_the_next_night(rig):
+    unanswered, _ = invoices = make_invoices("eu", 2)
+    with MockPaymentApi(25) as api:
+        api.unanswered_cards.add(unanswered.card)
+        first_night = nightly_invoicing.dispatch({"region": "eu"})
+        update_workflow(first_night, "charge", backoff=[0])
+        rig.worker(PAYMENT_API_URL=api.url)
+        assert report_of(first_night).declines == [{"invoice": unanswered.pk, "reason": "ConnectionError"}]
+        api.unanswered_cards.clear()
+        assert report_of(nightly_invoicing.dispatch({"region": "eu"})).charged == 1
+    assert sorted(charge["card"] for charge in api.charges.values()) == [invoice.card for invoice in invoices]
+    assert set(Invoice.objects.values_list("charge_id", flat=True)) == {"ch_1", "ch_2"}
 
 
 def test_invoicing_backs_off_when_the_api_is_stricter_than_expected(rig):
