@@ -5,7 +5,7 @@ import json
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from types import CoroutineType
@@ -97,6 +97,10 @@ class HandlerCall:
         self._own_loop = vars(_left_running).get(call.handler.path)
         self._writer = get_backend().atomic_writer(context.schema()) if call.options.atomic else None
         self._next_place = step.succeeded + 1
+        if call.options.atomic and context.engine.rate_limiter.interval(call.options):
+            # Connecting would make the first start late, and crowd the next. The attempt meets any error again.
+            with suppress(Exception), get_backend().atomic(on_commit=lambda: None):
+                pass
 
     def serves(self, lease: Lease) -> bool:
         is_same = lease.call == self._call if self._spec.mixed else lease.call.handler == self._call.handler
@@ -116,7 +120,7 @@ class HandlerCall:
                 raise RunNotFound(leased.run_id)
             yield PageInvocation(callee, leased.attempts[0], step)
         elif self._call.options.chunk_size:
-            yield ChunkInvocation(callee, leased.attempts)
+            yield lease.chunk or ChunkInvocation(callee, leased.attempts)
         else:
             for attempt in leased.each_attempt():
                 yield ItemInvocation(callee, attempt)
@@ -128,7 +132,12 @@ class HandlerCall:
             self.spare_failures = self._spec.spare_failures(lease.assignment.step)
 
     def read_items(self, lease: Lease) -> None:
-        if not lease.range.is_read:
+        """Ahead of the booking of a start, which has no time left for it."""
+        if lease.range.is_read:
+            return
+        if lease.call.options.chunk_size:
+            lease.chunk = ChunkInvocation(self._callee, lease.range.attempts)
+        else:
             self._callee.item_text(lease.range.first)
 
     def _attempt_reported(

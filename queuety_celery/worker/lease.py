@@ -8,6 +8,7 @@ from ..definition.steps import Call, StepSpec
 from ..definition.workflow import Definition
 from ..engine.rate_limits import Booking
 from ..records import Outcome, Range, Report, Run, StepRun, Timings
+from .invocations import ChunkInvocation
 
 # A branch starts within this long of a look at its step, which is how a pause, a cancel or a decided race reaches it.
 START_WINDOW = 0.09
@@ -35,6 +36,7 @@ class Lease:
     range: Range
     is_last: bool = False  # its report will probably end the step
     booking: Booking | None = None
+    chunk: ChunkInvocation | None = None  # once its items have been read
     taken_at: float = field(default_factory=time.monotonic)
     confirmed_at: float = field(default_factory=time.monotonic)  # when the step was last known to want it
 
