@@ -29,6 +29,11 @@ from .session import Session, Statement, at_address, marks, numbers
 from .tables import RANGES, dump_report, load_attempts
 
 _LONGEST_PUT_OFF = 60
+# How long the current statement has run, which is how long it has waited for a lock. On SQLite, BEGIN does the waiting.
+_STATEMENT_AGE = {
+    "postgresql": "date_part('epoch', clock_timestamp() - statement_timestamp())",
+    "mysql": "(GREATEST(TIMESTAMPDIFF(MICROSECOND, NOW(6), SYSDATE(6)), 0) / 1e6)",
+}
 _HOLDER = "token = %s, task_id = %s, holder = %s"
 RANGES_OF_STEP = "run_id = %s AND step_number = %s"
 _IN_STEP_ROW = '(SELECT {} FROM queuety_step WHERE run_id = %s AND "number" = %s{})'
@@ -277,26 +282,33 @@ class SqlUnlockedWrites:
         )
 
     def book_starts(self, key: str, interval: float, count: int, lookahead: float) -> float | None:
-        first = f"{self._db.dialect.greatest}({self._now}, last_start + {interval!r}, held_until)"
+        db, age = self._db, _STATEMENT_AGE.get(self._db.vendor, "0")
+        first = f"{db.dialect.greatest}({self._now}, last_start + {interval!r}, held_until)"
         read = f'SELECT {first} - {self._now} FROM queuety_rate_limit WHERE "key" = %s'
         if not interval:  # only a `RetryAfter` can stand in its way
-            wait = float(next(iter(self._db.column(read, [key])), 0))
+            wait = float(next(iter(db.column(read, [key])), 0))
             return wait if wait <= lookahead else None
         span = (count - 1) * interval
-        book = f'UPDATE queuety_rate_limit SET last_start = {first} + {span!r} WHERE "key" = %s'
-        book, booked = f"{book} AND {first} <= {self._now} + {lookahead!r}", f"last_start - {span!r} - {self._now}"
+        book = f"UPDATE queuety_rate_limit SET last_start = {first} + {span!r}"
+        in_reach = f'WHERE "key" = %s AND {first} <= {self._now} + {lookahead!r} AND {age} <= {lookahead!r}'
+        booked = f"last_start - {span!r} - {self._now}"
         while True:
-            if self._db.preamble:
+            if db.preamble:
                 # Or every slot would wait for this row until the last one's booking was on disk.
-                self._db.write("SET LOCAL synchronous_commit = off")
-                waits = self._db.column(f"{book} RETURNING {booked}", [key])
-            elif self._db.count(book, [key]):
-                waits = self._db.column(f'SELECT {booked} FROM queuety_rate_limit WHERE "key" = %s', [key])
+                db.write("SET LOCAL synchronous_commit = off")
+                waits = db.column(f"{book} {in_reach} RETURNING {booked}", [key])
+            elif db.vendor == "mysql":
+                # It has no RETURNING, but its reply can carry one positive number. Its `now` is the statement's start.
+                carried = f"LAST_INSERT_ID(ROUND(({first} - {self._now} - {age} + 1) * 1e6))"
+                number, _ = db.insert_for_id_and_time(f"{book} + 0 * {carried} {in_reach}", [key])
+                waits = [number / 1e6 - 1] if number else []
+            elif db.count(f"{book} {in_reach}", [key]):
+                waits = db.column(f'SELECT {booked} FROM queuety_rate_limit WHERE "key" = %s', [key])
             else:
                 waits = []
             if waits:
                 return float(waits[0])
-            if self._db.rows(read, [key]):
+            if db.rows(read, [key]):
                 return None
             self._add_rate_limit(key)
 

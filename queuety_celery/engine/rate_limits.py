@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from ..definition.options import Options
 from ..records import RunEvent, RunEventKind, StepRun
-from ..store import Reader, Store, Transaction
+from ..store import Reader, Store, Transaction, UnlockedWrites
 from ..values.refs import digest
 
 # The longest that a slot waits for its first booked start, and the most time that one booking covers after that.
@@ -31,6 +31,7 @@ class Booking(NamedTuple):
 
     first: float
     interval: float
+    asked_at: float = 0  # when its statement was sent, after any wait for a connection or for other slots
 
     def seconds_until(self, position: int) -> float:
         return self.first + position * self.interval - time.monotonic()
@@ -107,11 +108,15 @@ def book(
     store: Store, step: StepRun, options: Options, interval: float, counts: Sequence[int]
 ) -> Sequence[Booking | None]:
     """A booking for each count of starts, one after another; or none, if the first is too far off."""
-    wait = store.write_unlocked(lambda db: db.book_starts(_key(step, options), interval, sum(counts), LOOKAHEAD))
+
+    def ask(db: UnlockedWrites) -> tuple[float, float | None]:
+        return time.monotonic(), db.book_starts(_key(step, options), interval, sum(counts), LOOKAHEAD)
+
+    asked_at, wait = store.write_unlocked(ask, autocommit=True)
     if wait is None:
         return [None] * len(counts)
     first = time.monotonic() + wait
-    return [Booking(first + before * interval, interval) for before in accumulate(counts[:-1], initial=0)]
+    return [Booking(first + before * interval, interval, asked_at) for before in accumulate(counts[:-1], initial=0)]
 
 
 def hold_back(store: Store, step: StepRun, options: Options, seconds: float) -> None:

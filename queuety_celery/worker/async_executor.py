@@ -93,6 +93,8 @@ class AsyncExecutor:
         leases = self._client.report_and_take(finished, room=room if self._in_flight else None)
         if not self._in_flight and not (leases and any(map(self._call.serves, leases))):
             return leases
+        for lease in leases:
+            self._call.read_items(lease)
         if leases and self._client.clear_to_start(leases):
             self._start(leases)
             return None

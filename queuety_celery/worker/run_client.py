@@ -113,27 +113,34 @@ class RunClient:
 
     def clear_to_start(self, leases: Sequence[Lease]) -> bool:
         """Do what is left between getting ready for some leases and starting them. If False, hand them back."""
-        step, limited = leases[0].assignment.step, [lease for lease in leases if not lease.range.is_read]
-        options = (limited or leases)[0].call.options
-        if (interval := self._context.engine.rate_limiter.interval(options)) is not None:
-            starts = sum(options.calls_for(lease.range.size) for lease in limited)
-            book = partial(rate_limits.book, self._store, step, options, interval)
-            sharers = rate_limits.starts_in_a_booking(interval) / max(starts, 1)
-            booking = self._context.patiently(
-                lambda: self._context.group_commit.join((step.id, options), starts, book, sharers)
-            )
-            if booking is None:
-                return False
-            for position, lease in enumerate(limited):
-                lease.booking = booking._replace(first=booking.first + position * interval)
         if self._wants_refill:
             self._wants_refill = False
-            self._context.patiently(lambda: self._decide(step.id, (), None, patient=False))
+            self._context.patiently(lambda: self._decide(leases[0].range.step_id, (), None, patient=False))
         if self._slice.suspects_lost_wake_ups() and not leases[0].assignment.spec.mixed:
             self._announce_again(leases[0].range)
         # A first import or a signal's receiver may have used up the time to start in.
-        is_wanted = time.monotonic() < leases[0].confirmed_at + START_WINDOW / 2 or self.confirm(leases)
-        return is_wanted and not threads.is_exiting()
+        return self._were_wanted(leases, time.monotonic()) and self._book(leases) and not threads.is_exiting()
+
+    def _were_wanted(self, leases: Sequence[Lease], at: float) -> bool:
+        return at < leases[0].confirmed_at + START_WINDOW / 2 or self.confirm(leases)
+
+    def _book(self, leases: Sequence[Lease]) -> bool:
+        """This comes last: on a distant database, one more round trip would miss the start every time."""
+        step, limited = leases[0].assignment.step, [lease for lease in leases if not lease.range.is_read]
+        options = (limited or leases)[0].call.options
+        if (interval := self._context.engine.rate_limiter.interval(options)) is None:
+            return True
+        starts = sum(options.calls_for(lease.range.size) for lease in limited)
+        book = partial(rate_limits.book, self._store, step, options, interval)
+        sharers = rate_limits.starts_in_a_booking(interval) / max(starts, 1)
+        booking = self._context.patiently(
+            lambda: self._context.group_commit.join((step.id, options), starts, book, sharers)
+        )
+        if booking is None:
+            return False
+        for position, lease in enumerate(limited):
+            lease.booking = booking._replace(first=booking.first + position * interval)
+        return self._were_wanted(leases, booking.asked_at)  # it may have waited out an outage
 
     def _announce_again(self, held: Range) -> None:
         """The sweeper replaces wake-ups only for a run that stands still. One is enough, since each slot sends more."""

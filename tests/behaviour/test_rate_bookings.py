@@ -7,7 +7,7 @@ import pytest
 from django.db import connection
 
 from django_queuety.models import StepRun
-from django_queuety.store import session
+from django_queuety.store import session, unlocked_writes
 from queuety_celery import cancel_workflow, pause_workflow, workflow
 from queuety_celery.definition.stored import definition_of
 from queuety_celery.engine import rate_limits
@@ -26,6 +26,7 @@ class Cluster:
     def __init__(self, monkeypatch):
         self._monkeypatch = monkeypatch
         monkeypatch.setattr(rate_limits, "time", SimpleNamespace(monotonic=lambda: 0))
+        monkeypatch.setattr(unlocked_writes, "_STATEMENT_AGE", {})
         self.now = 2e9
         self.wait(0)
 

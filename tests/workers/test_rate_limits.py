@@ -1,27 +1,25 @@
 """Rate limits on real workers. How near they come to their rate is for the benchmark to say."""
 
-import pytest
+import time
 
-from queuety_celery import cancel_workflow, workflow, workflow_result
+import pytest
+from django.db import transaction
+from django.db.models import F
+
+from django_queuety.models import RateLimit
+from queuety_celery import cancel_workflow, pause_workflow, workflow, workflow_result
 
 from ..support import controlled
 from ..support.controlled import POOLS, act, act_async, stamp, stamp_async, start_workers
 from ..support.invariants import check_invariants
 from ..support.ledger import wait_until
-
-# On a busy machine a process can be put aside between its last look at the clock and the handler's first line.
-PREEMPTION = 0.15
+from ..support.paced import assert_never_above
+from ..support.runs import leases
 
 
 def start_times(*runs):
     aggregates = [workflow_result(run_id, timeout=120)["items_results"] for run_id in runs]
     return sorted(result["output"] for aggregate in aggregates for result in aggregate["results"])
-
-
-def assert_never_above(times, per_second):
-    """In no stretch of time, short or long."""
-    ahead = [number / per_second - (time - times[0]) for number, time in enumerate(times)]
-    assert max(ahead[later] - min(ahead[:later]) for later in range(1, len(ahead))) < PREEMPTION
 
 
 @pytest.mark.every_database
@@ -72,6 +70,20 @@ def test_ordinary_tasks_run_meanwhile_even_on_a_single_slot(rig, ledger, limit):
         wait_until(lambda gate=gate: ledger.is_open(gate))
     assert cancel_workflow(run_id)
     assert limit != "1/h" or ledger.starts() == {0: 1}
+
+
+@pytest.mark.on_databases("postgres", "mariadb")
+def test_a_slot_that_waited_for_the_limits_row_does_not_start_after_a_pause(rig, ledger):
+    start_workers(rig, "prefork", 1)
+    run_id = workflow("paced").for_each("items", act, rate_limit="100/s").dispatch({"items": [{}] * 10_000})
+    ledger.wait_for("start")
+    with transaction.atomic():
+        RateLimit.objects.update(held_until=F("last_start"))
+        time.sleep(1)  # for the slot to reach its next booking
+        pause_workflow(run_id)
+        started = ledger.starts()
+    wait_until(lambda: not leases().exists())
+    assert ledger.starts() == started
 
 
 def test_retry_after_holds_back_another_run_on_the_same_key(rig, ledger):
