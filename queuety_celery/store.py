@@ -141,6 +141,9 @@ class Reader(Protocol):
     def has_cursor(self, family: int, step: StepRun, cursor: str) -> bool:
         """Whether it is among those that `add_cursor` has kept."""
 
+    def stamp_and_now(self, name: str) -> tuple[float, float]:
+        """The time that `stamp_name` last gave it, or 0, and the present time."""
+
     def rate_limit(self, key: str) -> RateLimit: ...
     def is_accepting(self, step: StepId) -> bool:
         """Whether slots may take the step's ranges, and so start its branches."""
@@ -234,6 +237,12 @@ class UnlockedWrites(Protocol):
     def note_worker(self, name: str, queues: Collection[str], seconds: float) -> None:
         """Say that the worker consumes these queues and no others, and may be taken to for that long."""
 
+    def follow_clock_back(self, spare: float) -> None:
+        """Bring back the times that are further ahead than anything could have set them, to `spare` seconds over that.
+
+        Those that change only under a run's lock are left to the run, which is told that its turn is now.
+        """
+
     def put_off(self, run_id: int, problem: str) -> bool:
         """Leave a run alone for a time that grows while the problem lasts. True if this problem is new."""
 
@@ -304,7 +313,7 @@ class Transaction(Reader, Protocol):
     def shrink_range(self, leased: Range) -> None: ...
     def drop_ranges(self, step: StepRun, dropped: Sequence[Range]) -> None: ...
     def last_in_rate_queue(self, step: StepRun, queue: str) -> tuple[int, float] | None:
-        """The run id and `quiet_until` of the other step that waits longest."""
+        """The run id and `quiet_until` of the other step that waits longest, and has not been told a new turn."""
 
     def lift_hold(self, key: str, ends_by: float) -> bool:
         """End a `RetryAfter`'s hold on a rate limit, unless it lasts longer than that."""

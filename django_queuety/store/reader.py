@@ -61,6 +61,11 @@ class SqlReader(SqlOverview):
     def now(self) -> float:
         return float(self._db.column(f"SELECT {self._now}")[0])
 
+    def stamp_and_now(self, name: str) -> tuple[float, float]:
+        sql = f"SELECT (SELECT stamp FROM queuety_named_lock WHERE name = %s), {self._now}"
+        ((stamp, now),) = self._db.rows(sql, [name])
+        return float(stamp or 0), float(now)
+
     def run(self, run_id: int) -> Run | None:
         return next(iter(self._select(RUNS, "id = %s AND NOT pruned", run_id)), None)
 

@@ -31,8 +31,9 @@ def read_events(txn: RunTransaction) -> None:
 def _take_earlier_turn(txn: RunTransaction, event: RunEvent) -> None:
     """At a shared cap there is nothing to do but look, which every transaction does."""
     step = txn.step
-    if step.rate_queue and step.quiet_until and event.time:
-        step.quiet_until = min(step.quiet_until, event.time)
+    if event.time:
+        step.quiet_until = step.quiet_until and min(step.quiet_until, event.time)
+        skip_and_retry.end_rate_waits(txn)
 
 
 def _obey(txn: RunTransaction, event: RunEvent) -> None:
