@@ -8,12 +8,15 @@ from .reader import SqlReader
 from .run_events import EVENT
 from .tables import SHARES
 
+# Whether a run has yet to read that its turn at a rate limit has moved.
+HAS_NEW_TURN = "EXISTS (SELECT 1 FROM queuety_run_event e WHERE e.run_id = {} AND e.kind = 'turn' AND e.time >= 0)"
+
 
 class SqlSharedLimits(SqlReader):
     def last_in_rate_queue(self, step: StepRun, queue: str) -> tuple[Any, ...] | None:
         rows = self._db.rows(
-            "SELECT run_id, quiet_until FROM queuety_step WHERE rate_queue = %s AND run_id <> %s "
-            "ORDER BY quiet_until DESC LIMIT 1",
+            "SELECT run_id, quiet_until FROM queuety_step s WHERE rate_queue = %s AND run_id <> %s "
+            f"AND NOT {HAS_NEW_TURN.format('s.run_id')} ORDER BY quiet_until DESC LIMIT 1",
             [queue, step.run_id],
         )
         return rows[0] if rows else None

@@ -13,6 +13,7 @@ from queuety_celery.records import (
     Range,
     RangeState,
     Report,
+    RunEventKind,
     RunOutcome,
     StepId,
     Stored,
@@ -25,10 +26,13 @@ from queuety_celery.values.refs import digest
 
 from . import branch_rows
 from .prepared import Frequent
+from .run_events import EVENT
 from .session import Session, Statement, at_address, marks, numbers
+from .shared_limits import HAS_NEW_TURN
 from .tables import RANGES, dump_report, load_attempts
 
 _LONGEST_PUT_OFF = 60
+_HEARD_FROM = 10  # within this long, a live worker says again which queues it consumes
 # How long the current statement has run, which is how long it has waited for a lock. On SQLite, BEGIN does the waiting.
 _STATEMENT_AGE = {
     "postgresql": "date_part('epoch', clock_timestamp() - statement_timestamp())",
@@ -326,11 +330,32 @@ class SqlUnlockedWrites:
                 [digest(queue), worker, seconds],
             )
 
-    def _update_runs(self, run_ids: Sequence[int], assignments: Statement) -> int:
-        scope, assignments = (
-            (f"id IN ({numbers(run_ids)})", ()),
-            (f"revision = revision + 1, {assignments[0]}", assignments[1]),
+    def follow_clock_back(self, spare: float) -> None:
+        db, now = self._db, float(self._db.column(f"SELECT {self._now}")[0])
+        soon = now + spare
+        db.write("UPDATE queuety_rate_limit SET last_start = %s WHERE last_start > %s", [soon, soon])
+        db.write("UPDATE queuety_consumer SET expires_at = %s WHERE expires_at > %s", [soon + _HEARD_FROM] * 2)
+        db.update_unlocked(
+            "queuety_named_lock", ("stamp > %s", [soon]), "id", where=("TRUE", ()), assignments=("stamp = %s", [soon])
         )
+        latest = f"{soon!r} + CASE WHEN state = 'leased' THEN {get_backend().settings.lease_seconds} ELSE 0 END"
+        too_late = f"expires_at > {soon!r} AND expires_at > {latest}"
+        for step in db.rows(f"SELECT DISTINCT run_id, step_number FROM queuety_range WHERE {too_late}"):
+            assignments = f"expires_at = {latest}", ()
+            db.update_unlocked(
+                RANGES.name, (RANGES_OF_STEP, step), '"number"', where=(too_late, ()), assignments=assignments
+            )
+        self._update_runs(f"report_due > {int(soon * 1e6)}", ("report_due = 1", ()))
+        self._update_runs(f"due_at > {soon!r} AND problem IS NOT NULL", ("due_at = %s", [now]))
+        db.write(
+            f"INSERT INTO {EVENT} SELECT id, %s, id, %s, NULL FROM queuety_run r "
+            "WHERE (status IN ('running', 'paused') OR (due_at > %s AND status <> 'waiting')) "
+            f"AND NOT {HAS_NEW_TURN.format('r.id')}",
+            [RunEventKind.EARLIER_TURN.value, now, soon],
+        )
+
+    def _update_runs(self, which: str, assignments: Statement) -> int:
+        scope, assignments = (which, ()), (f"revision = revision + 1, {assignments[0]}", assignments[1])
         return len(
             self._db.update_unlocked(
                 "queuety_run", scope, "id", where=("NOT pruned", ()), assignments=assignments, returning=("id", ())
@@ -343,13 +368,13 @@ class SqlUnlockedWrites:
             since = since or float(now)
             due_at = float(now) + min(max((float(now) - since) / 4, 1), _LONGEST_PUT_OFF)
             changes = "problem = %s, problem_since = %s, due_at = %s, route = NULL, stale_at = NULL"
-            return bool(self._update_runs([run_id], (changes, [problem, since, due_at])) and known != problem)
+            return bool(self._update_runs(f"id = {run_id:d}", (changes, [problem, since, due_at])) and known != problem)
         return False
 
     def mark_reported(self, runs: Sequence[RunOutcome]) -> int:
         read = " ".join(f"WHEN {run.id:d} THEN {run.report_due:d}" for run in runs)
         due = f"CASE WHEN report_due = CASE id {read} END THEN NULL ELSE COALESCE(report_due, 1) END"
-        return self._update_runs([run.id for run in runs], (f"report_due = {due}", ()))
+        return self._update_runs(f"id IN ({numbers([run.id for run in runs])})", (f"report_due = {due}", ()))
 
     def postpone_report(self, run: RunOutcome) -> None:
-        self._update_runs([run.id], (f"report_due = ({self._now} + 5) * 1e6", ()))
+        self._update_runs(f"id = {run.id:d}", (f"report_due = ({self._now} + 5) * 1e6", ()))

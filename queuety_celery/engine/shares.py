@@ -53,6 +53,9 @@ class Shares:
         line, held = txn.db.shares_in_line(key, cap + 2)
         line = [share for share in line if share.run_id != own.run_id or share.step_number != own.step_number]
         own.cap, own.wanted = cap, cap
+        # The clock may have been set back.
+        own.queued_at = min(own.queued_at, txn.now)
+        own.turn_began_at = own.turn_began_at and min(own.turn_began_at, txn.now)
         is_crowded = len(line) >= min([cap, *(share.cap for share in line)])
         if is_crowded and own.turn_began_at is not None and txn.now >= own.turn_began_at + TURN_SECONDS:
             own.queued_at, own.turn_began_at = txn.now, None

@@ -19,6 +19,10 @@ _FULL_SCAN_SECONDS = 30
 _FOR_EVER = 1e11
 _BACKLOG_LOCK = digest("backlog")
 _BACKLOG_PATIENCE = 5
+_CLOCK = digest("clock")
+_CLOCK_STAMP_SECONDS = 5
+# No start is booked this far ahead, and few transactions last this long.
+_CLOCK_SPARE_SECONDS = 2
 
 
 @dataclass(slots=True)
@@ -40,6 +44,21 @@ class Sweeper:
         self._limit = limit
         # While some session holds an old snapshot, the index keeps every range since. These say where to start in it.
         self._ranges_since = self._full_scan_at = -math.inf
+
+    def check_clock(self) -> None:
+        """Sweepers keep a stamp of the database's time. If that is ahead, the clock has been set back.
+
+        The repair leaves it a little ahead, and so is repeated for what was locked or not yet committed.
+        """
+        stamp, now = self._store.read(lambda reader: reader.stamp_and_now(_CLOCK))
+
+        def renew(db: Transaction) -> None:
+            db.stamp_name(_CLOCK, max(db.lock_name(_CLOCK), now))
+
+        if stamp > now:
+            self._store.write_unlocked(lambda db: db.follow_clock_back(_CLOCK_SPARE_SECONDS))
+        elif stamp < now - _CLOCK_STAMP_SECONDS:
+            self._store.write(renew)
 
     def sweep_ranges(self, swept: Swept) -> None:
         now = time.monotonic()

@@ -46,8 +46,9 @@ def send_wake_ups(txn: RunTransaction, announced: Counter[str], width: int, *, n
         step.refill_at = free[len(free) // 2].number
 
     run.route = offered[0].route if offered else None
+    patience = max(txn.settings.sweep_seconds, 0.5)
+    stale_at = txn.now + min(patience * 2**step.resends, max(txn.settings.lease_seconds, patience))
     if not offered:
         run.stale_at = None
-    elif has_sent or has_moved or run.stale_at is None:
-        patience = max(txn.settings.sweep_seconds, 0.5)
-        run.stale_at = txn.now + min(patience * 2**step.resends, max(txn.settings.lease_seconds, patience))
+    elif has_sent or has_moved or run.stale_at is None or run.stale_at > stale_at:  # the clock may have been set back
+        run.stale_at = stale_at

@@ -17,6 +17,7 @@ from .lookup import moment
 _MOMENT = 0.5
 _PATIENCE_WITH_A_WORKER = 1
 _CHILDREN_ASKED = 3
+_LONGEST_LOOK = 5
 _WILL_NOT_PASS = (BlockReason.NO_WORKER, BlockReason.MISSING_HANDLER, BlockReason.UNREADABLE)
 _WORTH_A_NOTICE = (*_WILL_NOT_PASS, BlockReason.BACKOFF, BlockReason.RETRY_AFTER, BlockReason.RATE_LIMIT)
 
@@ -91,6 +92,11 @@ class _Diagnosis:
             return self._in_queue(run.route)
         return self._unattended() or self._held_back() or self._without_lease()
 
+    def _moved_at(self, also: float | None = None) -> float:
+        """A time that is well after this look began was stored before the clock was set back, and shows nothing."""
+        times = (self.step.started_at, self.step.progressed_at, also)
+        return max((time for time in times if time and time < self.now + _LONGEST_LOOK), default=0)
+
     def _waiting(self, wait: Wait) -> Blocked:
         until = self.step.wake_at
         ending = "" if until is None else f" until {_clock(until, self.now)}"
@@ -113,7 +119,7 @@ class _Diagnosis:
                 f"No worker has picked up step {step.name!r}. It waits on the queue {queue!r}, which no running worker "
                 "consumes: start one, or change the step's queue.",
             )
-        if self.now < max(self.step.moved_at, step.due_since or 0) + _PATIENCE_WITH_A_WORKER:
+        if self.now < self._moved_at(step.due_since) + _PATIENCE_WITH_A_WORKER:
             return None
         return _blocked(BlockReason.QUEUED, f"Step {step.name!r} waits on the queue {queue!r}, whose workers are busy.")
 
@@ -168,7 +174,7 @@ class _Diagnosis:
                 f"Step {step.name!r} is held{key} until {_clock(held_until, self.now)}: {whose} raised RetryAfter."
             )
             return _blocked(BlockReason.RETRY_AFTER, message, held_until)
-        if until < self.step.moved_at + _MOMENT:
+        if until < self._moved_at() + _MOMENT:
             return None
         rate = f" of {options.rate_limit}" if options.rate_limit else ""
         message = f"Step {step.name!r} waits for its rate limit{rate}{key} until {_clock(until, self.now)}."
@@ -178,7 +184,7 @@ class _Diagnosis:
         """It has work that is neither running nor on offer."""
         step = self.step
         options = next(iter(self.spec.all_options), None)
-        if self.now < self.step.moved_at + _MOMENT:
+        if self.now < self._moved_at() + _MOMENT:
             return None
         if not self.reader.has_worker(None):
             message = f"Step {step.name!r} has lost its worker, and no other is running. Start one."
