@@ -133,6 +133,7 @@ def sweep() -> Swept:
     """Do once what every worker does each `SWEEP_SECONDS`."""
     engine, app = caller_engine(), celery_app()
     sweeper, swept = Sweeper(engine, SWEEP_LIMIT), Swept()
+    sweeper.check_clock()
     sweeper.sweep_ranges(swept)
     sweeper.sweep_runs(swept, newest=False)
     routes, cutoff = sweeper.stale_routes()

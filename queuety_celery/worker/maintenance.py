@@ -174,6 +174,7 @@ class Maintenance:
 
     def _sweep(self) -> None:
         sweeper, swept = self._sweeper, Swept()
+        sweeper.check_clock()
         sweeper.sweep_ranges(swept)
         # Newest first, so that a timer does not wait behind thousands that came due together.
         sweeper.sweep_runs(swept, newest=True)
