@@ -6,6 +6,7 @@ import pytest
 from django.db import connection
 
 from benchmarks.distant import relayed
+from django_queuety.models import RateLimit
 from queuety_celery import workflow, workflow_result
 
 from ..support import paced
@@ -102,3 +103,11 @@ def test_no_start_is_handed_back_because_of_the_distance_alone(start_workers):
             (dispatch(["x" * 500_000] * 20, paced.act_on_chunk, rate_limit="5/s", chunk_size=10),): (5, 2),
         }
     )
+
+
+def test_an_atomic_step_connects_before_its_start_is_booked(start_workers):
+    """A start that is later than its booking crowds the next. Opening the transaction may take one round trip."""
+    start_workers(0.1, "threads")
+    finish(run_id := dispatch([{}], rate_limit="5/s", atomic=True))
+    (start,) = start_times(run_id)
+    assert start < RateLimit.objects.get().last_start.timestamp() + 0.1 + paced.PREEMPTION
