@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from django import db
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from queuety_celery import threads
 from queuety_celery.backend import get_backend
@@ -18,6 +19,7 @@ from queuety_celery.errors import DatabaseUnavailable, StatementFailed
 from ..managers import database_alias
 from .errors import ReadOnly, summary, translation
 from .session import Session
+from .unpooled import hang_up, without_pool
 
 T = TypeVar("T")
 
@@ -28,6 +30,12 @@ _CONNECT_SECONDS = 5
 def frozen_seconds() -> int:
     """When the database should end a silent transaction of ours, so that a frozen worker frees what it has locked."""
     return max(math.ceil(get_backend().settings.lease_seconds), 2)
+
+
+def _close(connection: BaseDatabaseWrapper) -> None:
+    hang_up(connection)  # so that even a pool which was not recognised gets none of our settings
+    with contextlib.suppress(Exception):
+        connection.close()
 
 
 class Pool:
@@ -72,7 +80,7 @@ class Pool:
         if not is_useless and session.roll_back():
             self._idle.append((session, time.monotonic()))
             return True
-        self._close(session)
+        _close(session.connection)
         self.close_idle(0)  # whatever broke this one has probably broken the others
         return False
 
@@ -80,13 +88,14 @@ class Pool:
         own = connections[database_alias()]
         # Not own.copy(), whose deep copy fails on an SSLContext.
         options = dict(own.settings_dict["OPTIONS"])
-        for option in ("pool", "server_side_binding", "isolation_level"):
+        for option in ("pool", "MAX_CONNS", "REUSE_CONNS", "server_side_binding", "isolation_level"):
             options.pop(option, None)
         if own.vendor == "mysql":
             options |= {"isolation_level": "read committed", "charset": "utf8mb4"}
         if own.vendor != "sqlite":
             options.setdefault("connect_timeout", _CONNECT_SECONDS)
-        connection = type(own)(own.settings_dict | {"AUTOCOMMIT": True, "OPTIONS": options}, own.alias)
+        backend = without_pool(type(own))
+        connection = backend(own.settings_dict | {"AUTOCOMMIT": True, "OPTIONS": options}, own.alias)
         connection.inc_thread_sharing()
         try:
             with connection.wrap_database_errors:
@@ -97,6 +106,7 @@ class Pool:
                 if getattr(connection, "mysql_is_mariadb", False):
                     session.write(f"SET SESSION idle_transaction_timeout = {frozen_seconds()}")
         except db.Error as error:
+            _close(connection)
             raise DatabaseUnavailable(summary(error)) from error
         return session
 
@@ -104,9 +114,4 @@ class Pool:
         for idle in list(self._by_thread.values()):
             with contextlib.suppress(IndexError):
                 while idle[0][1] <= time.monotonic() - seconds:
-                    self._close(idle.popleft()[0])
-
-    @staticmethod
-    def _close(session: Session) -> None:
-        with contextlib.suppress(Exception):
-            session.connection.close()
+                    _close(idle.popleft()[0].connection)

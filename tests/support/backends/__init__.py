@@ -1,0 +1,1 @@
+"""Database backends such as projects write for themselves."""
