@@ -12,6 +12,7 @@ import pytest
 PACKAGES = ("queuety_celery", "django_queuety")
 
 UNAVOIDABLE = {
+    "_configure_connection": "How Django's pool sets a new connection's time zone and role, which a reset takes away.",
     "_db": "The only way for a queryset to tell whether `using()` has named its database.",
     "_should_have_exited": "billiard's record of a SIGTERM has a public name only in its newest versions.",
     "_target": "The only way from a pool process to billiard's loop, which holds the limits for each child.",
