@@ -215,6 +215,18 @@ def test_with_debug_on_an_atomic_handlers_query_log_has_none_of_our_sql(make_rig
     assert [sql for log in logs for sql in log if "queuety_" in sql] == []
 
 
+def look_then_set_a_pragma(state, item, index):
+    found = connection.cursor().connection.execute("PRAGMA cache_size").fetchone()[0]
+    connection.cursor().executescript(item) if index % 2 else connection.cursor().execute(item)
+    return found
+
+
+@pytest.mark.on_databases("sqlite")
+def test_an_items_pragma_does_not_reach_the_next(rig):
+    rig.worker(slots=1)
+    assert 77 not in outputs_of(look_then_set_a_pragma, ["PRAGMA cache_size = 77"] * 40)
+
+
 def look_then_call_a_function(state, item, index):
     is_postgres = connection.vendor == "postgresql"
     found = scalar("SELECT nullif(current_setting('app.tenant', true), '')" if is_postgres else "SELECT @tenant")
