@@ -31,7 +31,9 @@ _LOCAL_SET_CONFIG = re.compile(r"set_config\s*\((?=[^()]*,\s*true\s*\))")
 
 # Each gives names, and whether only writing to them runs the code. PostgreSQL's own objects have ids below 16384.
 _POSTGRESQL = """
-WITH RECURSIVE packaged AS (SELECT objid FROM pg_depend WHERE deptype IN ('e', 'i') AND objid >= 16384
+SET LOCAL jit = off; -- the planner expects millions of rows, and would spend seconds compiling
+WITH RECURSIVE packaged AS (
+    SELECT objid FROM pg_depend WHERE deptype IN ('e', 'i') AND objid >= 16384
 ), trees (owner, tree, on_write) AS (
     SELECT ev_class, concat(ev_qual, ev_action), ev_type <> '1' FROM pg_rewrite WHERE oid >= 16384
     UNION ALL SELECT polrelid, concat(polqual, polwithcheck), false FROM pg_policy
@@ -90,6 +92,8 @@ def _risky_names(connection: BaseDatabaseWrapper) -> RiskyNames:
         began = time.monotonic()
         cursor = connection.create_cursor()  # not Django's wrapper, which would show it among the project's queries
         cursor.execute(_POSTGRESQL if connection.vendor == "postgresql" else _MYSQL)
+        if cursor.description is None:  # psycopg 3 starts at the first statement's result
+            cursor.nextset()
         # Of a name with several words, one is enough to notice it by.
         found = [(max(_WORD.findall(name.lower()), key=len, default=""), only) for name, only in cursor.fetchall()]
         cursor.close()
