@@ -182,6 +182,9 @@ class Reader(Protocol):
     def live_leases(self, step: StepRun) -> tuple[int, float]:
         """How many have not run out, and the mean of the times at which they were taken."""
 
+    def leases(self) -> list[Range]:
+        """Those of all runs, newest first. There are no more of them than slots hold."""
+
     def has_live_lease_below(self, run_id: int) -> bool:
         """Whether a child of the run has one, or for a root, any descendant."""
 

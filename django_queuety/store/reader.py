@@ -208,6 +208,9 @@ class SqlReader(SqlOverview):
     def leased_with(self, token: str) -> list[Range]:
         return self._select(RANGES, "state = 'leased' AND token = %s ORDER BY run_id, \"number\"", token)
 
+    def leases(self) -> list[Range]:
+        return self._select(RANGES, "state = 'leased' ORDER BY leased_at DESC")
+
     def lease_statuses(self, leased: Collection[Range]) -> dict[tuple[StepId, int], LeaseStatus]:
         by_step: dict[StepId, list[int]] = defaultdict(list)
         for one in leased:
