@@ -3,14 +3,15 @@
 Each column mirrors the field of the same name in `queuety_celery.records`, which says what it means.
 """
 
-from typing import Any
+from typing import Any, Self
 
 from django.db import models
 
+from queuety_celery import records
 from queuety_celery.records import BranchStatus, RunStatus
 
 from .fields import InstantField, TracebackField
-from .managers import PrimaryModel
+from .managers import PrimaryModel, PrimaryQuerySet
 
 
 def _run_key(related_name: str, *, null: bool = False, db_index: bool = False) -> Any:
@@ -193,6 +194,22 @@ class Branch(PrimaryModel):
         return f"Branch {self.index} of run #{self.run_id}"
 
 
+class FailedAttemptQuerySet(PrimaryQuerySet["FailedAttempt"]):
+    def of_step(self, step: records.StepRun) -> Self:
+        return self.filter(run_id=step.run_id, visit=step.number)
+
+    def of_reads(self, step: records.StepRun) -> Self:
+        """The attempts to read a page of its source, newest first."""
+        return self.of_step(step).filter(index__lt=0).order_by("index", "-id")
+
+    def of_next_read(self, step: records.StepRun) -> "FailedAttempt | None":
+        """The latest attempt to read the page at which its source stands."""
+        if not (step.source and (step.source.error or step.source.attempts)):
+            return None
+        latest = self.of_reads(step).first()
+        return latest if latest and latest.page == step.source.pages + 1 else None
+
+
 class FailedAttempt(PrimaryModel):
     run = _run_key("failed_attempts")
     visit = models.IntegerField()
@@ -204,6 +221,8 @@ class FailedAttempt(PrimaryModel):
     traceback = TracebackField()
     failed_at = InstantField()
 
+    objects = FailedAttemptQuerySet.as_manager()
+
     class Meta:
         db_table = "queuety_failed_attempt"
         default_permissions = ()
@@ -211,6 +230,11 @@ class FailedAttempt(PrimaryModel):
 
     def __str__(self) -> str:
         return f"Attempt {self.number} of branch {self.index}"
+
+    @property
+    def page(self) -> int | None:
+        """The page of a source that it tried to read, counted from 1. None for an attempt at a branch."""
+        return -self.index if self.index < 0 else None
 
 
 class ErrorText(PrimaryModel):

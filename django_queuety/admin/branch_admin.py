@@ -21,7 +21,6 @@ from ..models import Branch, Range, WorkflowRun
 from ..store.tables import load_attempts
 from ..templatetags.queuety_admin import badge
 from .base import ReadOnlyAdmin, id_in
-from .masking import BranchKeys
 from .step_pages import branch_page
 from .subject import Subject
 
@@ -75,10 +74,8 @@ def _describe(branches: Sequence[Any]) -> None:
         subjects = {run.id: Subject(run) for run in read(lambda reader: reader.runs(run_ids))}
     for branch in branches:
         step, subject = steps.get(StepId(branch.run_id, branch.visit)), subjects.get(branch.run_id)
-        branch.workflow_name, branch.step_name, branch.item = names.get(branch.run_id), step and step.name, None
-        if step and subject and step.items is not None:
-            key = subject.masking_key(BranchKeys.of(subject.spec(step)).item)
-            branch.item = subject.previews.item(step.items, branch.index, key)
+        branch.workflow_name, branch.step_name = names.get(branch.run_id), step and step.name
+        branch.item = subject.item(step, branch.index) if step and subject else None
 
 
 class BranchAdmin(ReadOnlyAdmin):

@@ -16,7 +16,6 @@ from queuety_celery.status import branch_rows, moment
 
 from ..models import Branch, FailedAttempt, WorkflowRun
 from .item_search import search_items
-from .masking import BranchKeys
 from .previews import Preview, start_of
 from .subject import Subject
 
@@ -134,13 +133,9 @@ def _rows_at(step_run: StepRun, indexes: Sequence[int]) -> list[BranchRow]:
     return list(branch_rows(step_run, None, 0, read_stored, indexes)) if indexes else []
 
 
-def failed_attempts(step_run: StepRun) -> QuerySet[FailedAttempt]:
-    return FailedAttempt.objects.filter(run_id=step_run.run_id, visit=step_run.number)
-
-
 def _failures_of(step_run: StepRun, rows: Sequence[BranchRow]) -> tuple[dict[int, int], dict[int, str]]:
     """By index: how many attempts have failed, and the latest traceback if the branch still has its error."""
-    attempts = failed_attempts(step_run).filter(index__in=[row.index for row in rows])
+    attempts = FailedAttempt.objects.of_step(step_run).filter(index__in=[row.index for row in rows])
     counted = list(attempts.values_list("index").annotate(Count("id"), Max("id")))
     with_errors = {row.index for row in rows if row.error_type}
     texts = attempts.filter(id__in=[pk for index, _, pk in counted if index in with_errors])
@@ -159,8 +154,6 @@ def _shown(
 ) -> list[ShownBranch]:
     """With the `counts` of their failed attempts given, it reads no tracebacks."""
     spec, previews = subject.spec(step_run), subject.previews
-    keys = BranchKeys.of(spec)
-    item_key = subject.masking_key(keys.item)
     failure_counts, tracebacks = _failures_of(step_run, rows) if counts is None else (counts, {})
     failed_children = [row.child_id for row in rows if row.child_id and row.status is BranchStatus.FAILED]
     recovered = _completed(failed_children) if failed_children else set()
@@ -172,9 +165,9 @@ def _shown(
         is_waiting = row.status is BranchStatus.PENDING and bool(row.error_type or row.deferrals)
         return ShownBranch(
             row=row,
-            item=None if step_run.items is None else previews.item(step_run.items, row.index, item_key),
+            item=subject.item(step_run, row.index),
             handler=work.handler.name if isinstance(work := spec.work(row.index), Call) else None,
-            output=None if row.output is None else previews.output(row.output, keys.output),
+            output=None if row.output is None else previews.output(row.output, subject.outputs_key(step_run)),
             details=None if row.details is None else previews.value(row.details),
             traceback=tracebacks.get(row.index, ""),
             attempts=max(row.attempts, failure_counts.get(row.index, 0) + has_one_more),

@@ -18,7 +18,7 @@ from queuety_celery.status.branches import with_items
 from queuety_celery.values import codec, refs
 
 from ..json_lines import json_lines
-from .masking import BranchKeys, is_secret, masked
+from .masking import is_secret, masked
 from .subject import Subject
 
 _CHUNK_LENGTH = 64 * 1024
@@ -106,7 +106,7 @@ def _rows(step_run: StepRun, status: BranchStatus | None, error_type: str) -> It
 
 def failures_csv(subject: Subject, step_run: StepRun, status: BranchStatus, error_type: str) -> Iterator[str]:
     item_text = values_of(subject.run, frozen=False).item_texts(step_run.items)
-    item_key = subject.masking_key(BranchKeys.of(subject.spec(step_run)).item)
+    item_key = subject.items_key(step_run)
     yield "\ufeff" + _csv_line("branch", "item", "error_type", "error_message")  # the mark tells Excel that it is UTF-8
     for row, stored in with_items(step_run, _rows(step_run, status, error_type), item_text):
         item = masked(stored, item_key)
@@ -135,14 +135,13 @@ def branch_json(subject: Subject, step_run: StepRun, index: int) -> Iterator[str
 def _branch_pieces(subject: Subject, step_run: StepRun, rows: Iterable[BranchRow]) -> Iterator[Iterator[str]]:
     values = values_of(subject.run, frozen=False)
     item_text = values.item_texts(step_run.items)
-    keys = BranchKeys.of(subject.spec(step_run))
     for row, item in with_items(step_run, rows, item_text):
         # Each is encoded alone, since a value may already be nested as deep as the codec allows.
         members = {
             "index": str(row.index),
             "status": json.dumps(row.status),
             "attempts": str(row.attempts),
-            "item": _text(item, subject.masking_key(keys.item)),
+            "item": _text(item, subject.items_key(step_run)),
             "error_type": json.dumps(row.error_type),
             "error_message": json.dumps(row.error_message),
             "details": _text(codec.decode(row.details or "null")),
@@ -150,5 +149,9 @@ def _branch_pieces(subject: Subject, step_run: StepRun, rows: Iterable[BranchRow
         }
         start = "{" + "".join(f'"{name}": {text}, ' for name, text in members.items()) + '"output": '
         yield chain(
-            [start], ["null"] if row.output is None else _output_pieces(values.output(row.output), keys.output), "}"
+            [start],
+            ["null"]
+            if row.output is None
+            else _output_pieces(values.output(row.output), subject.outputs_key(step_run)),
+            "}",
         )

@@ -199,14 +199,13 @@ class RunListAdmin(ReadOnlyAdmin):
     def progress(self, run: Any) -> str | None:
         if not (run.snapshot and (step := run.snapshot.fan_out)):
             return None
-        total, unread, progress = show.number(step.total), 0, run.snapshot.status.progress
+        total, progress = show.number(step.total), run.snapshot.status.progress
         if step.has_more_pages:
-            unread = max((step.source.estimate or 0) - step.total, 0)
-            total = f"about {show.number(step.total + unread)}" if unread else f"{total} read so far"
+            total = f"about {show.number(step.source.estimate)}" if show.unread(step) else f"{total} read so far"
         return format_html(
             '{}<div class="q-aside" title="Branches of {} that have succeeded">{} of {}</div>'
             '<div class="q-aside">{}</div>',
-            *(show.progress_bar(step, unread), step.name, show.number(step.succeeded), total, show.pace(progress)),
+            *(show.progress_bar(step), step.name, show.number(step.succeeded), total, show.pace(progress)),
         )
 
     @admin.display(description="failed")

@@ -8,14 +8,14 @@ from django.http import Http404, QueryDict
 from queuety_celery.records import BranchStatus, StepStatus
 from queuety_celery.status import workflow_status
 
+from ..models import FailedAttempt
 from ..templatetags.queuety_admin import segments
 from . import branches
 from .controls import applicable_controls
-from .masking import BranchKeys, is_secret
-from .reads import failed_reads, source_reads
+from .masking import is_secret
 from .run_page import refresh_ms
 from .subject import Subject
-from .timeline import controls_of, describe_work, outline, step_status
+from .timeline import controls_of, describe_work, outline, source_reads, step_status
 
 LARGEST_INDEX = 2**31 - 1
 _ATTEMPTS_SHOWN = 20
@@ -38,7 +38,7 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
     status, error = form.cleaned_data.get("status"), form.cleaned_data.get("error")
     start = form.cleaned_data.get("start") or 0
     spec = subject.spec(step_run)
-    is_searchable = step_run.items is not None and not is_secret(subject.masking_key(BranchKeys.of(spec).item))
+    is_searchable = step_run.items is not None and not is_secret(subject.items_key(step_run))
     phrase, by_duration = is_searchable and form.cleaned_data.get("item"), form.cleaned_data.get("slowest")
     if phrase:
         status, error, page = None, None, branches.search_page(subject, step_run, phrase, start)
@@ -50,7 +50,6 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
         page = branches.branch_page(subject, step_run, status, start)
     # Only then are the indexes consecutive, so that the page before can be worked out.
     consecutive = not (status or phrase or by_duration) and step_run.end == step_run.total and step_run.keeps_results
-    shown_status = step_status(subject, step_run.status)
     return {
         "title": f"Step {step_run.name}",
         "subject": subject,
@@ -68,9 +67,9 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
         "phrase": phrase or "",
         "by_duration": by_duration and not phrase,
         "durations_examined": branches.DURATIONS_EXAMINED if step_run.total > branches.DURATIONS_EXAMINED else None,
-        "step_status": shown_status,
-        "reads": source_reads(step_run, shown_status),
-        "failed_reads": failed_reads(step_run),
+        "step_status": step_status(subject, step_run),
+        "reads": source_reads(subject, step_run),
+        "failed_reads": FailedAttempt.objects.of_reads(step_run)[:_ATTEMPTS_SHOWN] if step_run.source else [],
         "form": form,
         "chosen_status": status,
         "chosen_error": error,
@@ -86,7 +85,7 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
 
 def branch_page(subject: Subject, number: int, index: int, permissions: set[str]) -> dict[str, Any]:
     step_run = subject.step(number)
-    failed = branches.failed_attempts(step_run).filter(index=index)
+    failed = FailedAttempt.objects.of_step(step_run).filter(index=index)
     attempts = list(failed.order_by("-id")[:_ATTEMPTS_SHOWN])
     count = len(attempts) if len(attempts) < _ATTEMPTS_SHOWN else failed.count()
     branch = branches.one_branch(subject, step_run, index, count) if index <= LARGEST_INDEX else None

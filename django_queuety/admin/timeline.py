@@ -9,24 +9,21 @@ from typing import NamedTuple
 from queuety_celery.definition.completion import ForEachMode, Rule
 from queuety_celery.definition.options import Options
 from queuety_celery.definition.steps import Call, Child, ForEach, Reduce, StepSpec, Wait, Work
-from queuety_celery.records import RunStatus, StepStatus, Track
-from queuety_celery.values import refs
+from queuety_celery.records import RunStatus, StepRun, StepStatus, Track
+from queuety_celery.status import moment
 
-from ..models import StepRun
+from ..models import FailedAttempt
 from ..templatetags.queuety_admin import counted, duration
 from .attention import recovered_children
 from .branches import Failures, failures
 from .controls import applicable_controls
-from .masking import BranchKeys
 from .previews import Preview
-from .reads import SourceReads, source_reads
 from .subject import Subject
 
 STEPS_SHOWN = 50
 # Each costs a few queries. An earlier step's failures are on its own page.
 _STEPS_WITH_FAILURES_SHOWN = 3
 _ROLES = {Track.UNDO: "compensation", Track.ON_FAILURE: "on_failure hook", Track.ON_CANCEL: "on_cancel hook"}
-_RACES = (ForEachMode.FIRST_SUCCESS, ForEachMode.QUORUM)
 
 
 class Outline(NamedTuple):
@@ -41,11 +38,19 @@ class Outline(NamedTuple):
     has_children: bool
 
 
+class SourceReads(NamedTuple):
+    standing: str | None  # None once it has been read to its end
+    error: str | None  # of the next page, whose read is out of attempts or waits for another
+    traceback: str
+    due_at: datetime | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class TakenStep:
     row: StepRun
     outline: Outline
     status: str
+    started_at: datetime
     took: timedelta
     # Its place in the time that the shown steps span, as percentages.
     offset: str
@@ -119,9 +124,22 @@ def outline(subject: Subject, spec: StepSpec, track: Track = Track.MAIN) -> Outl
     )
 
 
-def step_status(subject: Subject, stored: str) -> str:
+def step_status(subject: Subject, step_run: StepRun) -> str:
     """An open step is running, waiting or paused as its run is."""
-    return subject.run.status if stored == StepStatus.OPEN else stored
+    return subject.run.status if step_run.status is StepStatus.OPEN else step_run.status
+
+
+def source_reads(subject: Subject, step_run: StepRun) -> SourceReads | None:
+    if (source := step_run.source) is None:
+        return None
+    is_open, failed = step_run.status is StepStatus.OPEN, FailedAttempt.objects.of_next_read(step_run)
+    standing = "Reading is paused" if subject.run.status is RunStatus.PAUSED else "Still reading"
+    return SourceReads(
+        standing=(standing if is_open else "Reading has stopped") if step_run.has_more_pages else None,
+        error=source.error or (f"{failed.error_type}: {failed.error_message}" if failed else None),
+        traceback=failed.traceback if failed else "",
+        due_at=moment(source.due_at) if is_open and source.due_at and not source.in_a_range else None,
+    )
 
 
 def timeline(subject: Subject, until: int | None, permissions: set[str]) -> Timeline:
@@ -129,15 +147,9 @@ def timeline(subject: Subject, until: int | None, permissions: set[str]) -> Time
     run = subject.run
     last = min(until or run.step_count, run.step_count)
     earlier = max(last - STEPS_SHOWN, 0)
-    steps = StepRun.objects.filter(run_id=run.id, number__gt=earlier, number__lte=last)
-    rows = list(steps.defer("state", "writes").order_by("number"))
-    live = subject.steps([row.number for row in rows if row.oldest_range < row.next_range or row.source])
-    for row in rows:
-        if row.number in live:
-            counts = live[row.number]
-            row.total, row.succeeded, row.in_flight = counts.total, counts.succeeded, counts.in_flight
-    now = datetime.now(UTC)
-    durations = [(row.finished_at or now) - row.started_at - timedelta(seconds=row.seconds_failed) for row in rows]
+    rows = list(subject.steps(range(earlier + 1, last + 1)).values())
+    now = datetime.now(UTC).timestamp()
+    durations = [timedelta(seconds=(row.finished_at or now) - row.started_at - row.seconds_failed) for row in rows]
     offsets = list(accumulate(durations, initial=timedelta()))
     span = max(offsets[-1], timedelta(milliseconds=1))
     troubled = [row.number for row in rows if row.failed or row.queued][-_STEPS_WITH_FAILURES_SHOWN:]
@@ -145,24 +157,21 @@ def timeline(subject: Subject, until: int | None, permissions: set[str]) -> Time
     recovered = recovered_children([run.id]) if troubled and subject.definition.children else Counter()
 
     def taken(row: StepRun, took: timedelta, offset: timedelta) -> TakenStep:
-        spec, record = subject.spec(row), subject.step(row.number) if row.number in troubled else None
+        spec, is_troubled = subject.spec(row), row.number in troubled
         width = max(took / span, 0.02)
-        status, winning_item = step_status(subject, row.status), None
-        if row.mode in _RACES and row.winner is not None and row.items:
-            key = subject.masking_key(BranchKeys.of(spec).item)
-            winning_item = subject.previews.item(refs.loads(row.items), row.winner, key)
         return TakenStep(
             row=row,
-            outline=outline(subject, spec, Track(row.track)),
-            status=status,
+            outline=outline(subject, spec, row.track),
+            status=step_status(subject, row),
+            started_at=datetime.fromtimestamp(row.started_at, UTC),
             took=took,
             offset=f"{min(offset / span, 1 - width):.2%}",
             width=f"{width:.2%}",
-            winning_item=winning_item,
-            failures=failures(subject, record) if record else [],
+            winning_item=subject.item(row, row.winner) if row.winner is not None and spec.rule.is_race else None,
+            failures=failures(subject, row) if is_troubled else [],
             recovered=recovered[run.id, row.number],
-            controls=applicable_controls(subject, record, permissions) if record else {},
-            reads=source_reads(live[row.number], status) if row.number in live else None,
+            controls=applicable_controls(subject, row, permissions) if is_troubled else {},
+            reads=source_reads(subject, row),
         )
 
     is_latest = last == run.step_count

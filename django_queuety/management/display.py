@@ -9,8 +9,7 @@ from itertools import islice
 from typing import Any
 
 from queuety_celery import BranchStatus, HistoryEntry, Progress, RunStatus, Stats, WorkflowStatus, workflow_branches
-from queuety_celery.backend import get_backend
-from queuety_celery.status import load_run
+from queuety_celery.records import StepRun
 
 from ..json_lines import json_lines
 from ..models import FailedAttempt, WorkflowRun
@@ -65,17 +64,10 @@ def _failure_line(failure: dict[str, Any]) -> str:
     return f"branch {failure['index']}{item}: {failure['error_type']}: {failure['error_message']}"
 
 
-def source_failure(run: WorkflowStatus) -> dict[str, Any] | None:
-    """The latest failed attempt to read the page at which its source stands."""
-    if not (run.progress and run.progress.more_to_read):
+def source_failure(fan_out: StepRun | None) -> dict[str, Any] | None:
+    if not (fan_out and (attempt := FailedAttempt.objects.of_next_read(fan_out))):
         return None
-    number = load_run(run.id).fan_out_number or 0
-    step = get_backend().shared_store.read(lambda reader: reader.step(run.id, number))
-    if not (step and step.source and (step.source.error or step.source.attempts)):
-        return None
-    attempts = FailedAttempt.objects.filter(run_id=run.id, visit=number, index=step.source.next_read)
-    latest = attempts.order_by("-id").values("error_type", "error_message", "traceback").first()
-    return {"page": step.source.pages + 1, **latest} if latest else None
+    return {name: getattr(attempt, name) for name in ("page", "error_type", "error_message", "traceback")}
 
 
 def _expected(progress: Progress) -> int:
@@ -144,7 +136,7 @@ def description(
         ("", unlisted > 0 and f"and {unlisted:,} more. --failures lists them all, with their items."),
         ("source", source and "page {page}: {error_type}: {error_message}\n{traceback}".format(**source).rstrip()),
         ("attempt", run.progress and run.progress.retrying and run.progress.last_error),
-        *(("history", f"{clock(one.time)} {one.action} {one.step}: {assignments(one.details)}") for one in history),
+        *(("history", f"{clock(act.time)} {act.action} {act.step}: {assignments(act.details)}") for act in history),
         ("blocked", run.blocked and f"{run.blocked.reason}: {run.blocked.message}"),
     ]
     for label, value in rows:

@@ -1,38 +1,20 @@
 """How the admin writes numbers, times, statuses and progress. It must load in a project that has no admin."""
 
 from datetime import datetime, timedelta
-from typing import Protocol
 
 from django import template
 from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
-from queuety_celery.records import BranchStatus, StepStatus
-from queuety_celery.status import Progress
+from queuety_celery.records import BranchStatus, StepRun, StepStatus
+from queuety_celery.status import Progress, branch_counts
 
 register = template.Library()
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 # In percent of the bar, so that one failure in a million can be seen.
 _THINNEST_SEGMENT = 1.5
-
-
-class Counters(Protocol):
-    """A step run, as a record or as a row."""
-
-    @property
-    def status(self) -> str: ...
-    @property
-    def total(self) -> int: ...
-    @property
-    def succeeded(self) -> int: ...
-    @property
-    def failed(self) -> int: ...
-    @property
-    def skipped(self) -> int: ...
-    @property
-    def in_flight(self) -> int: ...
 
 
 @register.filter
@@ -100,30 +82,29 @@ def badge(status: str, label: str | None = None) -> SafeString:
 
 
 @register.filter
-def label(status: BranchStatus, step_run: Counters) -> str:
+def label(status: BranchStatus, step_run: StepRun) -> str:
     """A cancelled step's pending branches will never run."""
     return "not run" if status == BranchStatus.PENDING and step_run.status == StepStatus.CANCELLED else status
 
 
 @register.filter
-def segments(step_run: Counters) -> list[tuple[BranchStatus, int]]:
-    """How many branches have each status, for those that any has. Part of a slot's batch counts as pending."""
-    counts = {BranchStatus.SUCCEEDED: step_run.succeeded, BranchStatus.FAILED: step_run.failed}
-    counts[BranchStatus.SKIPPED] = step_run.skipped
-    unfinished = step_run.total - sum(counts.values())
-    if step_run.status == StepStatus.SUCCEEDED:
-        counts[BranchStatus.SUPERSEDED] = unfinished
-    else:
-        running = min(step_run.in_flight, unfinished)
-        counts |= {BranchStatus.RUNNING: running, BranchStatus.PENDING: unfinished - running}
-    return [(status, count) for status, count in counts.items() if count]
+def segments(step_run: StepRun) -> list[tuple[BranchStatus, int]]:
+    """How many branches have each status, for those that any has."""
+    return [(status, count) for status, count in branch_counts(step_run).items() if count]
 
 
 @register.filter
-def progress_bar(step_run: Counters, unread: int = 0) -> SafeString:
-    """It leaves room for the `unread` items that a source is thought to have."""
+def unread(step_run: StepRun) -> int:
+    """How many more items its source is thought to have."""
+    estimate = step_run.source.estimate if step_run.source and step_run.has_more_pages else None
+    return max((estimate or 0) - step_run.total, 0)
+
+
+@register.filter
+def progress_bar(step_run: StepRun) -> SafeString:
+    """It leaves room for the items that are still unread."""
     parts = segments(step_run)
-    whole = step_run.total + (unread or 0) or 1
+    whole = step_run.total + unread(step_run) or 1
     widths = [max(100 * count / whole, _THINNEST_SEGMENT) for _, count in parts]
     scale = sum(widths) + 100 * (whole - step_run.total) / whole
     rectangles = (

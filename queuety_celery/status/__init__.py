@@ -3,7 +3,7 @@
 from .blocking import Blocked
 from .branches import BranchInfo, branch_rows, workflow_branches
 from .lookup import checked_id, load_run, moment, values_of
-from .progress import Progress
+from .progress import Progress, branch_counts
 from .runs import (
     HistoryEntry,
     StatusSnapshot,
@@ -25,6 +25,7 @@ __all__ = [
     "Stats",
     "StatusSnapshot",
     "WorkflowStatus",
+    "branch_counts",
     "branch_rows",
     "checked_id",
     "find_workflows",

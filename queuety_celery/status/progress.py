@@ -9,7 +9,7 @@ from ..definition.completion import Rule
 from ..definition.stored import definition_of
 from ..engine import pace
 from ..errors import UnreadableRun
-from ..records import Run, StepRun, StepStatus
+from ..records import BranchStatus, Run, StepRun, StepStatus
 from ..store import Reader
 
 
@@ -36,18 +36,32 @@ class Progress:
         return self.succeeded + self.failed + self.superseded + self.skipped
 
 
+def branch_counts(step: StepRun) -> dict[BranchStatus, int]:
+    """`step` is as `Reader.live_steps` gives it. The rest of a slot's batch counts as pending."""
+    superseded = step.unfinished if step.status is StepStatus.SUCCEEDED else 0
+    running = min(step.in_flight, step.unfinished - superseded)
+    return {
+        BranchStatus.SUCCEEDED: step.succeeded,
+        BranchStatus.FAILED: step.failed,
+        BranchStatus.SKIPPED: step.skipped,
+        BranchStatus.SUPERSEDED: superseded,
+        BranchStatus.RUNNING: running,
+        BranchStatus.PENDING: step.unfinished - superseded - running,
+    }
+
+
 def progress_of(run: Run, step: StepRun, reader: Reader, now: float | None) -> Progress:
     """`step` is as `Reader.live_steps` gives it. `now` is None if nothing can be foretold, as in a paused run."""
-    is_decided = step.status is StepStatus.SUCCEEDED
+    counts = branch_counts(step)
     rate, eta = (None, None) if now is None or step.status is not StepStatus.OPEN else _forecast(run, step, reader, now)
     return Progress(
         step=step.name,
         total=step.total,
         succeeded=step.succeeded,
         failed=step.failed,
-        superseded=step.unfinished if is_decided else 0,
+        superseded=counts[BranchStatus.SUPERSEDED],
         skipped=step.skipped,
-        running=0 if is_decided else min(step.in_flight, step.unfinished),
+        running=counts[BranchStatus.RUNNING],
         retrying=step.retrying,
         last_error=step.last_error,
         rate=rate,

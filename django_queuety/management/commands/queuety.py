@@ -25,8 +25,7 @@ from queuety_celery import (
     workflow_stats,
     workflow_status,
 )
-from queuety_celery.status import checked_id
-from queuety_celery.status.runs import history_of
+from queuety_celery.status import checked_id, status_snapshot, workflow_history
 
 from ... import pruning
 from ...managers import database_alias
@@ -90,8 +89,8 @@ class Command(BaseCommand):
 
     def _status(self) -> None:
         run = self._latest(checked_id(self._options["id"]))
-        failures, source = display.failures(run, in_full=self._options["failures"]), display.source_failure(run)
-        history = history_of(run.id)
+        failures, history = display.failures(run, in_full=self._options["failures"]), workflow_history(run.id)
+        source = display.source_failure(status_snapshot(run.id).fan_out)
         facts = display.facts(run) | {"failures": failures, "source_failure": source}
         facts["history"] = list(map(asdict, history))
         lines = display.description(run, failures, source, history)
