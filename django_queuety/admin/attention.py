@@ -48,14 +48,14 @@ def _failed_branches(**filters: Any) -> QuerySet[Branch]:
     return Branch.objects.filter(status=BranchStatus.FAILED, due_at=0, **filters)
 
 
-def _linked_steps(**filters: Any) -> QuerySet[StepRun]:
+def linked_steps(**filters: Any) -> QuerySet[StepRun]:
     """The step run with which each linked run began, which is at the position whose failures it retries."""
     return StepRun.objects.filter(number=1, **filters)
 
 
 def _unresolved_steps() -> QuerySet[StepRun]:
     """If a linked run has taken the failures over, it is that run which may need a person."""
-    linked = _linked_steps(run__source=OuterRef("run_id"), position=OuterRef("position"))
+    linked = linked_steps(run__source=OuterRef("run_id"), position=OuterRef("position"))
     standing = _failed_branches(run=OuterRef("run_id"), visit=OuterRef("number"))
     # Not an Exists, for which PostgreSQL may first collect every completed run.
     recovered = WorkflowRun.objects.filter(pk=OuterRef("child_id"), status=RunStatus.COMPLETED)
@@ -68,7 +68,10 @@ def _unresolved_steps() -> QuerySet[StepRun]:
 
 
 def _stuck() -> Q:
-    """What `Blocked.needs_person` says of one run. A root counts if any of its descendants does."""
+    """`Blocked.needs_person` as a filter, since asking would take queries for each of the unfinished runs.
+
+    A root counts if any of its descendants does.
+    """
 
     def read(reader: Reader) -> tuple[list[str], bool, float]:
         dead = [route for route in reader.routes_in_use() if not reader.has_worker(queue_name(celery_app(), route))]
@@ -108,7 +111,7 @@ def standing_failures(run_ids: Collection[int]) -> Counter[int]:
     if not failing:
         return Counter()
     with_failures = {run_id for run_id, *_ in failing}
-    linked = _linked_steps(run__source__in=with_failures, run__status=RunStatus.COMPLETED)
+    linked = linked_steps(run__source__in=with_failures, run__status=RunStatus.COMPLETED)
     retried, recovered = set(linked.values_list("run__source", "position")), recovered_children(with_failures)
     counts: Counter[int] = Counter()
     for run_id, number, position, failed in failing:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from django.contrib import admin
@@ -15,23 +16,24 @@ from django.utils.text import Truncator
 
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import RunNotFound, UnreadableRun
-from queuety_celery.records import BranchStatus, RangeState, StepId
+from queuety_celery.records import BranchStatus, StepId
 
-from ..models import Branch, Range, WorkflowRun
-from ..store.tables import load_attempts
+from ..models import Branch, WorkflowRun
 from ..templatetags.queuety_admin import badge
 from .base import ReadOnlyAdmin, id_in
 from .step_pages import branch_page
 from .subject import Subject
 
 NEWEST_LISTED = 1000
+_RUN_PARAMETERS = (SEARCH_VAR, "run", "run__id__exact")
+_RUNNING = BranchStatus.RUNNING
 
 
 class BranchChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         # The table is too large to count.
         branches = list(self.queryset.only("pk")[:NEWEST_LISTED])
-        if BranchStatus.RUNNING in (request.GET.get("status__exact"), request.GET.get("status")):
+        if _RUNNING in (request.GET.get("status__exact"), request.GET.get("status")):
             branches = (self._leased(request) + branches)[:NEWEST_LISTED]
         self.limited_to = NEWEST_LISTED if len(branches) == NEWEST_LISTED else None
         self.paginator = self.model_admin.get_paginator(request, branches, self.list_per_page)  # type: ignore[arg-type]
@@ -48,19 +50,18 @@ class BranchChangeList(ChangeList):
         site = self.model_admin.admin_site
         if not site.is_registered(WorkflowRun):
             return []
-        leases = Range.objects.filter(state=RangeState.LEASED, first__gte=0)
-        for name in (SEARCH_VAR, "run", "run__id__exact"):
-            leases = leases.filter(run=id_in(term) or 0) if (term := request.GET.get(name)) else leases
-        leases = leases.filter(run__in=site.get_model_admin(WorkflowRun).get_queryset(request).values("pk"))
-        branches: list[Branch] = []
-        for lease in leases.order_by("-leased_at")[:NEWEST_LISTED]:
-            first_attempts = [(index, 1) for index in range(lease.first, lease.first + lease.size)]
-            attempts = [one[:2] for one in load_attempts(lease.listed)] if lease.listed else first_attempts
-            shared = {"run_id": lease.run_id, "visit": lease.step_number, "status": BranchStatus.RUNNING}
-            branches += [Branch(index=index, attempts=number, **shared) for index, number in attempts[:NEWEST_LISTED]]
-            if len(branches) >= NEWEST_LISTED:
-                break
-        return branches
+        leases = get_backend().shared_store.read(lambda reader: reader.leases())
+        runs = site.get_model_admin(WorkflowRun).get_queryset(request)
+        for term in filter(None, map(request.GET.get, _RUN_PARAMETERS)):
+            runs = runs.filter(pk=id_in(term) or 0)
+        visible = set(runs.filter(pk__in={lease.run_id for lease in leases}).values_list("pk", flat=True))
+        branches = (
+            Branch(run_id=lease.run_id, visit=lease.step_number, index=index, attempts=number, status=_RUNNING)
+            for lease in leases
+            if lease.run_id in visible and not lease.is_read
+            for index, number, *_ in lease.each_attempt()
+        )
+        return list(islice(branches, NEWEST_LISTED))
 
 
 def _describe(branches: Sequence[Any]) -> None:
@@ -98,7 +99,7 @@ class BranchAdmin(ReadOnlyAdmin):
 
     def get_ordering(self, request: HttpRequest) -> tuple[str, ...]:
         # By id, finding an old run's branches could mean passing all the newer ones.
-        of_one_run = any(request.GET.get(name) for name in (SEARCH_VAR, *self.id_lookups))
+        of_one_run = any(request.GET.get(name) for name in _RUN_PARAMETERS)
         return ("-run_id", "-visit", "-index") if of_one_run else ("-id",)
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:

@@ -29,15 +29,17 @@ def history(run: WorkflowRun) -> list[Line]:
         Line(entry.action_time.astimezone(UTC), entry.user.get_username(), entry.get_change_message())
         for entry in entries.select_related("user").order_by("-pk")[:LINES_SHOWN]
     ]
-    for one in get_backend().shared_store.read(lambda reader: reader.interventions(run.pk)):
-        if not one.by:  # else it is among the entries
-            lines.append(Line(datetime.fromtimestamp(one.time, UTC), "code or a command", _sentence(one)))
+    for intervention in get_backend().shared_store.read(lambda reader: reader.interventions(run.pk)):
+        if not intervention.by:  # else it is among the entries
+            lines.append(
+                Line(datetime.fromtimestamp(intervention.time, UTC), "code or a command", _sentence(intervention))
+            )
     return [Line(run.created_at, "", "Started."), *sorted(lines)[-LINES_SHOWN:]]
 
 
-def _sentence(one: Intervention) -> str:
-    if one.action == "update":
-        return f"Changed step {one.step}: {assignments(one.details)}."
-    branches = f"{counted(one.details['count'], 'branch')} of step {one.step}"
-    reason = f" Reason: {one.details['reason']}" if "reason" in one.details else ""
-    return f"Skipped {branches}.{reason}" if one.action == "skip" else f"Made {branches} due now."
+def _sentence(intervention: Intervention) -> str:
+    if intervention.action == "update":
+        return f"Changed step {intervention.step}: {assignments(intervention.details)}."
+    branches = f"{counted(intervention.details['count'], 'branch')} of step {intervention.step}"
+    reason = f" Reason: {intervention.details['reason']}" if "reason" in intervention.details else ""
+    return f"Skipped {branches}.{reason}" if intervention.action == "skip" else f"Made {branches} due now."

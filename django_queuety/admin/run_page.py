@@ -17,7 +17,7 @@ from queuety_celery.definition.completion import ForEachMode
 from queuety_celery.definition.steps import ForEach
 from queuety_celery.engine.advance import why_failed
 from queuety_celery.engine.control import retry_obstacle
-from queuety_celery.engine.reruns import is_given_up, replacement_key, rerun_key
+from queuety_celery.engine.reruns import is_given_up
 from queuety_celery.records import FINISHED, Aggregate, Ref, Run, RunStatus, StepStatus
 from queuety_celery.records import StepRun as StepRecord
 from queuety_celery.status import load_run, moment, status_snapshot
@@ -25,6 +25,7 @@ from queuety_celery.values import refs
 
 from ..models import StepRun, WorkflowRun
 from ..templatetags.queuety_admin import counted
+from .attention import linked_steps
 from .operations import OPERATIONS, Operation
 from .previews import Preview
 from .subject import Subject
@@ -132,22 +133,21 @@ def _later_steps(subject: Subject, name: str) -> list[str]:
     return [f"the reducer of {spec.name}" if spec.continues else spec.name for spec in later]
 
 
+def _rerun_at(run: Run, position: int) -> WorkflowRun | None:
+    """A linked run is replaced only once it has been given up, so the newest is the one that counts."""
+    began_there = linked_steps(run__source=run.id, position=position).values("run_id")
+    newest = WorkflowRun.objects.filter(pk__in=began_there, pruned=False).only("status").order_by("pk").last()
+    return None if newest and newest.status in FINISHED and is_given_up(load_run(newest.pk)) else newest
+
+
 def _tolerated(subject: Subject) -> list[Tolerated]:
     run = subject.run
     steps = StepRun.objects.filter(run_id=run.id, status=StepStatus.SUCCEEDED, failed__gt=0, kind=ForEach.kind)
     # `retry_failed` takes all the passes through a step.
-    failing = steps.values_list("name", "mode").annotate(last=Max("number"), failures=Sum("failed")).order_by("-last")
-    linked = {
-        rerun.idempotency: rerun
-        for rerun in WorkflowRun.objects.filter(root=run.family, source=run.id, pruned=False).only(
-            "name", "status", "idempotency"
-        )
-    }
+    failing = steps.values_list("name", "mode", "position").annotate(last=Max("number"), failures=Sum("failed"))
     found = []
-    for name, mode, last, failed in failing[:STEPS_SHOWN]:
-        key = rerun_key(run, last)
-        while (rerun := linked.get(key)) and rerun.status in FINISHED and is_given_up(load_run(rerun.pk)):
-            key = replacement_key(key, rerun.pk)
+    for name, mode, position, _, failed in failing.order_by("-last")[:STEPS_SHOWN]:
+        rerun = _rerun_at(run, position)
         # The losers of a race are not work left undone, so only ALL_SETTLED gets the button.
         if rerun or mode == ForEachMode.ALL_SETTLED:
             found.append(Tolerated(name, failed, rerun, _later_steps(subject, name)))

@@ -46,12 +46,12 @@ def workflow_branches(
     run = load_run(run_id)
     store = get_backend().shared_store
     if status is not None and status not in list(BranchStatus):
-        raise UsageError(f"A branch's status is one of {', '.join(BranchStatus)}; not {status!r}.")
+        raise UsageError(f"A branch's status is range_ of {', '.join(BranchStatus)}; not {status!r}.")
     if step is None:
         found = store.read(lambda reader: reader.step(run.id, run.fan_out_number or 0))
     else:
         passes = store.read(lambda reader: reader.steps(run.id, step))
-        found = next((one for one in passes if one.kind != Reduce.kind), None)
+        found = next((step_run for step_run in passes if step_run.kind != Reduce.kind), None)
         if found is None and step not in (names := store.read(lambda reader: definition_of(run, reader)).positions):
             raise UsageError(f"Run {run.id} has no step named {step!r}. Its steps are: {', '.join(names)}.")
     if found is None:
@@ -112,10 +112,10 @@ def branch_rows(
     # Ranges are read before rows, so a branch that ends in between is seen twice rather than never.
     in_ranges = store.read(lambda reader: reader.ranges(step)) if step.oldest_range < step.next_range else []
     held = {
-        attempt.branch: (attempt.number, one.task_id, one.leased_at, None)
-        for one in in_ranges
-        if not one.is_free
-        for attempt in one.attempts
+        attempt.branch: (attempt.number, range_.task_id, range_.leased_at, None)
+        for range_ in in_ranges
+        if not range_.is_free
+        for attempt in range_.attempts
     }
 
     def as_it_is(row: BranchRow) -> BranchRow:
@@ -133,7 +133,9 @@ def branch_rows(
         stored = [kind for kind in BranchStatus if shown(kind) is status]
     if status is None or not set(stored).isdisjoint(unfinished):
         # Those that have no row, or none that shows where they are.
-        ranged = sorted(attempt.branch for one in in_ranges for attempt in one.attempts if attempt.branch >= start)
+        ranged = sorted(
+            attempt.branch for range_ in in_ranges for attempt in range_.attempts if attempt.branch >= start
+        )
         uncut = range(max(step.cursor, start), step.end if status is not BranchStatus.RUNNING else 0)
         ranged = ranged if among is None else sorted(set(ranged).intersection(among))
         wanted = uncut if among is None else filter(uncut.__contains__, among)

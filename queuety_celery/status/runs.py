@@ -88,8 +88,8 @@ def status_snapshots(run_ids: Sequence[int]) -> dict[int, StatusSnapshot]:
     try:
         return get_backend().shared_store.read(partial(_snapshots, run_ids))
     except UnreadableRun:
-        each = (status_snapshots([one]) for one in run_ids) if len(run_ids) > 1 else ()
-        return {run_id: one for found in each for run_id, one in found.items()}
+        each = (status_snapshots([run_id]) for run_id in run_ids) if len(run_ids) > 1 else ()
+        return {run_id: snapshot for found in each for run_id, snapshot in found.items()}
 
 
 def _snapshots(run_ids: Sequence[int], reader: Reader) -> dict[int, StatusSnapshot]:
@@ -152,12 +152,12 @@ def find_workflows(
     """The runs that have this name, one of these statuses and all these tags, newest first."""
     is_several = isinstance(status, Iterable) and not isinstance(status, str)
     statuses: list[Any] = [] if status is None else list(status) if is_several else [status]
-    for one in statuses:
-        if one not in list(RunStatus):
-            raise UsageError(f"A run's status is one of {', '.join(RunStatus)}; not {one!r:.80}.")
+    for given in statuses:
+        if given not in list(RunStatus):
+            raise UsageError(f"A run's status is one of {', '.join(RunStatus)}; not {given!r:.80}.")
     if not isinstance(name, str | None):
         raise UsageError(f"A workflow's name is a str, not a value of type {type(name).__name__}.")
-    wanted = RunFilter(name, [RunStatus(str(one)) for one in statuses], checked_tags(tags), children)
+    wanted = RunFilter(name, [RunStatus(str(given)) for given in statuses], checked_tags(tags), children)
     matches_nothing = (name is not None and not is_name(name)) or (status is not None and not statuses)
     return iter(()) if matches_nothing else _found(wanted)
 
@@ -188,19 +188,16 @@ class HistoryEntry:
 
 def workflow_history(run_id: int) -> list[HistoryEntry]:
     """Oldest first."""
-    return history_of(load_run(run_id).id)
-
-
-def history_of(run_id: int) -> list[HistoryEntry]:
+    run = load_run(run_id)
     return [
         HistoryEntry(
-            time=datetime.fromtimestamp(one.time, UTC),
-            action=one.action,
-            step=one.step,
-            by=one.by or None,
-            details=one.details,
+            time=datetime.fromtimestamp(intervention.time, UTC),
+            action=intervention.action,
+            step=intervention.step,
+            by=intervention.by or None,
+            details=intervention.details,
         )
-        for one in get_backend().shared_store.read(methodcaller("interventions", run_id))
+        for intervention in get_backend().shared_store.read(methodcaller("interventions", run.id))
     ]
 
 
