@@ -6,19 +6,21 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, takewhile
+from itertools import islice
 from typing import Any
 
-from django.http import StreamingHttpResponse
+from django.http import Http404, QueryDict, StreamingHttpResponse
 from django.utils.http import content_disposition_header
+from django.utils.text import slugify
 
-from queuety_celery.records import Aggregate, BranchRow, BranchStatus, Ref, StepRun
-from queuety_celery.status import branch_rows, values_of
-from queuety_celery.status.branches import with_items
+from queuety_celery.records import Aggregate, BranchStatus, Ref, StepRun
+from queuety_celery.status import BranchInfo, branch_infos, branch_rows, values_of
 from queuety_celery.values import codec, refs
 
 from ..json_lines import json_lines
 from .masking import is_secret, masked
+from .run_page import key_handle
+from .step_pages import LARGEST_INDEX, BranchFilter
 from .subject import Subject
 
 _CHUNK_LENGTH = 64 * 1024
@@ -27,9 +29,49 @@ _CONTENT_TYPES = {"json": "application/json", "csv": "text/csv; charset=utf-8"}
 _NOT_LEFT_AS_TEXT = re.compile(r"[\s\0]*[=+\-@＝＋－＠]|[\t\r]|\s*[\d.][\d\s.,:/eE+%-]*$")  # noqa: RUF001
 
 
-def attachment(filename: str, pieces: Iterable[str], kind: str = "json") -> StreamingHttpResponse:
+def state(subject: Subject, query: QueryDict) -> StreamingHttpResponse:
+    return _attachment(subject, "state", _state_json(subject))
+
+
+def state_value(subject: Subject, query: QueryDict, handle: str) -> StreamingHttpResponse:
+    for key, ref in subject.run.state.items():
+        if key_handle(key) == handle:
+            return _attachment(subject, slugify(key[:80]) or "value", _value_json(subject, ref, key))
+    raise Http404("The run's state has no such key.")
+
+
+def context(subject: Subject, query: QueryDict) -> StreamingHttpResponse:
+    return _attachment(subject, "context", _value_json(subject, subject.run.context))
+
+
+def step(subject: Subject, query: QueryDict, number: int) -> StreamingHttpResponse:
+    return _attachment(subject, f"step-{number}", _branches_json(subject, subject.step(number), *_filters(query)))
+
+
+def failures(subject: Subject, query: QueryDict, number: int) -> StreamingHttpResponse:
+    status, error_type = _filters(query)
+    given_up = BranchStatus.SKIPPED if status is BranchStatus.SKIPPED else BranchStatus.FAILED
+    lines = _failures_csv(subject, subject.step(number), given_up, error_type)
+    return _attachment(subject, f"step-{number}-{given_up}", lines, "csv")
+
+
+def branch(subject: Subject, query: QueryDict, number: int, index: int) -> StreamingHttpResponse:
+    step_run = subject.step(number)
+    rows = islice(branch_rows(step_run, None, index), 1) if index <= LARGEST_INDEX else ()
+    for info in branch_infos(subject.run, step_run, (row for row in rows if row.index == index)):
+        return _attachment(subject, f"step-{number}-branch-{index}", _branch_json(subject, step_run, info))
+    raise Http404("The step has no such branch.")
+
+
+def _filters(query: QueryDict) -> tuple[BranchStatus | None, str]:
+    if not (form := BranchFilter(query)).is_valid():
+        raise Http404("Branches cannot be filtered like that.")
+    return form.cleaned_data["status"], form.cleaned_data["error"]
+
+
+def _attachment(subject: Subject, name: str, pieces: Iterable[str], kind: str = "json") -> StreamingHttpResponse:
     headers = {
-        "Content-Disposition": content_disposition_header(True, f"{filename}.{kind}"),
+        "Content-Disposition": content_disposition_header(True, f"run-{subject.run.id}-{name}.{kind}"),
         "X-Content-Type-Options": "nosniff",
     }
     chunks = (chunk.encode(errors="backslashreplace") for chunk in _chunks(pieces))
@@ -71,47 +113,43 @@ def _array(elements: Iterable[Iterable[str]]) -> Iterator[str]:
     yield "\n]"
 
 
-def state_json(subject: Subject) -> Iterator[str]:
+def _state_json(subject: Subject) -> Iterator[str]:
     yield "{"
     for position, (key, ref) in enumerate(subject.run.state.items()):
         yield f"{',' if position else ''}\n{json.dumps(key)}: "
-        yield from value_json(subject, ref, subject.masking_key(key))
+        yield from _value_json(subject, ref, key)
     yield "\n}"
 
 
-def value_json(subject: Subject, ref: Ref, key: str = "") -> Iterable[str]:
+def _value_json(subject: Subject, ref: Ref, key: str = "") -> Iterable[str]:
     """A for_each's results come as the list of its branches, which need not be in memory at once."""
     values = values_of(subject.run, frozen=False)
-    if is_secret(key):
+    if is_secret(key := subject.masking_key(key)):
         return [_text(None, key)]
     if isinstance(ref, Aggregate):
         owner = Subject(ref.run_id)
-        return branches_json(owner, owner.step(ref.number), None)
+        return _branches_json(owner, owner.step(ref.number), None, "")
     if length := refs.list_length(ref):
         element = values.item_texts(ref)
         return _array([_text(codec.decode(element(index)))] for index in range(length))
     return [_text(values.load(ref))]
 
 
-def branches_json(
-    subject: Subject, step_run: StepRun, status: BranchStatus | None, error_type: str = ""
-) -> Iterator[str]:
-    return _array(_branch_pieces(subject, step_run, _rows(step_run, status, error_type)))
+def _branches(subject: Subject, step_run: StepRun, status: BranchStatus | None, error: str) -> Iterator[BranchInfo]:
+    rows = branch_rows(step_run, BranchStatus.FAILED if error else status)
+    return branch_infos(subject.run, step_run, (row for row in rows if error in ("", row.error_type)))
 
 
-def _rows(step_run: StepRun, status: BranchStatus | None, error_type: str) -> Iterator[BranchRow]:
-    rows = branch_rows(step_run, BranchStatus.FAILED if error_type else status)
-    return (row for row in rows if error_type in ("", row.error_type))
+def _branches_json(subject: Subject, step_run: StepRun, status: BranchStatus | None, error_type: str) -> Iterator[str]:
+    return _array(_branch_json(subject, step_run, info) for info in _branches(subject, step_run, status, error_type))
 
 
-def failures_csv(subject: Subject, step_run: StepRun, status: BranchStatus, error_type: str) -> Iterator[str]:
-    item_text = values_of(subject.run, frozen=False).item_texts(step_run.items)
-    item_key = subject.items_key(step_run)
+def _failures_csv(subject: Subject, step_run: StepRun, status: BranchStatus, error_type: str) -> Iterator[str]:
     yield "\ufeff" + _csv_line("branch", "item", "error_type", "error_message")  # the mark tells Excel that it is UTF-8
-    for row, stored in with_items(step_run, _rows(step_run, status, error_type), item_text):
-        item = masked(stored, item_key)
+    for info in _branches(subject, step_run, status, error_type):
+        item = masked(info.item, subject.items_key(step_run))
         shown = json.dumps(item, default=str, ensure_ascii=False) if isinstance(item, dict | list) else item
-        yield _csv_line(row.index, shown, row.error_type, row.error_message)
+        yield _csv_line(info.index, shown, info.error_type, info.error_message)
 
 
 def _csv_line(*values: object) -> str:
@@ -127,31 +165,19 @@ def _cell(value: object) -> str:
     return f"'{text}" if _NOT_LEFT_AS_TEXT.match(text) and not is_exact_number else text
 
 
-def branch_json(subject: Subject, step_run: StepRun, index: int) -> Iterator[str] | None:
-    rows = takewhile(lambda row: row.index == index, islice(branch_rows(step_run, None, index), 1))
-    return next(_branch_pieces(subject, step_run, rows), None)
-
-
-def _branch_pieces(subject: Subject, step_run: StepRun, rows: Iterable[BranchRow]) -> Iterator[Iterator[str]]:
-    values = values_of(subject.run, frozen=False)
-    item_text = values.item_texts(step_run.items)
-    for row, item in with_items(step_run, rows, item_text):
-        # Each is encoded alone, since a value may already be nested as deep as the codec allows.
-        members = {
-            "index": str(row.index),
-            "status": json.dumps(row.status),
-            "attempts": str(row.attempts),
-            "item": _text(item, subject.items_key(step_run)),
-            "error_type": json.dumps(row.error_type),
-            "error_message": json.dumps(row.error_message),
-            "details": _text(codec.decode(row.details or "null")),
-            "child_id": json.dumps(row.child_id),
-        }
-        start = "{" + "".join(f'"{name}": {text}, ' for name, text in members.items()) + '"output": '
-        yield chain(
-            [start],
-            ["null"]
-            if row.output is None
-            else _output_pieces(values.output(row.output), subject.outputs_key(step_run)),
-            "}",
-        )
+def _branch_json(subject: Subject, step_run: StepRun, info: BranchInfo) -> Iterator[str]:
+    # Each is encoded alone, since a value may already be nested as deep as the codec allows.
+    members = {
+        "index": str(info.index),
+        "status": json.dumps(info.status),
+        "attempts": str(info.attempts),
+        "item": _text(info.item, subject.items_key(step_run)),
+        "error_type": json.dumps(info.error_type),
+        "error_message": json.dumps(info.error_message),
+        "details": _text(info.details),
+        "child_id": json.dumps(info.child_id),
+    }
+    yield "{" + "".join(f'"{name}": {text}, ' for name, text in members.items()) + '"output": '
+    has_output = info.status is BranchStatus.SUCCEEDED or info.output is not None
+    yield from _output_pieces(info.output, subject.outputs_key(step_run)) if has_output else ["null"]
+    yield "}"

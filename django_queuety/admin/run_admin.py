@@ -10,13 +10,11 @@ from django.db import connections, transaction
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.http.response import HttpResponseBase
 from django.urls import URLPattern, path
-from django.utils.text import slugify
 from django.views.decorators.debug import sensitive_post_parameters
 from django.views.decorators.http import require_safe
 
 from queuety_celery import api
 from queuety_celery.errors import QueuetyError, RunNotFound, UnreadableRun
-from queuety_celery.records import BranchStatus
 
 from ..models import WorkflowRun
 from ..typed import strict_json
@@ -28,28 +26,32 @@ from .history import history
 from .operations import OPERATIONS, Operation
 from .outcomes import Outcomes
 from .run_list import RunListAdmin
-from .run_page import key_handle, run_page, task_result_url
-from .step_pages import LARGEST_INDEX, BranchFilter, branch_page, step_page
+from .run_page import run_page, task_result_url
+from .step_pages import branch_page, step_page
 from .subject import Subject
 
 View = Callable[..., HttpResponseBase]
 _PERMISSIONS = ("retry", "cancel", "pause", "signal", "update", "skip", "delete")
 
 
+def _download(make: View) -> View:
+    return lambda request, run, **arguments: make(Subject(run.pk), request.GET, **arguments)
+
+
 class WorkflowRunAdmin(BulkActionsAdmin, ControlsAdmin, RunListAdmin):
     def get_urls(self) -> list[URLPattern]:
         step, branch = "steps/<int:number>", "steps/<int:number>/branches/<int:index>"
         pages: list[tuple[str, str, View]] = [
-            ("live", "live", self._live),
+            ("live", "live", partial(self._run_page, template="run_regions")),
             (step, "step", self._step),
             (f"{step}/live", "live_step", partial(self._step, template="step_regions")),
             (branch, "branch", self._branch),
-            ("state/download", "download_state", self._download_state),
-            ("state/<slug:handle>/download", "download_value", self._download_value),
-            ("context/download", "download_context", self._download_context),
-            (f"{step}/download", "download_step", self._download_step),
-            (f"{step}/failures", "download_failures", self._download_failures),
-            (f"{branch}/download", "download_branch", self._download_branch),
+            ("state/download", "download_state", _download(downloads.state)),
+            ("state/<slug:handle>/download", "download_value", _download(downloads.state_value)),
+            ("context/download", "download_context", _download(downloads.context)),
+            (f"{step}/download", "download_step", _download(downloads.step)),
+            (f"{step}/failures", "download_failures", _download(downloads.failures)),
+            (f"{branch}/download", "download_branch", _download(downloads.branch)),
         ]
         buttons: list[tuple[str, str, View]] = [
             *((name, each.permission, partial(self._operate, operation=each)) for name, each in OPERATIONS.items()),
@@ -139,9 +141,6 @@ class WorkflowRunAdmin(BulkActionsAdmin, ControlsAdmin, RunListAdmin):
         result_url = task_result_url(self.admin_site, request, run.task_id)
         return self.render(request, template, **{"title": str(run), "task_result_url": result_url, **context, **extra})
 
-    def _live(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
-        return self._run_page(request, run, "run_regions")
-
     def _step(self, request: HttpRequest, run: WorkflowRun, number: int, template: str = "step") -> HttpResponse:
         context = step_page(Subject(run.pk), number, request.GET, self._permissions(request, run))
         return self.render(request, template, **context)
@@ -150,44 +149,6 @@ class WorkflowRunAdmin(BulkActionsAdmin, ControlsAdmin, RunListAdmin):
         return self.render(
             request, "branch", **branch_page(Subject(run.pk), number, index, self._permissions(request, run))
         )
-
-    def _download_state(self, request: HttpRequest, run: WorkflowRun) -> HttpResponseBase:
-        return downloads.attachment(f"run-{run.pk}-state", downloads.state_json(Subject(run.pk)))
-
-    def _download_value(self, request: HttpRequest, run: WorkflowRun, handle: str) -> HttpResponseBase:
-        subject = Subject(run.pk)
-        for key, ref in subject.run.state.items():
-            if key_handle(key) == handle:
-                pieces = downloads.value_json(subject, ref, subject.masking_key(key))
-                return downloads.attachment(f"run-{run.pk}-{slugify(key[:80]) or 'value'}", pieces)
-        raise Http404("The run's state has no such key.")
-
-    def _download_context(self, request: HttpRequest, run: WorkflowRun) -> HttpResponseBase:
-        subject = Subject(run.pk)
-        return downloads.attachment(f"run-{run.pk}-context", downloads.value_json(subject, subject.run.context))
-
-    def _download_step(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponseBase:
-        subject = Subject(run.pk)
-        pieces = downloads.branches_json(subject, subject.step(number), *self._branch_filter(request))
-        return downloads.attachment(f"run-{run.pk}-step-{number}", pieces)
-
-    def _download_failures(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponseBase:
-        subject, (status, error_type) = Subject(run.pk), self._branch_filter(request)
-        given_up = BranchStatus.SKIPPED if status is BranchStatus.SKIPPED else BranchStatus.FAILED
-        lines = downloads.failures_csv(subject, subject.step(number), given_up, error_type)
-        return downloads.attachment(f"run-{run.pk}-step-{number}-{given_up}", lines, "csv")
-
-    @staticmethod
-    def _branch_filter(request: HttpRequest) -> tuple[BranchStatus | None, str]:
-        if not (form := BranchFilter(request.GET)).is_valid():
-            raise Http404("Branches cannot be filtered like that.")
-        return form.cleaned_data["status"], form.cleaned_data["error"]
-
-    def _download_branch(self, request: HttpRequest, run: WorkflowRun, number: int, index: int) -> HttpResponseBase:
-        subject = Subject(run.pk)
-        if index > LARGEST_INDEX or not (pieces := downloads.branch_json(subject, subject.step(number), index)):
-            raise Http404("The step has no such branch.")
-        return downloads.attachment(f"run-{run.pk}-step-{number}-branch-{index}", pieces)
 
     def _operate(self, request: HttpRequest, run: WorkflowRun, operation: Operation) -> HttpResponse:
         chosen = self.get_queryset(request).filter(pk=run.pk)

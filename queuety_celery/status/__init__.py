@@ -1,7 +1,7 @@
 """Reading runs: their status and progress, why they stand still, their branches, and sums over all of them."""
 
 from .blocking import Blocked
-from .branches import BranchInfo, branch_rows, workflow_branches
+from .branches import BranchInfo, branch_infos, branch_rows, workflow_branches
 from .lookup import checked_id, load_run, moment, values_of
 from .progress import Progress, branch_counts
 from .runs import (
@@ -26,6 +26,7 @@ __all__ = [
     "StatusSnapshot",
     "WorkflowStatus",
     "branch_counts",
+    "branch_infos",
     "branch_rows",
     "checked_id",
     "find_workflows",

@@ -12,7 +12,7 @@ from ..backend import get_backend
 from ..definition.steps import Reduce
 from ..definition.stored import definition_of
 from ..errors import UsageError
-from ..records import BranchRow, BranchStatus, StepRun, StepStatus
+from ..records import BranchRow, BranchStatus, Run, StepRun, StepStatus
 from ..values import codec
 from ..values.pages import ItemGone
 from .lookup import load_run, moment, values_of
@@ -56,29 +56,35 @@ def workflow_branches(
             raise UsageError(f"Run {run.id} has no step named {step!r}. Its steps are: {', '.join(names)}.")
     if found is None:
         return iter(())
+    return branch_infos(run, found, branch_rows(found, None if status is None else BranchStatus(status)))
+
+
+def branch_infos(run: Run, step: StepRun, rows: Iterable[BranchRow]) -> Iterator[BranchInfo]:
+    """The rows with their items, and with their values decoded."""
     values = values_of(run, frozen=False)
-    item_text = values.item_texts(found.items)
-
-    def infos() -> Iterator[BranchInfo]:
-        rows = branch_rows(found, None if status is None else BranchStatus(status))
-        for row, item in with_items(found, rows, item_text):
-            yield BranchInfo(
-                index=row.index,
-                item=item,
-                status=row.status,
-                attempts=row.attempts,
-                output=None if row.output is None else values.output(row.output),
-                error_type=row.error_type,
-                error_message=row.error_message,
-                details=None if row.details is None else codec.decode(row.details),
-                started_at=moment(row.started_at),
-                duration=None if row.duration is None else timedelta(seconds=max(row.duration, 0)),
-                task_id=row.task_id,
-                child_id=row.child_id,
-                branch_id=row.id,
-            )
-
-    return infos()
+    item_text = values.item_texts(step.items)
+    for row in rows:
+        try:
+            item = codec.decode(item_text(row.index))
+        except ItemGone:
+            if step.keeps_results:
+                raise
+            continue  # it has just succeeded
+        yield BranchInfo(
+            index=row.index,
+            item=item,
+            status=row.status,
+            attempts=row.attempts,
+            output=None if row.output is None else values.output(row.output),
+            error_type=row.error_type,
+            error_message=row.error_message,
+            details=None if row.details is None else codec.decode(row.details),
+            started_at=moment(row.started_at),
+            duration=None if row.duration is None else timedelta(seconds=max(row.duration, 0)),
+            task_id=row.task_id,
+            child_id=row.child_id,
+            branch_id=row.id,
+        )
 
 
 def _stored_rows(step: StepRun, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
@@ -148,17 +154,3 @@ def branch_rows(
         row = as_it_is(next(versions))
         if status in (None, row.status) and (step.keeps_results or row.status is not BranchStatus.SUCCEEDED):
             yield row
-
-
-def with_items(
-    step: StepRun, rows: Iterable[BranchRow], item_text: Callable[[int], str]
-) -> Iterator[tuple[BranchRow, Any]]:
-    """It leaves out a branch that has just succeeded in a step that keeps no results."""
-    for row in rows:
-        try:
-            item = codec.decode(item_text(row.index))
-        except ItemGone:
-            if step.keeps_results:
-                raise
-            continue
-        yield row, item
