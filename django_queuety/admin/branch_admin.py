@@ -40,9 +40,10 @@ class BranchChangeList(ChangeList):
         self.result_count, self.full_result_count, self.show_full_result_count = len(branches), None, False
         self.multi_page, self.can_show_all, self.show_admin_actions = self.paginator.num_pages > 1, False, False
         page = self.paginator.get_page(self.page_num)
-        self.page_num, shown = page.number, list(page)
-        stored = self.root_queryset.in_bulk([branch.pk for branch in shown if branch.pk])
-        self.result_list = [stored[one.pk] if one.pk else one for one in shown if not one.pk or one.pk in stored]
+        self.page_num = page.number
+        stored = self.root_queryset.in_bulk([branch.pk for branch in page if branch.pk])
+        shown = (stored.get(branch.pk) if branch.pk else branch for branch in page)
+        self.result_list = [branch for branch in shown if branch]
         _describe(self.result_list)
 
     def _leased(self, request: HttpRequest) -> list[Branch]:

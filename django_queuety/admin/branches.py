@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from django.db import connections
-from django.db.models import Count, Max, QuerySet
+from django.db.models import Count, Max, Q, QuerySet
 
 from queuety_celery.definition.steps import Call
 from queuety_celery.records import BranchRow, BranchStatus, RunStatus, StepRun, StepStatus
@@ -81,7 +81,7 @@ class FailureGroup(NamedTuple):
 
     @property
     def has_recovered(self) -> bool:
-        return not self.unshown and all(one.has_recovered for one in self.examples)
+        return not self.unshown and all(branch.has_recovered for branch in self.examples)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,35 +102,21 @@ def _stored(step_run: StepRun, status: BranchStatus | None = None) -> QuerySet[B
     return rows.filter(status=status) if status is BranchStatus.PENDING else rows.filter(status=status, due_at=0)
 
 
-def _cut_rows(rows: QuerySet[Branch], limit: int) -> Iterator[BranchRow]:
+def _cut_rows(limit: int, which: Q, step_run: StepRun, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
+    """With only the start of each output and of its details, which may be huge."""
+    rows = _stored(step_run, status).filter(which, index__gte=start)
     columns = rows.values_list(
         "status", "due_at", "started_at", start_of("output"), start_of("details"), *_PLAIN_COLUMNS
     )
-    for status, due_at, started_at, output, details, *plain in columns[:limit]:
+    for stored_status, due_at, started_at, output, details, *plain in columns[:limit]:
         yield BranchRow(
-            status=BranchStatus(status),
+            status=BranchStatus(stored_status),
             due_at=due_at.timestamp(),
             started_at=started_at and started_at.timestamp(),
             output=output,
             details=details,
             **dict(zip(_PLAIN_COLUMNS, plain, strict=True)),
         )
-
-
-def _first_rows(step_run: StepRun, status: BranchStatus | None, start: int, limit: int) -> list[BranchRow]:
-    def read_stored(step_run: StepRun, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
-        return _cut_rows(_stored(step_run, status).filter(index__gte=start), limit)
-
-    return list(islice(branch_rows(step_run, status, start, read_stored), limit))
-
-
-def _rows_at(step_run: StepRun, indexes: Sequence[int]) -> list[BranchRow]:
-    """`indexes` are sorted."""
-
-    def read_stored(step_run: StepRun, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
-        return _cut_rows(_stored(step_run).filter(index__in=indexes), len(indexes))
-
-    return list(branch_rows(step_run, None, 0, read_stored, indexes)) if indexes else []
 
 
 def _failures_of(step_run: StepRun, rows: Sequence[BranchRow]) -> tuple[dict[int, int], dict[int, str]]:
@@ -145,18 +131,12 @@ def _failures_of(step_run: StepRun, rows: Sequence[BranchRow]) -> tuple[dict[int
     }
 
 
-def _completed(run_ids: Sequence[int]) -> set[int]:
-    return set(WorkflowRun.objects.filter(pk__in=run_ids, status=RunStatus.COMPLETED).values_list("pk", flat=True))
-
-
-def _shown(
-    subject: Subject, step_run: StepRun, rows: Sequence[BranchRow], counts: dict[int, int] | None = None
-) -> list[ShownBranch]:
-    """With the `counts` of their failed attempts given, it reads no tracebacks."""
+def _shown(subject: Subject, step_run: StepRun, rows: Sequence[BranchRow]) -> list[ShownBranch]:
     spec, previews = subject.spec(step_run), subject.previews
-    failure_counts, tracebacks = _failures_of(step_run, rows) if counts is None else (counts, {})
+    failure_counts, tracebacks = _failures_of(step_run, rows)
     failed_children = [row.child_id for row in rows if row.child_id and row.status is BranchStatus.FAILED]
-    recovered = _completed(failed_children) if failed_children else set()
+    completed = WorkflowRun.objects.filter(pk__in=failed_children, status=RunStatus.COMPLETED)
+    recovered = set(completed.values_list("pk", flat=True))
     is_open, now = step_run.status is StepStatus.OPEN, datetime.now(UTC).timestamp()
     keeps_time = is_open and subject.run.status is RunStatus.RUNNING
 
@@ -179,13 +159,17 @@ def _shown(
     return list(map(shown, rows))
 
 
-def one_branch(subject: Subject, step_run: StepRun, index: int, failure_count: int) -> ShownBranch | None:
-    rows = [row for row in _first_rows(step_run, None, index, 1) if row.index == index]
-    return next(iter(_shown(subject, step_run, rows, {index: failure_count})), None)
+def branches_at(subject: Subject, step_run: StepRun, indexes: Sequence[int]) -> list[ShownBranch]:
+    """`indexes` are sorted."""
+    if not indexes:
+        return []
+    stored_rows = partial(_cut_rows, len(indexes), Q(index__in=indexes))
+    return _shown(subject, step_run, list(branch_rows(step_run, None, 0, stored_rows, indexes)))
 
 
 def branch_page(subject: Subject, step_run: StepRun, status: BranchStatus | None, start: int) -> BranchPage:
-    rows = _first_rows(step_run, status, start, PAGE_SIZE + 1)
+    limit = PAGE_SIZE + 1
+    rows = list(islice(branch_rows(step_run, status, start, partial(_cut_rows, limit, Q())), limit))
     return BranchPage(_shown(subject, step_run, rows[:PAGE_SIZE]), rows[-1].index if len(rows) > PAGE_SIZE else None)
 
 
@@ -193,17 +177,15 @@ def search_page(subject: Subject, step_run: StepRun, phrase: str, start: int) ->
     """A page may be short and still have a next one."""
     assert step_run.items is not None
     indexes, next_start = search_items(step_run.items, subject.run.family, phrase, start, PAGE_SIZE)
-    return BranchPage(_shown(subject, step_run, _rows_at(step_run, indexes)), next_start)
+    return BranchPage(branches_at(subject, step_run, indexes), next_start)
 
 
 def slowest_page(subject: Subject, step_run: StepRun, start: int) -> BranchPage:
     stop = start + DURATIONS_EXAMINED
     timed = _stored(step_run).filter(index__gte=start, index__lt=stop, duration__isnull=False)
     indexes = sorted(timed.order_by("-duration").values_list("index", flat=True)[:_SLOWEST_SHOWN])
-    rows = sorted(_rows_at(step_run, indexes), key=lambda row: -(row.duration or 0))
-    return BranchPage(
-        _shown(subject, step_run, rows), stop if stop < (step_run.original_total or step_run.total) else None
-    )
+    slowest = sorted(branches_at(subject, step_run, indexes), key=lambda branch: -(branch.row.duration or 0))
+    return BranchPage(slowest, stop if stop < (step_run.original_total or step_run.total) else None)
 
 
 def error_page(subject: Subject, step_run: StepRun, error_type: str, start: int) -> BranchPage:
@@ -211,15 +193,12 @@ def error_page(subject: Subject, step_run: StepRun, error_type: str, start: int)
     by_type, unexamined = _by_error_type(_stored(step_run, BranchStatus.FAILED).filter(index__gte=start))
     indexes = by_type.get(error_type, [])
     next_start = indexes[PAGE_SIZE] if len(indexes) > PAGE_SIZE else unexamined
-    return BranchPage(_shown(subject, step_run, _rows_at(step_run, indexes[:PAGE_SIZE])), next_start)
+    return BranchPage(branches_at(subject, step_run, indexes[:PAGE_SIZE]), next_start)
 
 
 def _by_error_type(rows: QuerySet[Branch]) -> tuple[dict[str, list[int]], int | None]:
     """The indexes of the first rows by error type, and the index of the first row that was left out."""
-    query = rows.values_list("index", "error_type")[: FAILURES_EXAMINED + 1].query
-    with connections[rows.db].cursor() as cursor:  # a queryset would take twice as long, a hundred rows at a time
-        cursor.execute(*query.get_compiler(rows.db).as_sql())
-        examined = cursor.fetchall()
+    examined = list(rows.values_list("index", "error_type")[: FAILURES_EXAMINED + 1])
     by_type = defaultdict(list)
     for index, error_type in examined[:FAILURES_EXAMINED]:
         if error_type:
@@ -235,11 +214,8 @@ def failures(subject: Subject, step_run: StepRun) -> list[Failures]:
     if step_run.queued:
         backing_off = _stored(step_run, BranchStatus.PENDING).filter(due_at__gt=0)
         sources[BranchStatus.PENDING] = backing_off.order_by("due_at", "index")
-    found = (
-        _grouped(status, rows, lambda indexes: _shown(subject, step_run, _rows_at(step_run, indexes)))
-        for status, rows in sources.items()
-    )
-    return [one for one in found if one.groups]
+    found = (_grouped(status, rows, partial(branches_at, subject, step_run)) for status, rows in sources.items())
+    return [of_status for of_status in found if of_status.groups]
 
 
 def error_types(step_run: StepRun) -> Failures:
@@ -256,7 +232,7 @@ def _grouped(
     return Failures(
         status=status,
         groups=[
-            FailureGroup(name, len(by_type[name]), [one for one in examples if one.row.error_type == name])
+            FailureGroup(name, len(by_type[name]), [branch for branch in examples if branch.row.error_type == name])
             for name in commonest
         ],
         other_types=len(by_type) - len(commonest),

@@ -7,13 +7,11 @@ from functools import reduce
 from typing import Any
 
 from django.contrib import admin, messages
-from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.views.main import ORDER_VAR, SEARCH_VAR, ChangeList
 from django.db.models import QuerySet
 from django.db.models.functions import Substr
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
-from django.utils.safestring import SafeString
 from django.utils.text import Truncator
 
 from queuety_celery.backend import get_backend
@@ -162,13 +160,6 @@ class RunListAdmin(ReadOnlyAdmin):
         if not search_term.strip():
             return queryset, False
         return queryset.filter(run_search.matching(search_term, _workflow_names(self, request))), False
-
-    def action_checkbox(self, obj: WorkflowRun) -> SafeString:
-        """As Django's, which renders a template for each row."""
-        return format_html(
-            '<input type="checkbox" name="{}" value="{}" class="action-select" aria-label="Choose {}">',
-            *(ACTION_CHECKBOX_NAME, obj.pk, obj),
-        )
 
     @admin.display(ordering="name")
     def workflow(self, run: Any) -> str:

@@ -85,14 +85,13 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
 
 def branch_page(subject: Subject, number: int, index: int, permissions: set[str]) -> dict[str, Any]:
     step_run = subject.step(number)
-    failed = FailedAttempt.objects.of_step(step_run).filter(index=index)
-    attempts = list(failed.order_by("-id")[:_ATTEMPTS_SHOWN])
-    count = len(attempts) if len(attempts) < _ATTEMPTS_SHOWN else failed.count()
-    branch = branches.one_branch(subject, step_run, index, count) if index <= LARGEST_INDEX else None
-    if branch is None:
+    found = branches.branches_at(subject, step_run, [index] if index <= LARGEST_INDEX else [])
+    if not found:
         forgotten = "" if step_run.keeps_results else " It keeps no results, so one that has succeeded has no page."
         raise Http404(f"The step has no such branch.{forgotten}")
-    work = subject.spec(step_run).work(index)
+    branch, work = found[0], subject.spec(step_run).work(index)
+    failed = FailedAttempt.objects.of_step(step_run).filter(index=index)
+    attempts, count = failed.order_by("-id")[:_ATTEMPTS_SHOWN], failed.count()
     return {
         "title": f"Branch {index} of {step_run.name}",
         "subject": subject,
