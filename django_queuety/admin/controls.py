@@ -18,8 +18,9 @@ from queuety_celery.records import StepRun
 
 from ..models import WorkflowRun
 from ..templatetags.queuety_admin import counted
-from ..typed import assignments, number_in, option_text, option_value
+from ..typed import number_in, option_text, option_value
 from .base import ReadOnlyAdmin
+from .history import sentence
 from .subject import Subject
 
 _HELP = {
@@ -87,7 +88,7 @@ class ControlsAdmin(ReadOnlyAdmin):
             except QueuetyError as error:
                 form.add_error(None, f"Nothing was changed. {str(error).removeprefix('update_workflow(): ')}")
             else:
-                self._record(request, run, f"Changed step {name}: {assignments(changes)}.")
+                self._record(request, run, sentence("update", name, changes))
                 return back
         context = {"subject": subject, "run": subject.run, "steps": list(steps), "step": name, "form": form}
         return self.render(request, "limits", title="Change limits", **context)
@@ -100,7 +101,7 @@ class ControlsAdmin(ReadOnlyAdmin):
         if not count:
             return self._refuse(request, run, number, "None of those branches is failed or waiting any longer.")
         step = Subject(run.pk).step(number).name
-        self._record(request, run, f"Made {counted(count, 'branch')} of step {step} due now.")
+        self._record(request, run, sentence(RETRY.name, step, {"count": count}))
         return self._back(request, run, number)
 
     def skip(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
@@ -119,8 +120,8 @@ class ControlsAdmin(ReadOnlyAdmin):
                 agreed = sorted(index for index in chosen if index <= last)
                 if len(agreed) <= said:
                     count = SKIP.apply(caller_engine(), run.pk, replace(selection, indexes=agreed))
-                    reason = f" Reason: {selection.reason}" if selection.reason else ""
-                    self._record(request, run, f"Skipped {counted(count, 'branch')} of step {step_run.name}.{reason}")
+                    details = {"count": count, "reason": selection.reason}
+                    self._record(request, run, sentence(SKIP.name, step_run.name, details))
                     return self._back(request, run, number)
                 self.message_user(request, "Nothing was skipped yet: more branches have failed.", messages.WARNING)
         except QueuetyError as error:

@@ -43,11 +43,7 @@ def duration(span: timedelta | float, units: int = 2) -> str:
     return " ".join(f"{amount} {unit}" for amount, unit in parts[:units] if amount)
 
 
-def time_left(eta: timedelta) -> str:
-    return duration(max(round(eta.total_seconds()), 1))
-
-
-def rate(per_second: float) -> str:
+def _rate(per_second: float) -> str:
     """In the unit that keeps it above one, where there is such a unit."""
     amount, unit = next(
         ((per_second * size, unit) for unit, size in (("s", 1), ("min", 60)) if per_second * size >= 1),
@@ -60,7 +56,9 @@ def rate(per_second: float) -> str:
 def pace(progress: Progress | None) -> str:
     if progress is None or progress.rate is None:
         return ""
-    return f"{rate(progress.rate)}{'' if progress.eta is None else f', {time_left(progress.eta)} left'}"
+    if progress.eta is None:
+        return _rate(progress.rate)
+    return f"{_rate(progress.rate)}, {duration(max(round(progress.eta.total_seconds()), 1))} left"
 
 
 @register.filter

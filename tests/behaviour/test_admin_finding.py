@@ -3,7 +3,7 @@
 import pytest
 from django.urls import reverse
 
-from django_queuety.admin import item_search
+from django_queuety.admin import item_search, run_list
 from django_queuety.testing import drain
 from queuety_celery import (
     PermanentError,
@@ -111,9 +111,10 @@ def test_runs_are_found_by_tag_by_printed_name_and_by_any_branchs_error(admin_cl
     assert listed(admin_client, q=f"other_name #{troubled}") == listed(admin_client, q="h_ng") == []
 
 
-@pytest.mark.parametrize("count", [60, 210])
-def test_a_search_pages_through_its_matches_newest_first(admin_client, count):
-    newest_first = [workflow("wanted").delay(60).dispatch() for _ in range(count)][::-1]
+@pytest.mark.parametrize("remembered", [1000, 70], ids=["few matches", "many matches"])
+def test_a_search_pages_through_its_matches_newest_first(admin_client, monkeypatch, remembered):
+    monkeypatch.setattr(run_list, "_NEWEST_MATCHES", remembered)
+    newest_first = [workflow("wanted").delay(60).dispatch() for _ in range(110)][::-1]
     workflow("other").delay(60).dispatch()
     assert listed(admin_client, q="wanted") + listed(admin_client, q="wanted", p=2) == newest_first[:100]
     assert listed(admin_client, q="wanted", o=6) == newest_first[::-1][:50]

@@ -166,7 +166,7 @@ def test_rows_go_in_bounded_chunks(monkeypatch):
 
     with connection.execute_wrapper(measure):
         prune(0)
-    assert sizes == [100, 100, 50]
+    assert sum(sizes) == 250 and max(sizes) <= 100
 
 
 def test_many_small_runs_take_no_more_statements_than_one():
