@@ -14,7 +14,7 @@ from django_queuety.admin import WorkflowRunAdmin
 from django_queuety.admin import bulk as bulk_actions
 from django_queuety.models import Branch, WorkflowRun
 from django_queuety.testing import drain
-from queuety_celery import signal_workflow, workflow, workflow_branches, workflow_status
+from queuety_celery import cancel_workflow, retry_failed, signal_workflow, workflow, workflow_branches, workflow_status
 
 from ..support import handlers
 from ..support.admin import BROKEN, bulk, fan_out, field, links, listed, press, staff_client, text, url
@@ -276,3 +276,13 @@ def test_a_subclass_on_another_site_decides_who_sees_and_retries_each_run(admin_
         f"Skipped run #{theirs}: not yours to change.",
     ]
     assert list(map(status, (ours, theirs, hidden))) == ["running", "failed", "failed"]
+
+
+def test_a_runs_page_follows_the_linked_run_that_replaces_a_cancelled_one(admin_client):
+    run_id = fan_out([0, BROKEN], mode="all_settled")
+    cancel_workflow(retry_failed(run_id))
+    drain()
+    page = text(admin_client, url("change", run_id))
+    assert "Retry failed items" in page and "went to" not in page
+    replacement = retry_failed(run_id)
+    assert f"went to run #{replacement} running" in text(admin_client, url("change", run_id))

@@ -141,6 +141,11 @@ def test_the_branches_list_has_items_and_the_branches_that_are_running(admin_cli
     assert "'bee'" not in text(admin_client, reverse(BRANCH_LIST), status__exact="running", q=slots.run_id + 1)
 
 
+def test_the_read_of_a_page_is_not_a_running_branch(admin_client):
+    assert Slots(letters.over_letters(run=False)).claim()
+    assert not admin_client.get(reverse(BRANCH_LIST), {"status__exact": "running"}).context["cl"].result_list
+
+
 def found(client, run_id, phrase, number=1, **query):
     page = client.get(url("step", run_id, number), {"item": phrase, **query}).context["page"]
     return [branch.row.index for branch in page.branches], page.next_start
