@@ -221,7 +221,7 @@ class FailedAttempt(PrimaryModel):
     traceback = TracebackField()
     failed_at = InstantField()
 
-    objects = FailedAttemptQuerySet.as_manager()
+    objects = FailedAttemptQuerySet.as_manager()  # type: ignore[misc]
 
     class Meta:
         db_table = "queuety_failed_attempt"

@@ -91,7 +91,8 @@ def branch_page(subject: Subject, number: int, index: int, permissions: set[str]
         raise Http404(f"The step has no such branch.{forgotten}")
     branch, work = found[0], subject.spec(step_run).work(index)
     failed = FailedAttempt.objects.of_step(step_run).filter(index=index)
-    attempts, count = failed.order_by("-id")[:_ATTEMPTS_SHOWN], failed.count()
+    attempts = list(failed.order_by("-id")[:_ATTEMPTS_SHOWN])
+    count = len(attempts) if len(attempts) < _ATTEMPTS_SHOWN else failed.count()
     return {
         "title": f"Branch {index} of {step_run.name}",
         "subject": subject,
