@@ -18,6 +18,7 @@ from queuety_celery.settings import Settings
 
 from . import signals
 from .connections import CallersConnections, WorkerConnections, as_current_tenant, close_thread
+from .databases import database_of
 from .managers import database_alias
 from .models import WorkflowRun
 from .sources import QuerysetRows
@@ -70,7 +71,7 @@ class DjangoBackend:
 
     def atomic(self, on_commit: Callable[[], None]) -> AbstractContextManager[object]:
         connection = connections[database_alias()]
-        if connection.vendor == "sqlite" and threads.is_green():
+        if database_of(connection).blocks_thread_on_lock and threads.is_green():
             # A greenlet that waits for SQLite's write lock blocks the thread, and so the greenlet that holds the lock.
             raise PermanentError(
                 "A gevent worker cannot run atomic=True handlers on SQLite. Use queue= to send them to another pool."

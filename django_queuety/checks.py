@@ -18,9 +18,8 @@ from queuety_celery.settings import Settings
 from queuety_celery.tasks import START_TASK
 from queuety_celery.transport.broker import celery_app
 
+from .databases import database_of
 from .managers import database_alias
-
-_SQLITE_DEFAULT_TIMEOUT = 5
 
 
 @register("queuety")
@@ -131,17 +130,8 @@ def _schedule() -> Iterator[CheckMessage]:
 
 def _sqlite() -> Iterator[CheckMessage]:
     connection: Any = connections[database_alias()]
-    # Neither has a second process to wait for.
-    if connection.vendor != "sqlite" or connection.is_in_memory_db() or celery_app().conf.task_always_eager:
-        return
-    options = connection.settings_dict["OPTIONS"]
-    lacks = {
-        '"transaction_mode": "IMMEDIATE"': str(options.get("transaction_mode")).upper()
-        not in ("IMMEDIATE", "EXCLUSIVE"),
-        '"init_command": "PRAGMA journal_mode=WAL"': "wal" not in options.get("init_command", "").lower(),
-        '"timeout": 20': options.get("timeout", _SQLITE_DEFAULT_TIMEOUT) < _SQLITE_DEFAULT_TIMEOUT,
-    }
-    if fixes := [fix for fix, is_lacking in lacks.items() if is_lacking]:
+    # In eager mode there is no second process to wait for.
+    if not celery_app().conf.task_always_eager and (fixes := database_of(connection).lacking_options(connection)):
         yield Warning(
             'With these SQLite settings, the site and its workers will fail with "database is locked".',
             hint=f'Put this in DATABASES["{connection.alias}"]["OPTIONS"]: {{{", ".join(fixes)}}}',

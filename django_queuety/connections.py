@@ -12,6 +12,7 @@ from django.conf import settings
 from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from .databases import database_of
 from .managers import database_alias
 from .session_watch import SessionWatch
 
@@ -67,17 +68,10 @@ def _is_sound(connection: BaseDatabaseWrapper, has_idled: bool) -> bool:
 
 
 def _is_open_and_idle(connection: BaseDatabaseWrapper) -> bool:
-    """As far as the driver knows, without a round trip."""
-    driver = connection.connection
     try:
-        if connection.vendor == "postgresql":
-            return not driver.closed and driver.info.transaction_status == 0
-        if connection.vendor == "mysql":
-            return bool(driver.open)
-        driver.rollback()
+        return database_of(connection).is_open_and_idle(connection.connection)
     except Exception:
         return False
-    return True
 
 
 class CallersConnections(contextlib.nullcontext["CallersConnections"]):

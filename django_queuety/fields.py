@@ -4,7 +4,9 @@ from typing import TYPE_CHECKING, Any
 from django.db import models
 from django.db.models.expressions import Col
 
-from queuety_celery.values import tracebacks
+from queuety_celery.records import tracebacks
+
+from .databases import database_of
 
 if TYPE_CHECKING:
     _Field = models.Field[Any, Any]
@@ -49,7 +51,7 @@ class _TracebackColumn(Col):
             *(shared, f"COALESCE(({template}), '')"),
             *(shared, f"REPLACE({messages}, '{tracebacks.ERROR_MESSAGE}', {table}.error_message)"),
         ]
-        whole = f"CONCAT({', '.join(parts)})" if connection.vendor == "mysql" else " || ".join(parts)
+        whole = database_of(connection).concatenation(parts)
         return f"(CASE WHEN SUBSTR({column}, 1, 1) = {shared} THEN {whole} ELSE {column} END)", ()
 
 

@@ -1,6 +1,6 @@
 """The tables. Read them freely; change them only through the functions of `queuety_celery`.
 
-Each column mirrors the field of the same name in `queuety_celery.records`, which says what it means.
+`queuety_celery.records` says what each column means. `queuety_celery.store.tables` lists the few with other names.
 """
 
 from typing import Any, Self
@@ -127,6 +127,7 @@ class StepRun(PrimaryModel):
     next_due = InstantField(null=True)
     wake_at = InstantField(null=True)
     quiet_until = InstantField(null=True)
+    hold_reason = models.CharField(max_length=20, null=True)
     rate_queue = models.CharField(max_length=40, null=True)
     missing_since = InstantField(null=True)
     reviving = models.BooleanField()
@@ -234,7 +235,7 @@ class FailedAttempt(PrimaryModel):
     @property
     def page(self) -> int | None:
         """The page of a source that it tried to read, counted from 1. None for an attempt at a branch."""
-        return -self.index if self.index < 0 else None
+        return records.read_index(self.index) + 1 if self.index < 0 else None
 
 
 class ErrorText(PrimaryModel):

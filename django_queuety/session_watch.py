@@ -11,9 +11,11 @@ from django import db
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 
+from queuety_celery.store.session import Session
+
+from .databases import database_of
 from .session_effects import Mentions, is_plain
-from .store.session import Session
-from .store.unpooled import hang_up, pooling_classes
+from .store.unpooled import pooling_classes
 
 logger = logging.getLogger("queuety")
 
@@ -30,9 +32,10 @@ class SessionWatch:
 
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self.connection: Any = connection
+        self._database = database_of(connection)
         self._forget()
         self._tenant = self._current_tenant()
-        self._checked: tuple[object, bool] = None, False  # a driver's connection, and whether it can be reset
+        self._checked: tuple[object, str | None] = None, None  # a driver's connection, and what resets it
         self._hooks: dict[str, Callable[..., Any]] = {
             "connect": self._connect,
             "close": self._close,
@@ -63,7 +66,7 @@ class SessionWatch:
         if self.connection.connection is None or not (self.connection.in_atomic_block or self._may_have_changed()):
             close()
         else:
-            hang_up(self.connection)
+            self._database.hang_up(self.connection.connection)
             with contextlib.suppress(db.Error):  # MariaDB's drivers refuse to be closed twice
                 close()
 
@@ -73,7 +76,7 @@ class SessionWatch:
         return cursor
 
     def _execute(self, execute: Callable[..., Any], sql: Any, *others: Any) -> Any:
-        if isinstance(sql, str) and len(self._mentions) < _MOST_WORDS and is_plain(sql, self.connection.vendor):
+        if isinstance(sql, str) and len(self._mentions) < _MOST_WORDS and is_plain(sql, self._database):
             self._mentions.add(sql)
         elif not _is_from_trusted_sender():
             self.is_changed = True
@@ -91,36 +94,24 @@ class SessionWatch:
         """Leave the session as it was when it opened. False if that takes a new connection."""
         try:
             if self._may_have_changed():
-                if not self._can_reset():
+                if not (statement := self._reset_statement()):
                     return False
-                self._reset()
+                self._reset(statement)
         except Exception:  # the project's receivers may raise anything
             return False
         self._forget()
         return True
 
-    def _can_reset(self) -> bool:
-        """MariaDB's drivers have no public reset, and setting a session up again costs most of a new connection."""
+    def _reset_statement(self) -> str | None:
         connection, driver = self.connection, self.connection.connection
-        if connection.vendor != "postgresql":
-            return False
-        if connection.settings_dict["OPTIONS"].get("prepare_threshold") is not None:
-            return False  # older versions of psycopg would go on using the statements that they had prepared
-        if self._checked[0] is not driver:
-            if not _opens_as_django_does(type(connection)):
-                return False
-            # Behind a pooler the reset would reach some other session. psycopg2 sets DateStyle if it is not ISO.
-            query = "SELECT pg_backend_pid(), reset_val FROM pg_settings WHERE name = 'DateStyle'"
-            with connection.create_cursor() as cursor:
-                cursor.execute(query)
-                process, date_style = cursor.fetchone()
-            self._checked = driver, process == driver.info.backend_pid and date_style.startswith("ISO")
+        if self._checked[0] is not driver and _opens_as_django_does(type(connection)):
+            self._checked = driver, self._database.reset_statement(connection)
         return self._checked[1]
 
-    def _reset(self) -> None:
+    def _reset(self, statement: str) -> None:
         connection = self.connection
         with connection.create_cursor() as cursor:
-            cursor.execute("DISCARD ALL")
+            cursor.execute(statement)
         if self._tenant:
             connection.set_tenant(*self._tenant)  # so that it sends its search path again
         if connection.settings_dict["OPTIONS"].get("pool"):

@@ -17,11 +17,13 @@ from queuety_celery.definition.sources import Source, plain_function
 from queuety_celery.errors import InvalidOutput
 from queuety_celery.values import codec
 
+from .databases import database_of
 from .managers import database_alias
 
 __all__ = ["rows"]
 
 _KEYS_PER_PAGE = 10_000
+_KEYS_PER_QUERY = 30_000  # databases limit a query's parameters
 # After a SELECT it belongs to a subquery, which our conditions on the key do not reach.
 _RAW_WINDOW = re.compile(r"(?:(?!\bSELECT\b).)*\)\s*OVER\b", re.IGNORECASE | re.DOTALL)
 
@@ -90,6 +92,7 @@ class QuerysetRows:
             raise self._refusal(obstacle)
         queryset.query.standard_ordering = True  # order_by() does not undo reverse()
         self._connection: Any = connections[queryset.db]
+        self._database = database_of(self._connection)
         self._key_fields = queryset.model._meta.pk_fields
         # By column, or a key that is a relation would take the ordering of the other model.
         self._columns = [field.attname for field in self._key_fields]
@@ -158,17 +161,15 @@ class QuerysetRows:
         own_table = ("self",) if features.has_select_for_update_of and not meta.parents else ()
         weakest: dict[str, Any] = {"no_key": features.has_select_for_no_key_update, "of": own_table}
         is_simple = not (len(query.alias_map) > 1 or query.select_related or query.annotations or query.distinct)
-        if (is_simple and meta.managed and not meta.parents) or self._reads_snapshot_despite_locks():
+        if (is_simple and meta.managed and not meta.parents) or not self._database.locks_show_latest_rows(
+            self._connection
+        ):
             return queryset.select_for_update(**weakest)
         # A locking query cannot group rows, and after a wait it would show joined rows as they were before.
         locking = self._whole_table().select_for_update(**weakest)
         with contextlib.nullcontext() if meta.managed else self._unless_read_only():
             list(self._among(locking if meta.parents else locking.values_list("pk"), keys))
         return queryset
-
-    def _reads_snapshot_despite_locks(self) -> bool:
-        """In PostgreSQL the lock itself fails if the row is newer than the transaction's snapshot."""
-        return bool(self._connection.vendor == "mysql" and self._connection.isolation_level != "read committed")
 
     @contextlib.contextmanager
     def _unless_read_only(self) -> Iterator[None]:
@@ -184,12 +185,6 @@ class QuerysetRows:
         elif type(first) is int and list(keys) == list(range(first, first + len(keys))):
             yield from ordered.filter(pk__gte=first, pk__lte=keys[-1])  # much quicker to build and plan than IN
         else:
-            size = self._keys_per_query()
+            size = _KEYS_PER_QUERY if len(self._columns) == 1 else self._database.composite_keys_per_query
             for start in range(0, len(keys), size):
                 yield from ordered.filter(pk__in=list(map(_as_key, keys[start : start + size])))
-
-    def _keys_per_query(self) -> int:
-        """Databases limit a query's parameters, and the depth of the ORs into which they turn composite keys."""
-        if len(self._columns) == 1:
-            return 30_000
-        return 900 if self._connection.vendor == "sqlite" else 2000

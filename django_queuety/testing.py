@@ -7,7 +7,7 @@ from typing import Any
 
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import UsageError
-from queuety_celery.worker.current import Current, StepInfo, running
+from queuety_celery.worker.attempt.current import Current, StepInfo, running
 from queuety_celery.worker.inline import Inline
 
 

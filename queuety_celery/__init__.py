@@ -64,7 +64,7 @@ from .status import (
     workflow_stats,
     workflow_status,
 )
-from .worker.current import Current, current
+from .worker.attempt.current import Current, current
 
 __all__ = [
     "END",

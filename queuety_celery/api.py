@@ -12,11 +12,11 @@ from .definition import registry
 from .definition.overrides import UpdateOptions
 from .definition.tags import checked_tags
 from .definition.workflow import Definition
-from .engine import control, updates, waits
-from .engine.abandoning import cancel_unreadable
 from .engine.branch_actions import RETRY, SKIP
 from .engine.dispatch import DispatchRequest, Overlap, dispatch, dispatch_rerun
-from .engine.skip_and_retry import Selection
+from .engine.flow import waits
+from .engine.steering import control, updates
+from .engine.steering.branches import Selection
 from .engine.sweep import Sweeper, Swept
 from .errors import DatabaseUnavailable, UnreadableRun, UsageError
 from .status import checked_id
@@ -92,7 +92,7 @@ def cancel_workflow(run_id: int) -> bool:
     try:
         return engine.steer(run_id, control.cancel)
     except UnreadableRun as problem:
-        return engine.transact(partial(cancel_unreadable, run_id=run_id, problem=problem))
+        return engine.transact(partial(control.cancel_unreadable, run_id=run_id, problem=problem))
 
 
 def pause_workflow(run_id: int) -> bool:

@@ -6,9 +6,9 @@ from datetime import datetime
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .errors import SetupError
-from .records import Notification, NotificationKind, Refs
+from .records import Notification, NotificationKind, Range, Refs, StepId, Succeeded, Timing
 from .settings import Settings
-from .store import AtomicWriter, Store
+from .store import Store
 from .values.packing import Packer
 
 T = TypeVar("T")
@@ -22,6 +22,19 @@ class ConnectionCare(Protocol):
         """What to put around each attempt, if a database error could break a transaction outside it."""
 
     def after_attempt(self, was_stopped: bool) -> None: ...
+
+
+class AtomicWriter(Protocol):
+    """The last statements of an `atomic=True` handler's transaction.
+
+    They update no row that anyone else does, so they work at any isolation level.
+    """
+
+    def store_successes(self, leased: Range, family: int, successes: Sequence[Succeeded], timing: Timing) -> bool:
+        """False if the lease has ended. Otherwise it cannot end until the transaction does."""
+
+    def take_winning_place(self, step: StepId, first: int, last: int) -> int | None:
+        """The first of these places in a race that nobody has, if there is one."""
 
 
 class KeyPage(NamedTuple):

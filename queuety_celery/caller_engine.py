@@ -10,7 +10,7 @@ from .errors import DatabaseUnavailable
 from .transport.broker import celery_app
 from .transport.publisher import publisher
 from .worker import inline
-from .worker.failure_log import FailureLog
+from .worker.failures.failure_log import FailureLog
 
 
 def caller_engine() -> Engine:

@@ -21,8 +21,8 @@ from .transport import messages
 from .transport.messages import BACKLOG_TASK, NOTIFY_TASK, PROBE_TASK, WakeUp
 from .transport.publisher import publisher
 from .worker import lifecycle  # noqa: F401 (it connects to the worker's signals)
+from .worker.pool.request import BranchRequest
 from .worker.process import this_process
-from .worker.request import BranchRequest
 
 START_TASK = "queuety.start"
 _BACKLOG_RUNS = 100

@@ -144,7 +144,7 @@ class AttemptObserver:
             if span is not None:
                 with _harmless, stack:
                     self._describe(span, outcomes)
-        if self._has_metrics and attempt.index >= 0:
+        if self._has_metrics and not attempt.is_read:
             with _harmless:
                 _instruments().durations.record(time.monotonic() - began, self._labels)
                 for outcome, count in _by_outcome(outcomes, attempt).items():
@@ -156,7 +156,7 @@ class AttemptObserver:
             "queuety.workflow": attempt.workflow,
             "queuety.step": attempt.step,
             "queuety.attempt": attempt.number,
-            **({"queuety.index": attempt.index} if attempt.index >= 0 else {"queuety.page": -attempt.index}),
+            **({"queuety.page": attempt.index + 1} if attempt.is_read else {"queuety.index": attempt.index}),
             **({"queuety.chunk_size": attempt.chunk_size} if attempt.chunk_size > 1 else {}),
         }
         return self._tracer.start_as_current_span(

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from django.db import connections
 from django.db.models import Count, Exists, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 from django.db.models.lookups import IsNull
@@ -61,8 +60,6 @@ def _unresolved_steps() -> QuerySet[StepRun]:
     recovered = WorkflowRun.objects.filter(pk=OuterRef("child_id"), status=RunStatus.COMPLETED)
     standing = standing.filter(IsNull(Subquery(recovered.values("pk")[:1]), True))
     steps = StepRun.objects.filter(_TOLERATED, ~Exists(linked.exclude(run__status=RunStatus.CANCELLED)), failed__gt=0)
-    if connections[steps.db].vendor != "mysql":
-        return steps.filter(Exists(standing))
     # MariaDB may turn an Exists into a scan of the failed branches of all runs.
     return steps.filter(IsNull(Subquery(standing.values("index")[:1]), False))
 

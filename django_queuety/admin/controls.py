@@ -10,9 +10,9 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from queuety_celery.backend import get_backend
 from queuety_celery.caller_engine import caller_engine
 from queuety_celery.definition import overrides
-from queuety_celery.engine import updates
 from queuety_celery.engine.branch_actions import RETRY, SKIP, BranchAction
-from queuety_celery.engine.skip_and_retry import Selection
+from queuety_celery.engine.steering import updates
+from queuety_celery.engine.steering.branches import Selection
 from queuety_celery.errors import InvalidTransition, QueuetyError, UsageError
 from queuety_celery.records import StepRun
 

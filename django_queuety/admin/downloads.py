@@ -13,9 +13,9 @@ from django.http import Http404, QueryDict, StreamingHttpResponse
 from django.utils.http import content_disposition_header
 from django.utils.text import slugify
 
-from queuety_celery.records import Aggregate, BranchStatus, Ref, StepRun
+from queuety_celery.records import Aggregate, BranchStatus, Ref, StepRun, refs
 from queuety_celery.status import BranchInfo, branch_infos, branch_rows, values_of
-from queuety_celery.values import codec, refs
+from queuety_celery.values import codec
 
 from ..json_lines import json_lines
 from .masking import is_secret, masked

@@ -9,8 +9,8 @@ from operator import methodcaller
 from typing import Any, NamedTuple
 
 from queuety_celery.backend import get_backend
-from queuety_celery.records import Items, PagedList, SourceItems
-from queuety_celery.values import codec, refs
+from queuety_celery.records import Items, PagedList, SourceItems, refs
+from queuety_celery.values import codec
 
 from .masking import is_secret, masked
 

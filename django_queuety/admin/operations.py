@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from queuety_celery import api
 from queuety_celery.caller_engine import caller_engine
 from queuety_celery.definition.steps import Reduce, Wait
-from queuety_celery.engine import control, transitions
+from queuety_celery.engine.flow import transitions
+from queuety_celery.engine.steering import control
 from queuety_celery.engine.transaction import RunTransaction
 from queuety_celery.records import Run, RunStatus, StepRun, Track
 

@@ -12,8 +12,8 @@ from django.db.models import Case, F, Q, TextField, When
 from django.db.models.functions import Substr
 from django.utils.text import Truncator
 
-from queuety_celery.records import Aggregate, Items, Paged, PagedList, Ref, SourceItems
-from queuety_celery.values import codec, refs
+from queuety_celery.records import Aggregate, Items, Paged, PagedList, Ref, SourceItems, refs
+from queuety_celery.values import codec
 from queuety_celery.values.packing import PAGE_ELEMENTS
 from queuety_celery.values.sequences import spans
 

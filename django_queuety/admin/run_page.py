@@ -15,13 +15,12 @@ from django.urls import reverse
 from queuety_celery.backend import get_backend
 from queuety_celery.definition.completion import ForEachMode
 from queuety_celery.definition.steps import ForEach
-from queuety_celery.engine.advance import why_failed
-from queuety_celery.engine.control import retry_obstacle
-from queuety_celery.engine.reruns import is_given_up
-from queuety_celery.records import FINISHED, Aggregate, Ref, Run, RunStatus, StepStatus
+from queuety_celery.engine.flow.advance import why_failed
+from queuety_celery.engine.flow.reruns import is_given_up
+from queuety_celery.engine.steering.control import retry_obstacle
+from queuety_celery.records import FINISHED, Aggregate, Ref, Run, RunStatus, StepStatus, refs
 from queuety_celery.records import StepRun as StepRecord
 from queuety_celery.status import load_run, moment, status_snapshot
-from queuety_celery.values import refs
 
 from ..models import StepRun, WorkflowRun
 from ..templatetags.queuety_admin import counted

@@ -1,1 +1,1 @@
-"""The one store: all of the engine's SQL. It is raw because building a query in the ORM costs more than running it."""
+"""The connections on which `queuety_celery.store` runs: the caller's own, a handler's, and a pool that only we use."""

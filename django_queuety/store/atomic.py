@@ -1,4 +1,4 @@
-"""The last statements of an `atomic=True` handler's transaction. `queuety_celery.store.AtomicWriter` describes them."""
+"""The last statements of an `atomic=True` handler's transaction. `AtomicWriter` describes them."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from django.db import IntegrityError, connections
 
 from queuety_celery.records import Range, StepId, Succeeded, Timing
+from queuety_celery.store.branch_rows import BranchRows
 
+from ..databases import Database, open_session
 from ..managers import database_alias
-from . import branch_rows
-from .session import Session
-from .stores import limit_idle_time
-from .unlocked_writes import store_while_leased
+from .pool import frozen_seconds
 
 
 class SqlAtomicWriter:
@@ -20,28 +19,21 @@ class SqlAtomicWriter:
     def __init__(self, schema: str | None) -> None:
         self._schema = schema
         self._connection = connections[database_alias()]
-        self._open: Session | None = None
-        self._driver: object = None
 
     @contextlib.contextmanager
-    def _session(self) -> Iterator[Session]:
+    def _session(self) -> Iterator[Database]:
         connection = self._connection
         connection.validate_no_broken_transaction()
-        with connection.wrap_database_errors:
-            if self._driver is not connection.connection or self._open is None:
-                # Not Django's wrapper, which under DEBUG would fill the project's query log.
-                self._open = Session(connection, connection.create_cursor(), self._schema)
-            self._driver = None  # until it is known that no statement is left waiting
-            yield self._open
-            self._open.flush()
-            self._driver = connection.connection
+        # Not Django's wrapper, which under DEBUG would fill the project's query log.
+        with connection.wrap_database_errors, contextlib.closing(connection.create_cursor()) as cursor:
+            yield (session := open_session(connection, cursor, self._schema))
+            session.flush()
 
     def store_successes(self, leased: Range, family: int, successes: Sequence[Succeeded], timing: Timing) -> bool:
-        attempts = branch_rows.attempts_of([leased], successes)
         with self._session() as session:
             if not self._connection.savepoint_ids:  # else the transaction is a test's
-                limit_idle_time(session)
-            return store_while_leased(session, leased, family, successes, attempts, timing)
+                session.limit_idle_time(frozen_seconds())
+            return BranchRows(session).put_while_leased(leased, family, successes, timing)
 
     def take_winning_place(self, step: StepId, first: int, last: int) -> int | None:
         # An insert waits for another of the same place, and sees it whatever the isolation level.

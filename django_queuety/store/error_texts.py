@@ -1,11 +1,5 @@
-"""Each run's different errors, in the form in which the admin searches them."""
+"""A released migration imports `searchable` from here."""
 
-from queuety_celery.values.refs import digest
+from queuety_celery.store.branch_writes import searchable
 
-LENGTH = 500
-
-
-def searchable(error_type: str, message: str) -> tuple[str, str]:
-    """A digest and the text. It is in lower case already, since a search that must lower each row is far slower."""
-    text = f"{error_type}: {message}".lower()[:LENGTH]
-    return digest(text), text
+__all__ = ["searchable"]

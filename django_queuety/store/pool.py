@@ -16,15 +16,12 @@ from queuety_celery import threads
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import DatabaseUnavailable, StatementFailed
 
+from ..databases import Database, database_of, open_session
 from ..managers import database_alias
 from .errors import ReadOnly, summary, translation
-from .session import Session
-from .unpooled import hang_up, without_pool
+from .unpooled import without_pool
 
 T = TypeVar("T")
-
-# The drivers would wait for minutes, during which a heartbeat could not renew its leases on a server that is back.
-_CONNECT_SECONDS = 5
 
 
 def frozen_seconds() -> int:
@@ -33,7 +30,8 @@ def frozen_seconds() -> int:
 
 
 def _close(connection: BaseDatabaseWrapper) -> None:
-    hang_up(connection)  # so that even a pool which was not recognised gets none of our settings
+    # So that even a pool which was not recognised gets none of our settings.
+    database_of(connection).hang_up(connection.connection)
     with contextlib.suppress(Exception):
         connection.close()
 
@@ -43,7 +41,7 @@ class Pool:
 
     def __init__(self) -> None:
         # A gevent socket belongs to the thread that made it, so under gevent each thread has its own.
-        self._by_thread: defaultdict[int, deque[tuple[Session, float]]] = defaultdict(deque)
+        self._by_thread: defaultdict[int, deque[tuple[Database, float]]] = defaultdict(deque)
         self._inherited: list[object] = []
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._disown)
@@ -54,10 +52,10 @@ class Pool:
         self._by_thread = defaultdict(deque)
 
     @property
-    def _idle(self) -> deque[tuple[Session, float]]:
+    def _idle(self) -> deque[tuple[Database, float]]:
         return self._by_thread[threads.native_id() if threads.is_green() else 0]
 
-    def use(self, work: Callable[[Session], T]) -> T:
+    def use(self, work: Callable[[Database], T]) -> T:
         try:
             session, _ = self._idle.pop()
         except IndexError:
@@ -76,7 +74,7 @@ class Pool:
         self._idle.append((session, time.monotonic()))
         return result
 
-    def _take_back(self, session: Session, *, is_useless: bool = False) -> bool:
+    def _take_back(self, session: Database, *, is_useless: bool = False) -> bool:
         if not is_useless and session.roll_back():
             self._idle.append((session, time.monotonic()))
             return True
@@ -84,16 +82,13 @@ class Pool:
         self.close_idle(0)  # whatever broke this one has probably broken the others
         return False
 
-    def _connect(self) -> Session:
+    def _connect(self) -> Database:
         own = connections[database_alias()]
         # Not own.copy(), whose deep copy fails on an SSLContext.
         options = dict(own.settings_dict["OPTIONS"])
         for option in ("pool", "MAX_CONNS", "REUSE_CONNS", "server_side_binding", "isolation_level"):
             options.pop(option, None)
-        if own.vendor == "mysql":
-            options |= {"isolation_level": "read committed", "charset": "utf8mb4"}
-        if own.vendor != "sqlite":
-            options.setdefault("connect_timeout", _CONNECT_SECONDS)
+        options = database_of(own).private_options(options)
         backend = without_pool(type(own))
         connection = backend(own.settings_dict | {"AUTOCOMMIT": True, "OPTIONS": options}, own.alias)
         connection.inc_thread_sharing()
@@ -101,10 +96,8 @@ class Pool:
             with connection.wrap_database_errors:
                 connection.ensure_connection()
                 # Not Django's wrapper, which under DEBUG would keep thousands of large statements in memory.
-                session = Session(connection, connection.create_cursor())
-                session.configure_unless_pooled(frozen_seconds())
-                if getattr(connection, "mysql_is_mariadb", False):
-                    session.write(f"SET SESSION idle_transaction_timeout = {frozen_seconds()}")
+                session = open_session(connection, connection.create_cursor())
+                session.make_private(frozen_seconds())
         except db.Error as error:
             _close(connection)
             raise DatabaseUnavailable(summary(error)) from error

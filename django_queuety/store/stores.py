@@ -8,26 +8,24 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from django.apps import apps
 from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from queuety_celery.backend import get_backend
 from queuety_celery.errors import UsageError
 from queuety_celery.store import Reader, Transaction, UnlockedWrites
 
+from ..databases import Database, database_of, open_session
 from ..managers import database_alias
 from .errors import Conflict, translated_errors
 from .pool import Pool, frozen_seconds
-from .reader import SqlReader
-from .session import READ_COMMITTED, Session, known_packet_bytes
-from .transaction import SqlTransaction
-from .unlocked_writes import SqlUnlockedWrites
 
 T = TypeVar("T")
 
-SLOT_CONNECTIONS = 6
 _CONFLICT_TRIES = 8
 # For the rest of the statement that carries a value.
 _PACKET_MARGIN = 128 * 1024
@@ -42,25 +40,15 @@ def _retrying_conflicts(attempt: Callable[[], T]) -> T:
     return attempt()
 
 
-def _run(session: Session, work: Callable[[Transaction], T], *, old_snapshot: bool = False) -> T:
-    db = SqlTransaction(session, reads_old_snapshot=old_snapshot)
+def _run(session: Database, work: Callable[[Transaction], T], *, old_snapshot: bool = False) -> T:
+    db = Transaction(session, get_backend().settings.lease_seconds, reads_old_snapshot=old_snapshot)
     result = work(db)
     db.save()
     return result
 
 
-def limit_idle_time(session: Session) -> None:
-    if session.vendor == "postgresql" and not session.is_direct:
-        session.write(f"SET LOCAL idle_in_transaction_session_timeout = {frozen_seconds() * 1000}")
-
-
-def _in_transaction(session: Session, work: Callable[[], T]) -> T:
-    session.write(session.dialect.begin)
-    limit_idle_time(session)
-    result = work()
-    session.write("COMMIT")
-    session.flush()
-    return result
+def _run_unlocked(session: Database, work: Callable[[UnlockedWrites], T]) -> T:
+    return work(UnlockedWrites(session, get_backend().settings.lease_seconds))
 
 
 class _Store(ABC):
@@ -69,11 +57,8 @@ class _Store(ABC):
 
     def text_limit(self) -> tuple[int, str]:
         connection = connections[database_alias()]
-        if connection.vendor != "mysql":
-            return 10**9 - _PACKET_MARGIN, f"{connection.display_name}'s limit of 1 GB"
-        while not (limit := known_packet_bytes(connection.alias)):
-            self.read(lambda reader: None)
-        return limit - _PACKET_MARGIN, f"the database's max_allowed_packet, {limit:,} bytes"
+        limit, name = database_of(connection).text_limit(connection, lambda: self.read(lambda reader: None))
+        return limit - _PACKET_MARGIN, name
 
 
 @contextmanager
@@ -81,10 +66,8 @@ def write_transaction(connection: BaseDatabaseWrapper, on_commit: Callable[[], N
     with transaction.atomic(using=connection.alias):
         if on_commit and not connection.savepoint_ids:  # inside another transaction there is no commit to hear of
             connection.on_commit(on_commit)
-        if connection.vendor == "sqlite":
-            # A transaction that reads first can fail at once when it comes to write, whatever the timeout.
-            with translated_errors(connection), contextlib.closing(connection.create_cursor()) as cursor:
-                cursor.execute("UPDATE queuety_named_lock SET id = id WHERE 0")
+        with translated_errors(connection):
+            database_of(connection).prepare_to_write(connection)
         yield
 
 
@@ -109,12 +92,12 @@ class SharedStore(_Store):
 
         def attempt() -> T:
             with translated_errors(connection), connection.cursor() as cursor:
-                return work(SqlReader(Session(connection, cursor)))
+                return work(Reader(open_session(connection, cursor)))
 
         return attempt() if connection.in_atomic_block else _retrying_conflicts(attempt)
 
     def write_unlocked(self, work: Callable[[UnlockedWrites], T], *, autocommit: bool = False) -> T:
-        return self._transact(lambda session, is_ours: work(SqlUnlockedWrites(session)))
+        return self._transact(lambda session, is_ours: _run_unlocked(session, work))
 
     def write(self, work: Callable[[Transaction], T], after_commit: Callable[[T], None] | None = None) -> T:
         if not apps.ready:
@@ -129,49 +112,29 @@ class SharedStore(_Store):
             self._after_commit(lambda: after_commit(result))
         return result
 
-    def _transact(self, work: Callable[[Session, bool], T]) -> T:
+    def _transact(self, work: Callable[[Database, bool], T]) -> T:
         connection = connections[database_alias()]
-        is_ours = not self.in_transaction()
 
         def attempt() -> T:
             with translated_errors(connection), connection.cursor() as cursor:
-                session = Session(connection, cursor)
-                if session.pipelines and not self.in_transaction():
-                    return with_own_commit(session)
-                return in_atomic_block(session)
-
-        def with_own_commit(session: Session) -> T:
-            """Django would make a round trip for BEGIN, and another for COMMIT."""
-            try:
-                return _in_transaction(session, lambda: work(session, True))
-            except BaseException:
-                if not session.roll_back():
-                    connection.close()
-                raise
-
-        def in_atomic_block(session: Session) -> T:
-            with write_transaction(connection):
-                # In a user's transaction, which may go on for long, neither the level nor the time is ours to set.
-                if is_ours and connection.vendor != "sqlite":
-                    session.write(READ_COMMITTED)
-                    limit_idle_time(session)
-                result = work(session, is_ours)
-                session.flush()
-            return result
+                session = open_session(connection, cursor)
+                if self.in_transaction():  # it may go on for long, and neither its level nor its time is ours to set
+                    with write_transaction(connection):
+                        result = work(session, False)
+                        session.flush()
+                    return result
+                try:
+                    return session.in_transaction(lambda: work(session, True), frozen_seconds())
+                except BaseException:
+                    if not session.roll_back():
+                        connection.close()
+                    raise
 
         # A deadlock takes the caller's transaction with it, so only the caller can try again.
-        return _retrying_conflicts(attempt) if is_ours else attempt()
+        return attempt() if self.in_transaction() else _retrying_conflicts(attempt)
 
-    def _has_snapshot(self, session: Session) -> bool:
-        """Whether the user's transaction is at REPEATABLE READ or above."""
-        if session.vendor == "sqlite":  # nobody else has written since it took the lock
-            return False
-        if session.vendor == "postgresql":
-            level = session.column("SHOW transaction_isolation")[0]
-        else:
-            is_mariadb = getattr(session.connection, "mysql_is_mariadb", False)
-            level = session.column("SELECT @@tx_isolation" if is_mariadb else "SELECT @@transaction_isolation")[0]
-        return "committed" not in level.lower()
+    def _has_snapshot(self, session: Database) -> bool:
+        return session.has_snapshot()
 
     def _after_commit(self, callback: Callable[[], None]) -> None:
         connection = connections[database_alias()]
@@ -188,7 +151,7 @@ class SharedStore(_Store):
 class InlineStore(SharedStore):
     """For work in the caller's own thread, which nobody else changes, and whose transaction may never commit."""
 
-    def _has_snapshot(self, session: Session) -> bool:
+    def _has_snapshot(self, session: Database) -> bool:
         return False
 
     def _after_commit(self, callback: Callable[[], None]) -> None:
@@ -207,12 +170,12 @@ class PrivateStore(_Store):
         if not self._bounded:
             return contextlib.nullcontext()
         if (pid := os.getpid()) not in self._gates:
-            # SQLite's writers would only take turns by sleeping.
-            size = 1 if connections[database_alias()].vendor == "sqlite" else SLOT_CONNECTIONS
-            self._gates.setdefault(pid, threading.Semaphore(size))
+            self._gates.setdefault(
+                pid, threading.Semaphore(database_of(connections[database_alias()]).concurrent_writers)
+            )
         return self._gates[pid]
 
-    def _use(self, work: Callable[[Session], T]) -> T:
+    def _use(self, work: Callable[[Database], T]) -> T:
         def attempt() -> T:
             with self._gate():
                 return self._pool.use(work)
@@ -220,24 +183,18 @@ class PrivateStore(_Store):
         return _retrying_conflicts(attempt)
 
     def read(self, work: Callable[[Reader], T]) -> T:
-        return self._use(lambda session: work(SqlReader(session)))
+        return self._use(lambda session: work(Reader(session)))
 
     def write_unlocked(self, work: Callable[[UnlockedWrites], T], *, autocommit: bool = False) -> T:
-        def without_begin(session: Session) -> T:
-            if autocommit and session.vendor == "mysql":
-                return work(SqlUnlockedWrites(session))
-            if not session.pipelines:
-                return _in_transaction(session, lambda: work(SqlUnlockedWrites(session)))
-            session.preamble = READ_COMMITTED
-            result = work(SqlUnlockedWrites(session))
-            session.flush()
-            session.preamble = None
-            return result
+        def transact(session: Database) -> T:
+            return session.in_short_transaction(
+                partial(_run_unlocked, session, work), frozen_seconds(), autocommit=autocommit
+            )
 
-        return self._use(without_begin)
+        return self._use(transact)
 
     def write(self, work: Callable[[Transaction], T], after_commit: Callable[[T], None] | None = None) -> T:
-        result = self._use(lambda session: _in_transaction(session, lambda: _run(session, work)))
+        result = self._use(lambda session: session.in_transaction(lambda: _run(session, work), frozen_seconds()))
         if after_commit:
             after_commit(result)
         return result

@@ -1,6 +1,4 @@
-"""Opening and ending real connections, in projects whose backend would borrow and return them."""
-
-import contextlib
+"""Opening real connections, in projects whose backend would borrow and return them."""
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -30,11 +28,3 @@ def without_pool(backend: type[BaseDatabaseWrapper]) -> type[BaseDatabaseWrapper
     # It comes just before the pool's classes, so that is where a subclass's super() arrives.
     bypass = type(backend.__name__, (first,), plain)
     return bypass if backend is first else type(backend.__name__, (backend, bypass), {})
-
-
-def hang_up(connection: BaseDatabaseWrapper) -> None:
-    """End the session, which `connection.close()` might only hand to a pool. That must still be called."""
-    driver = connection.connection
-    if connection.vendor != "sqlite":  # it has no pools, and closing a database in memory would destroy it
-        with contextlib.suppress(Exception):
-            getattr(driver, "invalidate", driver.close)()  # the first is for SQLAlchemy's proxies

@@ -22,8 +22,8 @@ from ..definition.workflow import Definition
 from ..errors import PermanentError, WorkflowCancelled, WorkflowFailed
 from ..transport.broker import celery_app
 from ..values.state import State, without_aggregates
-from ..worker.current import current
-from ..worker.task_runner import traced
+from ..worker.attempt.current import current
+from ..worker.attempt.task_runner import traced
 from .members import results_in
 
 CONTINUE_TASK = "queuety.continue"

@@ -7,8 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import UnreadableRun
-from ..records import Track
-from ..values import refs
+from ..records import Track, refs
 from .completion import Rule
 from .handlers import Handler
 from .options import Options, with_tuples

@@ -6,9 +6,9 @@ from functools import partial
 
 from ..errors import InvalidTransition
 from ..records import Run, StepRun
-from . import skip_and_retry
 from .engine import Engine
-from .skip_and_retry import Selection
+from .steering import branches
+from .steering.branches import Selection
 from .transaction import RunTransaction
 
 _BRANCHES_PER_TRANSACTION = 2000
@@ -46,11 +46,9 @@ class BranchAction:
             return count
         if step.number == number and (changed := self.change(txn, step, indexes, selection)):
             count += changed
-            skip_and_retry.record(txn, self.name, step, selection, count)
+            branches.record(txn, self.name, step, selection, count)
         return count
 
 
-SKIP = BranchAction("skip", skip_and_retry.step_to_skip_in, skip_and_retry.check_skips, skip_and_retry.skip)
-RETRY = BranchAction(
-    "retry_branches", skip_and_retry.step_to_retry_in, skip_and_retry.check_indexes, skip_and_retry.retry
-)
+SKIP = BranchAction("skip", branches.step_to_skip_in, branches.check_skips, branches.skip)
+RETRY = BranchAction("retry_branches", branches.step_to_retry_in, branches.check_indexes, branches.retry)

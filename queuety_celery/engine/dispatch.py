@@ -9,12 +9,12 @@ from .. import telemetry
 from ..backend import packer_for
 from ..definition.workflow import Definition
 from ..errors import DatabaseUnavailable, IdempotencyConflict
-from ..records import FlowState, Page, Run
+from ..records import FlowState, Page, Run, refs
 from ..store import DuplicateKey, Transaction
-from ..values import packing, refs
-from . import reruns
-from .control import begin
+from ..values import packing
 from .engine import Engine
+from .flow import reruns
+from .flow.advance import begin
 from .transaction import Effects, RunTransaction
 
 
@@ -69,11 +69,10 @@ def dispatch(engine: Engine, request: DispatchRequest) -> int:
             idempotency=key,
             created_at=0,  # for `add_run` to set
         )
-        db.expect_runs(1 if key is None else 0)
         db.add_run(run)
         db.add_pages(run.id, [stored_definition, *pages, *context_pages])
-        limiter, now = engine.rate_limiter, run.created_at
-        begin(RunTransaction(db=db, run=run, definition=definition, effects=effects, rate_limiter=limiter, now=now))
+        enforces, now = engine.enforces_limits, run.created_at
+        begin(RunTransaction(db=db, run=run, definition=definition, effects=effects, enforces_limits=enforces, now=now))
         return run.id
 
     try:
@@ -112,7 +111,7 @@ def dispatch_rerun(txn: RunTransaction, step: str | None) -> int:
         fingerprint=run.fingerprint,
         idempotency=key,
         root_id=run.family,
-        source_id=run.id,
+        retried_run_id=run.id,
         created_at=txn.now,
     )
     begin(txn.on_new_run(linked, txn.definition))

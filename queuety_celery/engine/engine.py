@@ -1,9 +1,10 @@
 """The engine: runs a transaction on one locked run, and carries out its effects once it has committed."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import NamedTuple, TypeVar
 
 from .. import telemetry
@@ -11,18 +12,20 @@ from ..definition.stored import definition_of
 from ..definition.workflow import Definition
 from ..errors import DatabaseUnavailable, QueuetyError, RunNotFound, SetupError, UnreadableRun
 from ..records import Range, Report, Run, StepRun
-from ..store import LastSeen, RunBusy, Store, Transaction
-from .abandoning import follow_abandoned_parent
-from .advance import advance
-from .children import start_children
-from .events import read_events
-from .outcomes import count_ranges
-from .rate_limits import EnforcedRates, RateLimiter
-from .supply import BatchSizes, LeaseRequest, supply
-from .transaction import Effects, KeptChild, RunTransaction
+from ..store import RunBusy, Store, Transaction
+from .counting.outcomes import count_ranges
+from .flow.advance import advance
+from .flow.children import start_children
+from .steering.control import follow_abandoned_parent
+from .steering.events import read_events
+from .supply.cutting import BatchSizes, LeaseRequest
+from .supply.replenish import supply
+from .transaction import Effects, RunTransaction
 
 logger = logging.getLogger("queuety")
 T = TypeVar("T")
+
+_LONGEST_PUT_OFF = 60
 
 
 class Decision(NamedTuple):
@@ -30,10 +33,8 @@ class Decision(NamedTuple):
 
     run: Run
     step: StepRun  # the current one
-    ended_step: StepRun | None  # the one that was current when the transaction began, if that is another
     definition: Definition
     leased: list[Range]
-    kept_children: list[KeptChild]
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Engine:
 
     store: Store
     deliver: Callable[[Effects], None]
-    rate_limiter: RateLimiter = field(default_factory=EnforcedRates)
+    enforces_limits: bool = True  # in eager mode and `drain()`, rate limits and shared caps take no time
 
     def transact(self, work: Callable[[Transaction, Effects], T], on_commit: Callable[[T], None] | None = None) -> T:
         """`on_commit` is called before the effects, which may run the project's receivers and so take any time."""
@@ -87,10 +88,9 @@ class Engine:
     def decide(
         self,
         run_id: int,
-        number: int | None = None,
-        reports: Sequence[Report] = (),
+        step_number: int | None = None,
         *,
-        last_seen: LastSeen | None = None,
+        report: Report | None = None,
         request: LeaseRequest | None = None,
         batch_sizes: BatchSizes | None = None,
         action: Callable[[RunTransaction], None] | None = None,
@@ -99,19 +99,19 @@ class Engine:
     ) -> Decision:
         """Count what slots have reported, act on the run's events and timers, and supply its step. Safe to repeat.
 
-        `reports` are on the ranges of the step run `number`, which need not be the current one.
+        The ranges of the step run `step_number` are counted too, if it has ended. `report` is on one of its leases.
         Raises `RunBusy` rather than wait.
         """
 
         def work(db: Transaction, effects: Effects) -> Decision:
-            txn = self._lock(db, effects, run_id, wait=False, last_seen=last_seen)
-            run, first_step, txn.may_lock_keys = txn.run, txn.step, True
+            txn = self._lock(db, effects, run_id, wait=False)
+            run, txn.may_lock_keys = txn.run, True
             # The worker that put it off may have used up its wake-ups.
             resends = run.problem is not None or bool(resend and resend(run))
             run.problem = run.problem_since = None
-            if number and number != run.step_number:
-                count_ranges(txn, txn.step_numbered(number), reports)
-            count_ranges(txn, txn.step, reports if number == run.step_number else ())
+            if step_number and step_number != run.step_number:
+                count_ranges(txn, txn.step_numbered(step_number), report)
+            count_ranges(txn, txn.step, report if step_number == run.step_number else None)
             read_events(txn)
             if action:
                 action(txn)
@@ -119,8 +119,7 @@ class Engine:
             leased = supply(
                 txn, request=request, batch_sizes=batch_sizes, start_children=start_children, resend=resends
             )
-            ended = None if txn.step is first_step else first_step
-            return Decision(run, txn.step, ended, txn.definition, leased, txn.kept_children)
+            return Decision(run, txn.step, txn.definition, leased)
 
         return self.transact(work, on_commit)
 
@@ -147,23 +146,18 @@ class Engine:
         is_expected = isinstance(error, UnreadableRun)
         summary = str(error).partition("\n")[0][:500]
         problem = summary if is_expected else f"A worker failed to process it: {type(error).__name__}: {summary}"
-        if self.store.write_unlocked(
-            lambda db: db.put_off(run_id, problem.encode("ascii", "backslashreplace").decode())
-        ):
-            logger.log(
-                logging.WARNING, "Run %s is put off. %s", run_id, problem, exc_info=None if is_expected else error
-            )
+        problem = problem.encode("ascii", "backslashreplace").decode()
+        for known, since, now in self.store.read(lambda reader: reader.problem_of(run_id)):
+            since = since or now
+            due_at = now + min(max((now - since) / 4, 1), _LONGEST_PUT_OFF)  # the longer it lasts, the later
+            if (
+                self.store.write_unlocked(methodcaller("set_problem", run_id, problem, since, due_at))
+                and known != problem
+            ):
+                logger.warning("Run %s is put off. %s", run_id, problem, exc_info=None if is_expected else error)
 
-    def _lock(
-        self,
-        db: Transaction,
-        effects: Effects,
-        run_id: int,
-        *,
-        wait: bool,
-        last_seen: LastSeen | None = None,
-    ) -> RunTransaction:
-        locked = db.lock(run_id, wait=wait, last_seen=last_seen)
+    def _lock(self, db: Transaction, effects: Effects, run_id: int, *, wait: bool) -> RunTransaction:
+        locked = db.lock(run_id, wait=wait)
         if locked is None:
             raise RunNotFound(run_id)
         txn = RunTransaction(
@@ -171,10 +165,10 @@ class Engine:
             run=locked.run,
             definition=definition_of(locked.run, db),
             effects=effects,
-            rate_limiter=self.rate_limiter,
+            enforces_limits=self.enforces_limits,
             now=locked.now,
             has_events=locked.has_events,
             reads_old_snapshot=db.reads_old_snapshot,
         )
-        txn.step = locked.step
+        txn.step, txn.known_ranges[locked.step.number] = locked.step, locked.ranges
         return txn

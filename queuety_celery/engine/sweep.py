@@ -7,8 +7,8 @@ from functools import partial
 
 from ..backend import get_backend
 from ..records import Run
+from ..records.refs import digest
 from ..store import Transaction
-from ..values.refs import digest
 from .engine import Engine
 
 _FIRST_PROBE_SECONDS = 2
@@ -17,6 +17,8 @@ _LAST_PROBE_SECONDS = 600
 _LATE_COMMIT_SECONDS = 5
 _FULL_SCAN_SECONDS = 30
 _FOR_EVER = 1e11
+# A busy run's own slots count its reports sooner than this.
+_REPORT_PATIENCE = 0.25
 _BACKLOG_LOCK = digest("backlog")
 _BACKLOG_PATIENCE = 5
 _CLOCK = digest("clock")
@@ -64,15 +66,17 @@ class Sweeper:
         now = time.monotonic()
         if now > self._full_scan_at:
             self._ranges_since, self._full_scan_at = now - _FOR_EVER, now + _FULL_SCAN_SECONDS
-        expired = self._store.read(lambda reader: reader.expired_ranges(now - self._ranges_since, 10 * self._limit))
-        self._ranges_since = now - max((one.age for one in expired), default=0) - _LATE_COMMIT_SECONDS
+        expired = self._store.read(
+            lambda reader: reader.expired_ranges(now - self._ranges_since, _REPORT_PATIENCE, 10 * self._limit)
+        )
+        self._ranges_since = now - max((step.age for step in expired), default=0) - _LATE_COMMIT_SECONDS
         # After an outage the sweeper can reach the database before the heartbeats do, so they get time to renew.
         grace = max(get_backend().settings.renewal_seconds, 1)
-        for one in expired:
-            if one.has_unmarked_lease:
-                self._store.write_unlocked(lambda db: db.mark_overdue(one.step, grace))  # noqa: B023
-            if one.can_be_counted:
-                swept.reaped += self._engine.process(*one.step)
+        for step in expired:
+            if step.has_unmarked_lease:
+                self._store.write_unlocked(lambda db: db.mark_overdue(step.id, grace))  # noqa: B023
+            if step.can_be_counted:
+                swept.reaped += self._engine.process(*step.id)
 
     def sweep_runs(self, swept: Swept, *, newest: bool) -> None:
         due = self._store.read(lambda reader: reader.due_runs(self._limit, newest=newest))
@@ -81,7 +85,7 @@ class Sweeper:
         swept.more |= processed >= self._limit // 2
 
     def claim_backlog(self, *, renew: bool = False) -> bool:
-        """Whether no slot has lately been working through the runs that are due. If so, the caller must start one."""
+        """Whether no slot has lately been working through the runs that are due. If so, the caller must start step."""
 
         def claim(db: Transaction) -> bool:
             now = db.now()

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..backend import get_backend
 from ..definition.overrides import Overrides, merged
@@ -15,6 +15,7 @@ from ..records import (
     Notification,
     NotificationKind,
     Range,
+    RangeState,
     Run,
     RunEvent,
     RunEventKind,
@@ -25,7 +26,6 @@ from ..records import (
 from ..settings import Settings
 from ..store import Transaction
 from ..transport.messages import WakeUp
-from .rate_limits import RateLimiter
 
 # Events for more runs than this are left for the sweeper to deliver.
 MAX_RECIPIENTS = 200
@@ -46,15 +46,6 @@ class Effects:
     lost: list[tuple[list[AttemptInfo], str]] = field(default_factory=list)  # each with the process that held them
 
 
-class KeptChild(NamedTuple):
-    """A new child run, whose first step is leased to the slot that has started it."""
-
-    run: Run
-    step: StepRun
-    definition: Definition
-    leased: Range
-
-
 @dataclass(slots=True, kw_only=True)
 class RunTransaction:
     """Owns a run, its current step run and what is known of its ranges, for as long as the run's lock is held."""
@@ -65,7 +56,7 @@ class RunTransaction:
     definition: Definition
     settings: Settings = field(default_factory=lambda: get_backend().settings)
     effects: Effects
-    rate_limiter: RateLimiter
+    enforces_limits: bool  # see `Engine`
     now: float
     has_events: bool = False
     # In a user's transaction with an old snapshot, whatever depends on ranges or other runs waits for the commit.
@@ -73,12 +64,11 @@ class RunTransaction:
     # False in a transaction that may be a user's, and for a run that another's transaction has just made.
     may_lock_keys: bool = False
     look_again_at: float | None = None  # a timer that only this transaction knows of
-    # Spares reading back the row of a one-branch step that this transaction has just written.
-    sole_output: tuple[int, str] | None = None
     # When each range of the current step that this transaction has counted was reported.
     report_times: list[float] = field(default_factory=list)
-    kept_children: list[KeptChild] = field(default_factory=list)
-    _ranges: dict[int, list[Range]] = field(default_factory=dict)
+    known_ranges: dict[int, list[Range]] = field(default_factory=dict)  # by step number
+    # By step number, the output that this transaction has written last. For a step of one branch it saves a round trip.
+    last_outputs: dict[int, str] = field(default_factory=dict)
 
     @property
     def spec(self) -> StepSpec:
@@ -95,7 +85,7 @@ class RunTransaction:
             run=run,
             definition=definition,
             effects=self.effects,
-            rate_limiter=self.rate_limiter,
+            enforces_limits=self.enforces_limits,
             now=self.now,
         )
 
@@ -104,15 +94,28 @@ class RunTransaction:
 
     def ranges(self, step: StepRun) -> list[Range]:
         """By number, as first read. Slots may move them on meanwhile, but only this lock adds or deletes any."""
-        if step.number not in self._ranges:
-            self._ranges[step.number] = self.db.ranges(step) if step.oldest_range < step.next_range else []
-        return self._ranges[step.number]
+        if step.number not in self.known_ranges:
+            self.known_ranges[step.number] = self.db.ranges(step) if step.oldest_range < step.next_range else []
+        return self.known_ranges[step.number]
+
+    def ranges_in(self, *states: RangeState) -> list[Range]:
+        """Of the current step."""
+        return [range_ for range_ in self.ranges(self.step) if range_.state in states]
+
+    def free_ranges(self) -> list[Range]:
+        return self.ranges_in(RangeState.READY, RangeState.OFFERED)
+
+    @property
+    def has_due_rows(self) -> bool:
+        return self.step.next_due is not None and self.step.next_due <= self.now
 
     def drop_ranges(self, step: StepRun, dropped: list[Range]) -> None:
         if dropped:
             self.db.drop_ranges(step, dropped)
-            numbers = {one.number for one in dropped}
-            left = self._ranges[step.number] = [one for one in self.ranges(step) if one.number not in numbers]
+            numbers = {range_.number for range_ in dropped}
+            left = self.known_ranges[step.number] = [
+                range_ for range_ in self.ranges(step) if range_.number not in numbers
+            ]
             step.oldest_range = left[0].number if left else step.next_range
 
     @property
@@ -145,5 +148,5 @@ class RunTransaction:
             self.db.send_to_children(RunEvent(kind, self.run.id, None, overrides), self.step, statuses)
             self.effects.recipients += self.db.recipients(self.run.id, MAX_RECIPIENTS)
 
-    def mark_unreported(self) -> None:
-        self.run.report_due = int(self.now * 1e6)
+    def ask_for_result_sync(self) -> None:
+        self.run.result_sync_due = int(self.now * 1e6)

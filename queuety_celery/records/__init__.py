@@ -15,6 +15,7 @@ from .branches import (
     Failed,
     FailedAttempt,
     Failure,
+    Hold,
     Outcome,
     Skipped,
     Stored,
@@ -25,7 +26,7 @@ from .branches import (
     in_seconds,
 )
 from .limits import Backlog, RateLimit, Share
-from .ranges import Holder, LeaseStatus, Range, RangeState, RangeSummary, Report
+from .ranges import Holder, LeaseStatus, Range, RangeKind, RangeState, RangeSummary, Report
 from .runs import (
     FINISHED,
     FlowState,
@@ -46,15 +47,5 @@ from .runs import (
     StepStatus,
     Track,
 )
-from .sources import MAX_SOURCE_ITEMS, PageRead, SourceState
+from .sources import MAX_SOURCE_ITEMS, PageRead, SourceState, read_index
 from .values import Aggregate, Items, Page, Paged, PagedList, Ref, Refs, Segment, SourceItems
-
-__all__ = [
-    "FINISHED", "IN_A_RANGE", "MAX_SOURCE_ITEMS", "Aggregate", "Attempt", "AttemptInfo", "Backlog", "BlockReason",
-    "BranchRow", "BranchStatus", "ChunkFailed", "Deferred", "Failed", "FailedAttempt", "Failure", "FlowState", "Holder",
-    "Hook", "Intervention", "Items", "LeaseStatus", "Notification", "NotificationKind", "Outcome", "Page", "PageRead",
-    "Paged", "PagedList", "Pass", "ProgressSample", "Range", "RangeState", "RangeSummary", "RateLimit", "Ref", "Refs",
-    "Report", "Rerun", "Run", "RunEvent", "RunEventKind", "RunOutcome", "RunStatus", "Segment", "Share", "Skipped",
-    "SourceItems", "SourceState", "StepId", "StepRun", "StepStatus", "Stored", "Succeeded", "Superseded", "Timing",
-    "Timings", "Track", "in_seconds",
-]  # fmt: skip

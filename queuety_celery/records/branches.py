@@ -1,9 +1,8 @@
 """Branches, their attempts, and how an attempt can end."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import repeat
 from typing import Final, NamedTuple, TypeAlias
 
 from .sources import PageRead
@@ -37,6 +36,16 @@ class BlockReason(StrEnum):
     SIGNAL = "signal"
     DELAY = "delay"
     PAUSED = "paused"
+
+
+class Hold(NamedTuple):
+    """A reason to start nothing for now."""
+
+    reason: BlockReason
+    until: float | None = None  # when to look again; None if whatever ends it will have the run looked at
+
+    def lasts_past(self, time: float) -> bool:
+        return self.until is not None and self.until > time
 
 
 # When an attempt began by its worker's clock, and how long it took, in nanoseconds. A plain tuple is the quickest.
@@ -79,7 +88,7 @@ class BranchRow:
 
 
 class Attempt(NamedTuple):
-    """The next try at a branch."""
+    """The next try at a branch. In the range of a read, `branch` is the number of pages before its own."""
 
     branch: int
     number: int = 1
@@ -92,11 +101,13 @@ class Attempt(NamedTuple):
     def is_repeat(self) -> bool:
         return self.number > 1 or self.deferrals > 0
 
+    def unstarted(self) -> "Attempt":
+        """The last attempt that its branch has had, if this one is not made."""
+        return self._replace(number=self.number - 1)
 
-def first_attempts(branches: range) -> Iterator[Attempt]:
-    """The same as `map(Attempt, branches)`, without a Python call for each, which quick items would notice."""
-    fields = zip(branches, *map(repeat, Attempt._field_defaults.values()), strict=False)
-    return map(tuple.__new__, repeat(Attempt), fields)
+    def deferred(self) -> "Attempt":
+        """The same, if this one is put off at no cost."""
+        return self._replace(number=self.number - 1, deferrals=self.deferrals + 1)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -106,7 +117,8 @@ class AttemptInfo:
     run_id: int
     workflow: str
     step: str
-    index: int
+    index: int  # of its branch, or of the page that it reads
+    is_read: bool = False
     number: int
     max_attempts: int
     tolerates_failure: bool = False  # the step is ALL_SETTLED, and one more failure would not pass its limit
@@ -122,8 +134,8 @@ class AttemptInfo:
 
     @property
     def subject(self) -> str:
-        if self.index < 0:
-            return f"page {-self.index} of its source"
+        if self.is_read:
+            return f"page {self.index + 1} of its source"
         return f"branch {self.index}" if self.chunk_size == 1 else f"{self.chunk_size} branches from {self.index}"
 
 

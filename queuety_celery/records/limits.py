@@ -34,6 +34,6 @@ class Backlog(NamedTuple):
     oldest_due_seconds: float | None = None
 
     def plus(self, other: "Backlog") -> "Backlog":
-        ages = [one.oldest_due_seconds for one in (self, other) if one.oldest_due_seconds is not None]
+        ages = [part.oldest_due_seconds for part in (self, other) if part.oldest_due_seconds is not None]
         counts = self.due + other.due, self.running + other.running, self.waiting + other.waiting
         return Backlog(*counts, max(ages, default=None))

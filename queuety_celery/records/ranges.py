@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from .branches import Attempt, Outcome, Stored, Timings, first_attempts
+from .branches import Attempt, Outcome, Timings
 from .runs import RunStatus, StepId, StepStatus
 
 
@@ -16,6 +16,12 @@ class RangeState(StrEnum):
     OFFERED = "offered"  # a slot may take it, and a wake-up for it is on its way
     LEASED = "leased"
     REPORTED = "reported"  # its outcomes wait to be counted, and it is then deleted
+
+
+class RangeKind(StrEnum):
+    FRESH = "fresh"  # first attempts at `size` branches in a row, which have no rows yet
+    LISTED = "listed"  # the attempts that it lists
+    READ = "read"  # the read of a source's next page
 
 
 class Holder(NamedTuple):
@@ -47,9 +53,10 @@ class Range:
     number: int
     state: RangeState
     route: str
-    first: int
+    kind: RangeKind
+    first: int  # the index of its first branch, or of its page
     size: int
-    listed: tuple[Attempt, ...] | None = None  # None for first attempts at `size` indexes from `first`
+    listed: tuple[Attempt, ...] = ()  # unless it is fresh
     token: str | None = None
     task_id: str | None = None
     holder: str | None = None
@@ -57,8 +64,8 @@ class Range:
     expires_at: float | None = None  # the end of its lease, or the time of its report
     overdue: bool = False
     succeeded: int = 0  # the successes that its report has stored
-    report: Report | None = None  # of a reported range, unless all its branches are among those
     max_attempts: int | None = None  # the option when it was cut; None in format 2
+    report: Report | None = None  # of a reported range, unless all its branches are stored successes
 
     @property
     def step_id(self) -> StepId:
@@ -70,19 +77,22 @@ class Range:
 
     @property
     def is_read(self) -> bool:
-        """Whether it stands for the read of a source's next page."""
-        return self.first < 0
+        return self.kind is RangeKind.READ
 
     @property
     def attempts(self) -> Sequence[Attempt]:
         return list(self.each_attempt())
 
     def each_attempt(self) -> Iterable[Attempt]:
-        return first_attempts(range(self.first, self.first + self.size)) if self.listed is None else self.listed
+        return map(Attempt, range(self.first, self.first + self.size)) if self.kind is RangeKind.FRESH else self.listed
 
-    def is_all_stored(self, report: Report) -> bool:
-        outcomes = report.outcomes
-        return len(outcomes) == self.size and not report.stalled and all(type(one) is Stored for one in outcomes)
+    @property
+    def attempt_numbers(self) -> dict[int, int]:
+        """By branch, where it may not be 1."""
+        return {attempt.branch: attempt.number for attempt in self.listed}
+
+    def is_leased_to(self, report: Report) -> bool:
+        return (self.state, self.number, self.token) == (RangeState.LEASED, report.number, report.token)
 
 
 class RangeSummary(NamedTuple):
@@ -91,7 +101,7 @@ class RangeSummary(NamedTuple):
     accepting: bool
     has_uncut_work: bool
     states: frozenset[RangeState]
-    group_id: str | None  # of the wake-ups that are still valid
+    generation: str | None  # of the wake-ups that are still valid
 
     @property
     def has_offer(self) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from .branches import BlockReason, Hold
 from .sources import SourceState
 from .values import Items, Ref, Refs
 
@@ -111,7 +112,7 @@ class Run:
     parent_id: int | None = None
     parent_step: int | None = None
     parent_index: int | None = None
-    source_id: int | None = None  # the run whose failures this one retries
+    retried_run_id: int | None = None  # the run whose failures this one retries
     created_at: float
     finished_at: float | None = None
     retried_at: float | None = None
@@ -119,12 +120,12 @@ class Run:
     due_at: float | None = None  # its earliest timer
     route: str | None = None  # where its unanswered wake-ups went
     stale_at: float | None = None  # when to suspect that they are lost
-    report_due: int | None = None  # set while the result backend is behind
+    result_sync_due: int | None = None  # set while the result backend is behind
     problem: str | None = None  # why a worker could not process it, and put it off
     problem_since: float | None = None
     has_shares: bool = False  # under a concurrency_key
     pruned: bool = False
-    revision: int = 0  # random, and new whenever the run or one of its step runs changes
+    revision: int = 0  # 0.2.0 takes a run and its steps for unchanged while this is the same; nothing else reads it
 
     @property
     def family(self) -> int:
@@ -140,7 +141,7 @@ class RunOutcome(NamedTuple):
     status: RunStatus
     error: str | None
     task_id: str
-    report_due: int
+    result_sync_due: int
 
 
 class StepId(NamedTuple):
@@ -197,7 +198,8 @@ class StepRun:
     winner: int | None = None
     next_due: float | None = None  # of the queued rows
     wake_at: float | None = None  # the end of a delay or a wait
-    quiet_until: float | None = None  # no work is handed out before this
+    held_until: float | None = None  # these two are its `hold`
+    hold_reason: BlockReason | None = None
     rate_queue: str | None = None  # names the queue in which it waits for a shared rate limit
     missing_since: float | None = None  # when workers first failed to import the handler
     reviving: bool = False  # a retry has more rows to reset
@@ -206,7 +208,7 @@ class StepRun:
     next_range: int = 0
     take_from: int | None = None  # no free range has a lower number; None while slots may take none
     refill_at: int | None = None  # the slot that takes this range has more cut and offered
-    group_id: str  # of its wake-ups; those of an earlier group take nothing
+    generation: str  # new when its options change or its offers are withdrawn; older wake-ups take nothing
     resends: int = 0
     # These four repeat what its options and ranges say, so that one query can sum up every queue.
     route: str | None = None
@@ -243,6 +245,33 @@ class StepRun:
     @property
     def uncut(self) -> int:
         return self.end - self.cursor - len(self.skipped_ahead or ())
+
+    @property
+    def is_accepting(self) -> bool:
+        """Whether slots may take its ranges without the run's lock."""
+        return self.take_from is not None
+
+    @property
+    def hold(self) -> Hold | None:
+        """What keeps the whole step from starting anything. Format 2 stored no reason."""
+        is_held = self.held_until or self.hold_reason is BlockReason.CONCURRENCY
+        return Hold(self.hold_reason or BlockReason.RATE_LIMIT, self.held_until) if is_held else None
+
+    @hold.setter
+    def hold(self, hold: Hold | None) -> None:
+        self.hold_reason, self.held_until = hold or (None, None)
+
+    def take_from_cursor(self, count: int) -> range:
+        taken = range(self.cursor, min(self.cursor + count, self.end, *(self.skipped_ahead or ())[:1]))
+        self.cursor = taken.stop
+        self.pass_skipped()
+        return taken
+
+    def pass_skipped(self) -> None:
+        """Keep the cursor off the branches that were skipped before their turn."""
+        if ahead := self.skipped_ahead:
+            passed = next((count for count, index in enumerate(ahead) if index != self.cursor + count), len(ahead))
+            self.cursor, self.skipped_ahead = self.cursor + passed, ahead[passed:] or None
 
     def branch_key(self, index: int) -> str:
         return f"{self.key}-{index}"

@@ -10,7 +10,7 @@ MAX_SOURCE_ITEMS: Final = 2_000_000_000
 class SourceState:
     """A source's cursor, and the attempts at its next read.
 
-    The read of each page is work like a branch's, with a negative index. It has no row: this is its record.
+    The read of each page is work like a branch's, in a range of its own. It has no row: this is its record.
     """
 
     cursor: str | None = "null"  # encoded; None once the source has ended
@@ -25,10 +25,13 @@ class SourceState:
     error: str | None = None  # set when the next read is out of attempts
     trimmed: int = 0  # items below this index have been looked at for deletion
 
-    @property
-    def next_read(self) -> int:
-        """The index that stands for it."""
-        return -1 - self.pages
+
+def read_index(page: int) -> int:
+    """What stands for a read where a branch's index is expected: in `FailedAttempt.index`, in keys and in the tables.
+
+    The first page is 0, and is -1 there. The function is its own inverse.
+    """
+    return -1 - page
 
 
 class PageRead(NamedTuple):

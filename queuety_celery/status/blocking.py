@@ -5,7 +5,7 @@ from datetime import datetime
 
 from ..definition.steps import Child, StepSpec, Wait
 from ..definition.stored import definition_of
-from ..engine import rate_limits
+from ..engine.supply import rate_limits
 from ..errors import UnreadableRun
 from ..records import BlockReason, Run, RunStatus, StepId, StepRun, StepStatus
 from ..store import Reader
@@ -144,8 +144,8 @@ class _Diagnosis:
         if step.status is not StepStatus.OPEN:
             return None
         row = next(iter(self.reader.due_branches(step, None, 1) if step.queued else ()), None)
-        if step.quiet_until and step.quiet_until > now:
-            return self._rate_limited(step.quiet_until, 0)
+        if step.hold and step.hold.lasts_past(now):
+            return self._rate_limited(step.hold.until or now, 0)
         if step.uncut or (row and row.due_at <= now):
             return None
         source = step.source
@@ -189,7 +189,7 @@ class _Diagnosis:
         if not self.reader.has_worker(None):
             message = f"Step {step.name!r} has lost its worker, and no other is running. Start one."
             return _blocked(BlockReason.NO_WORKER, message)
-        if self.run.has_shares and options and options.concurrency_key and not step.quiet_until:
+        if self.run.has_shares and options and options.concurrency_key and not step.held_until:
             return _blocked(
                 BlockReason.CONCURRENCY,
                 f"Step {step.name!r} waits for its turn under the concurrency_key {options.concurrency_key!r}: "

@@ -46,7 +46,7 @@ def workflow_branches(
     run = load_run(run_id)
     store = get_backend().shared_store
     if status is not None and status not in list(BranchStatus):
-        raise UsageError(f"A branch's status is range_ of {', '.join(BranchStatus)}; not {status!r}.")
+        raise UsageError(f"A branch's status is one of {', '.join(BranchStatus)}; not {status!r}.")
     if step is None:
         found = store.read(lambda reader: reader.step(run.id, run.fan_out_number or 0))
     else:
@@ -117,6 +117,7 @@ def branch_rows(
 
     # Ranges are read before rows, so a branch that ends in between is seen twice rather than never.
     in_ranges = store.read(lambda reader: reader.ranges(step)) if step.oldest_range < step.next_range else []
+    in_ranges = [range_ for range_ in in_ranges if not range_.is_read]
     held = {
         attempt.branch: (attempt.number, range_.task_id, range_.leased_at, None)
         for range_ in in_ranges

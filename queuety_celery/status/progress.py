@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from ..definition.completion import Rule
 from ..definition.stored import definition_of
-from ..engine import pace
+from ..engine.counting import pace
 from ..errors import UnreadableRun
 from ..records import BranchStatus, Run, StepRun, StepStatus
 from ..store import Reader
@@ -75,7 +75,7 @@ def _highest_rate(run: Run, step: StepRun, reader: Reader) -> float:
     if step.is_limited:
         with suppress(UnreadableRun):
             spec = definition_of(run, reader).spec(step.track, step.position)
-            if not spec.mixed and (options := spec.call_options(0)).start_interval:
+            if not spec.has_several_handlers and (options := spec.call_options(0)).start_interval:
                 return (options.chunk_size or 1) / options.start_interval
     return math.inf
 

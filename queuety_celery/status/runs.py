@@ -20,7 +20,7 @@ from ..store import Reader, RunFilter
 from ..transport.broker import celery_app
 from ..transport.routing import shown_queue
 from ..values.state import State
-from ..worker.current import running
+from ..worker.attempt.current import running
 from .blocking import Blocked, why_blocked
 from .lookup import checked_id, load_run, moment, values_of
 from .progress import Progress, progress_of
@@ -122,7 +122,7 @@ def _status(run: Run, step: StepRun, fan_out: StepRun | None, reader: Reader, no
         last_progress_at=datetime.fromtimestamp(step.moved_at, UTC),
         finished_at=moment(run.finished_at),
         parent_id=run.parent_id,
-        source_id=run.source_id,
+        source_id=run.retried_run_id,
         ending=None if run.status.finished else run.flow.ending,
         waiting_for=wait.signal if wait else None,
         wait_token=step.key if wait and wait.signal else None,

@@ -28,12 +28,12 @@ class WakeUp(NamedTuple):
 
     run_id: int
     route: str
-    group_id: str | None
+    generation: str | None  # its step run's, and the message's Celery group id
     step_number: int | None  # given if the slot can take a range of that step run without the run's lock
 
     def message(self) -> TaskMessage:
         keywords = {"step": self.step_number, "sent_at": round(time.time(), 2)}
-        return TaskMessage(BRANCH_TASK, (self.run_id, self.route), keywords, self.route, self.group_id)
+        return TaskMessage(BRANCH_TASK, (self.run_id, self.route), keywords, self.route, self.generation)
 
 
 def probe(route: str, cutoff: float) -> TaskMessage:

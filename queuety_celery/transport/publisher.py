@@ -19,7 +19,6 @@ logger = logging.getLogger("queuety")
 _CALLER_SECONDS = 0.25
 # A first message also imports the transport and connects, which on a busy machine takes longer than a caller waits.
 _EXIT_SECONDS = 2
-_HEAD_START_SECONDS = 0.002
 _MAX_BACKLOG = 10_000
 
 
@@ -67,21 +66,13 @@ class Publisher:
         if done and not done.wait(_CALLER_SECONDS):
             self._healthy = False
 
-    def let_run(self) -> None:
-        """For a thread that is about to compute, and would keep the interpreter from the jobs for many milliseconds."""
-        if self._jobs and self._healthy:
-            self._wait_for_jobs(_HEAD_START_SECONDS)
-
     def flush(self) -> None:
         """Wait a moment for the jobs so far, before the process ends."""
         if (self._brokers or self._jobs) and not self._complained:
-            self._wait_for_jobs(_EXIT_SECONDS)
-
-    def _wait_for_jobs(self, seconds: float) -> None:
-        done = threads.AutoResetEvent()
-        self._jobs.append(_Job(celery_app(), contextvars.Context(), lambda broker: None, done))
-        self._loop.wake()
-        done.wait(seconds)
+            done = threads.AutoResetEvent()
+            self._jobs.append(_Job(celery_app(), contextvars.Context(), lambda broker: None, done))
+            self._loop.wake()
+            done.wait(_EXIT_SECONDS)
 
     def _do_jobs(self) -> None:
         while self._jobs:

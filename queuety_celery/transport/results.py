@@ -27,10 +27,10 @@ def report_outcomes(app: Celery, store: Store) -> bool:
             done.append(run)
     except Exception:
         # If it is this entry that the backend refuses, the others must not wait behind it.
-        store.write_unlocked(methodcaller("postpone_report", runs[len(done)]))
+        store.write_unlocked(methodcaller("postpone_result_sync", runs[len(done)].id, 5))
         raise
     finally:
-        marked = store.write_unlocked(methodcaller("mark_reported", done)) if done else 0
+        marked = store.write_unlocked(methodcaller("mark_results_synced", done)) if done else 0
     return marked == _CHUNK
 
 

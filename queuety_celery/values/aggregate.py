@@ -7,8 +7,8 @@ from operator import methodcaller
 from typing import Any
 
 from ..errors import RunNotFound
-from ..records import BranchStatus, SourceItems, StepRun
-from . import codec, refs
+from ..records import BranchStatus, SourceItems, StepRun, refs
+from . import codec
 from .frozen import FrozenDict, FrozenList, freeze
 from .pages import Read
 from .sequences import LoadPart, StoredSequence, columns

@@ -5,8 +5,8 @@ from itertools import chain
 from typing import Any
 
 from ..errors import RunNotFound
-from ..records import Aggregate, Items, Paged, PagedList, Ref, SourceItems, StepRun
-from . import codec, refs
+from ..records import Aggregate, Items, Paged, PagedList, Ref, SourceItems, refs
+from . import codec
 from .aggregate import AggregateBuilder
 from .cache import Cache
 from .frozen import FrozenDict, FrozenList, freeze
@@ -19,7 +19,6 @@ class ValueLoader:
 
     With `frozen`, the values are read-only.
     With `may_read_later`, the results of a source are left in the database until they are read.
-    `ended_step` is a step run that the caller already has, and that its aggregate then need not read.
     """
 
     def __init__(
@@ -30,10 +29,8 @@ class ValueLoader:
         frozen: bool,
         cache: Cache | None = None,
         may_read_later: bool = True,
-        ended_step: StepRun | None = None,
     ) -> None:
         self._may_read_later = may_read_later
-        self._ended_step = ended_step
         self._read = read
         self._family = family
         self._frozen = frozen
@@ -85,9 +82,7 @@ class ValueLoader:
         return freeze(value) if self._frozen else value
 
     def _aggregate(self, ref: Aggregate) -> dict[str, Any]:
-        step = self._ended_step
-        if not (step and ref.settled and step.id == (ref.run_id, ref.number)):
-            step = self._read(lambda reader: reader.step(ref.run_id, ref.number))
+        step = self._read(lambda reader: reader.step(ref.run_id, ref.number))
         if step is None:
             raise RunNotFound(ref.run_id)
         builder = AggregateBuilder(

@@ -11,8 +11,8 @@ from typing import Any
 
 from ..errors import LimitExceeded, UnstorableValue
 from ..records import Page, Paged, PagedList, Ref, Refs, Segment
+from ..records.refs import ELEMENT_BREAK, digest, digest_of_pieces
 from . import codec
-from .refs import ELEMENT_BREAK, digest, digest_of_pieces
 
 _INLINE_BYTES = 200
 _PAGE_BYTES = 256 * 1024

@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from ..errors import RunNotFound
 from ..records import Page, Paged, PagedList, SourceItems
+from ..records.refs import ELEMENT_BREAK
 from ..store import Reader
 from .cache import RecentlyUsed
-from .refs import ELEMENT_BREAK
 
 T = TypeVar("T")
 _PAGES_PER_READ = 32

@@ -24,8 +24,8 @@ from operator import getitem
 from typing import Any
 from uuid import UUID
 
+from ..records.refs import digest
 from .plain import Refused, from_pydantic, plain, simplify
-from .refs import digest
 
 Shape = dict[str, Any]
 Path = tuple[Any, ...]

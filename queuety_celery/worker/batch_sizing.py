@@ -1,7 +1,5 @@
 """How many branches make a batch: one, until this process has seen the handler be quick."""
 
-import math
-
 from ..definition.steps import Call
 
 # A batch this long still ends inside its start window, so it seldom has to ask whether it may go on.
@@ -12,8 +10,6 @@ _GROWTH = 8
 _ATOMIC_STRETCH = 3
 # The weight that a batch keeps each time another ends. Sizes that jumped about would have ranges cut again and again.
 _DECAY = 0.75
-# About how long it takes to send wake-ups, for free slots to come and start, and for the last to end the step.
-_JOINING_SECONDS = 0.01
 
 
 class BatchSizer:
@@ -27,11 +23,6 @@ class BatchSizer:
 
     def size(self, call: Call) -> int | None:
         return 1 if self._warm_up > 0 else self._sizes.get(call.handler.path)
-
-    def is_quicker_alone(self, call: Call, count: int) -> bool:
-        """Whether this many branches will probably be over before another slot could be of help."""
-        branches, total = self._seen.get(call.handler.path, (1, math.inf))
-        return total / branches * count <= _JOINING_SECONDS
 
     def observe(self, call: Call, finished: int, seconds: float, *, was_stopped: bool) -> None:
         self._warm_up -= finished

@@ -13,10 +13,9 @@ from ..store import Reader
 from ..transport.messages import WakeUp
 from ..values.cache import Cache
 from .batch_sizing import BatchSizer
-from .failure_log import FailureLog
-from .group_commit import GroupCommit
+from .failures.failure_log import FailureLog
 from .lease import Assignment, Lease
-from .watchdog import Watchdog
+from .threads.watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -34,7 +33,6 @@ class WorkerContext(ABC):
         self.batch_sizer = batch_sizer
         self.cache = Cache()
         self.failure_log = FailureLog()
-        self.group_commit = GroupCommit()
         self.watchdog = Watchdog()
         self.schema = cache(lambda: self.read(lambda reader: reader.schema()))
 
@@ -46,8 +44,8 @@ class WorkerContext(ABC):
         """Call `work`, which uses the database, and again if that is out of reach."""
 
     @abstractmethod
-    def assignment(self, group_id: str | None, load: Callable[[], Assignment]) -> Assignment:
-        """The step run that wake-ups of this group are for."""
+    def assignment(self, generation: str | None, load: Callable[[], Assignment]) -> Assignment:
+        """The step run that wake-ups of this generation are for."""
 
     @abstractmethod
     def hold(self, lease: Lease) -> None:

@@ -10,9 +10,8 @@ from typing import TypeVar
 from uuid import uuid4
 
 from ..backend import ConnectionCare, get_backend
-from ..engine import fast_forward
 from ..engine.engine import Engine
-from ..engine.rate_limits import IgnoredRates
+from ..engine.steering import fast_forward
 from ..engine.transaction import Effects, RunTransaction
 from ..errors import RunNotFound, UnreadableRun
 from ..records import Report, RunStatus
@@ -21,11 +20,11 @@ from ..transport.messages import WakeUp
 from ..transport.results import backend_is_the_database, report_outcomes
 from .batch_sizing import BatchSizer
 from .context import WorkerContext
-from .exception_reading import is_a
-from .heartbeat import notice_cancellation
+from .failures.exception_reading import is_a
 from .lease import Assignment, Lease
-from .slices import OneLease, Slice
-from .slot import Slot
+from .slot.slices import OneLease, Slice
+from .slot.slot import Slot
+from .threads.heartbeat import notice_cancellation
 
 T = TypeVar("T")
 # Branches run one to a range at first, so that small tests do not depend on timing.
@@ -49,7 +48,7 @@ class Inline(WorkerContext):
         self._until = until
         self._store = get_backend().inline_store
         warm_up = _ALL if until else _UNBATCHED_BRANCHES
-        super().__init__(Engine(self._store, self.collect, IgnoredRates()), BatchSizer(warm_up=warm_up))
+        super().__init__(Engine(self._store, self.collect, enforces_limits=False), BatchSizer(warm_up=warm_up))
         self._leases: set[Lease] = set()
         self._raises_assertions = raises_assertions
         self._assertion: BaseException | None = None
@@ -161,7 +160,7 @@ class Inline(WorkerContext):
     def patiently(self, work: Callable[[], T]) -> T:
         return work()
 
-    def assignment(self, group_id: str | None, load: Callable[[], Assignment]) -> Assignment:
+    def assignment(self, generation: str | None, load: Callable[[], Assignment]) -> Assignment:
         return load()
 
     def hold(self, lease: Lease) -> None:

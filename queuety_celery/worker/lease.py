@@ -6,9 +6,8 @@ from functools import cached_property
 
 from ..definition.steps import Call, StepSpec
 from ..definition.workflow import Definition
-from ..engine.rate_limits import Booking
+from ..engine.supply.rate_limits import Booking
 from ..records import Outcome, Range, Report, Run, StepRun, Timings
-from .invocations import ChunkInvocation
 
 # A branch starts within this long of a look at its step, which is how a pause, a cancel or a decided race reaches it.
 START_WINDOW = 0.09
@@ -21,22 +20,19 @@ class Assignment:
     run: Run
     step: StepRun
     definition: Definition
-    ended_step: StepRun | None = None  # the step run before it, if the slot has seen that end
 
     @cached_property
     def spec(self) -> StepSpec:
         return self.definition.spec(self.step.track, self.step.position)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Lease:
     """One leased range. The slot owns it, but for the last three fields, which the heartbeat writes."""
 
     assignment: Assignment
     range: Range
-    is_last: bool = False  # its report will probably end the step
     booking: Booking | None = None
-    chunk: ChunkInvocation | None = None  # once its items have been read
     taken_at: float = field(default_factory=time.monotonic)
     confirmed_at: float = field(default_factory=time.monotonic)  # when the step was last known to want it
 
@@ -46,9 +42,7 @@ class Lease:
 
     @property
     def call(self) -> Call:
-        call = self.assignment.spec.work(self.range.first)
-        assert isinstance(call, Call)
-        return call
+        return self.assignment.spec.call_for(self.range.kind, self.range.first)
 
     def report(
         self,

@@ -17,11 +17,11 @@ from ..backend import get_backend
 from ..errors import DatabaseUnavailable, SetupError
 from ..transport.broker import celery_app
 from ..transport.publisher import publisher
-from .pool_file import pool_file
-from .pool_process import child_limits
-from .presence import share_queues
+from .pool.pool_file import pool_file
+from .pool.pool_process import child_limits
+from .pool.presence import share_queues
+from .pool.waiting_tasks import waiting_tasks
 from .process import expire_lost_leases, holder_name, this_process
-from .waiting_tasks import waiting_tasks
 
 logger = logging.getLogger("queuety")
 

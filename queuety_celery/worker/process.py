@@ -24,18 +24,18 @@ from ..transport.messages import WakeUp
 from ..transport.publisher import publisher
 from ..transport.results import report_outcomes
 from ..transport.routing import own_route
-from . import slices
 from .batch_sizing import BatchSizer
 from .context import WorkerContext
-from .heartbeat import Heartbeat
 from .lease import Assignment, Lease
-from .maintenance import Maintenance, OutageLog
-from .pool_file import pool_file
-from .presence import Presence
-from .slices import SharedSlice
-from .slot import Slot
-from .termination import exit_deferred
-from .waiting_tasks import others_may_wait, waiting_tasks
+from .pool.pool_file import pool_file
+from .pool.presence import Presence
+from .pool.termination import exit_deferred
+from .pool.waiting_tasks import others_may_wait, waiting_tasks
+from .slot import slices
+from .slot.slices import SharedSlice
+from .slot.slot import Slot
+from .threads.heartbeat import Heartbeat
+from .threads.maintenance import Maintenance, OutageLog
 
 logger = logging.getLogger("queuety")
 T = TypeVar("T")
@@ -153,8 +153,6 @@ class WorkerProcess(WorkerContext):
 
     def _deliver_in_slot(self, effects: Effects) -> None:
         self._deliver(effects)
-        if effects.wake_ups:
-            publisher.let_run()
         for notification in effects.notifications:
             get_backend().notify(notification)
 
@@ -182,14 +180,14 @@ class WorkerProcess(WorkerContext):
             time.sleep(pause)
             pause = min(pause * 2 or 0.02, 0.4)
 
-    def assignment(self, group_id: str | None, load: Callable[[], Assignment]) -> Assignment:
+    def assignment(self, generation: str | None, load: Callable[[], Assignment]) -> Assignment:
         with self._lock:
-            known = self._assignments.get(group_id or "")
+            known = self._assignments.get(generation or "")
         if known is None:
             known = load()
-            if group_id and known.step.total > 1:
+            if generation and known.step.total > 1:
                 with self._lock:
-                    self._assignments[group_id] = known
+                    self._assignments[generation] = known
         return known
 
     def hold(self, lease: Lease) -> None:

@@ -15,7 +15,7 @@ from queuety_celery import (
     workflow_branches,
 )
 from queuety_celery.backend import get_backend
-from queuety_celery.engine import stopping
+from queuety_celery.engine.flow import stopping
 
 from ..support import handlers, letters
 from ..support.admin import BROKEN, fan_out, listed, text, url

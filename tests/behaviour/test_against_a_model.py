@@ -112,7 +112,7 @@ def test_the_engine_agrees_with_the_model(seed):
             outcomes = [_outcome(index, kind) for index, kind in kinds.items() if kind]
             if action == "leave":
                 for _ in range(2):  # as after a lost reply
-                    slots.leave(leased, *outcomes, store=not rule)
+                    slots.leave(leased, *outcomes)
                 outcomes = []
             slots.report(leased, *outcomes)
             for index, kind in kinds.items():
@@ -120,7 +120,7 @@ def test_the_engine_agrees_with_the_model(seed):
             reported.append(leased)
         elif action == "repeat" and reported:
             late = dice.choice(reported)
-            slots.leave(late, Succeeded(late.first, "0"), store=not rule)
+            slots.leave(late, Succeeded(late.first, "0"))
             assert slots.succeed(late) == 0
         elif action in ("retry", "pause", "resume"):
             _steer(slots.run_id, model, action)
@@ -180,6 +180,10 @@ class SourceModel(Model):
             self.status = "completed"
 
 
+def _in_the_model(leased):
+    return [-1 - leased.first] if leased.is_read else [attempt.branch for attempt in leased.attempts]
+
+
 class SourcePlay:
     """Plays slots that read pages and run items or chunks, and tells the model what they have done."""
 
@@ -198,9 +202,10 @@ class SourcePlay:
         model = self.model
         leased = self.slots.claim(self.dice.randint(1, 4)) if locks else self.slots.take()
         if leased:
-            taken = [one.branch for one in leased.attempts]
+            taken = _in_the_model(leased)
             assert set(taken) <= model.startable()
-            assert all(one.number == model.attempts[one.branch] + 1 <= model.max_attempts for one in leased.attempts)
+            for index, attempt in zip(taken, leased.attempts, strict=True):
+                assert attempt.number == model.attempts[index] + 1 <= model.max_attempts
             assert not self.chunk_size or (taken == sorted(taken) and len(taken) <= self.chunk_size)
             model.running |= set(taken)
             self.held.append(leased)
@@ -220,12 +225,14 @@ class SourcePlay:
     def finish(self, ending, choices=("success", "success", "success", "skip", "error", "permanent", None)):
         """`ending` is "returns", "raises" or "is lost"."""
         leased, slots, model = self.held.pop(self.dice.randrange(len(self.held))), self.slots, self.model
-        indexes, is_chunk = [one.branch for one in leased.attempts], self.chunk_size and not leased.is_read
+        indexes, is_chunk = _in_the_model(leased), self.chunk_size and not leased.is_read
         if ending == "returns":
             kinds = {i: self.dice.choice([one for one in choices if one != "skip" or i >= 0]) for i in indexes}
         else:
             kinds = dict.fromkeys(indexes, "error")
         outcomes = [self.outcome(index, kind) for index, kind in kinds.items() if kind]
+        if leased.is_read:
+            outcomes = [outcome._replace(branch=leased.first) for outcome in outcomes]
         if is_chunk and ending == "raises":
             outcomes = [ChunkFailed(leased.first, Failure("E", "e"))]
         failed_before = FailedAttempt.objects.count()
@@ -234,7 +241,7 @@ class SourcePlay:
                 kinds = self.store_some(leased, indexes)
             slots.lose(leased)
         elif self.dice.random() < 0.5:
-            slots.leave(leased, *outcomes, store=not model.needed)
+            slots.leave(leased, *outcomes)
         slots.report(leased, *outcomes)
         if is_chunk and ending != "returns" and len(indexes) > 1 and model.max_attempts > 1:
             if FailedAttempt.objects.count() == failed_before:  # it has been split
@@ -254,7 +261,7 @@ class SourcePlay:
 
     def repeat(self):
         leased, outcomes = self.dice.choice(self.reported)
-        self.slots.leave(leased, *outcomes, store=not self.model.needed)
+        self.slots.leave(leased, *outcomes)
         self.slots.report(leased, *outcomes)
 
     def compare(self):

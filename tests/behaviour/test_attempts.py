@@ -23,7 +23,7 @@ from queuety_celery import (
     workflow_result,
     workflow_status,
 )
-from queuety_celery.engine import advance
+from queuety_celery.engine.flow import advance
 
 from ..support import handlers
 from ..support.handlers import ALWAYS, scripted, step, summarise

@@ -22,8 +22,7 @@ from queuety_celery import (
     workflow_status,
 )
 from queuety_celery.backend import get_backend
-from queuety_celery.engine import rate_limits
-from queuety_celery.engine.rate_limits import EnforcedRates
+from queuety_celery.engine.supply import rate_limits
 
 from ..support import letters
 from ..support.handlers import echo, follow, scripted, step
@@ -204,7 +203,7 @@ limited = workflow("w").for_each("items", echo, rate_key="api")
 
 @pytest.mark.parametrize("other_holds_longer", [False, True])
 def test_the_hold_of_their_own_retry_after_is_lifted_for_every_run_on_the_key(other_holds_longer):
-    first, longer, bystander = (Slots(limited.dispatch({"items": [1]}), EnforcedRates()) for _ in range(3))
+    first, longer, bystander = (Slots(limited.dispatch({"items": [1]}), enforces_limits=True) for _ in range(3))
     for defer in [held_for(first, 600), *([held_for(longer, 7200)] if other_holds_longer else [])]:
         defer()
     assert bystander.claim() is None

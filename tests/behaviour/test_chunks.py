@@ -26,7 +26,7 @@ from queuety_celery import (
     workflow_branches,
     workflow_status,
 )
-from queuety_celery.engine import rate_limits
+from queuety_celery.engine.supply import rate_limits
 from queuety_celery.records import ChunkFailed, Failed, Failure, Succeeded
 
 from ..support.big_inputs import SETTLED, calls, counts, in_pages, items_of, over_pages, tenfold, tenfold_async
@@ -263,8 +263,8 @@ def test_max_concurrency_counts_calls():
 
 def test_a_rate_limit_counts_calls(ledger, monkeypatch):
     booked, book = [], rate_limits.book
-    monkeypatch.setattr(rate_limits, "book", lambda *arguments: booked.extend(arguments[-1]) or book(*arguments))
-    monkeypatch.setattr(rate_limits.IgnoredRates, "interval", lambda self, options: options.rate_limit and 1e-6)
+    monkeypatch.setattr(rate_limits, "book", lambda *arguments: booked.append(arguments[-1]) or book(*arguments))
+    monkeypatch.setattr(rate_limits, "interval", lambda options, is_enforced: options.rate_limit and 1e-6)
     assert run(chunked(rate_limit="1000/s"), {"items": range(10)}).status == "completed"
     assert booked == [1, 1, 1]
 

@@ -9,8 +9,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from queuety_celery import telemetry, workflow, workflow_branches, workflow_status
 from queuety_celery.backend import get_backend
-from queuety_celery.worker import sentry
-from queuety_celery.worker.failure_log import FailureLog
+from queuety_celery.worker.failures import sentry
+from queuety_celery.worker.failures.failure_log import FailureLog
 
 from ..support.runs import Slots, run
 

@@ -5,7 +5,7 @@ import pytest
 from django_queuety.store.stores import InlineStore
 from django_queuety.testing import drain
 from queuety_celery import update_workflow, workflow, workflow_branches
-from queuety_celery.engine.supply import LeaseRequest
+from queuety_celery.engine.supply.cutting import LeaseRequest
 
 from ..support.handlers import echo
 from ..support.runs import Slots, in_batches, statuses

@@ -24,7 +24,7 @@ from queuety_celery import (
     workflow_branches,
     workflow_status,
 )
-from queuety_celery.engine import sources
+from queuety_celery.engine.counting import sources
 from queuety_celery.records import PageRead
 
 from ..support.big_inputs import (
@@ -299,18 +299,18 @@ def test_retry_after_costs_a_read_no_attempt():
 def test_a_read_goes_to_the_steps_queue_and_takes_a_place_under_its_cap():
     slots = Slots(over_pages(echo, max_concurrency=1, queue="bulk", priority=3).dispatch())
     first = slots.claim()
-    slots.report(first, PageRead(-1, ["0"], "1", None))
+    slots.report(first, PageRead(0, ["0"], "1", None))
     branch = slots.claim()
     assert (branch.first, branch.route, slots.claim()) == (0, first.route, None)
     assert "bulk" in first.route
     slots.succeed(branch)
-    assert slots.claim().first == -2
+    assert slots.claim().is_read
 
 
 def test_a_page_that_is_reported_twice_is_taken_once():
     slots = Slots(over_pages(echo).dispatch())
-    read, page = slots.claim(), PageRead(-1, ["0", "1"], "1", None)
-    slots.leave(read, page, store=True)
+    read, page = slots.claim(), PageRead(0, ["0", "1"], "1", None)
+    slots.leave(read, page)
     for _ in range(2):
         slots.report(read, page)
     assert workflow_status(slots.run_id).progress.total == 2

@@ -2,11 +2,11 @@
 
 import pytest
 
-from django_queuety.store import prepared
+from django_queuety.databases import prepared
 from django_queuety.store.pool import Pool
-from django_queuety.store.prepared import Frequent
 from queuety_celery.errors import StatementFailed
 from queuety_celery.store import RunBusy
+from queuety_celery.store.session import Frequent
 
 pytestmark = [pytest.mark.on_databases("postgres"), pytest.mark.django_db(transaction=True)]
 DIVIDE = Frequent("SELECT %s / %s")

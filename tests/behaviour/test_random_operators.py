@@ -35,7 +35,7 @@ from queuety_celery import (
 from queuety_celery.backend import get_backend
 from queuety_celery.definition.overrides import steps_by_name
 from queuety_celery.definition.stored import definition_of
-from queuety_celery.engine.transitions import cleanup_failed
+from queuety_celery.engine.flow.transitions import cleanup_failed
 from queuety_celery.status import load_run
 
 from ..support.invariants import check_invariants

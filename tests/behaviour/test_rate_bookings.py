@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 from django.db import connection
 
+from django_queuety.databases import database_of
 from django_queuety.models import StepRun
-from django_queuety.store import session, unlocked_writes
 from queuety_celery import cancel_workflow, pause_workflow, workflow
 from queuety_celery.definition.stored import definition_of
-from queuety_celery.engine import rate_limits
-from queuety_celery.engine.rate_limits import Booking, EnforcedRates
+from queuety_celery.engine.supply import rate_limits
+from queuety_celery.engine.supply.rate_limits import Booking
 from queuety_celery.records import Succeeded
 
 from ..support import controlled, handlers
@@ -26,15 +26,14 @@ class Cluster:
     def __init__(self, monkeypatch):
         self._monkeypatch = monkeypatch
         monkeypatch.setattr(rate_limits, "time", SimpleNamespace(monotonic=lambda: 0))
-        monkeypatch.setattr(unlocked_writes, "_STATEMENT_AGE", {})
+        monkeypatch.setattr(database_of(connection), "statement_age", "0")
         self.now = 2e9
         self.wait(0)
 
     def wait(self, seconds):
         self.now += seconds
         now = f"CAST({self.now!r} AS {'DOUBLE' if connection.vendor == 'mysql' else 'DOUBLE PRECISION'})"
-        dialect = session._DIALECTS[connection.vendor]._replace(now=now)
-        self._monkeypatch.setitem(session._DIALECTS, connection.vendor, dialect)
+        self._monkeypatch.setattr(database_of(connection), "now", now)
 
     def _step_and_options(self, slots, leased):
         run, step = slots.engine.store.read(lambda reader: reader.run_and_step(leased.step_id))
@@ -43,12 +42,12 @@ class Cluster:
 
     def starts(self, run_id, retry_after=None):
         """The times of the starts that a slot gets if it asks now."""
-        slots = Slots(run_id, EnforcedRates())
+        slots = Slots(run_id, enforces_limits=True)
         if not (leased := slots.claim(1000)):
             return []
         step, options = self._step_and_options(slots, leased)
-        interval = EnforcedRates().interval(options)
-        (booking,) = rate_limits.book(slots.engine.store, step, options, interval, [leased.size])
+        interval = rate_limits.interval(options, True)
+        booking = rate_limits.book(slots.engine.store, step, options, interval, leased.size)
         if retry_after:
             rate_limits.hold_back(slots.engine.store, step, options, retry_after)
         if booking is None:
@@ -58,7 +57,7 @@ class Cluster:
         return [self.now + booking.seconds_until(position) for position in range(leased.size)]
 
     def wakes_in(self, run_id):
-        Slots(run_id, EnforcedRates()).engine.decide(run_id)
+        Slots(run_id, enforces_limits=True).engine.decide(run_id)
         return StepRun.objects.get(run_id=run_id).quiet_until.timestamp() - self.now
 
 
@@ -130,7 +129,7 @@ def test_waiting_runs_are_woken_in_turn_and_one_that_stops_gives_up_its_turn(clu
 
 def test_a_limited_handler_does_not_hold_up_its_parallel_siblings(cluster):
     assert cluster.starts(workflow("earlier").then(controlled.Hourly).dispatch())
-    slots = Slots(workflow("mixed").parallel([controlled.Hourly, controlled.Plain]).dispatch(), EnforcedRates())
+    slots = Slots(workflow("mixed").parallel([controlled.Hourly, controlled.Plain]).dispatch(), enforces_limits=True)
 
     def taken():
         return [leased.first for leased in (slots.claim(), slots.claim()) if leased]

@@ -16,7 +16,7 @@ from queuety_celery import (
     workflow_stats,
     workflow_status,
 )
-from queuety_celery.engine import pace
+from queuety_celery.engine.counting import pace
 from queuety_celery.records import StepRun as StepRecord
 
 from ..support import letters
@@ -77,7 +77,7 @@ def test_a_moving_run_has_a_rate_and_a_time_left_until_it_is_paused():
 
 
 def step_begun_at(time):
-    fields = dict.fromkeys(["track", "position", "name", "kind", "key", "state", "mode", "group_id", "started_at"])
+    fields = dict.fromkeys(["track", "position", "name", "kind", "key", "state", "mode", "generation", "started_at"])
     record = StepRecord(run_id=1, number=1, total=10**6, **fields)
     pace.begin(record, time)
     return record

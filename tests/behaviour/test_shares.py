@@ -19,8 +19,7 @@ from queuety_celery import (
     workflow_status,
 )
 from queuety_celery.backend import get_backend
-from queuety_celery.engine.rate_limits import EnforcedRates
-from queuety_celery.engine.shares import divide
+from queuety_celery.engine.supply.shares import divide
 
 from ..support.handlers import echo, step
 from ..support.invariants import check_invariants
@@ -35,7 +34,7 @@ def worker(db):
 
 def sharing(count, cap, key="tenant:7", **options):
     flow = workflow("w").for_each("items", echo, max_concurrency=cap, concurrency_key=key, **options)
-    return Slots(flow.dispatch({"items": range(count)}), EnforcedRates())
+    return Slots(flow.dispatch({"items": range(count)}), enforces_limits=True)
 
 
 def claim_all(slots):
@@ -139,7 +138,7 @@ def test_whatever_slots_and_operators_do_the_cap_holds_and_nobody_is_forgotten(w
             if rng.random() < 0.5:
                 slots.succeed(leased)
             else:
-                slots.leave(leased, *slots.successes(leased), store=True)
+                slots.leave(leased, *slots.successes(leased))
                 held.extend(filter(None, [slots.take()]))
 
     def sweep():

@@ -47,7 +47,7 @@ def close_all(state, chunk):
 )
 def test_status_list_and_wait_show_how_far_a_source_has_been_read(estimate, line):
     slots = Slots(run_id := over_letters(run=False, chunk_size=4))
-    slots.report(slots.claim(), PageRead(-1, ['"a"'] * 10, "10", estimate))
+    slots.report(slots.claim(), PageRead(0, ['"a"'] * 10, "10", estimate))
     slots.succeed(next(leased for leased in iter(slots.claim, None) if not leased.is_read))
     assert f"work {line}\n" in queuety("status", run_id)
     assert f"  {line[27:]}  " in queuety("list")

@@ -39,7 +39,7 @@ def with_a_secret(state, item, index):
 def with_a_page_read(estimate=None, **options):
     """A run whose source has given ten items and has more, with no branch started."""
     slots = Slots(over_letters(run=False, **options))
-    slots.report(slots.claim(), PageRead(-1, ['"a"'] * 10, "10", estimate))
+    slots.report(slots.claim(), PageRead(0, ['"a"'] * 10, "10", estimate))
     return slots
 
 
@@ -81,8 +81,8 @@ def test_a_source_that_has_ended_shows_its_items_and_options(admin_client):
 
 def test_the_read_of_a_page_is_not_shown_as_a_branch(admin_client):
     slots = with_a_page_read(chunk_size=4)
-    firsts = sorted(leased.first for leased in iter(slots.claim, None))
-    assert firsts == [-2, 0, 4]
+    firsts = sorted((leased.kind, leased.first) for leased in iter(slots.claim, None))
+    assert firsts == [("fresh", 0), ("fresh", 4), ("read", 1)]
     assert "8 running 2 pending" in text(admin_client, url("change", slots.run_id))
     step = url("step", slots.run_id, 1)
     assert "8 running 2 pending" in text(admin_client, step)
@@ -111,7 +111,7 @@ def test_a_source_out_of_attempts_shows_its_traceback_and_retry_goes_on_from_tha
 
 def test_a_read_that_will_be_tried_again_shows_why_and_when(admin_client):
     slots = Slots(over_letters(run=False, backoff=[3600]))
-    slots.report(slots.claim(), Failed(-1, Failure("ConnectionError", "refused")))
+    slots.report(slots.claim(), Failed(0, Failure("ConnectionError", "refused")))
     page = text(admin_client, url("change", slots.run_id))
     assert "Page 1 of the source could not be read ConnectionError: refused" in page
     assert "The next attempt is due in" in page

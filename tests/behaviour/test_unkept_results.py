@@ -119,7 +119,7 @@ def test_an_output_is_not_even_encoded():
 
 
 def test_pages_are_deleted_while_the_step_runs(monkeypatch):
-    monkeypatch.setattr("queuety_celery.engine.supply._MAX_AHEAD", 0)  # or it depends on the handler's speed
+    monkeypatch.setattr("queuety_celery.engine.supply.cutting._MAX_AHEAD", 0)  # or it depends on the handler's speed
     assert run(over_pages(counts_pages, chunk_size=5, keep_results=False), {"pages": in_pages(200, 10)}).error is None
 
 

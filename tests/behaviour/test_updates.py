@@ -92,7 +92,7 @@ def test_a_cap_is_raised_lowered_and_lifted():
     update_workflow(slots.run_id, max_concurrency=1)
     for leased in held[:-1]:
         # Without the lock a slot passes its place on, unless nothing is ready.
-        slots.leave(leased, *slots.successes(leased), store=True)
+        slots.leave(leased, *slots.successes(leased))
         assert slots.take() is None and slots.claim() is None
     slots.succeed(held[-1])
     assert len(claim_all(slots)) == 1

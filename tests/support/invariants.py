@@ -117,7 +117,7 @@ def _source_is_in_order(step, reads, where):
     record = get_backend().shared_store.read(lambda reader: reader.step(step.run_id, step.number))
     source = record.source
     if step.status != "succeeded":
-        assert reads == [source.next_read] * source.in_a_range, f"only the next page is being read: {where}"
+        assert reads == [-1 - source.pages] * source.in_a_range, f"only the next page is being read: {where}"
     elif step.mode in ("all", "all_settled"):
         assert not record.has_more_pages, f"a settled step has read its whole source: {where}"
     pages = Value.objects.filter(digest=record.items.digest).order_by("first").values_list("first", "last")

@@ -3,6 +3,6 @@
 from celery.worker.control import Panel
 
 from queuety_celery.transport.broker import REVOKE_COMMAND
-from queuety_celery.worker import request  # noqa: F401 (registers the command that is replaced here)
+from queuety_celery.worker.pool import request  # noqa: F401 (registers the command that is replaced here)
 
 Panel.data[REVOKE_COMMAND] = lambda state, **_: None

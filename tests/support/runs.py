@@ -7,11 +7,12 @@ from django_queuety.models import Range, StepRun
 from django_queuety.testing import drain
 from queuety_celery import workflow_branches, workflow_status
 from queuety_celery.backend import get_backend
+from queuety_celery.definition.stored import definition_of
+from queuety_celery.engine.counting.reports import store_report
 from queuety_celery.engine.engine import Engine
-from queuety_celery.engine.rate_limits import IgnoredRates
-from queuety_celery.engine.supply import LeaseRequest
+from queuety_celery.engine.supply.cutting import LeaseRequest
 from queuety_celery.records import Deferred, Failed, Failure, Holder, Report, StepId, Succeeded
-from queuety_celery.values.refs import writes_to_output
+from queuety_celery.records.refs import writes_to_output
 
 
 def run(flow, state=None, **options):
@@ -28,16 +29,16 @@ def statuses(run_id, step=None):
 def in_batches(monkeypatch, size):
     """Have drain() run whole batches of this size, however quick or slow the machine is."""
     monkeypatch.setattr("queuety_celery.worker.batch_sizing.BatchSizer.size", lambda self, call: size)
-    monkeypatch.setattr("queuety_celery.worker.sync_executor.START_WINDOW", 600)
+    monkeypatch.setattr("queuety_celery.worker.slot.sync_executor.START_WINDOW", 600)
 
 
 class Slots:
     """Plays the slots of a for_each against the real engine, so that a test decides what happens in which order."""
 
-    def __init__(self, run_id, rate_limiter=None):
+    def __init__(self, run_id, enforces_limits=False):
         self.run_id = run_id
         self.effects = []
-        self.engine = Engine(get_backend().inline_store, self.effects.append, rate_limiter or IgnoredRates())
+        self.engine = Engine(get_backend().inline_store, self.effects.append, enforces_limits)
 
     def claim(self, size=1):
         """A range, under the run's lock."""
@@ -48,31 +49,33 @@ class Slots:
         """A range that is on offer, without the lock."""
         step = StepId(self.run_id, step_number)
         return next(
-            iter(self.engine.store.write_unlocked(lambda db: db.take(step, [self.holder()], None, None)).ranges), None
+            iter(self.engine.store.write_unlocked(lambda db: db.take(step, self.holder(), 1, None, None)).ranges), None
         )
 
     def holder(self):
         return Holder(uuid4().hex, str(uuid4()), "test")
 
     def report(self, leased, *outcomes):
-        """Under the lock. Gives the number of successes that were counted."""
+        """Report, and have it counted. Gives the number of successes that were."""
         before = self._succeeded(leased)
-        self.engine.decide(self.run_id, leased.step_number, [Report(leased.number, leased.token, outcomes)])
+        self._store_report(leased, outcomes, offer=False)
+        self.engine.decide(self.run_id, leased.step_number)
         return self._succeeded(leased) - before
 
-    def leave(self, leased, *outcomes, store):
-        """Report without the lock."""
-        reported = [(leased, Report(leased.number, leased.token, outcomes))]
-        self.engine.store.write_unlocked(
-            lambda db: db.report(
-                leased.step_id, self.run_id, reported, store=store, offer=bool(outcomes), leaving=False
-            )
-        )
+    def leave(self, leased, *outcomes):
+        """Report without the lock, and pass the range's place on."""
+        self._store_report(leased, outcomes, offer=bool(outcomes))
+
+    def _store_report(self, leased, outcomes, offer):
+        run, step = self.engine.store.read(lambda reader: reader.run_and_step(leased.step_id))
+        spec = self.engine.store.read(lambda reader: definition_of(run, reader)).spec(step.track, step.position)
+        report = Report(leased.number, leased.token, outcomes)
+        self.engine.store.write_unlocked(lambda db: store_report(db, run.family, spec, leased, report, offer=offer))
 
     def store(self, leased, index):
         """One success, while the lease goes on."""
         success = Succeeded(index, str(index))
-        return self.engine.store.write_unlocked(lambda db: db.store_success(leased, self.run_id, success, (0, 0)))
+        return self.engine.store.write_unlocked(lambda db: db.put_while_leased(leased, self.run_id, [success], (0, 0)))
 
     def lose(self, leased):
         Range.objects.filter(number=leased.number).update(overdue=True, expires_at=datetime(2020, 1, 1, tzinfo=UTC))

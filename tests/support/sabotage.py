@@ -8,14 +8,13 @@ from functools import partialmethod
 
 from django.conf import settings
 
-from django_queuety.store import session
+from django_queuety.databases import MySQL, PostgreSQL, SQLite
 from django_queuety.store.pool import Pool
-from django_queuety.store.transaction import SqlTransaction
-from django_queuety.store.unlocked_writes import SqlUnlockedWrites
 from queuety_celery.definition.celery_tasks import BRANCH_TASK
-from queuety_celery.store import Taken
+from queuety_celery.store import Taken, Transaction, UnlockedWrites
+from queuety_celery.store.session import Session
 from queuety_celery.transport.broker import Broker
-from queuety_celery.worker.run_client import RunClient
+from queuety_celery.worker.slot.run_client import RunClient
 
 from .faults import Fault, Switches
 from .ledger import Ledger
@@ -56,10 +55,10 @@ def send_tasks(broker, original, messages):
     return None if _strikes(Fault.DROP_MESSAGES) else original(broker, messages)
 
 
-@_wraps(session.Session)
-def flush(self, original, results=0):
-    commits = self._statements and (self._statements[-1] == "COMMIT" or self.preamble)
-    original(self, results)
+@_wraps(Session)
+def _send(self, original, sql, params):
+    commits = sql.endswith("COMMIT") or getattr(self, "_commits_each_trip", False)
+    original(self, sql, params)
     if commits and _chance.random() < 0.4 and _strikes(Fault.LOSE_ACKNOWLEDGEMENTS):
         self.connection.connection.close()
         raise self.connection.Database.OperationalError("the connection was lost before the reply came")
@@ -72,19 +71,19 @@ def _connect(pool, original):
     return original(pool)
 
 
-@_wraps(SqlTransaction)
+@_wraps(Transaction)
 def drop_ranges(db, original, step, dropped):
     original(db, step, dropped)
     if any(not one.is_free for one in dropped) and _strikes_once(Fault.FREEZE_HOLDING_LOCK):
         os.killpg(0, signal.SIGSTOP)  # the rig gives each worker a process group of its own
 
 
-@_wraps(SqlUnlockedWrites)
-def take(db, original, step, holders, route, group_id):
-    if holders[0].task_id not in _have_tried and _strikes(Fault.OFFERS_LOCKED_AT_FIRST):
-        _have_tried.add(holders[0].task_id)
+@_wraps(UnlockedWrites)
+def take(db, original, step, holder, *others):
+    if holder.task_id not in _have_tried and _strikes(Fault.OFFERS_LOCKED_AT_FIRST):
+        _have_tried.add(holder.task_id)
         return Taken()
-    return original(db, step, holders, route, group_id)
+    return original(db, step, holder, *others)
 
 
 @_wraps(RunClient)
@@ -98,13 +97,11 @@ def report_and_take(client, original, finished=(), **options):
 def _put_back(db, leased):
     db.lock(leased.run_id, wait=True)
     if not db.lock_range(leased) and _strikes(Fault.NO_TOKEN_CHECK):
-        # As rows, or the unique index on branches, a second line of defence, would refuse most late results.
-        leased.listed = tuple(attempt._replace(has_row=True) for attempt in leased.attempts)
         step = db.lock_step(*leased.step_id)
         step.oldest_range = min(step.oldest_range, leased.number)
         db.add_range(leased)
 
 
 if ahead := getattr(settings, "DATABASE_CLOCK_AHEAD", 0):
-    for vendor, dialect in session._DIALECTS.items():
-        session._DIALECTS[vendor] = dialect._replace(now=f"({dialect.now} + {ahead:d})")
+    for database in (PostgreSQL, MySQL, SQLite):
+        database.now = f"({database.now} + {ahead:d})"

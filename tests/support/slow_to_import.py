@@ -2,7 +2,7 @@
 
 import time
 
-from queuety_celery.worker import slices
+from queuety_celery.worker.slot import slices
 
 from .controlled import act_async
 

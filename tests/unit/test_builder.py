@@ -8,6 +8,7 @@ from queuety_celery import DefinitionError, ForEachMode, Step, paged, workflow
 from queuety_celery.definition.options import Options
 from queuety_celery.definition.workflow import Definition
 from queuety_celery.errors import UnreadableRun
+from queuety_celery.records import RangeKind
 
 from ..support.big_inputs import read_page, tenfold
 from ..support.handlers import echo, step, summarise
@@ -209,4 +210,4 @@ def test_a_definition_survives_storage_and_a_newer_format_is_refused():
 def test_a_read_is_retried_and_routed_like_the_branches_but_is_neither_atomic_nor_rate_limited(source, timeout):
     shared = {"max_attempts": 5, "backoff": (1, 2), "queue": "bulk", "priority": 4}
     built = flow.for_each(source, echo, timeout=9, atomic=True, rate_limit="1/s", **shared)
-    assert built._definition.steps[0].work(-1).options == Options(timeout=timeout, **shared)
+    assert built._definition.steps[0].call_for(RangeKind.READ, 0).options == Options(timeout=timeout, **shared)

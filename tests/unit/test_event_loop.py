@@ -2,7 +2,7 @@ import signal
 import threading
 import time
 
-from queuety_celery.worker.event_loop import LoopBridge
+from queuety_celery.worker.attempt.event_loop import LoopBridge
 
 
 def test_a_wait_ends_though_a_signal_is_handled_as_its_time_runs_out():

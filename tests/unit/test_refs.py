@@ -1,7 +1,6 @@
 import pytest
 
-from queuety_celery.records import Aggregate, Paged, PagedList, Segment
-from queuety_celery.values import refs
+from queuety_celery.records import Aggregate, Paged, PagedList, Segment, refs
 
 STORED = [
     ('"[1,\\n2]"', "[1,\n2]"),

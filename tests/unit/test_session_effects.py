@@ -1,5 +1,6 @@
 import pytest
 
+from django_queuety.databases import MySQL, PostgreSQL, SQLite
 from django_queuety.session_effects import is_plain
 
 
@@ -15,20 +16,20 @@ from django_queuety.session_effects import is_plain
         "a statement that a later version adds",
     ],
 )
-@pytest.mark.parametrize("vendor", ["postgresql", "mysql", "sqlite"])
-def test_what_is_hidden_or_unknown_is_not_plain(sql, vendor):
-    assert not is_plain(sql, vendor)
+@pytest.mark.parametrize("database", [PostgreSQL, MySQL, SQLite])
+def test_what_is_hidden_or_unknown_is_not_plain(sql, database):
+    assert not is_plain(sql, database)
 
 
 @pytest.mark.parametrize("sql", ["SET LOCAL a = 1", "LOCK TABLE a", "BEGIN", "SELECT f(@a := 1)"])
 def test_the_same_words_last_longer_on_mariadb(sql):
-    assert is_plain(sql, "postgresql")
-    assert not is_plain(sql, "mysql")
+    assert is_plain(sql, PostgreSQL)
+    assert not is_plain(sql, MySQL)
 
 
 @pytest.mark.parametrize(
     "sql", ["(SELECT 1) UNION (SELECT 2);\n", "/* why */ -- and how\n update a set b = 1", "INSERT INTO temperature"]
 )
-@pytest.mark.parametrize("vendor", ["postgresql", "mysql", "sqlite"])
-def test_ordinary_statements_are_plain(sql, vendor):
-    assert is_plain(sql, vendor)
+@pytest.mark.parametrize("database", [PostgreSQL, MySQL, SQLite])
+def test_ordinary_statements_are_plain(sql, database):
+    assert is_plain(sql, database)

@@ -12,7 +12,7 @@ from django.conf import settings
 from django.contrib.auth.models import Group
 
 from queuety_celery import WorkflowFailed, current, workflow, workflow_result, workflow_status
-from queuety_celery.worker.pool_process import is_shutting_down
+from queuety_celery.worker.pool.pool_process import is_shutting_down
 
 from ..support import handlers
 from ..support.ledger import Ledger, wait_until

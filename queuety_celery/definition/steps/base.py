@@ -8,11 +8,22 @@ from functools import cached_property
 from typing import Any, ClassVar, Final, NamedTuple, TypeAlias
 
 from ...errors import DefinitionError, InvalidOutput
-from ...records import MAX_SOURCE_ITEMS, Attempt, Items, Outcome, Refs, SourceState, StepRun, Stored, Succeeded
+from ...records import (
+    MAX_SOURCE_ITEMS,
+    Attempt,
+    Items,
+    Outcome,
+    RangeKind,
+    Refs,
+    SourceState,
+    StepRun,
+    Stored,
+    Succeeded,
+)
+from ...records.refs import NEXT_STEP, OPTIONS, OVERRIDES_OF, output_to_writes, writes_to_output
 from ...settings import Settings
 from ...values import codec
 from ...values.packing import Packer
-from ...values.refs import NEXT_STEP, OPTIONS, OVERRIDES_OF, output_to_writes, writes_to_output
 from ..completion import Rule, Verdict
 from ..handlers import Handler
 from ..options import Options
@@ -101,7 +112,7 @@ class StepSpec:
     keep_results: bool = True
 
     @property
-    def mixed(self) -> bool:
+    def has_several_handlers(self) -> bool:
         """Whether its branches differ in handler, and so perhaps in queue and options."""
         return len(self.works) > 1
 
@@ -114,7 +125,9 @@ class StepSpec:
         if not (self.fans_out and self.keep_results and isinstance(call := self.works[0], Call)):
             return False
         options = call.options
-        is_batched = not (self.mixed or call.handler.is_async or options.chunk_size or options.max_batch == 1)
+        is_batched = not (
+            self.has_several_handlers or call.handler.is_async or options.chunk_size or options.max_batch == 1
+        )
         return options.max_attempts == 1 and is_batched and not (options.atomic or self.rule.is_race)
 
     @property
@@ -128,7 +141,13 @@ class StepSpec:
         return own + (self.source.handlers if self.source else [])
 
     def work(self, index: int) -> Work:
-        return self._read if index < 0 else self.works[index if self.mixed else 0]
+        return self.works[index if self.has_several_handlers else 0]
+
+    def call_for(self, kind: RangeKind, first: int) -> Call:
+        """What runs a range of this kind that begins at that index."""
+        call = self._read if kind is RangeKind.READ else self.work(first)
+        assert isinstance(call, Call)
+        return call
 
     @cached_property
     def _read(self) -> Call:

@@ -7,9 +7,9 @@ from uuid import uuid4
 
 from ...errors import InvalidOutput
 from ...records import Aggregate, Refs, SourceItems, SourceState, StepRun, Stored, Succeeded
+from ...records.refs import list_length
 from ...settings import Settings
 from ...values.packing import Packer
-from ...values.refs import list_length
 from .base import Opening, Steering, StepSpec
 
 

@@ -1,0 +1,1 @@
+"""Turning what slots have reported into rows and counters, each outcome once."""

@@ -1,0 +1,260 @@
+"""Counting the reports on ranges: what each outcome means for its branch, and what a lost lease costs."""
+
+import json
+
+from ...records import (
+    Attempt,
+    AttemptInfo,
+    BlockReason,
+    BranchStatus,
+    ChunkFailed,
+    Deferred,
+    Failed,
+    Failure,
+    Outcome,
+    PageRead,
+    Range,
+    RangeKind,
+    RangeState,
+    Report,
+    Skipped,
+    StepRun,
+    StepStatus,
+    Stored,
+    Succeeded,
+    Superseded,
+)
+from ...store import RunBusy
+from ..transaction import RunTransaction
+from . import chunks, pace, sources
+from .tally import Tally
+
+# Slow items tend to come together, so the first few behind one are spread over other slots.
+_SPREAD_AFTER_STALL = 8
+WORKER_LOST = Failure("WorkerLost", "worker lost: its process died or fell silent while it held this branch")
+
+
+def count_ranges(txn: RunTransaction, step: StepRun, brought: Report | None = None) -> None:
+    """Count the reports that slots have left, the leases that have run out, and any report that the caller brings."""
+    known = txn.ranges(step)
+    reported = sorted((range_ for range_ in known if range_.state is RangeState.REPORTED), key=_report_time)
+    # A report counts only while its lease stands, so it may safely be repeated.
+    held = [range_ for range_ in known if brought and range_.is_leased_to(brought)]
+    # Read again under their own locks, since a heartbeat or a report may have come just in time.
+    overdue = (txn.db.lock_range(range_) for range_ in known if _has_run_out(txn, range_) and range_ not in held)
+    lost = [range_ for range_ in overdue if range_ and _has_run_out(txn, range_)]
+    if not (reported or lost or held):
+        return
+    tally = Tally(txn, step)
+    pace.begin(step, min(filter(None, (range_.leased_at for range_ in known)), default=None))
+    counted = [range_ for range_ in reported if _RangeCounter(txn, step, tally, range_).count_reported()]
+    for range_ in lost:
+        _RangeCounter(txn, step, tally, range_).count_lost()
+    if brought and held:
+        if not _RangeCounter(txn, step, tally, held[0]).count(brought):
+            raise RunBusy
+        counted += held if brought.keep is None else []
+    # Reports that slots have left say when they were made. The others are made now.
+    times = [min(_report_time(range_), txn.now) for range_ in counted + lost]
+    if step is txn.step:
+        txn.report_times += times
+    tally.save(max(times, default=None))
+    txn.drop_ranges(step, counted + lost)
+
+
+def _report_time(range_: Range) -> float:
+    return range_.expires_at or 0
+
+
+def _has_run_out(txn: RunTransaction, range_: Range) -> bool:
+    return range_.state is RangeState.LEASED and range_.overdue and (range_.expires_at or 0) <= txn.now
+
+
+def _call_error(outcome: Outcome | None) -> str | None:
+    """For `BranchRow.call_error`. A lost worker is none: most branches of its batch had ended well, or not begun."""
+    if isinstance(outcome, Deferred):
+        return json.dumps(["RetryAfter", "the call raised RetryAfter, or a shutdown interrupted it"])
+    if isinstance(outcome, Failed | ChunkFailed) and not outcome.lost:
+        return json.dumps([outcome.failure.error_type, outcome.failure.message])
+    return None
+
+
+class _RangeCounter:
+    """Turns what became of one range into changes to its branches, which it leaves in a `Tally`."""
+
+    def __init__(self, txn: RunTransaction, step: StepRun, tally: Tally, range_: Range) -> None:
+        self._txn = txn
+        self._step = step
+        self._tally = tally
+        self._range = range_
+        self._spec = txn.spec_of(step)
+        self._call = self._spec.call_for(range_.kind, range_.first)
+        self._options = self._call.options
+
+    def count_reported(self) -> bool:
+        """False if it must wait, for a transaction that may yet commit one of its branches."""
+        range_ = self._range
+        if range_.report:
+            return self.count(range_.report)
+        self._tally.count_stored(range_.first, range_.size)
+        if range_.kind is RangeKind.LISTED or self._options.atomic:
+            self._tally.forget(attempt.branch for attempt in range_.each_attempt())
+        self._step.missing_since = None
+        return True
+
+    def count_lost(self) -> None:
+        """Charge one attempt to each branch of an abandoned lease that may have started and has not succeeded."""
+        range_ = self._range
+        outcomes: list[Outcome] = [ChunkFailed(range_.first, WORKER_LOST, lost=True)]
+        if not self._options.chunk_size:
+            branches = [attempt.branch for attempt in range_.attempts]
+            stored = dict.fromkeys(self._committed(branches) if range_.size > 1 else ())
+            in_doubt = [branch for branch in branches if branch not in stored]
+            # Only a slot that commits between branches is given several that have one attempt.
+            in_order = range_.max_attempts == 1 if range_.max_attempts else self._spec.commits_between_branches
+            charged = in_doubt[:1] if in_order else in_doubt
+            outcomes = [*map(Stored, stored), *(Failed(branch, WORKER_LOST, lost=True) for branch in charged)]
+        self.count(Report(range_.number, range_.token or "", tuple(outcomes)))
+
+    def count(self, report: Report) -> bool:
+        range_ = self._range
+        holding = {attempt.branch: attempt for attempt in range_.attempts}
+        # An interim report may have counted some already.
+        outcomes = {outcome.branch: outcome for outcome in report.outcomes if outcome.branch in holding}
+        if failed_chunk := next((outcome for outcome in outcomes.values() if type(outcome) is ChunkFailed), None):
+            del outcomes[failed_chunk.branch]
+        kept = [holding.pop(branch) for branch in report.keep or () if branch in holding]
+        if self._options.atomic and not self._find_commits(report, holding, outcomes):
+            return False
+        self._tally.task_id, self._tally.timings = range_.task_id, report.timings
+        if outcomes or failed_chunk:
+            self._step.missing_since = None
+        if range_.is_read:
+            for attempt in holding.values():
+                self._count_read(attempt, outcomes.get(attempt.branch))
+        elif outcomes or failed_chunk or report.stalled:
+            self._count_branches(holding, outcomes, failed_chunk, report.stalled)
+        else:
+            self._tally.hand_back_ranges([range_])
+        if report.keep is not None:
+            range_.listed, range_.size = tuple(kept), len(kept)
+            range_.kind = range_.kind if range_.is_read else RangeKind.LISTED
+            self._txn.db.shrink_range(range_)
+        return True
+
+    def _find_commits(self, report: Report, holding: dict[int, Attempt], outcomes: dict[int, Outcome]) -> bool:
+        """An atomic handler's commit may have gone through without its slot knowing. Its row then shows it."""
+        if in_doubt := [branch for branch in holding if type(outcomes.get(branch)) is not Stored]:
+            if report.keep is None and not self._txn.db.lock_range(self._range):
+                return False
+            outcomes |= {branch: Stored(branch) for branch in self._committed(in_doubt) if branch in holding}
+        return True
+
+    def _committed(self, branches: list[int]) -> list[int]:
+        """The successes that a slot has stored while its lease went on, as the rows of these branches show them."""
+        rows = [row for row in self._txn.db.branches_at(self._step, branches) if row.status is BranchStatus.SUCCEEDED]
+        if self._step.keeps_results:
+            return [row.index for row in rows]
+        return [branch for row in rows for branch in json.loads(row.output or "[]")]  # one row lists a commit's
+
+    def _count_read(self, attempt: Attempt, outcome: Outcome | None) -> None:
+        txn, step = self._txn, self._step
+        if isinstance(outcome, Failed) and outcome.lost:
+            self._note_loss([attempt])
+        if step.status is StepStatus.SUCCEEDED:
+            return
+        if isinstance(outcome, PageRead):
+            sources.add_page(txn, step, outcome)
+        elif isinstance(outcome, Deferred):
+            sources.queue_read(step, attempt.deferred(), txn.now + outcome.seconds, is_deferred=True)
+        elif isinstance(outcome, Failed):
+            self._tally.record_failed_read(attempt, outcome.failure)
+            if (delay := self._retry_delay(attempt, outcome)) is None:
+                sources.fail(step, outcome.failure)
+            else:
+                sources.queue_read(step, attempt, txn.now + delay)
+        else:
+            sources.queue_read(step, attempt.unstarted(), 0)
+
+    def _count_branches(
+        self, holding: dict[int, Attempt], outcomes: dict[int, Outcome], failed_chunk: ChunkFailed | None, stalled: bool
+    ) -> None:
+        tally = self._tally
+        ends = {branch: outcomes.get(branch, failed_chunk) for branch in holding}
+        if self._spec.can_leave_rows_half_done:
+            tally.call_errors |= {branch: error for branch, end in ends.items() if (error := _call_error(end))}
+        if lost := [holding[branch] for branch, end in ends.items() if getattr(end, "lost", False)]:
+            self._note_loss(lost)
+        for branch, outcome in outcomes.items():
+            self._count_outcome(holding.pop(branch), outcome)
+        if failed_chunk and holding:
+            if timing := tally.timings.get(failed_chunk.branch):
+                tally.timings = dict.fromkeys(holding, timing)
+            self._count_failed_chunk(list(holding.values()), failed_chunk)
+            return
+        for position, attempt in enumerate(holding.values()):
+            tally.hand_back(attempt._replace(isolated=True) if stalled and position < _SPREAD_AFTER_STALL else attempt)
+
+    def _count_outcome(self, attempt: Attempt, outcome: Outcome) -> None:
+        tally = self._tally
+        if isinstance(outcome, Succeeded):
+            tally.succeed(attempt, outcome)
+        elif isinstance(outcome, Stored):
+            tally.count_stored(attempt.branch)
+            if attempt.has_row or self._options.atomic:
+                tally.forget((attempt.branch,))
+        elif isinstance(outcome, Superseded):
+            tally.supersede(attempt)
+        elif isinstance(outcome, Skipped):
+            tally.skip(attempt)
+        elif isinstance(outcome, Deferred):
+            tally.queue(attempt.deferred(), outcome.seconds, BlockReason.RETRY_AFTER)
+        elif isinstance(outcome, Failed | ChunkFailed):
+            retry_in, attempt = self._retry_delay(attempt, outcome), attempt._replace(chunk_limit=None)
+            if outcome.failure.retry_in is not None:
+                attempt = attempt._replace(deferrals=attempt.deferrals + 1)
+            elif outcome.lost and retry_in is not None:
+                # One of them may be what kills workers; alone, it cannot take the others with it again.
+                attempt = attempt._replace(isolated=True)
+            tally.fail(attempt, outcome.failure, retry_in)
+
+    def _retry_delay(self, attempt: Attempt, failed: Failed | ChunkFailed) -> float | None:
+        """None if this attempt was the last."""
+        if failed.failure.retry_in is not None:
+            return failed.failure.retry_in
+        if failed.failure.permanent or attempt.number >= self._max_attempts(attempt, failed.lost):
+            return None
+        if failed.lost:
+            return 0
+        return (self._tally.shared_backoff if self._options.chunk_size else self._options.delay_after)(attempt.number)
+
+    def _count_failed_chunk(self, attempts: list[Attempt], failed: ChunkFailed) -> None:
+        if parts := chunks.split(self._step, attempts, failed, self._max_attempts(attempts[0], failed.lost)):
+            for attempt in parts:
+                self._tally.hand_back(attempt)
+            return
+        is_at_fault = len(attempts) == 1 and not chunks.is_outage(self._step)  # so it must not spoil another chunk
+        for attempt in attempts:
+            self._count_outcome(attempt._replace(isolated=is_at_fault), failed)
+
+    def _max_attempts(self, attempt: Attempt, is_lost: bool) -> int:
+        """A lost lease is charged to branches that may never have started, which a lower limit since must not fail."""
+        return max(self._call.max_attempts(attempt), (is_lost and self._range.max_attempts) or 0)
+
+    def _note_loss(self, lost: list[Attempt]) -> None:
+        run, infos = self._txn.run, []
+        for attempt in lost:
+            max_attempts = self._max_attempts(attempt, is_lost=True)
+            infos.append(
+                AttemptInfo(
+                    run_id=run.id,
+                    workflow=run.name,
+                    step=self._step.name,
+                    index=attempt.branch,
+                    is_read=self._range.is_read,
+                    number=attempt.number,
+                    max_attempts=max_attempts,
+                    chunk_size=len(lost) if self._options.chunk_size and max_attempts > 1 else 1,
+                )
+            )
+        self._txn.effects.lost.append((infos, self._range.holder or ""))

@@ -1,0 +1,187 @@
+"""Storing each branch's outcome once, and adding it to its step run's counters."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+from ...records import (
+    Attempt,
+    BlockReason,
+    BranchRow,
+    BranchStatus,
+    FailedAttempt,
+    Failure,
+    Notification,
+    NotificationKind,
+    Range,
+    RangeKind,
+    StepRun,
+    StepStatus,
+    Succeeded,
+    Timing,
+    Timings,
+    in_seconds,
+    read_index,
+)
+from ...values.sequences import spans
+from ..transaction import RunTransaction
+from . import sources
+
+_LAST_ERROR_LENGTH = 500
+
+
+class Tally:
+    """Collects changes to one step run's branches and counters, and writes them together."""
+
+    def __init__(self, txn: RunTransaction, step: StepRun) -> None:
+        # Of the outcomes that it is given from now on.
+        self.task_id: str | None = None
+        self.timings: Timings = {}
+        self.call_errors: dict[int, str] = {}
+        self._txn = txn
+        self._step = step
+        self._done_before = step.done
+        self._spec = txn.spec_of(step)
+        self._enough = self._spec.rule.enough(step.total) if self._spec.rule.is_race else math.inf
+        # Without a random part for each, the items of a chunk come due together and make a chunk again.
+        self.shared_backoff = cache(lambda failures: self._spec.call_options(0).delay_after(failures))
+        self._successes: dict[str | None, list[Succeeded]] = defaultdict(list)  # by task
+        self._attempt_numbers: dict[int, int] = {}
+        self._success_timings: dict[int, Timing] = {}
+        self._unstarted: list[Range] = []
+        self._rows: list[BranchRow] = []
+        self._failed_attempts: list[FailedAttempt] = []
+        self._forgotten: list[int] = []
+
+    @property
+    def _decided(self) -> bool:
+        return self._step.succeeded >= self._enough or self._step.status is StepStatus.SUCCEEDED
+
+    def count_stored(self, first: int, count: int = 1) -> None:
+        self._step.succeeded += count
+        self._step.failed_calls = self._step.failed_probes = 0
+        if self._step.winner is None:
+            self._step.winner = first
+
+    def forget(self, branches: Iterable[int]) -> None:
+        """Delete the rows of these ended branches, if the step keeps no results."""
+        if not self._step.keeps_results:
+            self._forgotten += branches
+
+    def skip(self, attempt: Attempt) -> None:
+        if self._decided:
+            self.supersede(attempt)
+            return
+        self._step.skipped += 1
+        self.forget((attempt.branch,) if attempt.has_row else ())
+        if self._step.keeps_results:
+            self._row(attempt.unstarted(), BranchStatus.SKIPPED)
+
+    def succeed(self, attempt: Attempt, success: Succeeded) -> None:
+        if self._decided:
+            self.supersede(attempt)
+            return
+        self.count_stored(attempt.branch)
+        self.forget((attempt.branch,))
+        if self._step.keeps_results:
+            self._successes[self.task_id].append(success)
+            self._txn.last_outputs[self._step.number] = success.output
+            self._attempt_numbers[attempt.branch] = attempt.number
+            if timing := self.timings.get(attempt.branch):
+                self._success_timings[attempt.branch] = timing
+
+    def fail(self, attempt: Attempt, failure: Failure, retry_in: float | None = None) -> None:
+        """With `retry_in`, the branch gets another attempt after that many seconds."""
+        if self._decided:
+            self.supersede(attempt)
+            return
+        self._record_failure(attempt.branch, attempt.number, failure)
+        if retry_in is None:
+            row = self._row(attempt, BranchStatus.FAILED)
+            self._step.failed += 1
+            self._notify_of_failure(attempt, failure)
+        else:
+            row = self._queue(attempt, retry_in)
+        row.error_type, row.error_message, row.details = failure.error_type, failure.message, failure.details
+
+    def record_failed_read(self, attempt: Attempt, failure: Failure) -> None:
+        self._record_failure(read_index(attempt.branch), attempt.number, failure)
+
+    def _record_failure(self, index: int, number: int, failure: Failure) -> None:
+        self._failed_attempts.append(FailedAttempt(index, number, self.task_id, failure))
+        self._step.last_error = str(failure)[:_LAST_ERROR_LENGTH]
+
+    def _notify_of_failure(self, attempt: Attempt, failure: Failure) -> None:
+        run, step = self._txn.run, self._step
+        if self._spec.fans_out:
+            where = (step.name, step.number, attempt.branch)
+            failed = Notification(NotificationKind.BRANCH_FAILED, run.id, run.name, str(failure), *where)
+            self._txn.effects.notifications.append(failed)
+
+    def queue(self, attempt: Attempt, delay: float = 0, waits_for: BlockReason | None = None) -> None:
+        """`attempt` is the last that the branch has had."""
+        if self._decided:
+            self.supersede(attempt)
+        else:
+            self._queue(attempt, delay).waits_for = waits_for
+
+    def _queue(self, attempt: Attempt, delay: float) -> BranchRow:
+        step, row = self._step, self._row(attempt, BranchStatus.PENDING)
+        row.due_at = self._txn.now + delay if delay else 0
+        step.queued += 1
+        step.retrying += row.was_tried
+        step.next_due = row.due_at if step.next_due is None else min(step.next_due, row.due_at)
+        return row
+
+    def supersede(self, attempt: Attempt) -> None:
+        self._row(attempt, BranchStatus.SUPERSEDED)
+
+    def hand_back(self, attempt: Attempt) -> None:
+        task_id, self.task_id = self.task_id, None  # that task has not started it
+        self.queue(attempt.unstarted())
+        self.task_id = task_id
+
+    def hand_back_ranges(self, unstarted: Sequence[Range]) -> None:
+        self._unstarted += unstarted
+
+    def _save_unstarted(self) -> None:
+        """Those that were cut last go back to the cursor, which needs no rows."""
+        step, self.timings = self._step, {}
+        for range_ in sorted(self._unstarted, key=lambda range_: -range_.first):
+            if range_.is_read:
+                sources.queue_read(step, range_.listed[0].unstarted(), 0)
+            elif range_.kind is RangeKind.FRESH and range_.first + range_.size == step.cursor:
+                step.cursor = range_.first
+            else:
+                for attempt in range_.attempts:
+                    self.hand_back(attempt)
+
+    def _row(self, attempt: Attempt, status: BranchStatus) -> BranchRow:
+        row = BranchRow(
+            index=attempt.branch,
+            status=status,
+            attempts=attempt.number,
+            deferrals=attempt.deferrals,
+            isolated=attempt.isolated,
+            chunk_limit=attempt.chunk_limit,
+            task_id=self.task_id,
+            call_error=self.call_errors.get(attempt.branch),
+        )
+        row.started_at, row.duration = in_seconds(self.timings.get(attempt.branch))
+        self._rows.append(row)
+        return row
+
+    def save(self, ended_at: float | None = None) -> None:
+        """`ended_at` is when the last of the branches ended, if that was before now."""
+        db, step = self._txn.db, self._step
+        self._save_unstarted()
+        if step.done != self._done_before:
+            step.progressed_at = max(ended_at or self._txn.now, step.progressed_at or 0)
+        for task_id, successes in self._successes.items():
+            db.add_pages(self._txn.run.family, [page for success in successes for page in success.pages])
+            db.put_successes(step.id, task_id, successes, self._attempt_numbers, self._success_timings)
+        db.put_branches(step.id, self._rows)
+        db.delete_branches(step, spans(self._forgotten))
+        if self._failed_attempts:
+            db.add_failed_attempts(self._txn.run.family, step, self._failed_attempts, self._txn.now)

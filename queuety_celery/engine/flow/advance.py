@@ -1,0 +1,92 @@
+"""Moving a run on as far as it can go without a handler."""
+
+from ...definition.completion import Verdict
+from ...definition.steps import StepSpec
+from ...records import BranchStatus, RunStatus, StepRun, StepStatus, Track
+from ...store import Reader
+from ..supply.replenish import supply
+from ..transaction import RunTransaction
+from . import reruns, stopping, transitions, waits
+from .steps import close_step, finish, open_step
+
+_REVIVE_CHUNK = 5000
+
+
+def begin(txn: RunTransaction) -> None:
+    """Take a new run to its first piece of work."""
+    start_clock(txn)
+    enter_step(txn, 0)
+    advance(txn)
+    supply(txn)
+
+
+def start_clock(txn: RunTransaction) -> None:
+    if txn.definition.deadline_seconds is not None:
+        txn.run.deadline = txn.now + txn.definition.deadline_seconds
+
+
+def enter_step(txn: RunTransaction, position: int | None) -> None:
+    """Go to the main step at `position`, or with None to the end. A linked run may go elsewhere instead."""
+    position, earlier_pass = reruns.redirect(txn, position)
+    if position is None:
+        finish(txn, RunStatus.COMPLETED)
+    elif problem := open_step(txn, Track.MAIN, position, txn.run.state, earlier_pass):
+        stopping.fail_step(txn, problem)
+
+
+def advance(txn: RunTransaction) -> None:
+    while not txn.run.status.finished and _move(txn):
+        pass
+    if txn.run.status in (RunStatus.RUNNING, RunStatus.WAITING):
+        txn.run.status = RunStatus.WAITING if waits.current_wait(txn) else RunStatus.RUNNING
+
+
+def _move(txn: RunTransaction) -> bool:
+    run, step = txn.run, txn.step
+    if run.deadline is not None and run.deadline <= txn.now and not run.flow.ending:
+        limit = txn.definition.deadline_seconds
+        stopping.stop(txn, RunStatus.FAILED, f"The run missed its deadline: it must complete within {limit:g} s.")
+        return True
+    if step.reviving and not txn.reads_old_snapshot:
+        _revive_some(txn, step)
+    waits.end_if_time_is_up(txn)
+    if run.status is RunStatus.PAUSED:
+        return False
+    if step.status is not StepStatus.OPEN:
+        return stopping.begin_cleanup(txn)
+    if step.reviving:
+        return False
+    verdict = txn.spec.verdict(step)
+    if verdict is Verdict.FAILED:
+        reason, step.deciding_error = why_failed(step, txn.spec, txn.db)
+        stopping.fail_step(txn, reason)
+    elif verdict is Verdict.SUCCEEDED:
+        jump = close_step(txn)
+        if step.track is Track.MAIN:
+            enter_step(txn, transitions.next_position(txn.definition, step.position, jump))
+        else:
+            stopping.continue_cleanup(txn)
+    return verdict is not Verdict.UNDECIDED
+
+
+def _revive_some(txn: RunTransaction, step: StepRun) -> None:
+    """Give fresh attempts to the next chunk of a retried step run's branches."""
+    waiting = txn.db.revive(step, BranchStatus.PENDING, _REVIVE_CHUNK) if step.queued else 0
+    failed = txn.db.revive(step, BranchStatus.FAILED, _REVIVE_CHUNK) if step.failed else 0
+    step.failed -= failed
+    step.queued += failed
+    step.retrying -= waiting
+    step.reviving = _REVIVE_CHUNK in (waiting, failed)
+    if not step.reviving:
+        step.next_due = txn.db.next_due(step)
+
+
+def why_failed(step: StepRun, spec: StepSpec, reader: Reader) -> tuple[str, str | None]:
+    """The reason, with the counts as they are now, and the branch's error that it quotes."""
+    if step.source and step.source.error:
+        return f"page {step.source.pages + 1:,} of its source could not be read. {step.source.error}", None
+    reason = spec.rule.explain_failure(step.total - step.skipped, step.failed)
+    for row in reader.branches(step, BranchStatus.FAILED, 0, 1):
+        error = f"{row.error_type}: {row.error_message}"
+        return f"{reason}. Branch {row.index}: {error}" if spec.fans_out else error, error
+    return reason, None

@@ -1,0 +1,182 @@
+"""Skipping chosen branches of a run in flight, and running them again now."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from uuid import uuid4
+
+from ...definition.options import is_count, is_name
+from ...definition.steps import Child
+from ...errors import InvalidTransition, UsageError
+from ...records import (
+    BlockReason,
+    BranchRow,
+    BranchStatus,
+    Intervention,
+    Run,
+    RunEventKind,
+    RunStatus,
+    StepRun,
+    StepStatus,
+)
+from ..counting import pace, sources
+from ..flow import transitions
+from ..supply import holds, ranges, rate_limits
+from ..transaction import MAX_RECIPIENTS, RunTransaction
+
+_MAX_REASON_LENGTH = 1000
+_INDEXES_RECORDED = 100
+_MAX_SKIPPED_AHEAD = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """The branches that one call is about. It works through them a transaction at a time."""
+
+    indexes: Sequence[int] | None  # sorted; None for all that have failed or wait for another attempt
+    error_type: str | None
+    reason: str = ""
+    by: str = ""
+    step_number: int | None = None  # if given, nothing is done to any other step run
+    id: str = field(default_factory=lambda: uuid4().hex)
+
+    @classmethod
+    def checked(cls, indexes: object, error_type: object, reason: object = "") -> "Selection":
+        if not (error_type is None or (isinstance(error_type, str) and is_name(error_type))):
+            raise UsageError(f'error_type is the name of an error, such as "ValueError", not {error_type!r:.80}.')
+        if not (isinstance(reason, str) and len(reason) <= _MAX_REASON_LENGTH):
+            raise UsageError(f"A reason is a text of at most {_MAX_REASON_LENGTH:,} characters.")
+        if indexes is None:
+            return cls(indexes=None, error_type=error_type, reason=reason)
+        if isinstance(indexes, str | bytes) or not isinstance(indexes, Iterable):
+            raise UsageError(f"indexes is a list of branches' indexes, such as [3, 17], not {indexes!r:.80}.")
+        listed = list(indexes)
+        for index in listed:
+            if not is_count(index, 0):
+                raise UsageError(f"A branch's index is a whole number, 0 or more, not {index!r:.80}.")
+        return cls(indexes=sorted(set(listed)), error_type=error_type, reason=reason)
+
+
+def step_to_skip_in(run: Run, step_numbered: Callable[[int], StepRun]) -> StepRun:
+    if run.fan_out_number is None:
+        raise InvalidTransition(f"Run {run.id} has not come to a for_each or parallel, so it has no branches to skip.")
+    if not transitions.may_go_on(run):
+        ending = "compensated" if run.flow.undone else run.status if run.status.finished else "being cancelled"
+        raise InvalidTransition(f"Run {run.id} is {ending}, so its branches can no longer be skipped.")
+    step = step_numbered(run.fan_out_number)
+    if step.status is StepStatus.SUCCEEDED:
+        raise InvalidTransition(f"Step {step.name!r} of run {run.id} has succeeded, so its results are final.")
+    return step
+
+
+def step_to_retry_in(run: Run, step_numbered: Callable[[int], StepRun]) -> StepRun:
+    step = step_numbered(run.step_number)
+    if run.status not in (RunStatus.RUNNING, RunStatus.PAUSED) or step.status is not StepStatus.OPEN:
+        advice = {RunStatus.FAILED: " Use retry_workflow.", RunStatus.COMPLETED: " Use retry_failed."}
+        standing = "stopping" if run.flow.ending and not run.status.finished else run.status
+        raise InvalidTransition(
+            f"Run {run.id} is {standing}; retry_branches is for a running or paused run.{advice.get(run.status, '')}"
+        )
+    return step
+
+
+def check_indexes(step: StepRun, selection: Selection) -> None:
+    if selection.step_number not in (None, step.number):
+        raise InvalidTransition(f"Run {step.run_id} has moved on to step {step.name!r}.")
+    count = max(step.total, step.original_total or 0)
+    if selection.indexes and selection.indexes[-1] >= count:
+        known = f"Its indexes go from 0 to {count - 1:,}" if count else "It has none"
+        so_far = ", so far" if step.has_more_pages else ""
+        raise UsageError(f"Step {step.name!r} has no branch {selection.indexes[-1]}. {known}{so_far}.")
+
+
+def check_skips(step: StepRun, selection: Selection) -> None:
+    check_indexes(step, selection)
+    # These are kept on the step's row, which every transaction reads.
+    named = [index for index in selection.indexes or () if step.cursor <= index < step.end]
+    if selection.error_type is None and len({*named, *(step.skipped_ahead or ())}) > _MAX_SKIPPED_AHEAD:
+        raise UsageError(f"At most {_MAX_SKIPPED_AHEAD:,} branches of a step can be skipped before their turn.")
+
+
+def _rows(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: Selection) -> list[BranchRow]:
+    """Those that have failed, or are queued. No slot can change either without the lock."""
+    return [
+        row
+        for row in txn.db.branches_at(step, indexes)
+        if row.status is BranchStatus.FAILED or (row.status is BranchStatus.PENDING and row.due_at >= 0)
+        if selection.error_type in (None, row.error_type)
+    ]
+
+
+def skip(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: Selection) -> int:
+    if (spec := txn.spec_of(step)).has_several_handlers and isinstance(spec.work(0), Child):
+        raise InvalidTransition(
+            f"Each branch of run {txn.run.id} is a child run with several members of the chord, whose results would "
+            "be lost. Skip the members in those child runs, and then retry this one."
+        )
+    if step is txn.step and not txn.reads_old_snapshot and _is_any_in_a_free_range(txn, indexes):
+        ranges.withdraw(txn)
+    rows = _rows(txn, step, indexes, selection)
+    for row in rows:
+        if row.status is BranchStatus.FAILED:
+            step.failed -= 1
+        else:
+            step.queued -= 1
+            step.retrying -= row.was_tried
+        row.status, row.due_at = BranchStatus.SKIPPED, 0
+    if selection.error_type is None:
+        ahead = {index for index in indexes if step.cursor <= index < step.end}.difference(step.skipped_ahead or ())
+        rows += [BranchRow(index=index, status=BranchStatus.SKIPPED) for index in sorted(ahead)]
+        step.skipped_ahead = tuple(sorted(ahead.union(step.skipped_ahead or ()))) or None
+        step.pass_skipped()
+    step.skipped += len(rows)
+    return _save(txn, step, rows)
+
+
+def _is_any_in_a_free_range(txn: RunTransaction, indexes: Sequence[int]) -> bool:
+    free = (attempt.branch for range_ in txn.free_ranges() if not range_.is_read for attempt in range_.attempts)
+    return not set(indexes).isdisjoint(free)
+
+
+def retry(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: Selection) -> int:
+    rows = _rows(txn, step, indexes, selection)
+    rows = [row for row in rows if row.status is BranchStatus.FAILED or (row.was_tried and row.due_at > txn.now)]
+    if holds := [row.due_at for row in rows if row.waits_for is BlockReason.RETRY_AFTER]:
+        # After the commit, since the slots of other runs would wait for the rate limit's row until then.
+        txn.tell(txn.run.id, RunEventKind.LIFT_HOLD, max(holds))
+    for row in rows:
+        if row.status is BranchStatus.FAILED:
+            row.attempts, row.deferrals, row.chunk_limit = 0, 0, None
+            step.failed -= 1
+            step.queued += 1
+        row.status, row.due_at, row.waits_for = BranchStatus.PENDING, 0, None
+    if rows:
+        step.failed_calls = step.failed_probes = 0
+    if step.source and selection.indexes is None and selection.error_type is None:
+        sources.update(step, due_at=0)
+    return _save(txn, step, rows)
+
+
+def lift_hold(txn: RunTransaction, ends_by: float) -> None:
+    step = txn.step
+    limited = {options for options in txn.spec.all_options if options.start_interval is not None}
+    for options in limited if step.status is StepStatus.OPEN else ():
+        rate_limits.lift_hold(txn.db, step, options, ends_by)
+        holds.lift(step)
+    if limited:
+        holds.lift_from_handlers(txn)
+    txn.effects.recipients += txn.db.recipients(txn.run.id, MAX_RECIPIENTS)
+
+
+def _save(txn: RunTransaction, step: StepRun, rows: Sequence[BranchRow]) -> int:
+    if rows:
+        txn.db.put_branches(step.id, rows)
+        step.next_due = txn.db.next_due(step) if step.queued else None
+        pace.restart(step)
+    return len(rows)
+
+
+def record(txn: RunTransaction, action: str, step: StepRun, selection: Selection, count: int) -> None:
+    indexes = None if selection.indexes is None else selection.indexes[:_INDEXES_RECORDED]
+    given = {"indexes": indexes, "error_type": selection.error_type, "reason": selection.reason}
+    details = {"count": count, **{key: value for key, value in given.items() if value}}
+    txn.db.put_intervention(txn.run.id, Intervention(selection.id, txn.now, action, step.name, selection.by, details))

@@ -1,0 +1,52 @@
+"""Holds: every reason for which a step starts nothing for now, each with the time at which to look again.
+
+A hold on the whole step is stored on its row, where the budget, the run's timer and the status all find it. A branch
+or the read of a source that waits by itself has the same two facts on its own record.
+"""
+
+from ...records import BlockReason, Hold, RunEventKind, StepRun
+from ..transaction import RunTransaction
+from . import rate_limits
+
+
+def place(txn: RunTransaction, hold: Hold) -> None:
+    """Steps that share a rate limit wait in a line, one interval apart, so that they do not all wake for one start."""
+    step, options = txn.step, txn.spec.call_options(0)
+    step.rate_queue = rate_limits.queue_name(options) if hold.reason is BlockReason.RATE_LIMIT else None
+    if hold.until and step.rate_queue and (last := txn.db.last_in_rate_queue(step, step.rate_queue)):
+        interval = rate_limits.interval(options, txn.enforces_limits) or 0
+        hold = hold._replace(until=max(hold.until, last[1] + interval))
+    step.hold = hold
+
+
+def lift(step: StepRun) -> None:
+    step.hold = step.rate_queue = None
+
+
+def shorten(txn: RunTransaction, until: float) -> None:
+    step = txn.step
+    step.held_until = step.held_until and min(step.held_until, until)
+    lift_from_handlers(txn)
+
+
+def lift_from_handlers(txn: RunTransaction) -> None:
+    """In a parallel step, each handler waits for its rate limit on its own row."""
+    if txn.step.queued and txn.spec.has_several_handlers:
+        txn.db.shorten_waits(txn.step, BlockReason.RATE_LIMIT, [txn.now])
+        txn.step.next_due = txn.db.next_due(txn.step)
+
+
+def leave_rate_queue(txn: RunTransaction) -> None:
+    """Give the step's turn at a shared rate limit to the run that would have waited longest."""
+    step = txn.step
+    if step.rate_queue and step.held_until:
+        last = txn.db.last_in_rate_queue(step, step.rate_queue)
+        if last and last[1] > step.held_until:
+            txn.tell(last[0], RunEventKind.EARLIER_TURN, step.held_until)
+        lift(step)
+
+
+def ends(step: StepRun, now: float) -> list[float]:
+    """When the holds on the step, on its first waiting branch and on the read of its source will end."""
+    times = (step.held_until, step.next_due, step.source.due_at if step.source else None)
+    return [time for time in times if time is not None and time > now]

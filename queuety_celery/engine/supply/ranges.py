@@ -1,0 +1,69 @@
+"""How large a step's ranges may be, and withdrawing those that no slot has taken."""
+
+from uuid import uuid4
+
+from ...definition.steps import Call, StepSpec
+from ...records import Range, RangeState
+from ..counting.tally import Tally
+from ..transaction import RunTransaction
+from . import holds, rate_limits
+
+# Where a failure ends its batch, the rest need a row each to be handed back.
+_LONGEST_WITH_COMMITS = 16
+
+
+def longest_range(spec: StepSpec, call: Call, interval: float | None) -> float:
+    """The most branches that a range may have, however quick they are."""
+    options = call.options
+    if options.chunk_size:
+        return options.chunk_size
+    longest = min(options.max_batch or 2**31, rate_limits.starts_in_a_booking(interval))
+    if spec.commits_between_branches:
+        return min(longest, _LONGEST_WITH_COMMITS)
+    is_single = spec.has_several_handlers or not spec.fans_out or call.handler.is_async or options.max_attempts == 1
+    return 1 if is_single else longest
+
+
+def ranges_per_slot(spec: StepSpec, call: Call) -> int:
+    """An async handler's branches are a range each, and a slot holds several."""
+    is_side_by_side = call.handler.is_async and not spec.has_several_handlers
+    return min(call.options.per_slot, call.options.max_batch or 2**31) if is_side_by_side else 1
+
+
+def is_misfit(size: float, right_size: float) -> bool:
+    """Whether ranges of this size are so far from the right one that they are worth cutting again."""
+    return size >= 4 * right_size or right_size >= max(4 * size, 8)
+
+
+def places_in_use(txn: RunTransaction) -> int:
+    """What counts towards the current step's cap."""
+    return txn.step.in_flight + len(txn.ranges_in(RangeState.OFFERED, RangeState.LEASED))
+
+
+def withdraw(txn: RunTransaction) -> list[Range]:
+    """Delete the current step's free ranges, and hand their branches back. After this none of them can start."""
+    if not (free := txn.free_ranges()):
+        return []
+    still_free = txn.db.lock_free_ranges(txn.step, free)
+    for range_ in free:
+        if range_.number not in still_free:
+            range_.state = RangeState.LEASED
+    free = txn.free_ranges()
+    tally = Tally(txn, txn.step)
+    tally.hand_back_ranges(free)
+    tally.save()
+    txn.drop_ranges(txn.step, free)
+    return free
+
+
+def stop_supply(txn: RunTransaction, *, revoke: bool = False) -> None:
+    """Let no more of the current step's branches start. `revoke` also spares workers its waiting wake-ups."""
+    step = txn.step
+    step.take_from = step.refill_at = step.due_since = None
+    if txn.reads_old_snapshot:
+        return
+    if any(range_.state is RangeState.OFFERED for range_ in withdraw(txn)):
+        if revoke:
+            txn.effects.revoked_groups.append(step.generation)
+        step.generation = uuid4().hex
+    holds.leave_rate_queue(txn)

@@ -1,0 +1,131 @@
+"""The statements on a step run's branches, under its run's lock."""
+
+from collections.abc import Collection, Sequence
+
+from ..records import (
+    BlockReason,
+    BranchStatus,
+    FailedAttempt,
+    Page,
+    StepRun,
+    refs,
+    tracebacks,
+)
+from .branch_rows import BRANCH, BranchRows
+from .reader import OF_STEP, Reader, cursors_digest
+from .session import marks, numbers
+
+_SEARCHED_LENGTH = 500
+
+
+def searchable(error_type: str, message: str) -> tuple[str, str]:
+    """An error's digest and text, for the admin. A search that had to lower each row would be far slower."""
+    text = f"{error_type}: {message}".lower()[:_SEARCHED_LENGTH]
+    return refs.digest(text), text
+
+
+class BranchWrites(Reader, BranchRows):
+    def add_cursor(self, family: int, step: StepRun, cursor: str, page: int, kept: int) -> None:
+        """Record the cursor with which the step's source has read this page, and forget all but the last `kept`."""
+        self.add_pages(family, [Page(cursors_digest(step), page, page, refs.digest(cursor))])
+        if page >= kept:
+            sql = 'DELETE FROM queuety_value WHERE run_id = %s AND digest = %s AND "last" = %s'
+            self._db.write(sql, [family, cursors_digest(step), page - kept])
+
+    def next_due(self, step: StepRun) -> float | None:
+        queued = f"{OF_STEP} AND status = 'pending' AND due_at >= 0"
+        rows = self._rows(f"SELECT due_at FROM queuety_branch WHERE {queued} ORDER BY due_at LIMIT 1", step.id)
+        return rows[0][0] if rows else None
+
+    def delete_branches(self, step: StepRun, spans: Sequence[range]) -> None:
+        for span in spans:
+            if len(span) > 1:
+                sql = f'DELETE FROM queuety_branch WHERE {OF_STEP} AND "index" BETWEEN %s AND %s'
+                self._db.write(sql, [*step.id, span.start, span.stop - 1])
+        if singles := [span.start for span in spans if len(span) == 1]:
+            self._db.write(f"DELETE FROM queuety_branch WHERE {self._db.at_indexes(step.id, singles)}")
+
+    def delete_items_without_rows(self, family: int, step: StepRun, digest: str, ends: range) -> None:
+        """Delete the pages whose last index is in `ends`, and none of whose indexes has a branch row."""
+        self._db.write(
+            'DELETE FROM queuety_value WHERE run_id = %s AND digest = %s AND "last" >= %s AND "last" < %s '
+            "AND NOT EXISTS (SELECT 1 FROM queuety_branch b WHERE b.run_id = %s AND b.visit = %s "
+            'AND b."index" BETWEEN queuety_value."first" AND queuety_value."last")',
+            [family, digest, ends.start, ends.stop, *step.id],
+        )
+
+    def set_due(
+        self, step: StepRun, indexes: Collection[int], due_at: float, waits_for: BlockReason | None = None
+    ) -> None:
+        where = self._db.at_indexes(step.id, indexes)
+        self._db.write(
+            f"UPDATE queuety_branch SET due_at = %s, waits_for = %s WHERE {where}",
+            [due_at, waits_for and waits_for.value],
+        )
+
+    def add_failed_attempts(self, family: int, step: StepRun, attempts: Sequence[FailedAttempt], now: float) -> None:
+        templates = {attempt.failure.traceback for attempt in attempts}
+        pages = {template: tracebacks.template_page(template) for template in templates if template}
+        self.add_pages(family, sorted(pages.values()))  # in one order, since sibling runs insert the same ones
+        rows = []
+        for index, number, task_id, why in attempts:
+            traceback = tracebacks.row_text(why, pages[why.traceback]) if why.traceback else ""
+            rows.append((step.run_id, step.number, index, number, task_id, why.error_type, why.message, traceback, now))
+        self._db.insert_rows(
+            'queuety_failed_attempt (run_id, visit, "index", "number", task_id, error_type, error_message, '
+            "traceback, failed_at)",
+            rows,
+        )
+        texts = dict(searchable(why.error_type, why.message) for *_, why in attempts)
+        self._db.insert_rows(
+            'queuety_error_text (run_id, digest, "text")',
+            [(step.run_id, *text) for text in texts.items()],
+            self._db.ignore_duplicate,
+        )
+
+    def _update_queued(self, step: StepRun, assignments: str) -> None:
+        sql = f"UPDATE queuety_branch SET {assignments} WHERE {OF_STEP} AND status = 'pending' AND due_at >= 0"
+        self._db.write(sql, step.id)
+
+    def supersede_queued(self, step: StepRun) -> None:
+        self._update_queued(step, "status = 'superseded', due_at = 0")
+
+    def hasten_queued(self, step: StepRun, seconds: float) -> None:
+        self._update_queued(
+            step, f"due_at = CASE WHEN due_at < {self._now} + {seconds} THEN 0 ELSE due_at - {seconds} END"
+        )
+
+    def shorten_waits(self, step: StepRun, waits_for: BlockReason | None, latest: Sequence[float]) -> None:
+        """Make the rows that wait for this due by `latest[attempts - 1]`, or by the last of those times."""
+        by_attempts = " ".join(f"WHEN {attempts} THEN {time!r}" for attempts, time in enumerate(latest, 1))
+        due_at = f"CASE attempts {by_attempts} ELSE {latest[-1]!r} END"
+        self._db.write(
+            f"UPDATE queuety_branch SET due_at = {due_at} WHERE {OF_STEP} AND status = 'pending' "
+            f"AND due_at > {min(latest)!r} AND due_at > {due_at} AND COALESCE(waits_for, '') = %s",
+            [*step.id, str(waits_for or "")],
+        )
+
+    def revive(self, step: StepRun, status: BranchStatus, limit: int) -> int:
+        """Queue up to `limit` rows of this status that have used attempts, with none used; say how many."""
+        sql = f"SELECT id FROM queuety_branch WHERE {OF_STEP} AND status = %s AND due_at >= 0 AND attempts > 0 LIMIT %s"
+        if ids := self._db.column(sql, [*step.id, status.value, limit]):
+            self._db.write(
+                "UPDATE queuety_branch SET status = 'pending', attempts = 0, deferrals = 0, due_at = 0, "
+                "chunk_limit = NULL "
+                f"WHERE id IN ({numbers(ids)})"
+            )
+        return len(ids)
+
+    def copy_branches(self, source: StepRun, target: StepRun, statuses: Collection[BranchStatus]) -> int:
+        """Queue a row in `target` for each row of `source` with one of these statuses; say how many.
+
+        Each keeps its child and its `call_error`, unless it succeeded.
+        """
+        listed = [status.value for status in statuses]
+        return self._db.count(
+            f"INSERT INTO {BRANCH}, child_id, call_error) "
+            "SELECT %s, %s, 'pending', 0, isolated, 0, NULL, \"index\", 0, "
+            "CASE WHEN status <> 'succeeded' THEN child_id END, CASE WHEN status <> 'succeeded' THEN call_error END "
+            f"FROM queuety_branch WHERE {OF_STEP} AND status IN ({marks(listed)})",
+            [*target.id, *source.id, *listed],
+        )

@@ -1,0 +1,153 @@
+"""The queries behind statuses, the search for runs and the stats."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from ..records import Backlog, Intervention, Run, RunStatus, StepRun
+from ..records.refs import digest
+from .range_rows import IS_READ
+from .session import Session, marks
+from .tables import RUNS
+
+UNFINISHED = "status IN ('running', 'waiting', 'paused')"
+# The ranges of the step run `s`. The lower bound spares the index entries of deleted ones.
+RANGES_OF_S = (
+    'FROM queuety_range g WHERE g.run_id = s.run_id AND g.step_number = s."number" AND g."number" >= s.oldest_range'
+)
+# The branches that run in the leased range `g`: a whole chunk, one of a batch, and none in the read of a page.
+RUNNING_IN_G = f'CASE WHEN {IS_READ} THEN 0 WHEN s.in_chunks THEN g."size" ELSE 1 END'
+
+
+class RunFilter(NamedTuple):
+    """What `Reader.find_runs` looks for. A part that is empty matches every run."""
+
+    name: str | None
+    statuses: Collection[RunStatus]
+    tags: Mapping[str, str]
+    children: bool = True
+
+
+class Overview:
+    def __init__(self, session: Session) -> None:
+        self._db = session
+        self._now = session.now
+        self._has_worker: dict[str | None, bool] = {}  # asked once for a list of runs
+
+    def find_runs(self, wanted: RunFilter, before: int, limit: int) -> list[int]:
+        """Newest first, from below the id `before`. Some databases also give names and tags that differ in case."""
+        tables, key = ["queuety_run r"], "t0.run_id" if wanted.tags else "r.id"
+        conditions, params = [f"{key} < %s", "NOT r.pruned"], list[object]([before])
+        for number, tag in enumerate(wanted.tags.items()):
+            tables.append(f"queuety_tag t{number} ON t{number}.run_id = r.id")
+            conditions.append(f"t{number}.name = %s AND t{number}.value = %s")
+            params += tag
+        if wanted.name is not None:
+            conditions.append("r.name = %s")
+            params.append(wanted.name)
+        if statuses := [status.value for status in wanted.statuses]:
+            conditions.append(f"r.status IN ({marks(statuses)})")
+            params += statuses
+        if not wanted.children:
+            conditions.append("r.parent_id IS NULL")
+        sql = f"SELECT r.id FROM {' JOIN '.join(tables)} WHERE {' AND '.join(conditions)} ORDER BY {key} DESC LIMIT %s"
+        return self._db.column(sql, [*params, limit])
+
+    def interventions(self, run_id: int) -> list[Intervention]:
+        """Oldest first."""
+        sql = 'SELECT id, "time", action, step, "by", details FROM queuety_intervention WHERE run_id = %s ORDER BY 2'
+        return [Intervention(*plain, json.loads(details)) for *plain, details in self._db.rows(sql, [run_id])]  # type: ignore[call-arg]
+
+    def has_worker(self, queue: str | None) -> bool:
+        """Whether a live worker consumes the queue, or with None any queue."""
+        if queue not in self._has_worker:
+            which, params = ("", []) if queue is None else ("AND queue = %s", [digest(queue)])
+            sql = f"SELECT 1 FROM queuety_consumer WHERE expires_at > {self._now} {which} LIMIT 1"
+            self._has_worker[queue] = bool(self._db.rows(sql, params))
+        return self._has_worker[queue]
+
+    @property
+    def _is_live(self) -> str:
+        return f"g.state = 'leased' AND NOT g.overdue AND g.expires_at > {self._now}"
+
+    def live_leases(self, step: StepRun) -> tuple[int, float]:
+        """How many have not run out, and the mean of the times at which they were taken."""
+        of_step = 'g.run_id = %s AND g.step_number = %s AND g."number" >= %s'
+        sql = f"SELECT COUNT(*), AVG(g.leased_at) FROM queuety_range g WHERE {of_step} AND {self._is_live}"
+        ((count, mean),) = self._db.rows(sql, [*step.id, step.oldest_range])
+        return count, float(mean or 0)
+
+    def has_live_lease_below(self, run_id: int) -> bool:
+        """Whether a child of the run has one, or for a root, any descendant."""
+        # From the leases, of which a cluster has few, and not from the children.
+        is_below = "(SELECT r.parent_id = %s OR r.root_id = %s FROM queuety_run r WHERE r.id = g.run_id)"
+        sql = f"SELECT 1 FROM queuety_range g WHERE {self._is_live} AND {is_below} LIMIT 1"
+        return bool(self._db.rows(sql, [run_id] * 2))
+
+    def some_children(self, run_id: int, limit: int) -> list[Run]:
+        """Up to `limit` for each unfinished status."""
+        sql = f"{RUNS.select} WHERE parent_id = %s AND status = %s LIMIT %s"
+        queries = [(sql, [run_id, status.value, limit]) for status in RunStatus if not status.finished]
+        return [RUNS.load(row) for rows in self._db.rows_of_each(queries) for row in rows]
+
+    def backlogs(self, default_route: str) -> dict[str, Backlog]:
+        """By route."""
+        now, greatest = f"(SELECT {self._now})", self._db.greatest
+        is_free = "g.state IN ('ready', 'offered')"
+        due_rows = (
+            'SELECT COUNT(*) FROM queuety_branch b WHERE b.run_id = s.run_id AND b.visit = s."number" '
+            f"AND b.status = 'pending' AND b.due_at BETWEEN 0 AND {now}"
+        )
+        # A row for each step: all that is in no range, and what of that is due. An overdue timer needs a worker too.
+        outside = (
+            "SELECT COALESCE(s.route, r.route, %s) AS route, s.due_since AS since, "
+            's."end" - s."cursor" + s.queued AS branches, '
+            "CASE WHEN r.status <> 'running' OR s.is_limited OR s.missing_since IS NOT NULL THEN 0 "
+            f'ELSE s."end" - s."cursor" + CASE WHEN s.next_due <= {now} THEN ({due_rows}) ELSE 0 END END AS due, '
+            f"CASE WHEN r.due_at <= {now} AND r.route IS NULL AND r.status <> 'paused' "
+            "THEN CASE WHEN r.due_at > 0 THEN r.due_at ELSE s.started_at END END AS overdue_since, "
+            "s.route IS NOT NULL OR r.status = 'running' AS has_branches "
+            'FROM queuety_run r JOIN queuety_step s ON s.run_id = r.id AND s."number" = r.step_number '
+            f"WHERE r.{UNFINISHED} AND s.status = 'open'"
+        )
+        due = f"{greatest}(due, CASE WHEN overdue_since IS NULL THEN 0 ELSE 1 END)"
+        queries = [
+            (
+                f"SELECT route, SUM({due}), 0, "
+                f"SUM(CASE WHEN has_branches THEN {greatest}(branches - {due}, 0) ELSE 0 END), "
+                # The limit keeps the subquery whole, so that its rows are counted once.
+                f"{now} - MIN(COALESCE(since, overdue_since)) FROM ({outside} LIMIT {2**62}) steps GROUP BY route",
+                [default_route],
+            ),
+            (
+                "SELECT g.route, "
+                f"""SUM(CASE WHEN g.state = 'leased' AND NOT {IS_READ} THEN g."size" - {RUNNING_IN_G} """
+                f"""WHEN g.state = 'offered' OR ({is_free} AND NOT s.is_limited) THEN g."size" ELSE 0 END), """
+                f"SUM(CASE WHEN g.state = 'leased' THEN {RUNNING_IN_G} ELSE 0 END), "
+                """SUM(CASE WHEN g.state = 'ready' AND s.is_limited THEN g."size" ELSE 0 END), """
+                f"{now} - MIN(CASE WHEN {is_free} THEN s.due_since END) FROM queuety_range g "
+                'JOIN queuety_step s ON s.run_id = g.run_id AND s."number" = g.step_number GROUP BY g.route',
+                [],
+            ),
+        ]
+        found: dict[str, Backlog] = defaultdict(Backlog)
+        for rows in self._db.rows_of_each(queries):
+            for route, *counts, age in rows:
+                found[route] = found[route].plus(Backlog(*map(int, counts), None if age is None else float(age)))  # type: ignore[call-arg]
+        return {route: backlog for route, backlog in found.items() if any(backlog[:3])}
+
+    def run_counts(self) -> dict[str, dict[RunStatus, int]]:
+        """By the workflow's name."""
+        counts: dict[str, dict[RunStatus, int]] = defaultdict(dict)
+        sql = "SELECT name, status, pruned, COUNT(*) FROM queuety_run GROUP BY name, status, pruned"
+        for name, status, is_pruned, count in self._db.rows(sql):
+            if not is_pruned:
+                counts[name][RunStatus(status)] = count
+        return dict(counts)
+
+    def failure_ages(self) -> dict[str, float]:
+        """By the workflow's name, the seconds since the end of its latest run that is still failed."""
+        failed = "FROM queuety_run WHERE status = 'failed' AND NOT pruned"
+        rows = self._db.rows(f"SELECT name, {self._now} - MAX(finished_at) {failed} GROUP BY name")
+        return {name: float(seconds) for name, seconds in rows}

@@ -1,0 +1,153 @@
+"""Ranges and their reports to rows and back, and leasing them.
+
+A row does not name its kind. That of a read has its `read_index` for an index, and that of a fresh range lists nothing.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+from typing import Any
+
+from ..records import (
+    Attempt,
+    ChunkFailed,
+    Deferred,
+    Failed,
+    Failure,
+    Holder,
+    Outcome,
+    PageRead,
+    Range,
+    RangeKind,
+    RangeState,
+    Report,
+    Skipped,
+    StepId,
+    Stored,
+    Succeeded,
+    Superseded,
+    read_index,
+)
+from .session import Frequent, Session, Statement
+from .tables import DAMAGE, to_json, unreadable
+
+RANGES_OF_STEP = "run_id = %s AND step_number = %s"
+IS_READ = 'g."first" < 0'  # of the range `g`
+_CONTENTS = '"number", route, "first", "size", listed'
+_LEASE = "token, task_id, holder, leased_at, expires_at, overdue, succeeded, max_attempts"
+_COLUMNS = f"run_id, step_number, state, {_CONTENTS}, {_LEASE}"
+SELECT_RANGES = f"SELECT {_COLUMNS}, report FROM queuety_range"
+
+
+def ranges_query(step_number: str = "%s", oldest: str = "%s") -> str:
+    """The lower bound spares the index entries of those that have been deleted."""
+    return Frequent(
+        f'{SELECT_RANGES} WHERE run_id = %s AND step_number = {step_number} AND "number" >= {oldest} ORDER BY "number"'
+    )
+
+
+def _translation(is_read: bool) -> Callable[[int], int]:
+    """From a range's indexes to its row's, or back."""
+    return read_index if is_read else int
+
+
+def dump_attempts(range_: Range) -> str | None:
+    index = _translation(range_.is_read)
+    return (
+        None if range_.kind is RangeKind.FRESH else to_json([(index(branch), *rest) for branch, *rest in range_.listed])
+    )
+
+
+def dump_report(range_: Range, report: Report) -> str:
+    """A line of JSON, and then a line for each output, which would grow if it were quoted."""
+    index, outcomes, outputs = _translation(range_.is_read), [], []
+    for outcome in report.outcomes:
+        rest: Sequence[Any] = outcome[1:]
+        if isinstance(outcome, Succeeded):
+            rest = ()
+            outputs.append(outcome.output)
+        elif isinstance(outcome, Failed | ChunkFailed):
+            rest = astuple(outcome.failure), outcome.lost
+        outcomes.append([type(outcome).__name__.lower(), index(outcome.branch), *rest])
+    # A stored success has its times in its row, or is to have none.
+    timed = [end.branch for end in report.outcomes if type(end) is not Stored and end.branch in report.timings]
+    timings = [(index(branch), *report.timings[branch]) for branch in timed]
+    return "\n".join([to_json([report.number, report.token, report.stalled, outcomes, timings]), *outputs])
+
+
+def _load_report(text: str, index: Callable[[int], int]) -> Report:
+    lines = iter(text.split("\n"))
+    number, token, stalled, outcomes, timings = json.loads(next(lines))
+    readers: dict[str, Callable[..., Outcome]] = {
+        "succeeded": lambda branch: Succeeded(branch, next(lines)),
+        "failed": lambda branch, failure, lost: Failed(branch, Failure(*failure), lost),
+        "chunkfailed": lambda branch, failure, lost: ChunkFailed(branch, Failure(*failure), lost),
+        **{kind.__name__.lower(): kind for kind in (PageRead, Skipped, Stored, Superseded, Deferred)},
+    }
+    loaded = tuple([readers[kind](index(branch), *rest) for kind, branch, *rest in outcomes])
+    return Report(number, token, loaded, stalled, timings={index(at): (began, took) for at, began, took in timings})
+
+
+def load_range(row: Sequence[Any]) -> Range:
+    """From the columns of `SELECT_RANGES`. Those after the holder's may be left out."""
+    run_id, step_number, state, number, route, first, size, listed, *lease = row
+    kind = RangeKind.READ if first < 0 else RangeKind.FRESH if listed is None else RangeKind.LISTED
+    index, report = _translation(kind is RangeKind.READ), lease.pop() if len(lease) > len(Holder._fields) else None
+    try:
+        attempts = tuple([Attempt(index(branch), *rest) for branch, *rest in json.loads(listed)]) if listed else ()
+        loaded = Range(
+            run_id, step_number, number, RangeState(state), route, kind, index(first), size, attempts, *lease
+        )
+        loaded.report = report and _load_report(report, index)
+    except DAMAGE as error:
+        raise unreadable("range", error) from error
+    return loaded
+
+
+def insert_ranges(session: Session, ranges: Sequence[Range]) -> None:
+    rows = [
+        (
+            *(
+                new.run_id,
+                new.step_number,
+                new.state.value,
+                new.number,
+                new.route,
+                _translation(new.is_read)(new.first),
+            ),
+            *(new.size, dump_attempts(new), new.token, new.task_id, new.holder, new.leased_at, new.expires_at),
+            *(False, 0, new.max_attempts),
+        )
+        for new in ranges
+    ]
+    session.insert_rows(f"queuety_range ({_COLUMNS})", rows)
+
+
+def update_ranges(
+    session: Session, step: StepId, where: Statement, assignments: Statement, **options: Any
+) -> Sequence[tuple[Any, ...]]:
+    """Those of a step run that nobody has locked. It takes the options of `Session.update_unlocked`."""
+    scope = RANGES_OF_STEP, step
+    return session.update_unlocked("queuety_range", scope, '"number"', where=where, assignments=assignments, **options)
+
+
+def take_offered(
+    session: Session,
+    step: StepId,
+    holder: Holder,
+    seconds: float,
+    count: int,
+    route: str | None,
+    floor: Statement,
+    extra: Statement = ("0", ()),
+) -> tuple[list[Range], Sequence[Any]]:
+    """Lease the first offered ranges from number `floor`. If there are any, also gives the columns of `extra`."""
+    where, params = f"state = 'offered' AND \"number\" >= {floor[0]}", list(floor[1])
+    if route is not None:
+        where, params = f"{where} AND route = %s", [*params, route]
+    times = f"leased_at = {session.now}, expires_at = {session.now} + {seconds}"
+    leasing = f"state = 'leased', {times}, token = %s, task_id = %s, holder = %s", holder
+    rows = update_ranges(
+        session, step, (where, params), leasing, limit=count, returning=(f"{_CONTENTS}, {extra[0]}", extra[1])
+    )
+    return [load_range((*step, "leased", *row[:5], *holder)) for row in sorted(rows)], rows[0][5:] if rows else ()

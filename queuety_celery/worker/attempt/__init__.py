@@ -1,0 +1,1 @@
+"""One call of the project's code, and all that surrounds it."""

@@ -1,0 +1,304 @@
+"""One step's handler, ready to be called: its state, items, middleware and the encoding of its output."""
+
+import decimal
+import json
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import cache, partial
+from types import CoroutineType
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from ... import telemetry, threads
+from ...backend import ConnectionCare, get_backend, packer_for
+from ...definition.completion import ForEachMode
+from ...errors import Interrupted, RunNotFound
+from ...records import Attempt, AttemptInfo, Deferred, Failed, Outcome, Stored, Succeeded, Timing, read_index
+from ...store import Reader
+from ...values.loading import ValueLoader
+from ...values.state import State, for_next_attempt
+from ..context import WorkerContext
+from ..failures import error_outcomes, sentry
+from ..failures.exception_reading import is_a, original
+from ..lease import Lease
+from ..pool import interrupts
+from ..pool.interrupts import Guard
+from ..pool.pool_process import child_limits, is_shutting_down
+from ..pool.termination import interruptible
+from .current import Current, StepInfo, running
+from .event_loop import LoopBridge, no_running_loop, running_loop, set_running_loop
+from .forks import ForkBarrier
+from .handler_loading import load_callee, load_middleware
+from .invocations import ChunkInvocation, Invocation, ItemInvocation, PageInvocation
+from .middleware import Nested
+
+T = TypeVar("T")
+_LOOK_SECONDS = 0.01
+# By handler path: the loop that it left running in this thread, as Playwright's sync API does.
+_left_running = threading.local()
+
+
+def _read(context: WorkerContext, work: Callable[[Reader], T]) -> T:
+    with no_running_loop():
+        return context.read(work)
+
+
+class HandlerCall:
+    """Makes one slot's attempts at the branches of one step run, each isolated from the others."""
+
+    def __init__(self, context: WorkerContext, lease: Lease, care: ConnectionCare) -> None:
+        assignment, call = lease.assignment, lease.call
+        run, step = assignment.run, assignment.step
+        self.care = care
+        self.spare_failures = assignment.spec.spare_failures(step)
+        # What must reach the pool, such as KeyboardInterrupt, once the attempt is on record.
+        self.fatal: BaseException | None = None
+        self._context = context
+        self._assignment = assignment
+        self._spec = assignment.spec
+        self._call = call
+        self._is_read = lease.range.is_read
+        self._task_id = lease.range.task_id or ""
+        self._middleware = load_middleware()
+        self._packer = context.patiently(lambda: packer_for(context.engine.store, step.state))
+        may_read_later = context.loads_in_any_thread or not call.handler.is_async
+        values = ValueLoader(
+            partial(_read, context),
+            run.family,
+            frozen=True,
+            cache=context.cache,
+            may_read_later=may_read_later,
+        )
+        self._state = State(step.state, values.shared)
+        item_text = values.item_texts(step.items)
+        self._callee = load_callee(lease, partial(_read, context), self._packer, item_text, self._outcome_of_error)
+        run_context = cache(lambda: values.shared(run.context))
+        self._info = StepInfo(
+            run_id=run.id,
+            workflow=run.name,
+            run_created_at=get_backend().as_datetime(run.created_at),
+            step=step.name,
+            error=run.flow.cause,
+            context=lambda: run_context().get(),
+            key=step.branch_key,
+        )
+        # An atomic handler has a transaction of its own, which must see its errors as it does on a worker.
+        self._savepoint = None if call.options.atomic else care.savepoint
+        self._outermost = get_backend().refusing_rollback if call.options.atomic else self._savepoint
+        self._is_wrapped = bool(self._middleware or self._outermost)
+        self._uses_sentry = sentry.is_active()
+        is_observed = telemetry.has_tracing() or telemetry.has_metrics()
+        self._observer = telemetry.AttemptObserver(run.name, step.name, run.trace) if is_observed else None
+        # Calls a plain handler once. Run it in a copy of the thread's context.
+        self.attempt = self._attempt_reported if self._uses_sentry or self._observer else self._attempt
+        self._fork_barrier = ForkBarrier()
+        self._decimal_context = decimal.getcontext()
+        self._own_loop = vars(_left_running).get(call.handler.path)
+        self._writer = get_backend().atomic_writer(context.schema()) if call.options.atomic else None
+        self._next_place = step.succeeded + 1
+        self._chunks = WeakKeyDictionary[Lease, ChunkInvocation]()  # whose items have been read
+        if call.options.atomic and call.options.start_interval and context.engine.enforces_limits:
+            # Connecting would make the first start late, and crowd the next. The attempt meets any error again.
+            with suppress(Exception), get_backend().atomic(on_commit=lambda: None):
+                pass
+
+    def serves(self, lease: Lease) -> bool:
+        is_same = (
+            lease.call == self._call if self._spec.has_several_handlers else lease.call.handler == self._call.handler
+        )
+        return is_same and lease.range.step_number == self._assignment.step.number
+
+    def _prepare_for_loop(self) -> None:
+        if not self._context.loads_in_any_thread:
+            self._state.copy()
+            self._info.context()
+
+    def invocations(self, lease: Lease) -> Iterator[Invocation]:
+        """The calls that a lease takes, in order. Making one may read items, which is no part of its attempt."""
+        callee, leased = self._callee, lease.range
+        self._follow_options(lease)
+        if leased.is_read:
+            if (step := self._context.read(lambda reader: reader.step(*leased.step_id))) is None:
+                raise RunNotFound(leased.run_id)
+            yield PageInvocation(callee, leased.attempts[0], step)
+        elif self._call.options.chunk_size:
+            yield self._chunks.pop(lease) if lease in self._chunks else ChunkInvocation(callee, leased.attempts)
+        else:
+            for attempt in leased.each_attempt():
+                yield ItemInvocation(callee, attempt)
+
+    def _follow_options(self, lease: Lease) -> None:
+        """They may have been changed in flight, while an async handler's earlier branches still run."""
+        if lease.assignment.spec is not self._spec:
+            self._spec, self._call = lease.assignment.spec, lease.call
+            self.spare_failures = self._spec.spare_failures(lease.assignment.step)
+
+    def read_items(self, lease: Lease) -> None:
+        """Ahead of the booking of a start, which has no time left for it."""
+        if lease.range.is_read:
+            return
+        if lease.call.options.chunk_size:
+            self._chunks[lease] = ChunkInvocation(self._callee, lease.range.attempts)
+        else:
+            self._callee.item_text(lease.range.first)
+
+    def _attempt_reported(
+        self, invocation: Invocation, is_cancelled: Callable[[], bool], guard: Guard | None
+    ) -> Sequence[Outcome]:
+        with self._reported(invocation) as outcomes:
+            outcomes += self._attempt(invocation, is_cancelled, guard)
+        return outcomes
+
+    @contextmanager
+    def _reported(self, invocation: Invocation) -> Iterator[list[Outcome]]:
+        """Tell Sentry and OpenTelemetry of an attempt, whose outcomes are to be added to the list."""
+        outcomes: list[Outcome] = []
+        with ExitStack() as stack:
+            if self._uses_sentry:
+                stack.enter_context(sentry.AttemptScope(self.attempt_info(invocation.attempts)))
+            if self._observer:
+                stack.enter_context(self._observer.observing(self.attempt_info(invocation.attempts), outcomes))
+            yield outcomes
+
+    def _attempt(
+        self, invocation: Invocation, is_cancelled: Callable[[], bool], guard: Guard | None
+    ) -> Sequence[Outcome]:
+        current = self._enter(invocation, is_cancelled)
+        try:
+            if guard is None and not self._is_wrapped:
+                return self._call_plain(invocation, current, None)
+            with Nested(self._managers(current, self._outermost)):
+                if guard is None:
+                    return self._call_plain(invocation, current, None)
+                outcomes = interrupts.armed(guard, self._call_plain, invocation, current, guard)
+                if time.monotonic() > guard.deadline:
+                    raise error_outcomes.timed_out(self._call.options.timeout)
+                return outcomes
+        except BaseException as error:
+            return self.failed(error, invocation, guard)
+
+    @interruptible
+    def _call_plain(self, invocation: Invocation, current: Current, guard: Guard | None) -> Sequence[Outcome]:
+        state = self._state = for_next_attempt(self._state)
+        if invocation.needs_rows:
+            invocation.load(state, current)
+        if self._own_loop is not None and not self._own_loop.is_closed():
+            set_running_loop(self._own_loop)
+        try:
+            with self._fork_barrier:
+                returned = invocation.invoke(state)
+        finally:
+            if (loop := running_loop()) is not None or self._own_loop is not None:
+                self._own_loop = vars(_left_running)[self._call.handler.path] = loop
+                set_running_loop(None)
+        if type(returned) is CoroutineType:  # from behind a plain decorator
+            returned = self._run_on_loop(returned, guard)
+        return invocation.outcomes(returned)
+
+    def _run_on_loop(self, coroutine: Coroutine[Any, Any, Any], guard: Guard | None) -> Any:
+        """A signal would leave it running in the loop's thread, so it is stopped by cancelling it."""
+        if threads.is_green():
+            coroutine.close()
+            raise error_outcomes.async_on_gevent()
+
+        async def caught() -> tuple[Any, BaseException | None]:
+            try:
+                with self._fork_barrier:
+                    return await coroutine, None
+            except BaseException as error:
+                return None, error
+
+        self._prepare_for_loop()
+        bridge, stop = LoopBridge(), None
+        try:
+            on_loop = bridge.start(caught())
+            while not bridge.wait(_LOOK_SECONDS):
+                if stop is None and guard and (stop := guard.stop) is not None:
+                    bridge.cancel(on_loop)
+        except BaseException:
+            bridge.cancel(on_loop)
+            raise
+        finally:
+            bridge.close()
+        returned, error = on_loop.result or (None, None)
+        if stop is not None or error is not None:
+            raise stop if stop is not None else error  # type: ignore[misc]
+        return returned
+
+    def _enter(self, invocation: Invocation, is_cancelled: Callable[[], bool]) -> Current:
+        attempts = invocation.attempts
+        first, has_index = attempts[0], self._spec.fans_out and type(invocation) is ItemInvocation
+        indexes = [read_index(first.branch)] if self._is_read else [attempt.branch for attempt in attempts]
+        current = Current(
+            self._info, is_cancelled, first.branch if has_index else None, indexes, first.number, first.deferrals
+        )
+        running.set(current)
+        # Copies of a context share this one object, which handlers change in place.
+        decimal.setcontext(self._decimal_context.copy())
+        child_limits.count_attempt()
+        return current
+
+    def _managers(
+        self, current: Current, outermost: Callable[[], AbstractContextManager[object]] | None
+    ) -> Iterator[AbstractContextManager[object]]:
+        if outermost:
+            yield outermost()
+        for factory in self._middleware:
+            yield factory(current)
+
+    def store_atomically(self, lease: Lease, successes: Sequence[Succeeded | Stored], timing: Timing) -> bool:
+        """Write successes in the handler's transaction. False if they cannot count, and that must be rolled back."""
+        assert self._writer
+        step = self._assignment.step
+        # With no results to keep, one row is still the proof of the commit, until they have been counted.
+        rows = [one for one in successes if type(one) is Succeeded] or [
+            Succeeded(successes[0].branch, json.dumps([one.branch for one in successes]))
+        ]
+        if not self._writer.store_successes(lease.range, self._assignment.run.family, rows, timing):
+            return False
+        if not self._spec.rule.is_race:
+            return True
+        place = self._writer.take_winning_place(step.id, self._next_place, self._spec.rule.enough(step.total))
+        self._next_place = place or self._next_place  # it is free again if this commit fails
+        return place is not None
+
+    def attempt_info(self, attempts: Sequence[Attempt]) -> AttemptInfo:
+        return AttemptInfo(
+            run_id=self._info.run_id,
+            workflow=self._info.workflow,
+            step=self._info.step,
+            index=attempts[0].branch,
+            is_read=self._is_read,
+            number=attempts[0].number,
+            chunk_size=len(attempts),
+            max_attempts=self._call.max_attempts(attempts[0]),
+            tolerates_failure=self._spec.rule.mode == ForEachMode.ALL_SETTLED
+            and self.spare_failures > 0
+            and not self._is_read,
+        )
+
+    def failed(self, error: BaseException, invocation: Invocation, guard: Guard | None = None) -> Sequence[Outcome]:
+        is_ours_to_report = guard is None or guard.reporting.acquire(blocking=False)
+        if error_outcomes.is_fatal(error := original(error)):
+            self.fatal = error
+        return invocation.raised(self._outcome_of_error(error, *invocation.attempts, logs=is_ours_to_report))
+
+    def _outcome_of_error(self, error: BaseException, *attempts: Attempt, logs: bool = True) -> Failed | Deferred:
+        first = attempts[0]
+        self._context.on_handler_error(error)
+        if is_a(error, SystemExit) and is_shutting_down(self._task_id):
+            outcome = error_outcomes.shutdown_outcome(first, self._call.options.max_attempts)
+        else:
+            outcome = error_outcomes.outcome_of(
+                error, first.branch, first.deferrals, self._packer, self._call.options.retry_on
+            )
+        if isinstance(outcome, Failed) and logs and not is_a(error, Interrupted):
+            info = self.attempt_info(attempts)
+            if outcome.failure.retry_in is not None:
+                info = replace(info, max_attempts=info.max_attempts + 1)
+            self._context.failure_log.record(error, outcome.failure, info)
+            self.spare_failures -= (outcome.failure.permanent and not info.may_be_split) or info.is_last
+        return outcome

@@ -1,0 +1,1 @@
+"""What an exception means for its branch, and who is told of it."""

@@ -1,0 +1,102 @@
+"""Telling the log and Sentry about failed attempts, without flooding either."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...records import AttemptInfo, Failure
+from . import sentry
+from .exception_reading import Description, original
+from .throttling import Throttle
+
+logger = logging.getLogger("queuety")
+
+_LOGGED_IN_FULL = 5
+_SENT_TO_SENTRY = 100
+_WORKER_LOST = "WorkerLost"
+
+
+class _Entry(NamedTuple):
+    attempt: AttemptInfo
+    error_type: str
+    level: int
+
+    def kind(self, template: str = "") -> tuple[object, ...]:
+        # Without the run, or a fan-out of child runs would be a kind for each item.
+        return self.attempt.workflow, self.attempt.step, self.error_type, self.level, template
+
+    def summary(self, count: int) -> str:
+        attempt = self.attempt
+        return (
+            f"Workflow {attempt.workflow}, step {attempt.step}: {count:,} more attempt(s) failed with "
+            f"{self.error_type}, most recently {attempt.subject} of run {attempt.run_id}."
+        )
+
+
+def _level(attempt: AttemptInfo, failure: Failure) -> int:
+    is_error = not (attempt.tolerates_failure or attempt.may_be_split) if failure.permanent else attempt.is_last
+    return logging.ERROR if is_error else logging.WARNING
+
+
+def _log(level: int, message: str, *arguments: object, error: BaseException | None = None) -> None:
+    if logger.isEnabledFor(level):
+        exc_info = None if error is None else Description(error).exc_info()
+        with suppress(Exception):  # a broken log filter must not cost a batch its outcomes
+            logger.log(level, message, *arguments, exc_info=exc_info, extra={sentry.REPORTED: level >= logging.ERROR})
+
+
+class FailureLog:
+    """Owns the counts of one process's failures, or one `drain()`'s. Any thread may call it.
+
+    The first few failures of each kind are reported in full, and the rest as a count, by `flush`.
+    """
+
+    def __init__(self) -> None:
+        self._lines = Throttle[_Entry](_LOGGED_IN_FULL)
+        self._events = Throttle[_Entry](_SENT_TO_SENTRY)
+        self._sentry = sentry.Reporter()
+
+    def record(self, error: BaseException, failure: Failure, attempt: AttemptInfo) -> None:
+        """Call this inside the attempt's `sentry.AttemptScope`, if it has one that is still open."""
+        error = original(error)
+        entry = _Entry(attempt, failure.error_type, _level(attempt, failure))
+        kind = entry.kind(failure.traceback)
+        if sentry.is_active() and entry.level == logging.ERROR and self._events.admits(kind, entry):
+            self._sentry.send_error(error, attempt)
+        if self._lines.admits(kind, entry):
+            _log(
+                entry.level,
+                "Run %s (%s), step %s, %s: attempt %s of %s failed with %s.%s",
+                *(attempt.run_id, attempt.workflow, attempt.step, attempt.subject),
+                *(attempt.number, attempt.max_attempts, failure.error_type),
+                " It gets no more." if failure.permanent and not (attempt.is_last or attempt.may_be_split) else "",
+                error=error,
+            )
+
+    def record_lost(self, attempts: Sequence[AttemptInfo], worker: str) -> None:
+        """Report the attempts of one lease whose worker died, once they have been counted."""
+        first, last_attempts = attempts[0], [attempt for attempt in attempts if attempt.is_last]
+        where = f"Run {first.run_id} ({first.workflow}), step {first.step}"
+        for attempt in last_attempts if sentry.is_active() else ():
+            entry = _Entry(attempt, _WORKER_LOST, logging.ERROR)
+            if self._events.admits(entry.kind(), entry):
+                message = f"{where}, {attempt.subject}: worker lost ({worker}) in its last attempt."
+                self._sentry.send_message(message, _WORKER_LOST, attempt)
+        _log(
+            logging.ERROR if last_attempts else logging.WARNING,
+            "%s: worker lost (%s) while it held %s.",
+            *(
+                where,
+                worker,
+                first.subject if first.is_read else f"{len(attempts)} branch(es), from index {first.index}",
+            ),
+        )
+
+    def flush(self, force: bool = False) -> None:
+        """Report the counts that are due. Call it about once a second, and with `force` when work ends."""
+        for count, entry in self._events.take_counts(force=force):
+            if sentry.is_active():
+                self._sentry.send_message(entry.summary(count), f"more of {entry.error_type}", entry.attempt)
+        for count, entry in self._lines.take_counts(force=force):
+            _log(entry.level, "%s", entry.summary(count))

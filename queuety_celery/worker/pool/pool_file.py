@@ -1,0 +1,148 @@
+"""The file through which a worker's processes elect a sweeper, and hear of its queues and of lost and waiting tasks.
+
+The main process learns first that a pool process is dead or is about to be killed. It must not wait for the database,
+whose lock that process may hold, and a thread is unsafe in a process that forks. So it writes the task down here.
+"""
+
+import atexit
+import contextlib
+import json
+import math
+import os
+import struct
+import tempfile
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from ... import threads
+
+_PATH_VARIABLE = "QUEUETY_POOL_FILE"
+
+# Three numbers and a pair, each with one writer, then a ring of tasks, and then the names of the queues.
+_NUMBER = struct.Struct("q")
+_WRITTEN, _HANDLED, _LAST_SWEEP, _WAITING = (position * _NUMBER.size for position in range(4))
+_PAIR = struct.Struct("qd")
+_RING = _WAITING + _PAIR.size
+_RECORD = struct.Struct("q120p")
+_RING_SIZE = 1024
+_QUEUES = _RING + _RING_SIZE * _RECORD.size
+_QUEUES_BYTES = 1024 * 1024
+
+
+class LostTask(NamedTuple):
+    task_id: str
+    pid: int
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
+class PoolFile:
+    """One process's handle on the file. Without one, as on Windows, all processes sweep and leases run out."""
+
+    def __init__(self) -> None:
+        self._descriptor: int | None = None
+        self._writing = threads.new_lock()
+
+    def create(self, *, inherited: bool) -> None:
+        """Call in the main process, before the pool starts. Processes that are spawned inherit no open files."""
+        if not hasattr(os, "lockf"):
+            return
+        self._descriptor, path = tempfile.mkstemp(prefix="queuety-pool-")
+        os.ftruncate(self._descriptor, _RING)
+        if inherited:
+            os.unlink(path)
+        else:
+            os.environ[_PATH_VARIABLE] = path
+            atexit.register(_remove, path, os.getpid())
+
+    def attach(self) -> None:
+        """Call in each pool process."""
+        if self._descriptor is None and (path := os.environ.get(_PATH_VARIABLE)):
+            with contextlib.suppress(OSError):
+                self._descriptor = os.open(path, os.O_RDWR)
+
+    def is_sweeper(self) -> bool:
+        """Whether this process holds the file's lock. The first to ask gets it, and keeps it until it ends."""
+        if self._descriptor is not None:
+            try:
+                os.lockf(self._descriptor, os.F_TLOCK, 0)
+            except OSError:
+                return False
+        return True
+
+    @property
+    def last_sweep_ms(self) -> int:
+        """When a process last swept on its way out."""
+        return self._read(_LAST_SWEEP)
+
+    @last_sweep_ms.setter
+    def last_sweep_ms(self, value: int) -> None:
+        self._write(_LAST_SWEEP, _NUMBER.pack(value))
+
+    def note_waiting(self, only_run: int, seen_at: float) -> None:
+        with contextlib.suppress(OSError):
+            self._write(_WAITING, _PAIR.pack(only_run, seen_at))
+
+    def waiting(self) -> tuple[int, float]:
+        if self._descriptor is None:
+            return 0, -math.inf
+        only_run, seen_at = _PAIR.unpack(os.pread(self._descriptor, _PAIR.size, _WAITING))
+        return only_run, seen_at
+
+    def note_queues(self, names: Collection[str]) -> None:
+        with contextlib.suppress(OSError):
+            self._write(_QUEUES, json.dumps(sorted(names)).encode() + b"\n")
+
+    def queues(self) -> list[str] | None:
+        """Those that the worker consumes now, if its main process has said."""
+        if self._descriptor is None:
+            return None
+        with contextlib.suppress(ValueError):
+            names: list[str] = json.loads(os.pread(self._descriptor, _QUEUES_BYTES, _QUEUES).partition(b"\n")[0])
+            return names
+        return None
+
+    def add_lost_task(self, task: LostTask) -> None:
+        # On a full disk the task's leases run out instead.
+        with self._writing, contextlib.suppress(OSError):
+            count = self._read(_WRITTEN)
+            self._write(self._offset(count), _RECORD.pack(task.pid, task.task_id.encode()))
+            self._write(_WRITTEN, _NUMBER.pack(count + 1))
+
+    def lost_tasks(self) -> Iterator[LostTask]:
+        """For the sweeper: those that it has yet to handle. One comes again if the loop's body raises on it."""
+        for number, task in self._tasks_from(self._read(_HANDLED)):
+            yield task
+            self._write(_HANDLED, _NUMBER.pack(number + 1))
+
+    def is_lost(self, task: LostTask) -> bool:
+        """Whether the main process has given up on the task, be that handled or not."""
+        return any(task == lost for _, lost in self._tasks_from(0))
+
+    def _tasks_from(self, first: int) -> Iterator[tuple[int, LostTask]]:
+        if self._descriptor is None:
+            return
+        written = self._read(_WRITTEN)
+        for number in range(max(first, written - _RING_SIZE), written):
+            pid, task_id = _RECORD.unpack(os.pread(self._descriptor, _RECORD.size, self._offset(number)))
+            yield number, LostTask(task_id.decode(errors="replace"), pid)
+
+    @staticmethod
+    def _offset(number: int) -> int:
+        return _RING + number % _RING_SIZE * _RECORD.size
+
+    def _read(self, offset: int) -> int:
+        if self._descriptor is None:
+            return 0
+        return int(_NUMBER.unpack(os.pread(self._descriptor, _NUMBER.size, offset))[0])
+
+    def _write(self, offset: int, data: bytes) -> None:
+        if self._descriptor is not None:
+            os.pwrite(self._descriptor, data, offset)
+
+
+pool_file = PoolFile()

@@ -1,0 +1,1 @@
+"""One Celery task at work on one run: it gets leases, runs their branches and reports them."""

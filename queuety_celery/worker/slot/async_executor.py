@@ -1,0 +1,149 @@
+"""Running an async handler's branches side by side, for one slot."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from ... import threads
+from ...engine.supply import ranges, rate_limits
+from ...errors import Interrupted
+from ...records import Outcome, Report, Timings
+from ..attempt.async_handler_call import AsyncHandlerCall
+from ..attempt.event_loop import LoopBridge, RunningCoroutine
+from ..attempt.invocations import Invocation
+from ..failures import error_outcomes
+from ..lease import Lease
+from ..pool import interrupts
+from .run_client import Finished, RunClient
+from .slices import Slice
+
+_LOOK_SECONDS = 0.04
+_LONGEST_PAUSE = 0.5
+
+
+@dataclass(slots=True, eq=False)
+class _InFlight:
+    lease: Lease
+    started: float
+    cancelled_by: type[BaseException] | None = None
+    timings: Timings | None = None
+
+
+class AsyncExecutor:
+    """Owns one slot's branches on the process's event loop. The slot's thread starts them and reports them."""
+
+    def __init__(
+        self, client: RunClient, call: AsyncHandlerCall, slice_: Slice, read_page: Callable[[Lease], Report]
+    ) -> None:
+        """`read_page` runs the read of a source in the slot's thread, while the branches go on."""
+        self._read_page = read_page
+        self._reads: list[tuple[Lease, Report]] = []
+        self._client = client
+        self._call = call
+        self._slice = slice_
+        self._in_flight: dict[RunningCoroutine[Sequence[Outcome]], _InFlight] = {}
+        self._stopped_by: type[BaseException] | None = None
+        self._has_ended = False
+        self._ask_at = 0.0
+        self._pause = _LOOK_SECONDS
+
+    def run(self, leases: list[Lease]) -> list[Lease]:
+        """Run these leases and later ones of the same step run; give the first leases of another."""
+        if threads.is_green():
+            return self._client.report_and_take([(lease, self._refuse(lease)) for lease in leases])
+        self._bridge = LoopBridge()
+        self._width = ranges.ranges_per_slot(leases[0].assignment.spec, leases[0].call)
+        try:
+            with interrupts.soft_time_limit_calls(lambda: self._stop(SoftTimeLimitExceeded)):
+                self._start(leases)
+                self._look()
+                return self._keep_full()
+        finally:
+            self._stop(asyncio.CancelledError, closes=bool(self._in_flight))
+            self._has_ended = True
+            self._bridge.close()
+
+    def _refuse(self, lease: Lease) -> Report:
+        if lease.range.is_read:
+            return self._read_page(lease)
+        return lease.report(*self._call.failed(error_outcomes.async_on_gevent(), next(self._call.invocations(lease))))
+
+    def _stop(self, reason: type[BaseException], *, closes: bool = True) -> None:
+        self._stopped_by = self._stopped_by or reason
+        self._slice.closed |= closes
+
+    def _keep_full(self) -> list[Lease]:
+        # A wake-up brings one range. The rest are asked for at once, before a handler can tie up this thread,
+        # and even if an import or a slow connection has used up the slice.
+        with self._slice.without_yielding():
+            following = self._report_and_refill([])
+        while following is None:
+            following = self._report_and_refill(self._wait())
+        return following
+
+    def _report_and_refill(self, finished: Finished) -> list[Lease] | None:
+        """None while branches are in flight, and then the leases that the slot goes on with."""
+        room = self._width - len(self._in_flight)
+        if not (finished or (room and time.monotonic() >= self._ask_at and not self._slice.is_over)):
+            return None
+        self._call.care.after_attempt(False)
+        self._slice.closed |= self._call.fatal is not None
+        leases = self._client.report_and_take(finished, room=room if self._in_flight else None)
+        if not self._in_flight and not (leases and any(map(self._call.serves, leases))):
+            return leases
+        for lease in leases:
+            self._call.read_items(lease)
+        if leases and self._client.clear_to_start(leases):
+            self._start(leases)
+            return None
+        self._client.hand_back(leases)
+        self._ask_at, self._pause = time.monotonic() + self._pause, min(self._pause * 2, _LONGEST_PAUSE)
+        return None if self._in_flight else []
+
+    def _wait(self) -> Finished:
+        if self._reads:
+            return [self._reads.pop()]
+        has_room = len(self._in_flight) < self._width and not self._slice.is_over
+        ended = self._bridge.wait(min(self._ask_at - time.monotonic(), _LONGEST_PAUSE) if has_room else _LONGEST_PAUSE)
+        if self._in_flight:
+            self._slice.note_batch(time.monotonic() - next(iter(self._in_flight.values())).started)
+        branches = [(self._in_flight.pop(running), running.result) for running in ended]
+        return [(one.lease, one.lease.report(*outcomes or (), timings=one.timings)) for one, outcomes in branches]
+
+    def _start(self, leases: list[Lease]) -> None:
+        booking = None
+        for lease in leases:
+            if not lease.range.is_read:
+                branch, booking = _InFlight(lease, time.monotonic()), lease.booking
+                self._in_flight[self._bridge.start(self._attempt(branch, next(self._call.invocations(lease))))] = branch
+        self._reads += [(lease, self._read_page(lease)) for lease in leases if lease.range.is_read]
+        self._pause = _LOOK_SECONDS
+        self._ask_at = time.monotonic() + (booking.seconds_until(1) - rate_limits.WAKE_EARLY if booking else 0)
+
+    async def _attempt(self, branch: _InFlight, invocation: Invocation) -> Sequence[Outcome]:
+        lease = branch.lease
+        if lease.booking:
+            await asyncio.sleep(max(lease.booking.seconds_until(0), 0))
+            if lease.booking.is_missed(0):
+                return ()
+        began = time.time_ns()
+        outcomes = await self._call.attempt_async(invocation, lambda: lease.cancelled, lambda: branch.cancelled_by)
+        branch.timings = dict.fromkeys([outcome.branch for outcome in outcomes], (began, time.time_ns() - began))
+        return outcomes
+
+    def _look(self) -> None:
+        """Cancel the branches that are not wanted. It runs on the loop, since the slot's thread may be in a query."""
+        is_last_look = self._has_ended
+        if threads.is_exiting():
+            self._stop(SystemExit)
+        in_flight = self._in_flight.copy()
+        for running, branch in in_flight.items():
+            # Only once, so that a `finally` block may await.
+            if branch.cancelled_by is None and (reason := Interrupted if branch.lease.lost else self._stopped_by):
+                branch.cancelled_by = reason
+                self._bridge.cancel(running)
+        if not is_last_look:
+            self._bridge.call_later(_LOOK_SECONDS, self._look)

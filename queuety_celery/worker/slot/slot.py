@@ -1,0 +1,125 @@
+"""What a branch task does with the slot that Celery gives it: take a range, run it, report it, and again."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+
+from ... import threads
+from ...backend import ConnectionCare
+from ...engine.flow import stopping
+from ...errors import RunNotFound, StatementFailed, UnreadableRun
+from ...records import Report
+from ...transport.messages import WakeUp
+from ..attempt.async_handler_call import AsyncHandlerCall
+from ..attempt.event_loop import no_running_loop
+from ..attempt.handler_call import HandlerCall
+from ..attempt.handler_loading import HandlerMissing, runs_on_loop
+from ..context import WorkerContext
+from ..lease import Lease
+from .async_executor import AsyncExecutor
+from .run_client import RunClient
+from .slices import Slice
+from .sync_executor import SyncExecutor
+
+logger = logging.getLogger("queuety")
+
+
+class Slot:
+    """One Celery task's time in a worker's pool. It works on one run for one slice."""
+
+    def __init__(self, context: WorkerContext, wake_up: WakeUp, task_id: str, slice_: Slice) -> None:
+        self._context = context
+        self._run_id = wake_up.run_id
+        self._slice = slice_
+        self._client = RunClient(context, wake_up, task_id, slice_)
+        self._calls: dict[bool, HandlerCall] = {}  # the latest for a source's reads, and for anything else
+        self._executor: SyncExecutor | None = None
+
+    def work(self) -> bool:
+        """Say whether there was anything to do."""
+        found_work = False
+        try:
+            with no_running_loop():
+                leases = self._client.report_and_take()
+                if found_work := bool(leases):
+                    with self._context.connection_care() as care:
+                        while leases:
+                            leases = self._run(leases, care)
+        except RunNotFound:  # pruned since the message was sent
+            pass
+        except (UnreadableRun, StatementFailed) as error:
+            self._context.on_engine_error(self._run_id, error)
+        finally:
+            self._give_up_leases()
+        for call in self._calls.values():
+            if call.fatal is not None:
+                raise call.fatal
+        if threads.is_exiting():  # the exception that was to end this process has been caught
+            raise SystemExit(1)
+        return found_work
+
+    def _run(self, leases: list[Lease], care: ConnectionCare) -> list[Lease]:
+        """Run some leases, and give the next."""
+        client = self._client
+        leases = sorted(leases, key=lambda lease: lease.range.is_read)
+        first = leases[0]
+        try:
+            call = self._call_for(first, care)
+        except HandlerMissing as missing:
+            self._report_missing(leases, missing)
+            return []
+        usable = [first]
+        if isinstance(call, AsyncHandlerCall):
+            usable = [lease for lease in leases if call.serves(lease) or lease.range.is_read]
+        if len(usable) < len(leases):
+            client.hand_back([lease for lease in leases if lease not in usable])
+        call.read_items(first)
+        if not client.clear_to_start(usable):
+            return client.report_and_take([(lease, lease.report()) for lease in usable])
+        if isinstance(call, AsyncHandlerCall):
+            return AsyncExecutor(client, call, self._slice, partial(self._read_page, care=care)).run(usable)
+        return client.report_and_take([(first, self._run_plain(first, call))])
+
+    def _call_for(self, lease: Lease, care: ConnectionCare) -> HandlerCall:
+        call = self._calls.get(lease.range.is_read)
+        if call is None or not call.serves(lease):
+            kind = AsyncHandlerCall if runs_on_loop(lease) else HandlerCall
+            call = self._calls[lease.range.is_read] = kind(self._context, lease, care)
+        return call
+
+    def _run_plain(self, lease: Lease, call: HandlerCall) -> Report:
+        self._executor = SyncExecutor(self._context, call, lease)
+        self._slice.note_batch(self._executor.run())
+        self._slice.closed |= call.fatal is not None
+        return self._executor.final_report()
+
+    def _read_page(self, lease: Lease, care: ConnectionCare) -> Report:
+        try:
+            return self._run_plain(lease, self._call_for(lease, care))
+        except HandlerMissing:  # a slot that takes the read by itself will say so
+            self._slice.closed = True
+            return lease.report()
+
+    def _report_missing(self, leases: list[Lease], missing: HandlerMissing) -> None:
+        run, step = leases[0].assignment.run, leases[0].assignment.step
+        logger.warning("Run %s (%s), step %s: %s.", run.id, run.name, step.name, missing, exc_info=missing.__cause__)
+        patience = self._context.missing_handler_patience
+        self._client.hand_back(
+            leases, partial(stopping.handler_missing, number=step.number, problem=str(missing), patience=patience)
+        )
+
+    def _give_up_leases(self) -> None:
+        """After an exception in our own code, such as KeyboardInterrupt. What cannot be reported is left to run out."""
+        client, executor = self._client, self._executor
+        if not client.leases:
+            return
+        self._slice.closed = True
+        try:
+            with suppress(Exception):
+                if executor and executor.lease in client.leases:
+                    client.report_and_take([(executor.lease, executor.final_report())])
+                if not isinstance(self._calls.get(False), AsyncHandlerCall):  # else some may still be running
+                    client.hand_back(list(client.leases))
+        finally:
+            for lease in client.leases:
+                self._context.release(lease)

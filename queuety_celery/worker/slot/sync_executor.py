@@ -1,0 +1,272 @@
+"""Running a lease's branches one after another, for a plain function."""
+
+import contextvars
+import logging
+import math
+import threading
+import time
+from collections.abc import Sequence
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from ... import threads
+from ...backend import get_backend
+from ...errors import AttemptTimeout, Interrupted, LimitExceeded, StatementFailed, Stopped
+from ...records import Deferred, Failed, Outcome, Report, Stored, Succeeded, Superseded, Timing
+from ..attempt.handler_call import HandlerCall
+from ..attempt.invocations import Invocation
+from ..context import WorkerContext
+from ..failures import error_outcomes
+from ..failures.exception_reading import Description
+from ..lease import START_WINDOW, Lease
+from ..pool import interrupts
+from ..pool.interrupts import Guard
+from ..pool.pool_process import child_limits
+from . import clearance
+
+logger = logging.getLogger("queuety")
+
+# A batch that is slower than it was sized for hands back the rest only after this long, since that is costly.
+_LONGEST_BATCH = 0.3
+_LATE_START = 0.01
+_MAX_REPORT_BYTES = 4 * 1024 * 1024
+# How long a handler gets to unwind from its timeout before the failure is recorded without it.
+_UNWIND_SECONDS = 0.1
+
+
+class _RollBack(Exception):
+    pass
+
+
+class SyncExecutor:
+    """Owns the progress through one lease. The slot's thread runs it and the watchdog inspects it, under one mutex."""
+
+    def __init__(self, context: WorkerContext, call: HandlerCall, lease: Lease) -> None:
+        self.lease = lease
+        self._context = context
+        self._call = call
+        self._options = options = lease.call.options
+        self._is_guarded = bool(options.timeout or options.soft_timeout or options.interrupt)
+        self._can_raise = self._is_guarded and interrupts.prepare()
+        self._start_by = max(lease.confirmed_at, lease.booking.first if lease.booking else 0) + START_WINDOW
+        self._slept = 0.0
+        self._commits_between = lease.assignment.spec.commits_between_branches
+        self._is_batch = options.calls_for(lease.range.size) > 1
+
+        self._mutex = threads.new_lock()
+        self._outcomes: list[Outcome] = []
+        self._timings: dict[int, Timing] = {}
+        self._is_committing = False
+        self._began_ns = 0
+        self._running: Invocation | None = None
+        self._running_since = 0.0
+        self._guard: Guard | None = None
+        self._stalled = False  # the watchdog has handed back what had not started
+        self._timed_out = False  # the watchdog has recorded a timeout without waiting for the handler
+
+    def run(self) -> float:
+        """Returns the seconds that the branches took."""
+        began, watchdog = time.monotonic(), self._context.watchdog
+        if self._is_guarded or self._is_batch:
+            watchdog.watch(self, is_guarded=self._is_guarded)
+        try:
+            self._run_all()
+        finally:
+            watchdog.release(self)
+        seconds = time.monotonic() - began - self._slept
+        if self._outcomes and not self._options.chunk_size:
+            was_stopped = self._commits_between and not isinstance(self._outcomes[-1], Succeeded | Stored)
+            self._context.batch_sizer.observe(self.lease.call, len(self._outcomes), seconds, was_stopped=was_stopped)
+        return seconds
+
+    def _run_all(self) -> None:
+        call, booking = self._call, self.lease.booking
+        attempt_once = self._attempt_atomically if self._options.atomic else self._attempt
+        size = 0
+        for invocation in call.invocations(self.lease):
+            if self._commits_between and self._outcomes and not self._commit_latest():
+                return
+            if time.monotonic() > self._start_by and not self._may_go_on():
+                return
+            if booking and not self._wait_for_start():
+                return
+            # Only a chunk has more than one, and it is the only call of its lease.
+            outcome = outcomes[0] if (outcomes := attempt_once(invocation)) else None
+            if type(outcome) is Succeeded:
+                size += len(outcome.output)
+            elif isinstance(outcome, Failed):
+                size += (
+                    len(outcome.failure.message) + len(outcome.failure.details or "") + len(outcome.failure.traceback)
+                )
+                if call.spare_failures < 0:
+                    return
+            elif outcome is None or isinstance(outcome, Superseded) or (booking and isinstance(outcome, Deferred)):
+                return  # in the last case, its rate limit must be held back before anything else starts
+            if size > _MAX_REPORT_BYTES or call.fatal is not None or child_limits.reached():
+                return
+
+    def _commit_latest(self) -> bool:
+        """False if the next branch must not start, and the latest outcome is left to the report."""
+        latest, lease = self._outcomes[-1], self.lease
+        if self._stalled or type(latest) is not Succeeded:
+            return False
+        family, timing, store = lease.assignment.run.family, self._timings[latest.branch], self._context.engine.store
+        self._is_committing = True
+        try:
+            is_stored = self._context.patiently(
+                lambda: store.write_unlocked(lambda db: db.put_while_leased(lease.range, family, [latest], timing))
+            )
+        except (StatementFailed, LimitExceeded):
+            is_stored = False
+        if is_stored:
+            self._outcomes[-1] = Stored(latest.branch)
+        self._is_committing = False
+        return is_stored
+
+    def _may_go_on(self) -> bool:
+        if not self._outcomes:
+            return True
+        is_overdue = self._stalled or time.monotonic() > self.lease.taken_at + _LONGEST_BATCH
+        if is_overdue or not clearance.confirm(self._context, [self.lease]):
+            return False
+        self._start_by = self.lease.confirmed_at + START_WINDOW
+        return True
+
+    def _wait_for_start(self) -> bool:
+        booking, position = self.lease.booking, len(self._outcomes)
+        assert booking
+        if (seconds := booking.seconds_until(position)) > 0:
+            time.sleep(seconds)
+            self._slept += seconds
+        return not booking.is_missed(position)
+
+    def _attempt(self, invocation: Invocation) -> Sequence[Outcome]:
+        if not self._begin(invocation):
+            return ()
+        outcomes = contextvars.copy_context().run(self._call.attempt, invocation, self._is_cancelled, self._guard)
+        self._end(outcomes)
+        return outcomes
+
+    def _is_cancelled(self) -> bool:
+        return self.lease.cancelled or self._timed_out
+
+    def _begin(self, invocation: Invocation) -> bool:
+        """False if the branch must be handed back. It needs no mutex: the watchdog waits for `_running` to be set."""
+        self._running_since = now = time.monotonic()
+        # Opening a transaction may have taken long.
+        if threads.is_exiting() or (self._outcomes and (self._stalled or now > self._start_by + _LATE_START)):
+            return False
+        if self._is_guarded:
+            deadline = now + (self._options.timeout or math.inf)
+            soft_deadline = now + (self._options.soft_timeout or math.inf)
+            self._guard = Guard(deadline, self._can_raise, threading.get_ident(), soft_deadline)
+        self._began_ns = time.time_ns()
+        self._running = invocation
+        return True
+
+    def _end(self, outcomes: Sequence[Outcome]) -> None:
+        with self._mutex:
+            if not self._timed_out:
+                self._outcomes += outcomes
+                timing = self._began_ns, time.time_ns() - self._began_ns
+                for outcome in outcomes:
+                    self._timings[outcome[0]] = timing
+            guard, self._running, self._guard = self._guard, None, None
+        self._call.care.after_attempt(guard is not None and guard.raised)
+
+    def _attempt_atomically(self, invocation: Invocation) -> Sequence[Outcome]:
+        """The handler's writes and the rows of its successes share one transaction."""
+        call = self._call
+        outcomes: Sequence[Outcome] = ()
+        commits: list[bool] = []
+        try:
+            # Waiting for the transaction, as on SQLite, is no part of the attempt's time.
+            with get_backend().atomic(on_commit=lambda: commits.append(True)):
+                if self._begin(invocation):
+                    outcomes = contextvars.copy_context().run(call.attempt, invocation, self._is_cancelled, self._guard)
+                if not (successes := [one for one in outcomes if isinstance(one, Succeeded | Stored)]):
+                    raise _RollBack
+                is_stored = self._store(successes)
+                ended = Stored if is_stored else Superseded
+                outcomes = [ended(one.branch) if isinstance(one, Succeeded | Stored) else one for one in outcomes]
+                if not is_stored:
+                    raise _RollBack
+        except _RollBack:
+            pass
+        except BaseException as error:
+            if commits and not error_outcomes.is_fatal(error):
+                info = call.attempt_info(invocation.attempts)
+                message = "Run %s (%s), step %s, %s: an on_commit callback raised. The branch has succeeded."
+                where = (info.run_id, info.workflow, info.step, info.subject)
+                logger.error(message, *where, exc_info=Description(error).exc_info())
+            elif not commits:
+                # If the commit did go through, the engine finds the branch's row and ignores this.
+                outcomes = call.failed(error, invocation, self._guard)
+            else:
+                call.fatal = error
+        if outcomes:
+            self._end(outcomes)
+        return outcomes
+
+    def _store(self, successes: Sequence[Succeeded | Stored]) -> bool:
+        with self._mutex:
+            if self._timed_out:
+                return False  # and `_end` drops the outcomes
+            self._guard = None
+        return self._call.store_atomically(self.lease, successes, self._timing_so_far())
+
+    def _timing_so_far(self) -> Timing:
+        return self._began_ns, time.time_ns() - self._began_ns
+
+    def final_report(self) -> Report:
+        if self._is_committing:  # it was interrupted, and the report must say whether there is a row
+            self._commit_latest()
+        with self._mutex:
+            return self.lease.report(*self._outcomes, stalled=self._stalled, timings=self._timings)
+
+    def _interim_report(self) -> Report:
+        """Everything but the attempt under way. The final report will repeat it, harmlessly."""
+        with self._mutex:
+            running = self._running.attempts if self._running and not self._timed_out else ()
+            keep = frozenset(attempt.branch for attempt in running)
+            return self.lease.report(*self._outcomes, stalled=True, keep=keep, timings=self._timings.copy())
+
+    def inspect(self, now: float) -> float:
+        with self._mutex:
+            invocation, guard = self._running, self._guard
+            if invocation is None:
+                return math.inf
+            has_stalled = self._is_batch and not self._stalled and now > self._running_since + START_WINDOW
+            self._stalled |= has_stalled
+            if guard and not isinstance(guard.stop, Stopped):
+                if now > guard.deadline:
+                    guard.stop = error_outcomes.timed_out(self._options.timeout)
+                elif self.lease.lost and self._options.interrupt:
+                    guard.stop = Interrupted("another branch has decided the step")
+                elif now > guard.soft_deadline:
+                    guard.stop, guard.soft_deadline = SoftTimeLimitExceeded(), math.inf
+        if has_stalled:
+            self._context.report_interim(self.lease, self._interim_report)
+        if guard and guard.stop is not None:
+            interrupts.send(guard)
+            if (
+                isinstance(guard.stop, AttemptTimeout)
+                and now > guard.deadline + _UNWIND_SECONDS
+                and not self._timed_out
+            ):
+                self._record_timeout(invocation, guard)
+        return self._running_since + START_WINDOW if self._is_batch and not self._stalled else math.inf
+
+    def _record_timeout(self, invocation: Invocation, guard: Guard) -> None:
+        """For a handler that is still running. It keeps its lease, and so its place under a cap, until it returns."""
+        error = error_outcomes.timed_out(self._options.timeout).with_traceback(interrupts.whereabouts(guard))
+        outcome = error_outcomes.outcome_of(error, invocation.attempts[0].branch, 0, retry_on=self._options.retry_on)
+        assert isinstance(outcome, Failed)
+        with self._mutex:
+            if self._guard is not guard or not guard.reporting.acquire(blocking=False):
+                return
+            self._timed_out = self._stalled = True
+            self._outcomes += invocation.raised(outcome)
+            self._timings |= {attempt.branch: self._timing_so_far() for attempt in invocation.attempts}
+        self._context.report_interim(self.lease, self._interim_report)
+        self._context.failure_log.record(error, outcome.failure, self._call.attempt_info(invocation.attempts))

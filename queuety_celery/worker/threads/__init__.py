@@ -1,0 +1,1 @@
+"""A process's background threads. They never call the project's code, and never wait for a run's lock."""
