@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from django.conf import settings
 from django.db import OperationalError, connections
@@ -15,6 +15,7 @@ from queuety_celery import threads
 from queuety_celery.errors import PermanentError
 from queuety_celery.records import Notification, NotificationKind
 from queuety_celery.settings import Settings
+from queuety_celery.store import Store
 
 from . import signals
 from .connections import CallersConnections, WorkerConnections, as_current_tenant, close_thread
@@ -24,9 +25,7 @@ from .models import WorkflowRun
 from .sources import QuerysetRows
 from .store.atomic import SqlAtomicWriter
 from .store.pool import Pool
-from .store.stores import AfterCommit, InlineStore, PrivateStore, SharedStore, write_transaction
-
-T = TypeVar("T")
+from .store.stores import AfterCommit, PrivateStore, SharedStore, write_transaction
 
 _SIGNALS = {
     NotificationKind.COMPLETED: signals.workflow_completed,
@@ -39,12 +38,20 @@ _SIGNALS = {
 class DjangoBackend:
     """Owns the process's stores and its pool of connections."""
 
+    care_for_worker_connections = WorkerConnections
+    care_for_callers_connections = CallersConnections
+    close_thread = staticmethod(close_thread)
+    as_current_tenant = staticmethod(as_current_tenant)
+    rows = QuerysetRows
+    atomic_writer = SqlAtomicWriter
+
     def __init__(self) -> None:
-        self._pool = Pool()
-        self.shared_store = SharedStore()
-        self.inline_store = InlineStore()
-        self.slot_store = PrivateStore(self._pool, bounded=True)
-        self.background_store = PrivateStore(self._pool, bounded=False)
+        pool = Pool()
+        self.shared_store: Store = SharedStore(is_inline=False)
+        self.inline_store: Store = SharedStore(is_inline=True)
+        self.slot_store: Store = PrivateStore(pool, bounded=True)
+        self.background_store: Store = PrivateStore(pool, bounded=False)
+        self.close_idle = pool.close_idle
 
     @cached_property
     def settings(self) -> Settings:
@@ -53,21 +60,6 @@ class DjangoBackend:
     def setting_changed(self, setting: str, **_: object) -> None:
         if setting == "QUEUETY":
             vars(self).pop("settings", None)
-
-    def close_idle(self, seconds: float) -> None:
-        self._pool.close_idle(seconds)
-
-    def close_thread(self) -> None:
-        close_thread()
-
-    def care_for_worker_connections(self) -> WorkerConnections:
-        return WorkerConnections()
-
-    def care_for_callers_connections(self) -> CallersConnections:
-        return CallersConnections()
-
-    def as_current_tenant(self, function: Callable[[], T]) -> Callable[[], T]:
-        return as_current_tenant(function)
 
     def atomic(self, on_commit: Callable[[], None]) -> AbstractContextManager[object]:
         connection = connections[database_alias()]
@@ -98,12 +90,6 @@ class DjangoBackend:
             ) from refused_query
         if refused_query:
             raise refused_query
-
-    def rows(self, queryset: object, function_name: str, *, atomic: bool) -> QuerysetRows:
-        return QuerysetRows(queryset, function_name, atomic=atomic)
-
-    def atomic_writer(self, schema: str | None) -> SqlAtomicWriter:
-        return SqlAtomicWriter(schema)
 
     def act_as_if_committed(self) -> bool:
         # They stay in the list, spent, because captureOnCommitCallbacks remembers positions in it.

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar
 
 from django import db
@@ -59,19 +58,15 @@ def _is_sound(connection: BaseDatabaseWrapper, has_idled: bool) -> bool:
     if connection.in_atomic_block or connection.autocommit != connection.settings_dict["AUTOCOMMIT"]:
         logger.warning("A handler left a transaction open on the database %r. It was rolled back.", connection.alias)
         return False
-    if not _is_open_and_idle(connection):
+    try:
+        if not database_of(connection).is_open_and_idle(connection.connection):
+            return False
+    except Exception:
         return False
     if connection.errors_occurred or has_idled:
         connection.errors_occurred = False
         return connection.is_usable()
     return True
-
-
-def _is_open_and_idle(connection: BaseDatabaseWrapper) -> bool:
-    try:
-        return database_of(connection).is_open_and_idle(connection.connection)
-    except Exception:
-        return False
 
 
 class CallersConnections(contextlib.nullcontext["CallersConnections"]):
@@ -80,9 +75,22 @@ class CallersConnections(contextlib.nullcontext["CallersConnections"]):
     def __init__(self) -> None:
         super().__init__(self)
 
-    @staticmethod
-    def savepoint() -> AbstractContextManager[object]:
-        return _contain_errors(database_alias())
+    @contextlib.contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """Roll back to here after a database error. Other errors keep the handler's writes, as on a worker."""
+        if not connections[alias := database_alias()].in_atomic_block:
+            yield
+            return
+        raised = None
+        with transaction.atomic(using=alias):
+            try:
+                yield
+            except db.Error:
+                raise
+            except BaseException as error:
+                raised = error
+        if raised is not None:
+            raise raised
 
     def after_attempt(self, was_stopped: bool) -> None:
         pass
@@ -120,21 +128,3 @@ def close_thread() -> None:
     for connection in connections.all(initialized_only=True):
         if connection.connection is not None:
             _discard(connection)
-
-
-@contextlib.contextmanager
-def _contain_errors(alias: str) -> Iterator[None]:
-    """Roll back to here after a database error. Other errors keep the handler's writes, as on a worker."""
-    if not connections[alias].in_atomic_block:
-        yield
-        return
-    raised = None
-    with transaction.atomic(using=alias):
-        try:
-            yield
-        except db.Error:
-            raise
-        except BaseException as error:
-            raised = error
-    if raised is not None:
-        raise raised

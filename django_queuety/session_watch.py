@@ -15,7 +15,7 @@ from queuety_celery.store.session import Session
 
 from .databases import database_of
 from .session_effects import Mentions, is_plain
-from .store.unpooled import pooling_classes
+from .store.pool import pooling_classes
 
 logger = logging.getLogger("queuety")
 

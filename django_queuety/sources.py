@@ -81,13 +81,13 @@ def _comparable(key: Any) -> Any:
 class QuerysetRows:
     """Reads the keys and the instances of one queryset. `queuety_celery.backend.Rows` describes it."""
 
-    def __init__(self, returned: object, name: str, *, atomic: bool) -> None:
+    def __init__(self, returned: object, function_name: str, *, atomic: bool) -> None:
         queryset: Any = returned.all() if isinstance(returned, Manager) else returned
         if not isinstance(queryset, QuerySet):
-            raise InvalidOutput(f"{name} must return a queryset for rows(), not a {type(returned).__name__}.")
+            raise InvalidOutput(f"{function_name} must return a queryset for rows(), not a {type(returned).__name__}.")
         # A queryset that locks is routed as a write.
         self._queryset = queryset = queryset.using(queryset.select_for_update().db)
-        self._name = name
+        self._name = function_name
         if obstacle := _obstacle(queryset, atomic):
             raise self._refusal(obstacle)
         queryset.query.standard_ordering = True  # order_by() does not undo reverse()

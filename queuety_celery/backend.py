@@ -59,24 +59,11 @@ class Rows(Protocol):
 class Backend(Protocol):
     """The framework that stores runs and owns the handlers' connections."""
 
-    @property
-    def settings(self) -> Settings: ...
-
-    @property
-    def shared_store(self) -> Store:
-        """Uses the calling thread's own connection, and so joins its transaction."""
-
-    @property
-    def inline_store(self) -> Store:
-        """Like `shared_store`, but it does not wait for that transaction to commit."""
-
-    @property
-    def slot_store(self) -> Store:
-        """Uses a few connections of its own, which no handler can harm and Celery does not close."""
-
-    @property
-    def background_store(self) -> Store:
-        """Like `slot_store`, but never queues behind the slots."""
+    settings: Settings
+    shared_store: Store  # uses the calling thread's own connection, and so joins its transaction
+    inline_store: Store  # like `shared_store`, but it does not wait for that transaction to commit
+    slot_store: Store  # uses a few connections of its own, which no handler can harm and Celery does not close
+    background_store: Store  # like `slot_store`, but never queues behind the slots
 
     def close_idle(self, seconds: float) -> None:
         """Close the stores' own connections that have been unused for this long."""
@@ -95,7 +82,7 @@ class Backend(Protocol):
     def refusing_rollback(self) -> AbstractContextManager[object]:
         """Goes around an attempt in that transaction, and raises `PermanentError` if it can no longer commit."""
 
-    def rows(self, queryset: object, function_name: str, *, atomic: bool) -> Rows:
+    def rows(self, returned: object, function_name: str, *, atomic: bool) -> Rows:
         """With `atomic`, rows are locked as they are loaded."""
 
     def atomic_writer(self, schema: str | None) -> AtomicWriter: ...

@@ -5,7 +5,6 @@ import os
 import random
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -17,7 +16,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import UsageError
-from queuety_celery.store import Reader, Transaction, UnlockedWrites
+from queuety_celery.store import Reader, Store, Transaction, UnlockedWrites
 
 from ..databases import Database, database_of, open_session
 from ..managers import database_alias
@@ -51,10 +50,7 @@ def _run_unlocked(session: Database, work: Callable[[UnlockedWrites], T]) -> T:
     return work(UnlockedWrites(session, get_backend().settings.lease_seconds))
 
 
-class _Store(ABC):
-    @abstractmethod
-    def read(self, work: Callable[[Reader], T]) -> T: ...
-
+class _Store(Store):
     def text_limit(self) -> tuple[int, str]:
         connection = connections[database_alias()]
         limit, name = database_of(connection).text_limit(connection, lambda: self.read(lambda reader: None))
@@ -87,6 +83,10 @@ class AfterCommit:
 class SharedStore(_Store):
     """Uses the calling thread's own connection, and so joins its transaction."""
 
+    def __init__(self, *, is_inline: bool) -> None:
+        # For work in the caller's own thread, which nobody else changes, and whose transaction may never commit.
+        self._is_inline = is_inline
+
     def read(self, work: Callable[[Reader], T]) -> T:
         connection = connections[database_alias()]
 
@@ -105,11 +105,15 @@ class SharedStore(_Store):
                 "A run was dispatched or steered while Django was starting, so every command and worker would do it "
                 "again. Move the call out of module level, into a view, a task or a command."
             )
-        result = self._transact(
-            lambda session, is_ours: _run(session, work, old_snapshot=not is_ours and self._has_snapshot(session))
-        )
-        if after_commit:
-            self._after_commit(lambda: after_commit(result))
+
+        def run(session: Database, is_ours: bool) -> T:
+            return _run(session, work, old_snapshot=not (is_ours or self._is_inline) and session.has_snapshot())
+
+        result, connection = self._transact(run), connections[database_alias()]
+        if after_commit and (self._is_inline or not self.in_transaction()):
+            after_commit(result)
+        elif after_commit and connection.in_atomic_block:
+            connection.on_commit(AfterCommit(partial(after_commit, result)))
         return result
 
     def _transact(self, work: Callable[[Database, bool], T]) -> T:
@@ -133,29 +137,9 @@ class SharedStore(_Store):
         # A deadlock takes the caller's transaction with it, so only the caller can try again.
         return attempt() if self.in_transaction() else _retrying_conflicts(attempt)
 
-    def _has_snapshot(self, session: Database) -> bool:
-        return session.has_snapshot()
-
-    def _after_commit(self, callback: Callable[[], None]) -> None:
-        connection = connections[database_alias()]
-        if not self.in_transaction():
-            callback()
-        elif connection.in_atomic_block:
-            connection.on_commit(AfterCommit(callback))
-
     def in_transaction(self) -> bool:
         connection = connections[database_alias()]
         return connection.in_atomic_block or (connection.connection is not None and not connection.autocommit)
-
-
-class InlineStore(SharedStore):
-    """For work in the caller's own thread, which nobody else changes, and whose transaction may never commit."""
-
-    def _has_snapshot(self, session: Database) -> bool:
-        return False
-
-    def _after_commit(self, callback: Callable[[], None]) -> None:
-        callback()
 
 
 class PrivateStore(_Store):
@@ -187,9 +171,8 @@ class PrivateStore(_Store):
 
     def write_unlocked(self, work: Callable[[UnlockedWrites], T], *, autocommit: bool = False) -> T:
         def transact(session: Database) -> T:
-            return session.in_short_transaction(
-                partial(_run_unlocked, session, work), frozen_seconds(), autocommit=autocommit
-            )
+            run = partial(_run_unlocked, session, work)
+            return session.in_short_transaction(run, frozen_seconds(), autocommit=autocommit)
 
         return self._use(transact)
 

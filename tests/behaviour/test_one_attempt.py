@@ -2,9 +2,9 @@
 
 import pytest
 
-from django_queuety.store.stores import InlineStore
 from django_queuety.testing import drain
 from queuety_celery import update_workflow, workflow, workflow_branches
+from queuety_celery.backend import get_backend
 from queuety_celery.engine.supply.cutting import LeaseRequest
 
 from ..support.handlers import echo
@@ -81,17 +81,18 @@ def test_an_async_handler_keeps_its_per_slot_when_it_is_left_one_attempt():
 
 
 def after_the_first_commit(monkeypatch, action):
-    write, done = InlineStore.write_unlocked, []
+    store = get_backend().inline_store
+    write, done = store.write_unlocked, []
 
-    def write_then_act(store, work):
-        result = write(store, work)
+    def write_then_act(work):
+        result = write(work)
         if result is True and not done:
             done.append(True)
             action()
         return result
 
     in_batches(monkeypatch, 8)
-    monkeypatch.setattr(InlineStore, "write_unlocked", write_then_act)
+    monkeypatch.setattr(store, "write_unlocked", write_then_act)
 
 
 def test_a_success_stands_when_the_slot_is_interrupted_just_after_storing_it(monkeypatch):
