@@ -26,6 +26,10 @@ def _run_key(related_name: str, *, null: bool = False, db_index: bool = False) -
     )
 
 
+class _WithoutPermissions:
+    default_permissions = ()
+
+
 class WorkflowRun(PrimaryModel):
     """One execution of a workflow."""
 
@@ -148,9 +152,8 @@ class StepRun(PrimaryModel):
     finished_at = InstantField(null=True)
     seconds_failed = models.FloatField(db_default=0)
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_step"
-        default_permissions = ()
         constraints = [models.UniqueConstraint(fields=["run", "number"], name="queuety_step_number")]
         indexes = [
             models.Index(fields=["rate_queue", "quiet_until"], name="queuety_step_rate_queue"),
@@ -224,9 +227,8 @@ class FailedAttempt(PrimaryModel):
 
     objects = FailedAttemptQuerySet.as_manager()  # type: ignore[misc]
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_failed_attempt"
-        default_permissions = ()
         indexes = [models.Index(fields=["run", "visit", "index"], name="queuety_attempt_branch")]
 
     def __str__(self) -> str:
@@ -245,13 +247,9 @@ class ErrorText(PrimaryModel):
     digest = models.CharField(max_length=40)
     text = models.CharField(max_length=500)
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_error_text"
-        default_permissions = ()
         constraints = [models.UniqueConstraint(fields=["run", "digest"], name="queuety_error_text_digest")]
-
-    def __str__(self) -> str:
-        return self.digest
 
 
 class Value(PrimaryModel):
@@ -263,13 +261,9 @@ class Value(PrimaryModel):
     last = models.IntegerField()
     text = models.TextField()
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_value"
-        default_permissions = ()
         constraints = [models.UniqueConstraint(fields=["run", "digest", "last"], name="queuety_value_page")]
-
-    def __str__(self) -> str:
-        return self.digest
 
 
 class Range(PrimaryModel):
@@ -294,17 +288,13 @@ class Range(PrimaryModel):
     report = models.TextField(null=True)
     max_attempts = models.IntegerField(null=True)
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_range"
-        default_permissions = ()
         indexes = [
             # With the state first, no planner takes it for a search by key.
             models.Index(fields=["state", "run", "step_number", "number"], name="queuety_range_state"),
             models.Index(fields=["expires_at"], name="queuety_range_expiry"),
         ]
-
-    def __str__(self) -> str:
-        return f"Range {self.number} of run #{self.run_id}"
 
 
 class Winner(PrimaryModel):
@@ -314,13 +304,9 @@ class Winner(PrimaryModel):
     step_number = models.IntegerField()
     place = models.IntegerField()
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_winner"
-        default_permissions = ()
         constraints = [models.UniqueConstraint(fields=["run", "step_number", "place"], name="queuety_winner_place")]
-
-    def __str__(self) -> str:
-        return f"Place {self.place}"
 
 
 class RunEvent(PrimaryModel):
@@ -332,12 +318,8 @@ class RunEvent(PrimaryModel):
     time = InstantField(null=True)
     overrides = models.TextField(null=True)
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_run_event"
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.kind
 
 
 class RateLimit(PrimaryModel):
@@ -347,13 +329,9 @@ class RateLimit(PrimaryModel):
     last_start = InstantField()
     held_until = InstantField()
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_rate_limit"
-        default_permissions = ()
         constraints = [models.UniqueConstraint(fields=["key"], name="queuety_rate_limit_key")]
-
-    def __str__(self) -> str:
-        return self.key
 
 
 class Share(PrimaryModel):
@@ -369,16 +347,12 @@ class Share(PrimaryModel):
     queued_at = InstantField()
     turn_began_at = InstantField(null=True)
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_share"
-        default_permissions = ()
         indexes = [
             models.Index(fields=["key", "queued_at", "run"], name="queuety_share_line"),
             models.Index(fields=["key", "held"], name="queuety_share_held"),
         ]
-
-    def __str__(self) -> str:
-        return f"Share of run #{self.run_id}"
 
 
 class Tag(PrimaryModel):
@@ -388,13 +362,9 @@ class Tag(PrimaryModel):
     name = models.CharField(max_length=200)
     value = models.CharField(max_length=200)
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_tag"
-        default_permissions = ()
         indexes = [models.Index(fields=["value", "name", "run"], name="queuety_tag_value")]
-
-    def __str__(self) -> str:
-        return f"{self.name}={self.value}"
 
 
 class Intervention(PrimaryModel):
@@ -408,12 +378,8 @@ class Intervention(PrimaryModel):
     by = models.TextField()
     details = models.TextField()
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_intervention"
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.action
 
 
 class Consumer(PrimaryModel):
@@ -424,12 +390,8 @@ class Consumer(PrimaryModel):
     worker = models.CharField(max_length=40)
     expires_at = InstantField()
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_consumer"
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.worker
 
 
 class NamedLock(PrimaryModel):
@@ -438,10 +400,6 @@ class NamedLock(PrimaryModel):
     name = models.CharField(max_length=40)
     stamp = InstantField()
 
-    class Meta:
+    class Meta(_WithoutPermissions):
         db_table = "queuety_named_lock"
-        default_permissions = ()
         constraints = [models.UniqueConstraint(fields=["name"], name="queuety_named_lock_name")]
-
-    def __str__(self) -> str:
-        return self.name
