@@ -17,7 +17,7 @@ from django.db.models.functions import Coalesce
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import RunNotFound, UsageError
 from queuety_celery.records import FINISHED, RunEventKind, RunStatus
-from queuety_celery.status import checked_id
+from queuety_celery.status.lookup import checked_id
 
 from .managers import database_alias
 from .models import (

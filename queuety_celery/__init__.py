@@ -50,20 +50,18 @@ from .errors import (
     WorkflowFailed,
 )
 from .records import Backlog, BlockReason, BranchStatus, RunStatus
-from .status import (
-    Blocked,
-    BranchInfo,
+from .status.blocking import Blocked
+from .status.branches import BranchInfo, workflow_branches
+from .status.progress import Progress
+from .status.runs import (
     HistoryEntry,
-    Progress,
-    Stats,
     WorkflowStatus,
     find_workflows,
-    workflow_branches,
     workflow_history,
     workflow_result,
-    workflow_stats,
     workflow_status,
 )
+from .status.stats import Stats, workflow_stats
 from .worker.attempt.current import Current, current
 
 __all__ = [

@@ -19,7 +19,7 @@ from .engine.steering import control, updates
 from .engine.steering.branches import Selection
 from .engine.sweep import Sweeper, Swept
 from .errors import DatabaseUnavailable, UnreadableRun, UsageError
-from .status import checked_id
+from .status.lookup import checked_id
 from .transport import messages
 from .transport.broker import Broker, celery_app
 from .transport.results import report_outcomes

@@ -13,7 +13,7 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from queuety_celery.errors import RunNotFound
-from queuety_celery.status import checked_id
+from queuety_celery.status.lookup import checked_id
 
 from ..managers import database_alias
 from ..store.errors import translated_errors

@@ -12,7 +12,8 @@ from django.db.models import Count, Max, Q, QuerySet
 
 from queuety_celery.definition.steps import Call
 from queuety_celery.records import BranchRow, BranchStatus, RunStatus, StepRun, StepStatus
-from queuety_celery.status import branch_rows, moment
+from queuety_celery.status.branches import branch_rows
+from queuety_celery.status.lookup import moment
 
 from ..models import Branch, FailedAttempt, WorkflowRun
 from .item_search import search_items

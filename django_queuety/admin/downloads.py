@@ -14,7 +14,8 @@ from django.utils.http import content_disposition_header
 from django.utils.text import slugify
 
 from queuety_celery.records import Aggregate, BranchStatus, Ref, StepRun, refs
-from queuety_celery.status import BranchInfo, branch_infos, branch_rows, values_of
+from queuety_celery.status.branches import BranchInfo, branch_infos, branch_rows
+from queuety_celery.status.lookup import values_of
 from queuety_celery.values import codec
 
 from ..json_lines import json_lines

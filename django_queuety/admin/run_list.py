@@ -16,7 +16,7 @@ from django.utils.text import Truncator
 
 from queuety_celery.backend import get_backend
 from queuety_celery.records import RunStatus
-from queuety_celery.status import StatusSnapshot, status_snapshots
+from queuety_celery.status.runs import StatusSnapshot, status_snapshots
 
 from ..models import StepRun, WorkflowRun
 from ..templatetags import queuety_admin as show

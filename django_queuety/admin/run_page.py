@@ -20,7 +20,8 @@ from queuety_celery.engine.flow.reruns import is_given_up
 from queuety_celery.engine.steering.control import retry_obstacle
 from queuety_celery.records import FINISHED, Aggregate, Ref, Run, RunStatus, StepStatus, refs
 from queuety_celery.records import StepRun as StepRecord
-from queuety_celery.status import load_run, moment, status_snapshot
+from queuety_celery.status.lookup import load_run, moment
+from queuety_celery.status.runs import status_snapshot
 
 from ..models import StepRun, WorkflowRun
 from ..templatetags.queuety_admin import counted

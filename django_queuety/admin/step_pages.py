@@ -6,7 +6,7 @@ from django import forms
 from django.http import Http404, QueryDict
 
 from queuety_celery.records import BranchStatus, StepStatus
-from queuety_celery.status import workflow_status
+from queuety_celery.status.runs import workflow_status
 
 from ..models import FailedAttempt
 from ..templatetags.queuety_admin import segments

@@ -10,7 +10,7 @@ from queuety_celery.definition.completion import ForEachMode, Rule
 from queuety_celery.definition.options import Options
 from queuety_celery.definition.steps import Call, Child, ForEach, Reduce, StepSpec, Wait, Work
 from queuety_celery.records import RunStatus, StepRun, StepStatus, Track
-from queuety_celery.status import moment
+from queuety_celery.status.lookup import moment
 
 from ..models import FailedAttempt
 from ..templatetags.queuety_admin import counted, duration

@@ -8,7 +8,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from queuety_celery.records import BranchStatus, StepRun, StepStatus
-from queuety_celery.status import Progress, branch_counts
+from queuety_celery.status.progress import Progress, branch_counts
 
 register = template.Library()
 

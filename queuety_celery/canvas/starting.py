@@ -11,7 +11,7 @@ from celery.result import allow_join_result
 from .. import api
 from ..definition import registry
 from ..errors import IdempotencyConflict, UsageError, WorkflowFailed
-from ..status import workflow_result, workflow_status
+from ..status.runs import workflow_result, workflow_status
 from ..worker.inline import Inline
 from .continuation import Continuation, result_of, with_continuation
 from .members import Plan, plan_chord

@@ -36,7 +36,7 @@ from queuety_celery.backend import get_backend
 from queuety_celery.definition.overrides import steps_by_name
 from queuety_celery.definition.stored import definition_of
 from queuety_celery.engine.flow.transitions import cleanup_failed
-from queuety_celery.status import load_run
+from queuety_celery.status.lookup import load_run
 
 from ..support.invariants import check_invariants
 

@@ -24,7 +24,7 @@ from queuety_celery.backend import get_backend
 from queuety_celery.definition.steps import Call
 from queuety_celery.definition.stored import definition_of
 from queuety_celery.records import Track
-from queuety_celery.status import load_run
+from queuety_celery.status.lookup import load_run
 
 
 @contextmanager

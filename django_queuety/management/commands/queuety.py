@@ -25,7 +25,8 @@ from queuety_celery import (
     workflow_stats,
     workflow_status,
 )
-from queuety_celery.status import checked_id, status_snapshot, workflow_history
+from queuety_celery.status.lookup import checked_id
+from queuety_celery.status.runs import status_snapshot, workflow_history
 
 from ... import pruning
 from ...managers import database_alias
