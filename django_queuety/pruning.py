@@ -40,18 +40,9 @@ from .store.errors import translated_errors
 from .store.stores import write_transaction
 
 _RUNS_PER_CHUNK = 400
-# A value's row is a page of a quarter of a megabyte.
-_ROWS_PER_CHUNK: dict[type[models.Model], int] = {
-    RunEvent: 5000,
-    Winner: 5000,
-    Tag: 5000,
-    ErrorText: 5000,
-    Intervention: 2000,
-    Branch: 5000,
-    FailedAttempt: 2000,
-    StepRun: 2000,
-    Value: 500,
-}
+_ROWS_PER_CHUNK = 5000
+_PAGES_PER_CHUNK = 500  # a value's row is a page of a quarter of a megabyte
+_TABLES_OF_RUNS = (RunEvent, Winner, Tag, ErrorText, Intervention, Branch, FailedAttempt, StepRun, Value)
 # Far more than clocks differ. A rate limit or a lock whose times have passed is the same as none.
 _IDLE_SECONDS = 24 * 3600
 _MAX_DAYS = 1_000_000
@@ -85,8 +76,7 @@ def delete_runs(run_ids: Iterable[int], *, newest: int | None = None, dry_run: b
     with translated_errors(connections[database_alias()]):
         family_of: dict[int, int] = {}
         for chunk in _chunks(wanted):
-            found = _rows(WorkflowRun).filter(pk__in=chunk)
-            family_of.update(found.values_list("pk", _family()))
+            family_of.update(WorkflowRun.objects.filter(pk__in=chunk).values_list("pk", _family()))
         obstacles: dict[int, str] = {}
         for roots in _chunks([run_id for run_id in wanted if family_of.get(run_id) == run_id]):
             kept, removed = _remove(roots, spare, dry_run=dry_run)
@@ -119,15 +109,15 @@ def prune(older_than_days: float, *, include_failed: bool = False, dry_run: bool
         spare.append((Q(status=RunStatus.FAILED, parent=None), "failed"))
     result = Pruned()
     with translated_errors(connections[database_alias()]):
-        for roots in _id_chunks(_rows(WorkflowRun).filter(Q(finished_at__lte=cutoff) | Q(pruned=True), root=None)):
+        for roots in _id_chunks(WorkflowRun.objects.filter(Q(finished_at__lte=cutoff) | Q(pruned=True), root=None)):
             kept, removed = _remove(roots, spare, dry_run=dry_run)
             result.spared += len(kept)
             result.runs += removed
         if not dry_run:
             idle = now - _IDLE_SECONDS
-            _delete_in_chunks(_rows(RateLimit).filter(last_start__lt=idle, held_until__lt=idle), _RUNS_PER_CHUNK)
-            _rows(Consumer).filter(expires_at__lt=idle).delete()
-            _delete_in_chunks(_rows(NamedLock).filter(stamp__lt=idle), _RUNS_PER_CHUNK)
+            _delete_in_chunks(RateLimit.objects.filter(last_start__lt=idle, held_until__lt=idle), _RUNS_PER_CHUNK)
+            Consumer.objects.filter(expires_at__lt=idle).delete()
+            _delete_in_chunks(NamedLock.objects.filter(stamp__lt=idle), _RUNS_PER_CHUNK)
     return result
 
 
@@ -157,14 +147,14 @@ def _retire(roots: Collection[int], spare: _Spare) -> dict[int, str]:
 
 
 def _unmarked(roots: Collection[int]) -> list[int]:
-    return list(_rows(WorkflowRun).filter(pk__in=roots, pruned=False).values_list("pk", flat=True))
+    return list(WorkflowRun.objects.filter(pk__in=roots, pruned=False).values_list("pk", flat=True))
 
 
 def _obstacles(roots: Collection[int], spare: _Spare) -> dict[int, str]:
-    orders = _rows(RunEvent).exclude(kind__in=[RunEventKind.FINISHED, RunEventKind.EARLIER_TURN])
+    orders = RunEvent.objects.exclude(kind__in=[RunEventKind.FINISHED, RunEventKind.EARLIER_TURN])
     conditions = [
         (_UNFINISHED, "has not finished"),
-        (_pointed_at_by(_rows(Range), "run"), "still has branches running"),
+        (_pointed_at_by(Range.objects.all(), "run"), "still has branches running"),
         (Q(has_shares=True), "has yet to give back its places under a concurrency_key"),
         (_pointed_at_by(orders, "run"), "has yet to act on an order from its parent"),
         *_protections(),
@@ -172,9 +162,7 @@ def _obstacles(roots: Collection[int], spare: _Spare) -> dict[int, str]:
     ]
     first_to_meet = {f"meets_{n}": models.Min("pk", filter=condition) for n, (condition, _) in enumerate(conditions)}
     found: dict[int, str] = {}
-    own, descendants = _members(roots)
-    # Most runs have none, and Django takes long over this query.
-    for runs in (own, descendants) if descendants.exists() else (own,):
+    for runs in _members(roots):
         for root, *run_ids in runs.values_list(_family()).annotate(**first_to_meet):
             for run_id, (_, problem) in zip(run_ids, conditions, strict=True):
                 if run_id:
@@ -191,7 +179,8 @@ def _protections() -> Iterator[tuple[Q, str]]:
     for relation in WorkflowRun._meta.get_fields(include_hidden=True):
         if isinstance(relation, models.ManyToOneRel) and relation.on_delete in (models.PROTECT, models.RESTRICT):
             model: Any = relation.related_model
-            yield _pointed_at_by(_rows(model), relation.field.name), f"is protected by a {model._meta.verbose_name}"
+            rows = model._base_manager.using(database_alias())
+            yield _pointed_at_by(rows, relation.field.name), f"is protected by a {model._meta.verbose_name}"
 
 
 def _erase(roots: Collection[int]) -> int:
@@ -199,23 +188,20 @@ def _erase(roots: Collection[int]) -> int:
     count = 0
     for runs in reversed(_members(roots)):
         for run_ids in _id_chunks(runs):
-            for model, size in _ROWS_PER_CHUNK.items():
-                _delete_in_chunks(_rows(model).filter(run_id__in=run_ids), size)
-            count += _delete_in_chunks(_rows(WorkflowRun).filter(pk__in=run_ids), _RUNS_PER_CHUNK)
+            for model in _TABLES_OF_RUNS:
+                size = _PAGES_PER_CHUNK if model is Value else _ROWS_PER_CHUNK
+                _delete_in_chunks(model.objects.filter(run_id__in=run_ids), size)
+            count += _delete_in_chunks(WorkflowRun.objects.filter(pk__in=run_ids), _RUNS_PER_CHUNK)
     return count
 
 
 def _members(roots: Collection[int]) -> tuple[QuerySet[Any], QuerySet[Any]]:
     """The roots, and the rest of their families. Joined by OR, they could not use their indexes everywhere."""
-    return _rows(WorkflowRun).filter(pk__in=roots), _rows(WorkflowRun).filter(root_id__in=roots)
+    return WorkflowRun.objects.filter(pk__in=roots), WorkflowRun.objects.filter(root_id__in=roots)
 
 
 def _family() -> Coalesce:
     return Coalesce("root_id", "pk", output_field=models.BigIntegerField())
-
-
-def _rows(model: type[models.Model]) -> QuerySet[Any]:
-    return model._base_manager.using(database_alias())
 
 
 def _delete_in_chunks(rows: QuerySet[Any], size: int) -> int:

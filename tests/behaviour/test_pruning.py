@@ -155,7 +155,7 @@ def test_delete_runs_says_what_it_deleted_and_why_it_skipped_the_rest():
 
 def test_rows_go_in_bounded_chunks(monkeypatch):
     finished(workflow("wide").for_each("items", echo), list(range(250)))
-    monkeypatch.setitem(pruning._ROWS_PER_CHUNK, Branch, 100)
+    monkeypatch.setattr(pruning, "_ROWS_PER_CHUNK", 100)
     sizes = []
 
     def measure(execute, sql, params, many, context):
