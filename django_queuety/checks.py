@@ -3,7 +3,6 @@
 import inspect
 import pkgutil
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from django.apps import apps
@@ -24,16 +23,7 @@ from .managers import database_alias
 
 @register("queuety")
 def check_setup(**_: Any) -> list[CheckMessage]:
-    return [
-        *_settings(),
-        *_middleware(),
-        *_workflows(),
-        *_celery(),
-        *_slot_rate(),
-        *_schedule(),
-        *_sqlite(),
-        *_tenants(),
-    ]
+    return [*_settings(), *_workflows(), *_celery(), *_slot_rate(), *_schedule(), *_sqlite(), *_tenants()]
 
 
 def _settings() -> Iterator[CheckMessage]:
@@ -41,15 +31,12 @@ def _settings() -> Iterator[CheckMessage]:
     # One key at a time, so that all the mistakes show at once.
     for part in [{key: value} for key, value in given.items()] if isinstance(given, Mapping) else [given]:
         try:
-            Settings.parse(part)
+            yield from _middleware(Settings.parse(part).middleware)
         except SetupError as error:
             yield Error(str(error), hint="Correct it, or leave it out to use the default.", id="queuety.E001")
 
 
-def _middleware() -> Iterator[CheckMessage]:
-    paths: tuple[str, ...] = ()
-    with suppress(SetupError):  # reported by _settings
-        paths = Settings.parse(getattr(settings, "QUEUETY", {})).middleware
+def _middleware(paths: tuple[str, ...]) -> Iterator[CheckMessage]:
     for path in paths:
         if problem := _why_unusable(path):
             yield Error(

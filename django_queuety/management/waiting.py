@@ -13,7 +13,6 @@ from .display import printable, progress_line
 
 TIMED_OUT = 3
 _INTERRUPTED = 130
-_FIRST_POLL_SECONDS = 0.002
 _POLL_SECONDS = 0.1
 # A worker may be just starting.
 _EXPLAIN_AFTER_SECONDS = 3
@@ -70,7 +69,7 @@ def wait_for(run_id: int, stream: OutputWrapper, deadline: float) -> WorkflowSta
 def _follow(run_id: int, display: _Display, deadline: float) -> WorkflowStatus:
     backend = get_backend()
     previous: BlockReason | None = None
-    changed_at, began = 0.0, time.monotonic()
+    changed_at = 0.0
     while True:
         try:
             run = workflow_status(run_id)
@@ -93,4 +92,4 @@ def _follow(run_id: int, display: _Display, deadline: float) -> WorkflowStatus:
             raise CommandError(
                 f"Run {run_id} did not finish within the timeout. It keeps running.", returncode=TIMED_OUT
             )
-        time.sleep(min(_FIRST_POLL_SECONDS + (time.monotonic() - began) / 10, _POLL_SECONDS))
+        time.sleep(_POLL_SECONDS)
