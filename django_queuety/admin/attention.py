@@ -95,8 +95,6 @@ def recovered_children(run_ids: Collection[int]) -> Counter[tuple[int, int]]:
     """By run and step run: the failed branches whose child has since completed by a retry of its own."""
     has_children = Exists(WorkflowRun.objects.filter(parent=OuterRef("pk")))
     parents = list(WorkflowRun.objects.filter(has_children, pk__in=run_ids).values_list("pk", flat=True))
-    if not parents:
-        return Counter()
     rows = _failed_branches(run__in=parents, child__status=RunStatus.COMPLETED).values_list("run_id", "visit")
     return Counter({(run_id, visit): count for run_id, visit, count in rows.annotate(Count("id"))})
 
@@ -105,8 +103,6 @@ def standing_failures(run_ids: Collection[int]) -> Counter[int]:
     """By run. It leaves out the losers of a race, and failures that have been retried to an end."""
     steps = StepRun.objects.filter(_TOLERATED | ~Q(status=StepStatus.SUCCEEDED), run__in=run_ids, failed__gt=0)
     failing = list(steps.values_list("run_id", "number", "position", "failed"))
-    if not failing:
-        return Counter()
     with_failures = {run_id for run_id, *_ in failing}
     linked = linked_steps(run__source__in=with_failures, run__status=RunStatus.COMPLETED)
     retried, recovered = set(linked.values_list("run__source", "position")), recovered_children(with_failures)

@@ -1,6 +1,7 @@
 """The list's actions, and deleting. Each says what it did, what it skipped, and why."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,7 @@ from django.contrib.auth import get_permission_codename
 from django.core.exceptions import PermissionDenied
 from django.db.models import Case, Count, Max, When
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.html import format_html, format_html_join
 
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import QueuetyError, UnreadableRun
@@ -20,11 +22,12 @@ from ..pruning import delete_runs
 from ..templatetags.queuety_admin import counted
 from .base import ReadOnlyAdmin, id_in
 from .operations import OPERATIONS, Operation
-from .outcomes import Outcomes
 from .run_list import Runs
 
 # "Select all" may mean millions, and this is done within one request.
 BULK_LIMIT = 500
+_MOST_NAMED = 1000
+_NAMED_AT_ONCE = 8
 _RUNS_PER_READ = 500
 _FAR_AHEAD = 1e11
 _NOT_ALLOWED = "not yours to change"
@@ -45,29 +48,62 @@ def _records(run_ids: Sequence[int]) -> dict[int, Run]:
     return {}
 
 
+class Outcomes:
+    """Owns the ids of the runs that one action has done, found done, and skipped for each reason."""
+
+    def __init__(self, verb: str, link: Callable[[int], str]) -> None:
+        self.done: list[int] = []
+        self.already_done: list[int] = []
+        self._skipped: dict[str, list[int]] = defaultdict(list)
+        self._verb = verb
+        self._link = link
+
+    def skip(self, run_id: int, reason: str) -> None:
+        # Runs are grouped by reason, so one that names its own run must not set it apart.
+        self._skipped[reason.replace(f"Run {run_id} ", "It ").rstrip(".")].append(run_id)
+
+    def messages(self) -> Iterator[tuple[int, str]]:
+        if self.done:
+            yield messages.SUCCESS, self._sentence(self._verb.capitalize(), self.done)
+        if self.already_done:
+            yield messages.INFO, self._sentence(f"Already {self._verb}:", self.already_done)
+        by_size = sorted(self._skipped.items(), key=lambda group: -len(group[1]))
+        sentences = [self._sentence("Skipped", run_ids, f": {reason}") for reason, run_ids in by_size]
+        yield from ((messages.WARNING, sentence) for sentence in sentences[:_NAMED_AT_ONCE])
+        if others := sentences[_NAMED_AT_ONCE:]:
+            summary = f"Skipped {counted(sum(len(ids) for _, ids in by_size[_NAMED_AT_ONCE:]), 'more run')}."
+            yield messages.WARNING, _folded(summary, format_html_join("", "<div>{}</div>", zip(others)))
+
+    def _sentence(self, verb: str, run_ids: Sequence[int], reason: str = "") -> str:
+        links = format_html_join(", ", "{}", zip(map(self._link, sorted(run_ids)[:_MOST_NAMED])))
+        if len(run_ids) == 1:
+            return format_html("{} run {}{}.", verb, links, reason)
+        if len(run_ids) <= _NAMED_AT_ONCE:
+            return format_html("{} {} ({}){}.", verb, counted(len(run_ids), "run"), links, reason)
+        rest = f", and {len(run_ids) - _MOST_NAMED:,} more" if len(run_ids) > _MOST_NAMED else ""
+        return _folded(f"{verb} {counted(len(run_ids), 'run')}{reason}.", format_html("{}{}", links, rest))
+
+
+def _folded(summary: str, rest: str) -> str:
+    return format_html("<details><summary>{}</summary> {}</details>", summary, rest)
+
+
+def _permission_check(action: str) -> Callable[..., bool]:
+    def has_permission(self: ReadOnlyAdmin, request: HttpRequest, obj: WorkflowRun | None = None) -> bool:
+        return request.user.has_perm(f"{self.opts.app_label}.{get_permission_codename(action, self.opts)}")
+
+    return has_permission
+
+
 class BulkActionsAdmin(ReadOnlyAdmin):
     actions = ["retry", "pause", "resume", "cancel", "delete_selected"]
 
-    def _holds(self, request: HttpRequest, action: str) -> bool:
-        return request.user.has_perm(f"{self.opts.app_label}.{get_permission_codename(action, self.opts)}")
-
-    def has_retry_permission(self, request: HttpRequest, obj: WorkflowRun | None = None) -> bool:
-        return self._holds(request, "retry")
-
-    def has_cancel_permission(self, request: HttpRequest, obj: WorkflowRun | None = None) -> bool:
-        return self._holds(request, "cancel")
-
-    def has_pause_permission(self, request: HttpRequest, obj: WorkflowRun | None = None) -> bool:
-        return self._holds(request, "pause")
-
-    def has_signal_permission(self, request: HttpRequest, obj: WorkflowRun | None = None) -> bool:
-        return self._holds(request, "signal")
-
-    def has_update_permission(self, request: HttpRequest, obj: WorkflowRun | None = None) -> bool:
-        return self._holds(request, "update")
-
-    def has_skip_permission(self, request: HttpRequest, obj: WorkflowRun | None = None) -> bool:
-        return self._holds(request, "skip")
+    has_retry_permission = _permission_check("retry")
+    has_cancel_permission = _permission_check("cancel")
+    has_pause_permission = _permission_check("pause")
+    has_signal_permission = _permission_check("signal")
+    has_update_permission = _permission_check("update")
+    has_skip_permission = _permission_check("skip")
 
     def may(self, request: HttpRequest, permission: str, run: WorkflowRun) -> bool:
         return bool(getattr(self, f"has_{permission}_permission")(request, run))
@@ -143,9 +179,8 @@ class BulkActionsAdmin(ReadOnlyAdmin):
         seen_at, candidates, is_retry = _seen_at(request), [], operation.name == "retry"
         retried = set(chosen.filter(retried_at__gt=seen_at).values_list("pk", flat=True) if is_retry else ())
         # A run that has been retried and has failed again comes last.
-        for run_id, status, finished_at in chosen.order_by("finished_at", "pk").values_list(
-            "pk", "status", "finished_at"
-        ):
+        in_turn = chosen.order_by("finished_at", "pk")
+        for run_id, status, finished_at in in_turn.values_list("pk", "status", "finished_at"):
             if status in operation.outcome or run_id in retried:
                 outcomes.already_done.append(run_id)
             elif is_retry and status == RunStatus.FAILED and finished_at and finished_at.timestamp() > seen_at + 1e-6:
@@ -200,38 +235,34 @@ class BulkActionsAdmin(ReadOnlyAdmin):
         left_out = [message for _, message in outcomes.messages()]
         return self.render(request, "confirm_runs", action=action, left_out=left_out, **context)
 
-    def _deletable(
-        self, request: HttpRequest, runs: Sequence[WorkflowRun], outcomes: Outcomes
-    ) -> dict[int, WorkflowRun]:
+    def _delete_allowed(
+        self, request: HttpRequest, runs: Sequence[WorkflowRun], outcomes: Outcomes, *, dry_run: bool
+    ) -> tuple[list[Any], int]:
+        """Those of the runs that go, and how many go with their families."""
         allowed = {run.pk: run for run in runs if self.has_delete_permission(request, run)}
-        for run in runs:
-            if run.pk not in allowed:
-                outcomes.skip(run.pk, _NOT_ALLOWED)
-        return allowed
+        result = delete_runs(allowed, newest=id_in(request.POST.get("newest", "")), dry_run=dry_run)
+        refused = {run.pk: _NOT_ALLOWED for run in runs if run.pk not in allowed}
+        for run_id, reason in (refused | result.skipped).items():
+            outcomes.skip(run_id, reason)
+        return [allowed[run_id] for run_id in result.deleted], result.runs
 
     def _confirm_deletion(
         self, request: HttpRequest, runs: Sequence[WorkflowRun], outcomes: Outcomes, back: str
     ) -> HttpResponse:
         """The form names only the runs that it says will go."""
-        allowed = self._deletable(request, runs, outcomes)
         newest = WorkflowRun.objects.aggregate(newest=Max("pk"))["newest"]
-        plan = delete_runs(allowed, dry_run=True)
-        for run_id, reason in plan.skipped.items():
-            outcomes.skip(run_id, reason)
-        roots: list[Any] = [allowed[run_id] for run_id in plan.deleted if allowed[run_id].root_id is None]
+        doomed, count = self._delete_allowed(request, runs, outcomes, dry_run=True)
+        roots = [run for run in doomed if run.root_id is None]
         relatives = dict(WorkflowRun.objects.filter(root__in=roots).values_list("root").annotate(Count("pk")))
         for root in roots:
             root.relatives = relatives.get(root.pk, 0)
-        title = f"Delete {counted(plan.runs, 'run')}?"
+        title = f"Delete {counted(count, 'run')}?"
         return self._confirm(request, "delete_selected", outcomes, title=title, runs=roots, newest=newest, back=back)
 
     def _delete(self, request: HttpRequest, runs: Sequence[WorkflowRun], outcomes: Outcomes) -> bool:
-        allowed = self._deletable(request, runs, outcomes)
-        result = delete_runs(allowed, newest=id_in(request.POST.get("newest", "")))
-        for run_id, reason in result.skipped.items():
-            outcomes.skip(run_id, reason)
-        if result.deleted:
-            self.log_deletions(request, [allowed[run_id] for run_id in result.deleted])  # type: ignore[arg-type]
-            self.message_user(request, f"Deleted {counted(result.runs, 'run')}.", messages.SUCCESS)
+        deleted, count = self._delete_allowed(request, runs, outcomes, dry_run=False)
+        if deleted:
+            self.log_deletions(request, deleted)  # type: ignore[arg-type]
+            self.message_user(request, f"Deleted {counted(count, 'run')}.", messages.SUCCESS)
         self._report(request, outcomes)
-        return bool(result.deleted)
+        return bool(deleted)

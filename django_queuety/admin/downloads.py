@@ -19,7 +19,7 @@ from queuety_celery.status.lookup import values_of
 from queuety_celery.values import codec
 
 from ..json_lines import json_lines
-from .masking import is_secret, masked
+from .previews import is_secret, masked
 from .run_page import key_handle
 from .step_pages import LARGEST_INDEX, BranchFilter
 from .subject import Subject

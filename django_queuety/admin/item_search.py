@@ -6,13 +6,13 @@ import sys
 from collections.abc import Iterator
 from functools import cache
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import Any
 
 from queuety_celery.backend import get_backend
 from queuety_celery.records import Items, PagedList, SourceItems, refs
 from queuety_celery.values import codec
 
-from .masking import is_secret, masked
+from .previews import is_secret, masked
 
 _PAGES_PER_READ = 16
 # What one request may look through, in characters, and how many times as much a character costs in a page that has
@@ -20,11 +20,6 @@ _PAGES_PER_READ = 16
 _BUDGET = 240_000_000
 _COST_WITH_KEYS, _COST_WITH_SECRETS = 4, 16
 _KEY = re.compile(r'"([^"]*)":')
-
-
-class Found(NamedTuple):
-    indexes: list[int]
-    next_start: int | None  # where to go on, if there may be more
 
 
 def _pages(items: Items, family: int, start: int) -> Iterator[tuple[int, str]]:
@@ -42,8 +37,8 @@ def _pages(items: Items, family: int, start: int) -> Iterator[tuple[int, str]]:
         offset += length
 
 
-def search_items(items: Items, family: int, phrase: str, start: int, limit: int) -> Found:
-    """Letters from A to Z match in either case."""
+def search_items(items: Items, family: int, phrase: str, start: int, limit: int) -> tuple[list[int], int | None]:
+    """Their indexes, and where to go on if there may be more. Letters from A to Z match in either case."""
     wanted, found, spent = json.dumps(phrase)[1:-1].lower(), list[int](), 0
     is_secret_key = cache(is_secret)
 
@@ -52,7 +47,7 @@ def search_items(items: Items, family: int, phrase: str, start: int, limit: int)
 
     for first, text in _pages(items, family, start):
         if spent > _BUDGET:
-            return Found(found, first)
+            return found, first
         has_keys = '":' in text
         has_secrets = has_keys and any(map(is_secret_key, set(_KEY.findall(text))))
         spent += len(text) * (_COST_WITH_SECRETS if has_secrets else _COST_WITH_KEYS if has_keys else 1)
@@ -62,9 +57,9 @@ def search_items(items: Items, family: int, phrase: str, start: int, limit: int)
         for index, element in enumerate(text.split(refs.ELEMENT_BREAK), first):
             if index >= start and wanted in element.lower() and _shows(element, wanted):
                 if len(found) == limit:
-                    return Found(found, index)
+                    return found, index
                 found.append(index)
-    return Found(found, None)
+    return found, None
 
 
 def _shows(element: str, wanted: str) -> bool:

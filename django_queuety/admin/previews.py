@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from django.db.models import Case, F, Q, TextField, When
 from django.db.models.functions import Substr
 from django.utils.text import Truncator
+from django.views.debug import get_default_exception_reporter_filter
 
 from queuety_celery.records import Aggregate, Items, Paged, PagedList, Ref, SourceItems, refs
 from queuety_celery.values import codec
@@ -18,7 +19,6 @@ from queuety_celery.values.packing import PAGE_ELEMENTS
 from queuety_celery.values.sequences import spans
 
 from ..models import Value
-from .masking import is_secret, masked
 
 _LINE_LENGTH = 160
 _BLOCK_LINES = 12
@@ -41,6 +41,15 @@ class _Remark(str):
 
 _GONE = Excerpt(_Remark("(deleted)"))
 _TOO_LARGE = Excerpt(_Remark("(too large to show)"), cut=True)
+
+
+def masked(value: Any, key: str = "") -> Any:
+    """`value`, which is stored under `key`, with its secrets replaced at every depth, as in the project's error reports."""
+    return get_default_exception_reporter_filter().cleanse_setting(key, value)
+
+
+def is_secret(key: str) -> bool:
+    return masked(None, key) is not None
 
 
 def start_of(column: str) -> Substr:

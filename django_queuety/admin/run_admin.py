@@ -20,11 +20,10 @@ from ..models import WorkflowRun
 from ..typed import strict_json
 from . import downloads
 from .base import id_in
-from .bulk import BulkActionsAdmin
+from .bulk import BulkActionsAdmin, Outcomes
 from .controls import ControlsAdmin
 from .history import history
 from .operations import OPERATIONS, Operation
-from .outcomes import Outcomes
 from .run_list import RunListAdmin
 from .run_page import run_page, task_result_url
 from .step_pages import branch_page, step_page
@@ -176,8 +175,7 @@ class WorkflowRunAdmin(BulkActionsAdmin, ControlsAdmin, RunListAdmin):
             api.signal_workflow(run.pk, signal, payload, token=token)
         except QueuetyError as error:
             return self._give_back(request, run, f"Nothing was sent. {error}")
-        self.log_change(request, run, f"Sent the signal {signal}.")
-        self.message_user(request, f"Sent the signal {signal}.", messages.SUCCESS)
+        self._record(request, run, f"Sent the signal {signal}.")
         return HttpResponseRedirect(self.run_url("change", run.pk))
 
     def _give_back(self, request: HttpRequest, run: WorkflowRun, message: str) -> HttpResponse:

@@ -12,7 +12,7 @@ from ..models import FailedAttempt
 from ..templatetags.queuety_admin import segments
 from . import branches
 from .controls import applicable_controls
-from .masking import is_secret
+from .previews import is_secret
 from .run_page import refresh_ms
 from .subject import Subject
 from .timeline import controls_of, describe_work, outline, source_reads, step_status

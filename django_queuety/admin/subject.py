@@ -12,8 +12,7 @@ from queuety_celery.records import Run, StepId, StepRun
 from queuety_celery.status.lookup import load_run
 from queuety_celery.store import Reader
 
-from .masking import is_secret
-from .previews import Preview, Previews
+from .previews import Preview, Previews, is_secret
 
 
 def _secret_origins(run: Run, reader: Reader) -> dict[str, str]:
