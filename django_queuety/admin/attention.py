@@ -17,24 +17,23 @@ from queuety_celery.transport.broker import celery_app
 from queuety_celery.transport.routing import queue_name
 
 from ..models import Branch, Range, StepRun, WorkflowRun
-from .base import once_for
 
 KINDS = {"failed": "Failed", "tolerated": "Completed with failed items", "stuck": "Stuck"}
 _MOST_LISTED = 5000
+_REMEMBERED = "queuety_needs"
 _TOLERATED = Q(mode=ForEachMode.ALL_SETTLED, status=StepStatus.SUCCEEDED)
 
 
 def needing_a_person(request: HttpRequest) -> dict[str, Q]:
     """By kind, worked out once for each request. No run is of two."""
-    return once_for(request, "needs", _conditions)
-
-
-def _conditions() -> dict[str, Q]:
-    return {
-        "failed": Q(status=RunStatus.FAILED),
-        "tolerated": Q(status=RunStatus.COMPLETED) & _among(_unresolved_steps().values_list("run_id", flat=True)),
-        "stuck": _stuck(),
-    }
+    if _REMEMBERED not in vars(request):
+        vars(request)[_REMEMBERED] = {
+            "failed": Q(status=RunStatus.FAILED),
+            "tolerated": Q(status=RunStatus.COMPLETED) & _among(_unresolved_steps().values_list("run_id", flat=True)),
+            "stuck": _stuck(),
+        }
+    conditions: dict[str, Q] = vars(request)[_REMEMBERED]
+    return conditions
 
 
 def _among(run_ids: QuerySet[Any, Any]) -> Q:

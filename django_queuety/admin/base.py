@@ -1,7 +1,6 @@
 """What the admins of runs and of branches have in common."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
@@ -18,8 +17,6 @@ from queuety_celery.status.lookup import checked_id
 from ..managers import database_alias
 from ..store.errors import translated_errors
 
-T = TypeVar("T")
-
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]
 else:
@@ -31,15 +28,6 @@ def id_in(term: str) -> int | None:
         return checked_id(term.strip().removeprefix("#"))
     except RunNotFound:
         return None
-
-
-def once_for(request: HttpRequest, name: str, work: Callable[[], T]) -> T:
-    """What `work` gives, worked out once for each request."""
-    known = vars(request).setdefault("_queuety", {})
-    if name not in known:
-        known[name] = work()
-    result: T = known[name]
-    return result
 
 
 class ReadOnlyAdmin(_ModelAdmin):

@@ -44,7 +44,7 @@ _TOO_LARGE = Excerpt(_Remark("(too large to show)"), cut=True)
 
 
 def masked(value: Any, key: str = "") -> Any:
-    """`value`, which is stored under `key`, with its secrets replaced at every depth, as in the project's error reports."""
+    """`value`, stored under `key`, with its secrets replaced at every depth, as in the project's error reports."""
     return get_default_exception_reporter_filter().cleanse_setting(key, value)
 
 

@@ -56,14 +56,13 @@ class WorkflowRunAdmin(BulkActionsAdmin, ControlsAdmin, RunListAdmin):
             *((name, each.permission, partial(self._operate, operation=each)) for name, each in OPERATIONS.items()),
             ("retry_failed", "retry", self._retry_failed),
             ("signal", "signal", self._signal),
+            (f"{step}/skip", "skip", self.skip),
+            (f"{step}/run_now", "retry", self.run_now),
         ]
         routes = [(route, name, require_safe(self._of_run(view, "view"))) for route, name, view in pages]
-        routes += [(name, name, self._of_run(self._button(view), needs)) for name, needs, view in buttons]
-        routes += [
-            (f"{step}/skip", "skip", self._of_run(self._button(self.skip), "skip")),
-            (f"{step}/run_now", "run_now", self._of_run(self._button(self.run_now), "retry")),
-            ("limits", "limits", self._of_run(self.change_limits, "update")),
-        ]
+        for route, permission, view in buttons:
+            routes.append((route, route.removeprefix(f"{step}/"), self._of_run(self._button(view), permission)))
+        routes.append(("limits", "limits", self._of_run(self.change_limits, "update")))
         urls = [
             path(
                 f"<int:run_id>/{route}/",

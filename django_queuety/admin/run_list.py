@@ -21,7 +21,7 @@ from queuety_celery.status.runs import StatusSnapshot, status_snapshots
 from ..models import StepRun, WorkflowRun
 from ..templatetags import queuety_admin as show
 from . import attention, run_search
-from .base import ReadOnlyAdmin, id_in, once_for
+from .base import ReadOnlyAdmin, id_in
 
 Runs = QuerySet[WorkflowRun]
 _ERROR_LENGTH = 300
@@ -41,22 +41,6 @@ class AttentionFilter(admin.SimpleListFilter):
             return queryset
         conditions = attention.needing_a_person(request)
         return queryset.filter(conditions.get(kind) or reduce(operator.or_, conditions.values()))
-
-
-def _workflow_names(model_admin: Any, request: HttpRequest) -> list[str]:
-    """Read once for each request, since both the filter and a search need them."""
-    names = model_admin.get_queryset(request).order_by("name").values_list("name", flat=True).distinct()
-    return once_for(request, "names", lambda: list(names))
-
-
-class NameFilter(admin.SimpleListFilter):
-    title = parameter_name = "name"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(name, name) for name in _workflow_names(model_admin, request)]
-
-    def queryset(self, request: HttpRequest, queryset: Runs) -> Runs:
-        return queryset if self.value() is None else queryset.filter(name=self.value())
 
 
 class StartedFilter(admin.SimpleListFilter):
@@ -133,7 +117,7 @@ class RunChangeList(ChangeList):
 class RunListAdmin(ReadOnlyAdmin):
     list_display = ("workflow", "state_of_run", "step", "progress", "failures", "age")
     list_display_links = None
-    list_filter = (AttentionFilter, "status", NameFilter, StartedFilter, FailuresFilter, ChildrenFilter)
+    list_filter = (AttentionFilter, "status", "name", StartedFilter, FailuresFilter, ChildrenFilter)
     search_fields = ("name", "error")
     search_help_text = "An id, a tag such as order=1234, or words from a workflow's name or any branch's error."
     text_lookups = ("status", "status__exact", "name", "needs", "started", "failures", "children")
@@ -159,7 +143,7 @@ class RunListAdmin(ReadOnlyAdmin):
             return queryset.none(), False
         if not search_term.strip():
             return queryset, False
-        return queryset.filter(run_search.matching(search_term, _workflow_names(self, request))), False
+        return queryset.filter(run_search.matching(search_term)), False
 
     @admin.display(ordering="name")
     def workflow(self, run: Any) -> str:

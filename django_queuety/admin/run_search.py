@@ -10,7 +10,6 @@ from .base import id_in
 
 MAX_WORDS = 8
 MAX_LENGTH = 500
-_MOST_NAMES = 500
 # As the admin prints a run, or its id alone.
 _NAME_AND_ID = re.compile(r"(.*?)\s*#(\d+)")
 
@@ -27,8 +26,7 @@ def is_too_long(term: str) -> bool:
     return len(term) > MAX_LENGTH or len(words_in(term)) > MAX_WORDS
 
 
-def matching(term: str, names: list[str]) -> Q:
-    """`names` are those of all the workflows."""
+def matching(term: str) -> Q:
     term = term.strip()
     as_a_whole = Q(pk=id_in(term) or 0) | Q(task_id=term)
     if named := _NAME_AND_ID.fullmatch(term):
@@ -38,19 +36,12 @@ def matching(term: str, names: list[str]) -> Q:
     words = words_in(term)
     if len(words) > 1:
         as_a_whole |= _tagged(term)
-    return as_a_whole | Q(*(_in_name(word, names) | _in_errors(word) | _tagged(word) for word in words))
+    return as_a_whole | Q(*(_in_name_or_errors(word) | _tagged(word) for word in words))
 
 
-def _in_name(word: str, names: list[str]) -> Q:
-    """Runs share a few names, and it is much quicker to look through those than through each run's."""
-    if len(names) > _MOST_NAMES:
-        return Q(name__icontains=word)
-    return Q(name__in=[name for name in names if word.upper() in name.upper()])
-
-
-def _in_errors(word: str) -> Q:
+def _in_name_or_errors(word: str) -> Q:
     errors = ErrorText.objects.filter(text__contains=word.lower()).values("run_id")
-    return Q(error__icontains=word) | Q(pk__in=errors)
+    return Q(name__icontains=word) | Q(error__icontains=word) | Q(pk__in=errors)
 
 
 def _tagged(text: str) -> Q:
