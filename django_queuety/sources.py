@@ -180,9 +180,7 @@ class QuerysetRows:
     def _among(self, queryset: "QuerySet[Any, Any]", keys: Sequence[Any]) -> Iterator[Any]:
         """In the order of keys, so that transactions which lock their rows cannot deadlock."""
         ordered, first = queryset.order_by(*self._columns), keys[0]
-        if len(keys) == 1:
-            yield from ordered.filter(pk=_as_key(first))
-        elif type(first) is int and list(keys) == list(range(first, first + len(keys))):
+        if type(first) is int and list(keys) == list(range(first, first + len(keys))):
             yield from ordered.filter(pk__gte=first, pk__lte=keys[-1])  # much quicker to build and plan than IN
         else:
             size = _KEYS_PER_QUERY if len(self._columns) == 1 else self._database.composite_keys_per_query
