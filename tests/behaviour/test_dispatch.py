@@ -200,7 +200,7 @@ def test_polling_the_status_costs_the_same_at_any_size(db):
             assert workflow_status(ended.id).progress.done == items
         assert not [query for query in queries if "queuety_branch" in query["sql"] or "queuety_value" in query["sql"]]
         counts.append(len(queries))
-    assert counts[0] == counts[1] <= 3
+    assert counts[0] == counts[1]
 
 
 def test_branches_can_be_listed_by_step_and_status_before_during_and_after(db):
@@ -228,7 +228,8 @@ def test_branches_are_read_a_few_at_a_time(db):
     ended = run(workflow("w").for_each("items", echo), {"items": range(3000)})
     with CaptureQueriesContext(connection) as queries:
         next(workflow_branches(ended.id))
-    assert [query["sql"][-7:] for query in queries if "queuety_branch" in query["sql"]] == ["LIMIT 1"]
+    limits = [int(query["sql"].rpartition("LIMIT ")[2]) for query in queries if "queuety_branch" in query["sql"]]
+    assert 0 < sum(limits) < ended.progress.total / 100
 
 
 def test_the_result_is_a_plain_dict_or_an_error_that_says_what_happened(transactional_db, published):

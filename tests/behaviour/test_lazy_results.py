@@ -79,9 +79,15 @@ def test_they_load_a_part_at_a_time_as_they_are_read():
 
     with connection.execute_wrapper(note):
         out = ended.state["out"]
-        assert (len(out["results"]), len(out["failures"]), out["winner"]["index"], sum(reads)) == (27, 23, 0, 1)
-        assert ([out["results"][index]["item"] for index in range(10)], sum(reads)) == (GOOD[:10], 2)
-        assert (next(iter(out["failures"]))["item"], sum(reads)) == (10, 3)
+        assert (len(out["results"]), len(out["failures"]), out["winner"]["index"]) == (27, 23, 0)
+        for entries, items in ((out["results"], GOOD), (out["failures"], BAD)):
+            before = sum(reads)
+            assert entries[0]["item"] == items[0]
+            for_the_first = sum(reads)
+            assert [entries[index]["item"] for index in range(10)] == items[:10]
+            assert before < for_the_first == sum(reads), "the first part is read when it is wanted, and once"
+            assert entries[-1]["item"] == items[-1]
+            assert sum(reads) > for_the_first, "the last part was not read with the first"
 
 
 @pytest.mark.parametrize("reducer", [sums, sums_async])

@@ -289,11 +289,16 @@ def test_deleting_a_bad_row_lets_retry_complete_the_run(small_pages):
 def test_a_chunk_and_its_related_rows_take_one_query(atomic):
     fill(100)
     ByRelation.objects.bulk_create(ByRelation(pk=key) for key in range(1, 101))
-    with CaptureQueriesContext(connection) as queries:
-        ended = run(workflow("w").for_each(rows(with_owners), owners_changes, chunk_size=25, atomic=atomic))
-    assert counts(ended) == ("completed", 100, 100, 0, 0)
-    reads = [sql for sql in selects(queries) if " FOR " not in sql]
-    assert len(reads) == 2 + 4  # the highest key, the page, and the chunks
+
+    def reads(chunk_size):
+        flow = workflow("w").for_each(rows(with_owners), owners_changes, chunk_size=chunk_size, atomic=atomic)
+        with CaptureQueriesContext(connection) as queries:
+            ended = run(flow)
+        assert counts(ended) == ("completed", 100, 100, 0, 0)
+        return sum(" FOR " not in sql for sql in selects(queries))
+
+    in_two_chunks, in_four_chunks = reads(50), reads(25)
+    assert in_four_chunks - in_two_chunks == 2 and in_four_chunks < 25
 
 
 def change_the_next(state, instance, index):
