@@ -291,3 +291,4 @@ def test_pages_take_the_same_queries_at_any_size(admin_client):
     for number in range(55):
         fan_out([number], name=f"other{number}", run=False)
     assert queries(run_of(1100, 30)) == small
+    assert max(small) <= 25

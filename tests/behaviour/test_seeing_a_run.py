@@ -150,7 +150,7 @@ def test_a_status_takes_as_many_queries_for_a_large_run_as_for_a_small_one():
         with CaptureQueriesContext(connection) as queries:
             assert workflow_status(slots.run_id).blocked.reason == "backoff"
         counts.append(len(queries))
-    assert counts[0] == counts[1]
+    assert counts[0] == counts[1] < 10
 
 
 def test_the_stats_count_branches_by_queue_and_runs_by_status():
