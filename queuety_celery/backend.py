@@ -59,11 +59,13 @@ class Rows(Protocol):
 class Backend(Protocol):
     """The framework that stores runs and owns the handlers' connections."""
 
-    settings: Settings
     shared_store: Store  # uses the calling thread's own connection, and so joins its transaction
     inline_store: Store  # like `shared_store`, but it does not wait for that transaction to commit
     slot_store: Store  # uses a few connections of its own, which no handler can harm and Celery does not close
     background_store: Store  # like `slot_store`, but never queues behind the slots
+
+    @property
+    def settings(self) -> Settings: ...
 
     def close_idle(self, seconds: float) -> None:
         """Close the stores' own connections that have been unused for this long."""
