@@ -35,7 +35,7 @@ class ValueLoader:
         self._family = family
         self._frozen = frozen
         self._cache = cache
-        self._pages = PageReader(read, family, cache.item_pages if cache else None)
+        self._pages = PageReader(read, family)
 
     def load(self, ref: Ref) -> Any:
         """The caller's own copy of a value."""
@@ -54,13 +54,7 @@ class ValueLoader:
         may_change = isinstance(ref, Aggregate) and not ref.settled
         if self._cache is None or isinstance(ref, str) or may_change:
             return SharedValue(self.load(ref))
-
-        def load() -> tuple[SharedValue, int]:
-            loaded = SharedValue(self.load(ref))
-            # The estimate is from a sample, which can miss one huge text.
-            return loaded, loaded.size if isinstance(ref, Aggregate) else max(loaded.size, ref.size)
-
-        shared = self._cache.values.get((self._family, ref), load)
+        shared = self._cache.get((self._family, ref), lambda: self.load(ref))
         shared.verified()
         return shared
 

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from itertools import chain, compress, count, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from .frozen import FrozenDict, FrozenList
 
@@ -20,17 +20,6 @@ _ALWAYS_COMPARED_COST = 5000
 _SECONDS_BETWEEN_PER_COST = 50 * 2e-9
 _WATCHED_LISTS = 8
 _END_LENGTH = 32
-_SAMPLE_LENGTH = 500
-_SURVEYED_TOGETHER = 20_000
-_CONTAINERS = frozenset({FrozenList, FrozenDict})
-# A dict this long is taken for a look-up table, whose keys it shares with no other dict.
-_OWN_KEYS_LENGTH = 64
-
-
-class _Snapshot(NamedTuple):
-    value: Any
-    lists: list[FrozenList]  # all that are in the value
-    copies: list[list[Any]]  # of each of those, as it was loaded
 
 
 class SharedValue:
@@ -38,7 +27,7 @@ class SharedValue:
 
     def __init__(self, value: Any) -> None:
         lists, self.size = _survey(value)
-        self._snapshot = _Snapshot(value, lists, list(map(list.copy, lists)))
+        self._snapshot = value, lists, list(map(list.copy, lists))  # replaced as one, since other threads read it
         self._cost = sum(map(len, lists)) + _LIST_COST * len(lists)
         self.size += 8 * self._cost
         self._watched: list[tuple[int, list[slice]]] | None = None
@@ -58,7 +47,7 @@ class SharedValue:
         if lists != copies:
             value = _rebuilt(value, dict(zip(map(id, lists), copies, strict=True)))
             lists, _ = _survey(value)
-            self._snapshot = _Snapshot(value, lists, list(map(list.copy, lists)))
+            self._snapshot = value, lists, list(map(list.copy, lists))
         self._compared_at = time.monotonic()
         return value
 
@@ -106,27 +95,13 @@ def _rebuilt(value: Any, copies: dict[int, list[Any]]) -> Any:
 def _survey(value: Any) -> tuple[list[FrozenList], int]:
     """The lists in `value`, outermost first, and about how many bytes all its objects take."""
     found: list[FrozenList] = []
-    size = _bytes_of([value])
-    level = [value] if type(value) in _CONTAINERS else []
+    size = 0
+    level = [value]
     while level:
-        deeper: list[Any] = []
-        # A few at a time, so that no list of all a large value's members is ever made.
-        for start in range(0, len(level), _SURVEYED_TOGETHER):
-            some = level[start : start + _SURVEYED_TOGETHER]
-            lists = [one for one in some if type(one) is FrozenList]
-            dicts = [one for one in some if type(one) is FrozenDict]
-            found += lists
-            size += sum(_bytes_of(list(one)) for one in dicts if len(one) >= _OWN_KEYS_LENGTH)
-            if members := [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, dicts))]:
-                size += _bytes_of(members)
-                if not _CONTAINERS.isdisjoint(map(type, members)):
-                    deeper += [one for one in members if type(one) in _CONTAINERS]
-        level = deeper
+        lists = [member for member in level if type(member) is FrozenList]
+        dicts = [member for member in level if type(member) is FrozenDict]
+        keys = set(chain.from_iterable(dicts))  # dicts that were decoded together share theirs
+        found += lists
+        size += sum(map(sys.getsizeof, chain(level, keys)))
+        level = [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, dicts))]
     return found, size
-
-
-def _bytes_of(objects: list[Any]) -> int:
-    step = len(objects) // _SAMPLE_LENGTH + 1
-    # Runs of neighbours, since every n-th object may be the same field of each row.
-    sample = list(chain.from_iterable(objects[start : start + 50] for start in range(0, len(objects), 50 * step)))
-    return sum(map(sys.getsizeof, sample)) * len(objects) // len(sample)
