@@ -11,7 +11,7 @@ from ..records import BranchStatus, SourceItems, StepRun, refs
 from . import codec
 from .frozen import FrozenDict, FrozenList, freeze
 from .pages import Read
-from .sequences import LoadPart, StoredSequence, columns
+from .sequences import LoadPart, StoredSequence
 
 _OUTPUTS_PER_READ = 10_000
 _LAZY_OUTPUTS_PER_READ = 1000
@@ -86,11 +86,9 @@ class AggregateBuilder:
             return self._results(index, index + 1)[0]
         return results[bisect.bisect_left(results, index, key=lambda result: result["index"])]
 
-    def _decoded(self, texts: Iterable[str]) -> list[Any]:
+    def _decoded(self, texts: Iterable[str]) -> Any:
         values = codec.decode_all(texts)
-        if self.frozen:
-            values = freeze(values)
-        return values
+        return freeze(values) if self.frozen else values
 
     def _results_from(self, first: int) -> tuple[list[Any], int]:
         step = self.step
@@ -106,7 +104,7 @@ class AggregateBuilder:
         if not (rows := self._rows("outputs", start, stop)):
             return []
         entry = self._dict
-        indexes, ids, texts = columns(rows, 3)
+        indexes, ids, texts = zip(*rows, strict=True)
         items = self._decoded(map(self.item_text, indexes))
         outputs = map(self.load_output, texts) if refs.holds_writes(texts[0]) else self._decoded(texts)
         return [

@@ -19,18 +19,18 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
-from itertools import islice, product
+from itertools import product
 from json.encoder import encode_basestring_ascii as _quote
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from ..errors import LimitExceeded, UnstorableValue
+from ..records.refs import ELEMENT_BREAK
 from .plain import Refused, is_numpy_scalar, plain
 from .shapes import Describer, Lost, Shape, field_names
 
 MAX_DEPTH = 100
-_LONGEST_RUN = 1000
 # Python refuses to write or read very long ints in decimal.
 _BIG = 1 << 2000
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -141,7 +141,7 @@ def _text(value: Any, depth: int, room: int) -> str:
     if kind is bytes:
         return _tagged("$:bytes", _b64(value))
     if kind is list or _is_stream(value):
-        return "[" + ",".join(",".join(texts) for _, texts in _runs(value, depth, room)) + "]"
+        return "[" + ",".join(text for _, text in _elements(value, depth, room)) + "]"
     if kind in _TAGGED:
         tag, pack = _TAGGED[kind]
         return _tagged(tag, pack(value))
@@ -180,35 +180,20 @@ def _object(mapping: dict[Any, Any], depth: int, room: int) -> str:
     return "{" + ",".join(members) + "}"
 
 
-def _runs(values: Iterable[Any], depth: int, room: int) -> Iterator[tuple[list[Any], list[str]]]:
-    """The elements and their texts, a run at a time, so that an endless iterator is stopped in bounded memory."""
+def _elements(values: Iterable[Any], depth: int, room: int) -> Iterator[tuple[Any, str]]:
+    """Each element with its text, one at a time, so that an endless iterator is stopped in bounded memory."""
     if depth >= MAX_DEPTH:
         raise _TooDeep
-    source = iter(values)
-    position = 0
-    # Reading ahead in a generator is safe only once its values have proved small.
-    length = _LONGEST_RUN if type(values) is list else 1
-    while run := list(islice(source, length)):
-        if set(map(type, run)) == {int} and min(run) > -_BIG and max(run) < _BIG:
-            texts = list(map(repr, run))
-            size = sum(map(len, texts)) + len(texts)
-        else:
-            texts, size = [], 0
-            for value in run:
-                try:
-                    texts.append(_text(value, depth + 1, room - size))
-                except Refused as refusal:
-                    refusal.path.append(position + len(texts))
-                    raise
-                size += len(texts[-1]) + 1
-                if size > room:
-                    break
-        room -= size
+    for position, value in enumerate(values):
+        try:
+            text = _text(value, depth + 1, room)
+        except Refused as refusal:
+            refusal.path.append(position)
+            raise
+        room -= len(text) + 1
         if room < 0:
             raise _TooLarge
-        yield run, texts
-        position += len(run)
-        length = min(length * 4, _LONGEST_RUN) if size < 100_000 else max(length // 4, 1)
+        yield value, text
 
 
 def _explained(problem: Exception, name: str, max_bytes: int) -> Exception:
@@ -257,14 +242,11 @@ def as_dict(values: Mapping[Any, Any], name: str) -> dict[Any, Any]:
     return members
 
 
-def encode_elements(values: Iterable[Any], name: str, max_bytes: int) -> Iterator[list[str]]:
-    """The texts of a list's elements with their notes, in runs."""
+def encode_elements(values: Iterable[Any], name: str, max_bytes: int) -> Iterator[str]:
+    """The texts of a list's elements, with their notes."""
     try:
-        for run, texts in _runs(values, 0, max_bytes):
-            yield [
-                _noted(value, text, max_bytes) if _NOTE in text else text
-                for value, text in zip(run, texts, strict=True)
-            ]
+        for value, text in _elements(values, 0, max_bytes):
+            yield _noted(value, text, max_bytes) if _NOTE in text else text
     except (Refused, _TooLarge, _TooDeep) as problem:
         raise _explained(problem, name, max_bytes) from None
 
@@ -339,8 +321,6 @@ _read_marked = json.JSONDecoder(object_hook=_restore).raw_decode
 
 
 def decode(text: str) -> Any:
-    if text.isdigit():  # an id is the commonest item, and the JSON parser takes longer to start than this to finish
-        return int(text)
     return (_read_marked if _MARKER in text else _read_plain)(text)[0]
 
 
@@ -349,12 +329,9 @@ def decode_all(texts: Iterable[str]) -> list[Any]:
     return values
 
 
-def canonical(pages: Sequence[str]) -> Iterator[str]:
-    """A form of a value's pages in which equal dicts are equal whatever their order, in pieces of a page at most."""
-    has_dicts = any("{" in page for page in pages)
-    start, separator, end = ("[", ", ", "]") if has_dicts else ("", ",\n", "")
-    yield start
-    for number, page in enumerate(pages):
-        yield separator if number else ""
-        yield json.dumps(json.loads(f"[{page}]"), sort_keys=True)[1:-1] if has_dicts else page
-    yield end
+def canonical(pages: Sequence[str]) -> str:
+    """A form of a value's pages in which equal dicts are equal whatever their order."""
+    if not any("{" in page for page in pages):
+        return ELEMENT_BREAK.join(pages)
+    ordered = (json.dumps(json.loads(f"[{page}]"), sort_keys=True)[1:-1] for page in pages)
+    return f"[{', '.join(ordered)}]"

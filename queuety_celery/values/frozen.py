@@ -44,16 +44,8 @@ class FrozenList(list[Any]):
         return list, (list(self),)
 
 
-_CONTAINERS = frozenset({dict, list})
-
-
 def freeze(value: Any) -> Any:
     """A read-only form of a decoded value."""
-    kind = type(value)
-    if kind is dict:
-        if _CONTAINERS.isdisjoint(map(type, value.values())):
-            return FrozenDict(value)
-        return FrozenDict(zip(value, map(freeze, value.values()), strict=True))
-    if kind is list:
-        return FrozenList(value if _CONTAINERS.isdisjoint(map(type, value)) else map(freeze, value))
-    return value
+    if type(value) is dict:
+        return FrozenDict({key: freeze(member) for key, member in value.items()})
+    return FrozenList(map(freeze, value)) if type(value) is list else value

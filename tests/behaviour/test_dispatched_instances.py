@@ -182,7 +182,7 @@ def received(annotation, item):
     def handler(item): ...
 
     handler.__annotations__["item"] = annotation
-    ((text,),) = codec.encode_elements([item], "items", 10**9)
+    (text,) = codec.encode_elements([item], "items", 10**9)
     return rebuilder(handler, 0, of_chunk=False)(text)
 
 
@@ -246,7 +246,7 @@ records = simple | baskets
 def test_any_instance_arrives_as_it_was_and_is_stored_as_the_same_json_as_its_plain_form(item):
     assert exactly(received(Item, item)) == exactly(item)
     packer = packing.Packer(10**9, 10**9, "")
-    ((text,),), plain = codec.encode_elements([item], "items", 10**9), codec.encode(item, "item", 10**9)
+    (text,), plain = codec.encode_elements([item], "items", 10**9), codec.encode(item, "item", 10**9)
     assert json.dumps(json.loads(text)) == json.dumps(json.loads(plain)) and ",\n" not in text
     stored = [packer.mapping({"items": [form, form]}) for form in (item, codec.decode(plain))]
     assert packing.fingerprint(*stored[0]) == packing.fingerprint(*stored[1])

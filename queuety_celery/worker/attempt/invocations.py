@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, compress, islice
+from itertools import compress, islice
 from typing import Any
 
 from ...backend import Rows, get_backend
@@ -248,7 +248,7 @@ class PageInvocation(Invocation):
                 f"{name} returned {found}. Return a pair: a list of items, and the next cursor or None."
             )
         limit = max(get_backend().settings.max_items, len(returned[0]) if self._callee.rows else 0)
-        texts = list(chain.from_iterable(codec.encode_elements(islice(items, limit + 1), "items", packer.max_bytes)))
+        texts = list(codec.encode_elements(islice(items, limit + 1), "items", packer.max_bytes))
         if len(texts) > limit:
             raise LimitExceeded(
                 f"A page from {name} has more than QUEUETY['MAX_ITEMS'], {limit:,} items. End it sooner, with a cursor."
