@@ -12,7 +12,6 @@ from ...records import (
     MAX_SOURCE_ITEMS,
     Attempt,
     Items,
-    Outcome,
     RangeKind,
     Refs,
     SourceState,
@@ -218,10 +217,6 @@ class StepSpec:
         if jump is not None:
             writes |= jump_to(jump)
         return Succeeded(index, packer.fitting(writes_to_output(writes), "The output"), tuple(pages))
-
-    def pack_nothing(self, indexes: Iterable[int]) -> list[Outcome]:
-        """The successes of a chunk whose handler returned None."""
-        return [Succeeded(index, "null") for index in indexes] if self.keep_results else [*map(Stored, indexes)]
 
     def close(self, step: StepRun, outputs: Callable[[], Iterable[str]], *, settled: bool = True) -> Refs:
         """What the step run writes to the state. `outputs` gives its successes so far, by index."""

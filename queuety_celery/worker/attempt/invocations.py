@@ -163,7 +163,7 @@ class ChunkInvocation(Invocation):
     def outcomes(self, returned: Any) -> Sequence[Outcome]:
         callee, given, outcomes = self._callee, self._given, self._left_out
         if returned is None:
-            return outcomes + callee.spec.pack_nothing([attempt.branch for attempt in given])
+            return outcomes + [self._outcome(attempt, None) for attempt in given]
         # A generator's body runs here, so what it raises is the call's.
         entries = None if is_a(returned, set | frozenset) else codec.as_elements(returned)
         entries = None if entries is None else list(islice(entries, len(given) + 1))
