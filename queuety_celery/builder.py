@@ -31,8 +31,6 @@ from .definition.options import (
 from .definition.sources import Source
 from .definition.steps import (
     END,
-    NEXT_STEP,
-    OPTIONS,
     Call,
     Child,
     Delay,
@@ -46,20 +44,9 @@ from .definition.steps import (
 )
 from .definition.workflow import Definition
 from .errors import DefinitionError
+from .records.refs import NEXT_STEP, OPTIONS
 
 MAX_NESTING = 8
-_FOR_EACH_KEYWORDS = (
-    "handler",
-    "result_key",
-    "mode",
-    "quorum",
-    "max_failures",
-    "max_failure_percent",
-    "reducer",
-    "chunk_size",
-    "keep_results",
-    "name",
-)
 
 
 def workflow(name: str, **options: Unpack[StepOptions]) -> "Workflow":
@@ -123,7 +110,7 @@ class Workflow:
         **options: Unpack[StepOptions],
     ) -> "Workflow":
         # `handler` has a default only so that handler_class= gets this check's advice, not a TypeError.
-        given = checked(options, "for_each()", *_FOR_EACH_KEYWORDS)
+        given = checked(options, "for_each()", "handler", "result_key", *Workflow.for_each.__kwdefaults__ or ())
         source = items_key if isinstance(items_key, Source) else None
         items_key = "" if source else _state_key(items_key, "items_key, the state key that holds the list,")
         rule = checked_rule(mode, quorum, max_failures, max_failure_percent, keep_results)

@@ -120,7 +120,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def _are_exceptions(value: Any) -> bool:
-    return all(isinstance(one, type) and issubclass(one, BaseException) for one in _as_tuple(value))
+    return all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in _as_tuple(value))
 
 
 def class_name(kind: type) -> str:

@@ -13,6 +13,7 @@ from celery import current_app
 
 from ..errors import DefinitionError
 from ..records import Track
+from ..records.refs import OPTIONS
 from .celery_tasks import check_attempts
 from .completion import ForEachMode
 from .options import (
@@ -24,7 +25,7 @@ from .options import (
     checked,
     with_tuples,
 )
-from .steps import OPTIONS, Call, Child, StepSpec, Wait, Work
+from .steps import Call, Child, StepSpec, Wait, Work
 from .workflow import Definition
 
 Overrides: TypeAlias = dict[str, dict[str, Any]]
