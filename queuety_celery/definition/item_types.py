@@ -17,9 +17,10 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 from ..errors import DefinitionError, InvalidItem
 from ..values import codec
 from ..values.plain import from_pydantic
-from ..values.shapes import Path, Shape, field_names, is_model, members, private_defaults, tag_of
+from ..values.shapes import Shape, field_names, is_model, members, private_defaults, tag_of
 
 Rebuild = Callable[[str], Any]  # from an item's stored text
+Path = tuple[Any, ...]
 _PROBLEMS_NAMED = 5
 _COLLECTIONS = (tuple, set, frozenset)
 # What pydantic may put into a message from the class. All else in an error's context may come from the item.

@@ -28,7 +28,7 @@ from zoneinfo import ZoneInfo
 from ..errors import LimitExceeded, UnstorableValue
 from ..records.refs import ELEMENT_BREAK
 from .plain import Refused, is_numpy_scalar, plain
-from .shapes import Describer, Lost, Shape, field_names
+from .shapes import Lost, Shape, describe, field_names
 
 MAX_DEPTH = 100
 # Python refuses to write or read very long ints in decimal.
@@ -41,7 +41,6 @@ _BLANKS = " \t\r\n"
 _BYTES_AS_BLANKS = list(map("".join, product(_BLANKS, repeat=4)))
 _BLANKS_AS_DIGITS = str.maketrans(_BLANKS, "0123")
 _COMMON_IN_NOTES = b'"of":{}}},"unset":["],"parts":{"class":"'  # part of the stored format
-_LONGEST_REMEMBERED = 2000
 
 
 @dataclass(frozen=True)
@@ -253,38 +252,31 @@ def encode_elements(values: Iterable[Any], name: str, max_bytes: int) -> Iterato
 
 def _noted(value: Any, marked: str, max_bytes: int) -> str:
     text = marked.replace(_NOTE, "")
-    describer = Describer(lambda: decode(text))
     try:
-        shape, data = (value.shape, value.data) if type(value) is _Noted else describer.describe(value)
-        exact = _text(data, 0, max_bytes) if describer.met_model or type(value) is _Noted else text
+        shape, data = (value.shape, value.data) if type(value) is _Noted else describe(value, decode(text))
+        exact = _text(data, 0, max_bytes)
         # A shape is nested up to three times as deep as its value.
         note = _text(shape, -2 * MAX_DEPTH, max_bytes) + _NOTE + ("" if exact == text else exact)
     except Exception as problem:  # the list may be for a reader that needs only the plain form
         note = json.dumps({"lost": str(problem) if type(problem) is Lost else "item"})
-    return text + _NOTE + (_as_blanks if len(note) < _LONGEST_REMEMBERED else _as_blanks.__wrapped__)(note)
+    return text + _NOTE + _as_blanks(note)
 
 
-@lru_cache(256)  # the elements of a list mostly have one note
+@lru_cache(4)  # the elements of a list mostly have one note
 def _as_blanks(note: str) -> str:
     deflater = zlib.compressobj(wbits=-zlib.MAX_WBITS, zdict=_COMMON_IN_NOTES)
     return "".join(map(_BYTES_AS_BLANKS.__getitem__, deflater.compress(note.encode()) + deflater.flush()))
 
 
-@lru_cache(256)
-def _from_blanks(blanks: str) -> tuple[Shape, str]:
-    deflated = int(blanks.translate(_BLANKS_AS_DIGITS), 4).to_bytes(len(blanks) // 4)
-    note = zlib.decompressobj(-zlib.MAX_WBITS, _COMMON_IN_NOTES).decompress(deflated).decode()
-    shape, _, exact = note.partition(_NOTE)
-    return decode(shape), exact
-
-
 def decode_shaped(text: str) -> tuple[Shape, Any]:
-    """An element's shape, which others share, and the data that goes with it."""
+    """An element's shape, and the data that goes with it."""
     if _NOTE not in text:
         return {}, decode(text)
     text, _, blanks = text.partition(_NOTE)
-    shape, exact = (_from_blanks if len(blanks) < _LONGEST_REMEMBERED else _from_blanks.__wrapped__)(blanks)
-    return shape, decode(exact or text)
+    deflated = int(blanks.translate(_BLANKS_AS_DIGITS), 4).to_bytes(len(blanks) // 4)
+    note = zlib.decompressobj(-zlib.MAX_WBITS, _COMMON_IN_NOTES).decompress(deflated).decode()
+    shape, _, exact = note.partition(_NOTE)
+    return decode(shape), decode(exact or text)
 
 
 def decode_to_store(text: str) -> Any:

@@ -14,13 +14,11 @@ part of the stored format:
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import lru_cache, reduce
-from operator import getitem
+from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
@@ -28,7 +26,7 @@ from ..records.refs import digest
 from .plain import Refused, from_pydantic, plain, simplify
 
 Shape = dict[str, Any]
-Path = tuple[Any, ...]
+_ABSENT = object()  # the plain form of what a serializer has left out
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes, datetime, date, time, timedelta, Decimal, UUID})
 
 
@@ -85,84 +83,74 @@ def _has_other_attributes(record: Any, names: tuple[str, ...]) -> bool:
     return any(name[:2] != "__" and not hasattr(getattr(type(record), name, None), "__get__") for name in others)
 
 
-class Describer:
-    """Describes one item, whose plain form `load_plain` gives."""
+def describe(value: Any, stored: Any, where: str = "item", above: tuple[int, ...] = ()) -> tuple[Shape, Any]:
+    """Its shape, and its data as no serializer has seen it. `stored` is its plain form. Raises `Lost`, or `Refused`."""
+    kind: Any = type(value)
+    if kind in _SCALARS:
+        return {}, value
+    if isinstance(value, Iterator):  # making the plain form has used it up
+        if type(stored) is not list or not _SCALARS.issuperset(map(type, stored)):
+            raise Lost(where)
+        return {"validate": 1}, stored
+    if id(value) in above:
+        raise Refused("contains itself")
+    above = (*above, id(value))
+    if kind in (dict, list) or field_names(kind) is not None:
+        shape, data = _describe_members(value, stored, where, above)
+        return shape | _describe_class(value, data), list(data.values()) if isinstance(value, list | tuple) else data
+    simpler = plain(value)
+    shape, data = describe(list(simpler) if isinstance(simpler, Iterator) else simpler, stored, where, above)
+    is_needed = isinstance(value, (Enum, from_pydantic("AnyUrl"))) and value != simpler
+    return {"class": tag_of(kind), "of": shape} | ({"needed": 1} if is_needed else {}), data
 
-    def __init__(self, load_plain: Callable[[], Any]) -> None:
-        self.met_model = False  # if not, the data is the same as the plain form
-        self._load_plain = load_plain
-        self._above: set[int] = set()
 
-    def describe(self, value: Any, path: Path = (), where: str = "item") -> tuple[Shape, Any]:
-        """Its shape, and its data as no serializer has seen it. Raises `Lost`, or `Refused`."""
-        kind: Any = type(value)
-        if kind in _SCALARS:
-            return {}, value
-        if isinstance(value, Iterator):  # making the plain form has used it up
-            data = self._plain_at(path, where)
-            if type(data) is not list or not _SCALARS.issuperset(map(type, data)):
-                raise Lost(where)
-            return {"validate": 1}, data
-        if id(value) in self._above:
-            raise Refused("contains itself")
-        self._above.add(id(value))
-        try:
-            if kind in (dict, list) or field_names(kind) is not None:
-                return self._with_members(value, path, where)
-            simpler = plain(value)
-            shape, data = self.describe(list(simpler) if isinstance(simpler, Iterator) else simpler, path, where)
-            is_needed = isinstance(value, (Enum, from_pydantic("AnyUrl"))) and value != simpler
-            return {"class": tag_of(kind), "of": shape} | ({"needed": 1} if is_needed else {}), data
-        finally:
-            self._above.remove(id(value))
-
-    def _with_members(self, value: Any, path: Path, where: str) -> tuple[Shape, Any]:
-        shape: Shape = {}
-        data = {}
-        for key, name, member in members(value):
+def _describe_members(value: Any, stored: Any, where: str, above: tuple[int, ...]) -> tuple[Shape, dict[Any, Any]]:
+    shape: Shape = {}
+    data = {}
+    for key, name, member in members(value):
+        if type(key) not in (str, int):
+            key_shape, key = describe(key, _ABSENT, where, above)
             if type(key) not in (str, int):
-                key_shape, key = self.describe(key, path, where)
-                if type(key) not in (str, int):
-                    raise Refused("has a key that is no str or int")
-                shape.setdefault("keys", {})[key] = key_shape
-            if type(member) in _SCALARS:
-                data[key] = member
-                continue
-            inside = path if isinstance(value, from_pydantic("RootModel")) else (*path, key)
-            try:
-                part, data[key] = self.describe(member, inside, f"{where}.{name}")
-            except Refused:
-                if not is_model(value):
-                    raise
-                part, shape["validate"] = {}, 1
-                if self._survives_its_serializer(value, key, path):
-                    data[key] = self._plain_at(inside, f"{where}.{name}")
-                    shape.setdefault("dumped", []).append(key)
-                elif key in value.model_fields_set:
-                    raise Lost(f"{where}.{name}") from None
-            if part:
-                shape.setdefault("parts", {})[key] = part
-        if (names := field_names(value.__class__)) is not None:
-            shape["class"] = tag_of(value.__class__)
-            if _has_other_attributes(value, names):
-                shape["validate"] = 1
-        if is_model(value):
-            self.met_model = True
-            unset = [name for name in data if name not in value.model_fields_set]
-            shape |= {key: found for key, found in (("unset", unset), ("extra", [*(value.model_extra or ())])) if found}
-        return shape, list(data.values()) if isinstance(value, list | tuple) else data
+                raise Refused("has a key that is no str or int")
+            shape.setdefault("keys", {})[key] = key_shape
+        dumped = stored if isinstance(value, from_pydantic("RootModel")) else _member(stored, key)
+        try:
+            part, data[key] = describe(member, dumped, f"{where}.{name}", above)
+        except Refused:
+            if not is_model(value):
+                raise
+            part, shape["validate"] = {}, 1
+            if dumped is not _ABSENT and _survives_its_serializer(value, key, stored):
+                data[key] = dumped
+                shape.setdefault("dumped", []).append(key)
+            elif key in value.model_fields_set:
+                raise Lost(f"{where}.{name}") from None
+        if part:
+            shape.setdefault("parts", {})[key] = part
+    return shape, data
 
-    def _survives_its_serializer(self, model: Any, name: str, path: Path) -> bool:
-        """Only here is the value at hand to compare."""
-        with suppress(Exception):
-            dumped = self._plain_at(path, "")
-            if name in model.model_fields_set or name in dumped:
-                twin = model.model_validate(dumped, strict=False, by_alias=False, by_name=True)
-                return bool(getattr(twin, name) == getattr(model, name))
+
+def _describe_class(value: Any, data: dict[Any, Any]) -> Shape:
+    if (names := field_names(value.__class__)) is None:
+        return {}
+    shape: Shape = {"class": tag_of(value.__class__), "validate": int(_has_other_attributes(value, names))}
+    if is_model(value):
+        shape["unset"] = [name for name in data if name not in value.model_fields_set]
+        shape["extra"] = list(value.model_extra or ())
+    return {key: found for key, found in shape.items() if found}
+
+
+def _survives_its_serializer(model: Any, name: str, stored: Any) -> bool:
+    """Only here is the value at hand to compare."""
+    try:
+        twin = model.model_validate(stored, strict=False, by_alias=False, by_name=True)
+        return bool(getattr(twin, name) == getattr(model, name))
+    except Exception:
         return False
 
-    def _plain_at(self, path: Path, where: str) -> Any:
-        try:
-            return reduce(getitem, path, self._load_plain())
-        except (LookupError, TypeError):
-            raise Lost(where) from None
+
+def _member(stored: Any, key: Any) -> Any:
+    try:
+        return stored[key]
+    except (LookupError, TypeError):
+        return _ABSENT
