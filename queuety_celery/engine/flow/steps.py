@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from uuid import uuid4
 
-from ...definition.steps import NEXT_STEP, Opening, Wait
+from ...definition.steps import Opening, Wait
 from ...records import (
     BranchRow,
     BranchStatus,
@@ -18,7 +18,7 @@ from ...records import (
     StepStatus,
     Track,
 )
-from ...records.refs import OVERRIDES_OF, digest, state_writes
+from ...records.refs import NEXT_STEP, OVERRIDES_OF, digest, state_writes
 from ..counting import sources
 from ..supply.ranges import stop_supply
 from ..transaction import RunTransaction
