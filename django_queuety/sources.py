@@ -13,7 +13,7 @@ from django.db.models import F, Func, Manager, QuerySet
 from django.db.models.expressions import RawSQL
 
 from queuety_celery.backend import KeyPage
-from queuety_celery.definition.sources import Source, plain_function
+from queuety_celery.definition.handlers import Source, plain_function
 from queuety_celery.errors import InvalidOutput
 from queuety_celery.values import codec
 

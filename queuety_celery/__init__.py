@@ -18,10 +18,9 @@ from .api import (
 from .builder import Workflow, workflow
 from .canvas import chord
 from .definition.completion import ForEachMode
-from .definition.handlers import ChunkHandler, ForEachHandler, ForEachReducer, Step
+from .definition.handlers import ChunkHandler, ForEachHandler, ForEachReducer, Source, Step, paged
 from .definition.options import StepOptions
 from .definition.overrides import UpdateOptions
-from .definition.sources import Source, paged
 from .definition.steps import END
 from .errors import (
     AttemptTimeout,

@@ -13,7 +13,7 @@ from . import api
 from .definition import registry
 from .definition.celery_tasks import HIDDEN_ARGUMENTS, RUN_TASK, check_attempts, describe_task, is_task
 from .definition.completion import ForEachMode, Rule, checked_rule
-from .definition.handlers import ChunkHandlerLike, ForEachHandlerLike, ForEachReducerLike, StepLike, describe
+from .definition.handlers import ChunkHandlerLike, ForEachHandlerLike, ForEachReducerLike, Source, StepLike, describe
 from .definition.options import (
     CHILD_OPTIONS,
     MAX_NAME_LENGTH,
@@ -28,7 +28,6 @@ from .definition.options import (
     is_name,
     is_seconds,
 )
-from .definition.sources import Source
 from .definition.steps import (
     END,
     Call,

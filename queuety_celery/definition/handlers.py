@@ -1,8 +1,8 @@
-"""Handlers: the shapes they may have, and how a worker finds one again by its import path."""
+"""Handlers and sources: the shapes they may have, and how a worker finds one again by its import path."""
 
 import inspect
 import pkgutil
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeAlias
@@ -15,6 +15,7 @@ from . import options
 from .item_types import Rebuild, rebuilder
 
 Output: TypeAlias = Mapping[str, Any] | Awaitable[Mapping[str, Any] | None] | None
+SourcePage: TypeAlias = tuple[Iterable[Any], Any]
 
 
 # The state is `Any` so that a handler may annotate it as a `TypedDict` of its own.
@@ -113,6 +114,40 @@ class Handler:
         return inspect.isfunction(function) and not inspect.iscoroutinefunction(function)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """What `paged` and `rows` make. With `of_rows`, `read` gives a queryset, which the backend knows how to page."""
+
+    read: Handler
+    total: Handler | None = None
+    of_rows: bool = False
+
+    @property
+    def handlers(self) -> list[Handler]:
+        return [self.read, self.total] if self.total else [self.read]
+
+
+def paged(
+    fn: Callable[[Any, Any], SourcePage | Awaitable[SourcePage]],
+    *,
+    total: Callable[[Any], int | None] | None = None,
+) -> Source:
+    """A source whose `fn(state, cursor)` returns a page's items and the next cursor, or None in its place at the end.
+
+    The first cursor is None. `total(state)` may estimate the number of items.
+    """
+    return Source(
+        read=_describe_function(fn, "state", "cursor"), total=None if total is None else plain_function(total)
+    )
+
+
+def plain_function(fn: Callable[[Any], object]) -> Handler:
+    handler = _describe_function(fn, "state")
+    if handler.is_async:
+        raise DefinitionError(f"{handler.name} must be a plain def, not an async one.")
+    return handler
+
+
 def describe(target: Any, method: str) -> tuple[Handler, dict[str, Any]]:
     """Check a user's class or function, and give its description and its `config()`."""
     path = _import_path(target)
@@ -132,7 +167,7 @@ def describe(target: Any, method: str) -> tuple[Handler, dict[str, Any]]:
     return Handler(path=path, method=method, is_class=is_class, is_async=inspect.iscoroutinefunction(function)), config
 
 
-def describe_function(target: Any, *parameters: str) -> Handler:
+def _describe_function(target: Any, *parameters: str) -> Handler:
     """Check a function of the user's that has no form as a class."""
     path = _import_path(target)
     if inspect.isclass(target):

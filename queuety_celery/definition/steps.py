@@ -27,9 +27,8 @@ from ..settings import Settings
 from ..values import codec
 from ..values.packing import Packer
 from .completion import Rule, Verdict
-from .handlers import Handler
+from .handlers import Handler, Source
 from .options import Options
-from .sources import Source
 
 END: Final = "__end__"
 

@@ -9,9 +9,8 @@ from typing import Any
 from ..errors import UnreadableRun
 from ..records import Track, refs
 from .completion import Rule
-from .handlers import Handler
+from .handlers import Handler, Source
 from .options import Options, with_tuples
-from .sources import Source
 from .steps import Call, Child, Delay, ForEach, Parallel, Reduce, StepSpec, Then, Wait, WaitForSignal
 
 FORMAT_VERSION = 1

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 from cachetools import TTLCache
 
 from .. import threads
-from .shared import SharedValue
+from .frozen import SharedValue
 
 _CAPACITY = 96 * 1024 * 1024
 _ENTRY_BYTES = 500

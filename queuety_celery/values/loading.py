@@ -9,9 +9,8 @@ from ..records import Aggregate, Items, Paged, PagedList, Ref, SourceItems, refs
 from . import codec
 from .aggregate import AggregateBuilder
 from .cache import Cache
-from .frozen import FrozenDict, FrozenList, freeze
+from .frozen import FrozenDict, FrozenList, SharedValue, freeze
 from .pages import PageReader, Read
-from .shared import SharedValue
 
 
 class ValueLoader:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..records import Aggregate, Ref, Refs
-from .frozen import refuse_change
-from .shared import SharedValue
+from .frozen import SharedValue, refuse_change
 
 
 class State(Mapping[str, Any]):

@@ -12,10 +12,9 @@ from queuety_celery import workflow
 from queuety_celery.backend import get_backend
 from queuety_celery.values import codec
 from queuety_celery.values.cache import Cache
-from queuety_celery.values.frozen import freeze
+from queuety_celery.values.frozen import SharedValue, freeze
 from queuety_celery.values.loading import ValueLoader
 from queuety_celery.values.packing import Packer
-from queuety_celery.values.shared import SharedValue
 
 from ..support.handlers import step
 
@@ -97,7 +96,7 @@ def test_threads_that_want_one_value_load_it_once():
 
 
 def test_the_quick_look_between_attempts_finds_a_heap_made_of_a_long_list(monkeypatch):
-    monkeypatch.setattr("queuety_celery.values.shared._SECONDS_BETWEEN_PER_COST", 1)  # never a full comparison
+    monkeypatch.setattr("queuety_celery.values.frozen._SECONDS_BETWEEN_PER_COST", 1)  # never a full comparison
     numbers = list(range(100_000))
     numbers[30_000] = 10**6
     shared = SharedValue(freeze({"rows": [[n] for n in range(50)], "deep": [[numbers]]}))
