@@ -11,7 +11,7 @@ from ..records import BranchStatus, SourceItems, StepRun, refs
 from . import codec
 from .frozen import FrozenDict, FrozenList, freeze
 from .pages import Read
-from .sequences import LoadPart, StoredSequence
+from .sequences import LoadPart, StoredSequence, columns
 
 _OUTPUTS_PER_READ = 10_000
 _LAZY_OUTPUTS_PER_READ = 1000
@@ -104,7 +104,7 @@ class AggregateBuilder:
         if not (rows := self._rows("outputs", start, stop)):
             return []
         entry = self._dict
-        indexes, ids, texts = zip(*rows, strict=True)
+        indexes, ids, texts = columns(rows, 3)
         items = self._decoded(map(self.item_text, indexes))
         outputs = map(self.load_output, texts) if refs.holds_writes(texts[0]) else self._decoded(texts)
         return [

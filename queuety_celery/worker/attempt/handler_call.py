@@ -19,7 +19,7 @@ from ...errors import Interrupted, RunNotFound
 from ...records import Attempt, AttemptInfo, Deferred, Failed, Outcome, Stored, Succeeded, Timing, read_index
 from ...store import Reader
 from ...values.loading import ValueLoader
-from ...values.state import State, for_attempt
+from ...values.state import State, for_next_attempt
 from ..context import WorkerContext
 from ..failures import error_outcomes, sentry
 from ..failures.exception_reading import is_a, original
@@ -182,7 +182,7 @@ class HandlerCall:
 
     @interruptible
     def _call_plain(self, invocation: Invocation, current: Current, guard: Guard | None) -> Sequence[Outcome]:
-        state = for_attempt(self._state)
+        state = self._state = for_next_attempt(self._state)
         if invocation.needs_rows:
             invocation.load(state, current)
         if self._own_loop is not None and not self._own_loop.is_closed():
