@@ -11,7 +11,7 @@ In stored JSON an inline ref is a string. The others are arrays:
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
 from . import Aggregate, Items, Paged, PagedList, Refs, Segment, SourceItems
@@ -26,9 +26,15 @@ _WRITES = "@"
 
 
 def digest(*parts: str) -> str:
+    return digest_of_pieces(zip(parts))
+
+
+def digest_of_pieces(parts: Iterable[Iterable[str]]) -> str:
+    """As `digest`, with each part given in pieces."""
     hasher = hashlib.sha256()
     for part in parts:
-        hasher.update(part.encode("utf-8", "surrogatepass"))
+        for piece in part:
+            hasher.update(piece.encode("utf-8", "surrogatepass"))
         hasher.update(b"\xff")
     return hasher.hexdigest()[:40]
 

@@ -26,7 +26,6 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from ..errors import LimitExceeded, UnstorableValue
-from ..records.refs import ELEMENT_BREAK
 from .plain import Refused, is_numpy_scalar, plain
 from .shapes import Lost, Shape, describe, field_names
 
@@ -323,9 +322,12 @@ def decode_all(texts: Iterable[str]) -> list[Any]:
     return values
 
 
-def canonical(pages: Sequence[str]) -> str:
-    """A form of a value's pages in which equal dicts are equal whatever their order."""
-    if not any("{" in page for page in pages):
-        return ELEMENT_BREAK.join(pages)
-    ordered = (json.dumps(json.loads(f"[{page}]"), sort_keys=True)[1:-1] for page in pages)
-    return f"[{', '.join(ordered)}]"
+def canonical(pages: Sequence[str]) -> Iterator[str]:
+    """A form of a value's pages in which equal dicts are equal whatever their order, in pieces of a page at most."""
+    has_dicts = any("{" in page for page in pages)
+    start, separator, end = ("[", ", ", "]") if has_dicts else ("", ",\n", "")
+    yield start
+    for number, page in enumerate(pages):
+        yield separator if number else ""
+        yield json.dumps(json.loads(f"[{page}]"), sort_keys=True)[1:-1] if has_dicts else page
+    yield end

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import LimitExceeded, UnstorableValue
 from ..records import Page, Paged, PagedList, Ref, Refs, Segment
-from ..records.refs import ELEMENT_BREAK, digest
+from ..records.refs import ELEMENT_BREAK, digest, digest_of_pieces
 from . import codec
 
 _INLINE_BYTES = 200
@@ -141,16 +141,16 @@ def fingerprint(refs: Refs, pages: Iterable[Page]) -> str:
     texts: dict[str, dict[int, str]] = {}
     for page in pages:
         texts.setdefault(page.digest, {})[page.first] = page.text
-    parts: list[str] = []
+    parts: list[Iterable[str]] = []
     for key, ref in sorted(refs.items()):
         if isinstance(ref, str):
-            parts += [key, codec.canonical([codec.without_notes(ref)])]
+            parts += [[key], codec.canonical([codec.without_notes(ref)])]
         elif isinstance(ref, Paged):
-            parts += [key, "None", codec.canonical([texts[ref.digest][0]])]
+            parts += [[key], ["None"], codec.canonical([texts[ref.digest][0]])]
         elif isinstance(ref, PagedList):
             whole = [codec.without_notes(text) for segment in ref.segments for text in texts[segment.digest].values()]
             if sum(map(len, whole)) + len(ELEMENT_BREAK) * (len(whole) - 1) <= _INLINE_BYTES:  # but for its notes
-                parts += [key, codec.canonical([f"[{ELEMENT_BREAK.join(whole)}]"])]
+                parts += [[key], codec.canonical([f"[{ELEMENT_BREAK.join(whole)}]"])]
             else:
-                parts += [key, str(ref.length), codec.canonical(whole)]
-    return digest(*parts)
+                parts += [[key], [str(ref.length)], codec.canonical(whole)]
+    return digest_of_pieces(parts)
