@@ -22,6 +22,7 @@ from .exception_reading import Description, traceback_of
 # The attribute that marks a log record whose subject is reported from here, and must not become a second event.
 REPORTED = "_queuety_reported"
 _OURS = frozenset({"queuety_celery", "django_queuety"})
+_WORKER = "queuety_celery.worker."
 _PLUMBING = sys.stdlib_module_names | {"asgiref"}
 _IMPORTED_BY = os.getpid()
 _harmless = Harmless("Sentry")
@@ -73,7 +74,7 @@ def _process(event: dict[str, Any], hint: dict[str, Any]) -> dict[str, Any] | No
     for stack in stacks:
         _drop_our_variables(stack)
     frames = [frame for stack in stacks for frame in stack]
-    if sent is not None or any((frame.get("module") or "").startswith(f"{__package__}.") for frame in frames):
+    if sent is not None or any((frame.get("module") or "").startswith(_WORKER) for frame in frames):
         _drop_arguments(frames, (hint.get("exc_info") or [None] * 3)[1])
     return event
 
