@@ -4,7 +4,6 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from operator import methodcaller
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -260,7 +259,7 @@ class RunClient:
 
     def _assignment_for(self, taken: Taken) -> Assignment:
         try:
-            return self._context.assignment(taken.generation, partial(self._load_assignment, self._step))
+            return self._load_assignment(self._step)
         except UnreadableRun:
             for own in taken.ranges:
                 unstarted = Report(own.number, own.token or "")
