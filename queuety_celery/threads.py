@@ -8,6 +8,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import billiard.common
@@ -60,10 +61,8 @@ class AutoResetEvent:
         self._unset.acquire()
 
     def set(self) -> None:
-        try:  # noqa: SIM105 (suppress() is slower, and this is set for every message)
+        with suppress(RuntimeError):
             self._unset.release()
-        except RuntimeError:
-            pass
 
     def wait(self, seconds: float | None) -> bool:
         return self._unset.acquire(timeout=-1 if seconds is None else max(seconds, 0))
@@ -79,18 +78,21 @@ class Loop:
         self._started = new_lock()
         self._stopped = False
 
-    def wake(self) -> None:
-        """Tick now, starting the thread on first use."""
+    def start(self) -> None:
+        """Start the thread, unless that has been done."""
         if self._started.acquire(blocking=False):
             _original("start_new_thread")(self._run, ())
-        else:
-            self._signal.set()
+
+    def wake(self) -> None:
+        self._signal.set()
+        self.start()
 
     def stop(self) -> None:
         self._stopped = True
         self._signal.set()
 
     def _run(self) -> None:
+        self._signal.wait(0)  # the first tick answers the wake that started it
         while not self._stopped:
             try:
                 pause = self._tick()

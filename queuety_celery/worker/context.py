@@ -1,36 +1,40 @@
 """What a slot needs from its surroundings: a worker's process, or the caller's own thread."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import TypeVar
 
-from ..backend import ConnectionCare
+from ..backend import ConnectionCare, get_backend
 from ..engine.engine import Engine
+from ..engine.transaction import Effects
 from ..records import Report
 from ..store import Reader
 from ..transport.messages import WakeUp
 from ..values.cache import Cache
 from .batch_sizing import BatchSizer
 from .failures.failure_log import FailureLog
-from .lease import Assignment, Lease
+from .lease import Lease
 from .threads.watchdog import Watchdog
 
 T = TypeVar("T")
 
 
-class WorkerContext(ABC):
-    """Owns what the slots of one process share. `process.WorkerProcess` and `inline.Inline` implement it."""
+class WorkerContext:
+    """Owns what the slots of one process share. As it stands it suits a single thread, which is `inline.Inline`.
 
-    holder: str  # names the process in its leases
-    pool_size: int = 1  # the slots of its worker
-    missing_handler_patience: float  # seconds for which a handler may be missing before its step fails
-    loads_in_any_thread: bool  # False if only the slot's own thread can see the stored values
+    `process.WorkerProcess` adds the background threads.
+    """
+
+    holder = "inline"  # names the process in its leases
+    pool_size = 1  # the slots of its worker
+    missing_handler_patience: float = 0  # seconds for which a handler may be missing before its step fails
+    loads_in_any_thread = False  # False if only the slot's own thread can see the stored values
 
     def __init__(self, engine: Engine, batch_sizer: BatchSizer) -> None:
         self.engine = engine
         self.batch_sizer = batch_sizer
+        self.leases: set[Lease] = set()
         self.cache = Cache()
         self.failure_log = FailureLog()
         self.watchdog = Watchdog()
@@ -39,39 +43,32 @@ class WorkerContext(ABC):
     def read(self, work: Callable[[Reader], T]) -> T:
         return self.patiently(lambda: self.engine.store.read(work))
 
-    @abstractmethod
     def patiently(self, work: Callable[[], T]) -> T:
-        """Call `work`, which uses the database, and again if that is out of reach."""
+        """Call `work`, which uses the database. A worker calls it again if that is out of reach."""
+        return work()
 
-    @abstractmethod
-    def assignment(self, generation: str | None, load: Callable[[], Assignment]) -> Assignment:
-        """The step run that wake-ups of this generation are for."""
-
-    @abstractmethod
     def hold(self, lease: Lease) -> None:
         """Keep the lease alive, and its `lost` and `cancelled` up to date, until it is released."""
+        self.leases.add(lease)
 
-    @abstractmethod
-    def release(self, lease: Lease) -> None: ...
+    def release(self, lease: Lease) -> None:
+        self.leases.discard(lease)
 
-    @abstractmethod
     def report_interim(self, lease: Lease, report: Callable[[], Report]) -> None:
-        """Have the part of a lease that is not running counted. It must not block, since the watchdog calls it."""
+        """Let other slots, if any, have what is not running of a lease. The watchdog calls it, so it must not block."""
 
-    @abstractmethod
     def process_soon(self, run_id: int, step_number: int | None, *, resend: bool = False) -> None:
-        """Take over a decision for which a slot could not get the run's lock."""
+        """Take over a decision for which a slot could not get the run's lock, or else leave it to the workers."""
 
-    @abstractmethod
-    def send(self, wake_up: WakeUp) -> None: ...
+    def send(self, wake_up: WakeUp) -> None:
+        self.engine.deliver(Effects(wake_ups=[wake_up]))
 
-    @abstractmethod
     def on_engine_error(self, run_id: int, error: Exception) -> None:
-        """Put the run off, or raise."""
+        self.engine.put_off(run_id, error)
 
-    @abstractmethod
-    def on_handler_error(self, error: BaseException) -> None: ...
+    def on_handler_error(self, error: BaseException) -> None:
+        """Lets `drain()` see a failed assertion."""
 
-    @abstractmethod
     def connection_care(self) -> AbstractContextManager[ConnectionCare]:
         """Looks after the handlers' database connections for as long as a slot works."""
+        return get_backend().care_for_callers_connections()

@@ -3,30 +3,28 @@
 import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import TypeVar
 from uuid import uuid4
 
-from ..backend import ConnectionCare, get_backend
+from ..backend import get_backend
 from ..engine.engine import Engine
 from ..engine.steering import fast_forward
 from ..engine.transaction import Effects, RunTransaction
 from ..errors import RunNotFound, UnreadableRun
-from ..records import Report, RunStatus
+from ..records import RunStatus
 from ..transport.broker import celery_app
 from ..transport.messages import WakeUp
 from ..transport.results import backend_is_the_database, report_outcomes
 from .batch_sizing import BatchSizer
 from .context import WorkerContext
 from .failures.exception_reading import is_a
-from .lease import Assignment, Lease
+from .lease import Lease
 from .slot.slices import OneLease, Slice
 from .slot.slot import Slot
 from .threads.heartbeat import notice_cancellation
 
-T = TypeVar("T")
 # Branches run one to a range at first, so that small tests do not depend on timing.
 _UNBATCHED_BRANCHES = 200
 _ALL = 2**31 - 1
@@ -38,10 +36,6 @@ active: ContextVar["Inline | None"] = ContextVar("queuety_inline", default=None)
 class Inline(WorkerContext):
     """Stands in for the broker and the workers. It owns the runs that have work, and a clock that skips waits."""
 
-    holder = "inline"
-    missing_handler_patience = 0
-    loads_in_any_thread = False
-
     def __init__(self, *, raises_assertions: bool, until: Callable[[], object] | None = None) -> None:
         """With `until`, it asks that after each branch or chunk, and stops for good once the answer is true."""
         self.has_stopped = False
@@ -49,7 +43,6 @@ class Inline(WorkerContext):
         self._store = get_backend().inline_store
         warm_up = _ALL if until else _UNBATCHED_BRANCHES
         super().__init__(Engine(self._store, self.collect, enforces_limits=False), BatchSizer(warm_up=warm_up))
-        self._leases: set[Lease] = set()
         self._raises_assertions = raises_assertions
         self._assertion: BaseException | None = None
         self._ready: dict[int, None] = {}
@@ -99,9 +92,8 @@ class Inline(WorkerContext):
                 run_id = next(iter(self._ready))
                 del self._ready[run_id]
                 slice_ = OneLease() if self._until else Slice()
-                self._activity += (
-                    has_worked := Slot(self, WakeUp(run_id, "", None, None), str(uuid4()), slice_).work()
-                )
+                has_worked = Slot(self, WakeUp(run_id, "", None, None), str(uuid4()), slice_).work()
+                self._activity += has_worked
                 if has_worked and self._until:
                     self.engine.process(run_id)  # so that the condition sees it counted
                     self._ready[run_id] = None
@@ -157,37 +149,16 @@ class Inline(WorkerContext):
                 with suppress(UnreadableRun):
                     self.engine.steer(run_id, partial(_age, seconds=self._clock - before, ends_backoff=run_id in rung))
 
-    def patiently(self, work: Callable[[], T]) -> T:
-        return work()
-
-    def assignment(self, generation: str | None, load: Callable[[], Assignment]) -> Assignment:
-        return load()
-
-    def hold(self, lease: Lease) -> None:
-        self._leases.add(lease)
-
     def release(self, lease: Lease) -> None:
-        self._leases.discard(lease)
+        super().release(lease)
         # No heartbeat will notice that this one has decided a race.
-        if self._leases and lease.assignment.spec.rule.is_race:
-            notice_cancellation(self._store, self._leases)
-
-    def report_interim(self, lease: Lease, report: Callable[[], Report]) -> None:
-        pass  # no other slot could take the rest
-
-    def process_soon(self, run_id: int, step_number: int | None, *, resend: bool = False) -> None:
-        pass  # whoever holds the lock is not in this thread, and workers will see to it
-
-    def send(self, wake_up: WakeUp) -> None:
-        self._ready[wake_up.run_id] = None
+        if self.leases and lease.assignment.spec.rule.is_race:
+            notice_cancellation(self._store, self.leases)
 
     def on_engine_error(self, run_id: int, error: Exception) -> None:
         if not isinstance(error, UnreadableRun):
             raise error
-        self.engine.put_off(run_id, error)
-
-    def connection_care(self) -> AbstractContextManager[ConnectionCare]:
-        return get_backend().care_for_callers_connections()
+        super().on_engine_error(run_id, error)
 
 
 def _age(txn: RunTransaction, seconds: float, ends_backoff: bool) -> None:

@@ -6,9 +6,9 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import TypeVar
 
-from cachetools import LRUCache
 from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
 
@@ -26,7 +26,7 @@ from ..transport.results import report_outcomes
 from ..transport.routing import own_route
 from .batch_sizing import BatchSizer
 from .context import WorkerContext
-from .lease import Assignment, Lease
+from .lease import Lease
 from .pool.pool_file import pool_file
 from .pool.presence import Presence
 from .pool.termination import exit_deferred
@@ -34,13 +34,12 @@ from .pool.waiting_tasks import others_may_wait, waiting_tasks
 from .slot import slices
 from .slot.slices import SharedSlice
 from .slot.slot import Slot
-from .threads.heartbeat import Heartbeat
+from .threads import heartbeat
 from .threads.maintenance import Maintenance, OutageLog
 
 logger = logging.getLogger("queuety")
 T = TypeVar("T")
 
-MISSING_HANDLER_SECONDS: float = 300
 _IDLE_CONNECTION_SECONDS = 30
 _STATEMENT_TRIES = 3
 _NOTIFICATIONS_PER_MESSAGE = 1000
@@ -59,6 +58,7 @@ def expire_lost_leases() -> None:
 class WorkerProcess(WorkerContext):
     """Owns the process's background threads, and carries out the effects of its transactions."""
 
+    missing_handler_patience = 300
     loads_in_any_thread = True
 
     def __init__(self, app: Celery) -> None:
@@ -66,9 +66,8 @@ class WorkerProcess(WorkerContext):
         super().__init__(Engine(backend.slot_store, self._deliver_in_slot), BatchSizer())
         self.holder = holder_name(os.getpid())
         self.pool_size = waiting_tasks.worker.concurrency if waiting_tasks.worker else 1
-        self.missing_handler_patience = MISSING_HANDLER_SECONDS
         self._app = app
-        self._heartbeat = Heartbeat(backend.background_store)
+        self._heartbeat = threads.Loop("heartbeat", partial(heartbeat.beat, backend.background_store, self.leases))
         self._maintenance = Maintenance(
             app, Engine(backend.background_store, self._deliver_in_background), self._tidy, self._show_presence
         )
@@ -78,8 +77,6 @@ class WorkerProcess(WorkerContext):
         self._results = threads.Loop("result reporter", self._report_results)
         self._results_outage = OutageLog("result reporter")
         self._results_done = threads.AutoResetEvent()
-        self._lock = threads.new_lock()
-        self._assignments: LRUCache[str, Assignment] = LRUCache(256)
         self._last_slice = (0, 0.0)  # its run, and when it ended
 
     def serve(self, wake_up: WakeUp, task_id: str, sent_at: float | None, time_limit: float) -> None:
@@ -159,7 +156,7 @@ class WorkerProcess(WorkerContext):
     def _deliver_in_background(self, effects: Effects) -> None:
         """Receivers are the project's code, so a slot calls them."""
         self._deliver(effects)
-        wanted = [one for one in effects.notifications if get_backend().has_receivers(one.kind)]
+        wanted = [change for change in effects.notifications if get_backend().has_receivers(change.kind)]
         for start in range(0, len(wanted), _NOTIFICATIONS_PER_MESSAGE):
             message = messages.notify(wanted[start : start + _NOTIFICATIONS_PER_MESSAGE], own_route(self._app))
             publisher.publish([message], wait=False)
@@ -180,21 +177,9 @@ class WorkerProcess(WorkerContext):
             time.sleep(pause)
             pause = min(pause * 2 or 0.02, 0.4)
 
-    def assignment(self, generation: str | None, load: Callable[[], Assignment]) -> Assignment:
-        with self._lock:
-            known = self._assignments.get(generation or "")
-        if known is None:
-            known = load()
-            if generation and known.step.total > 1:
-                with self._lock:
-                    self._assignments[generation] = known
-        return known
-
     def hold(self, lease: Lease) -> None:
-        self._heartbeat.hold(lease)
-
-    def release(self, lease: Lease) -> None:
-        self._heartbeat.release(lease)
+        super().hold(lease)
+        self._heartbeat.start()
 
     def report_interim(self, lease: Lease, report: Callable[[], Report]) -> None:
         self.batch_sizer.note_stall(lease.call)
@@ -202,15 +187,6 @@ class WorkerProcess(WorkerContext):
 
     def process_soon(self, run_id: int, step_number: int | None, *, resend: bool = False) -> None:
         self._maintenance.process_in(0, run_id, step_number, resend=resend)
-
-    def send(self, wake_up: WakeUp) -> None:
-        publisher.publish([wake_up.message()], wait=False)
-
-    def on_engine_error(self, run_id: int, error: Exception) -> None:
-        self.engine.put_off(run_id, error)
-
-    def on_handler_error(self, error: BaseException) -> None:
-        pass
 
     def connection_care(self) -> AbstractContextManager[ConnectionCare]:
         return get_backend().care_for_worker_connections()
