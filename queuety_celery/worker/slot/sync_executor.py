@@ -68,11 +68,11 @@ class SyncExecutor:
         """Returns the seconds that the branches took."""
         began, watchdog = time.monotonic(), self._context.watchdog
         if self._is_guarded or self._is_batch:
-            watchdog.watch(self, is_guarded=self._is_guarded)
+            watchdog.watch(self._inspect, is_guarded=self._is_guarded)
         try:
             self._run_all()
         finally:
-            watchdog.release(self)
+            watchdog.release(self._inspect)
         seconds = time.monotonic() - began - self._slept
         if self._outcomes and not self._options.chunk_size:
             was_stopped = self._commits_between and not isinstance(self._outcomes[-1], Succeeded | Stored)
@@ -95,9 +95,8 @@ class SyncExecutor:
             if type(outcome) is Succeeded:
                 size += len(outcome.output)
             elif isinstance(outcome, Failed):
-                size += (
-                    len(outcome.failure.message) + len(outcome.failure.details or "") + len(outcome.failure.traceback)
-                )
+                failure = outcome.failure
+                size += len(failure.message) + len(failure.details or "") + len(failure.traceback)
                 if call.spare_failures < 0:
                     return
             elif outcome is None or isinstance(outcome, Superseded) or (booking and isinstance(outcome, Deferred)):
@@ -168,7 +167,7 @@ class SyncExecutor:
         with self._mutex:
             if not self._timed_out:
                 self._outcomes += outcomes
-                timing = self._began_ns, time.time_ns() - self._began_ns
+                timing = self._timing_so_far()
                 for outcome in outcomes:
                     self._timings[outcome[0]] = timing
             guard, self._running, self._guard = self._guard, None, None
@@ -184,11 +183,11 @@ class SyncExecutor:
             with get_backend().atomic(on_commit=lambda: commits.append(True)):
                 if self._begin(invocation):
                     outcomes = contextvars.copy_context().run(call.attempt, invocation, self._is_cancelled, self._guard)
-                if not (successes := [one for one in outcomes if isinstance(one, Succeeded | Stored)]):
+                if not (successes := [outcome for outcome in outcomes if isinstance(outcome, Succeeded | Stored)]):
                     raise _RollBack
                 is_stored = self._store(successes)
                 ended = Stored if is_stored else Superseded
-                outcomes = [ended(one.branch) if isinstance(one, Succeeded | Stored) else one for one in outcomes]
+                outcomes = [ended(end.branch) if isinstance(end, Succeeded | Stored) else end for end in outcomes]
                 if not is_stored:
                     raise _RollBack
         except _RollBack:
@@ -231,7 +230,7 @@ class SyncExecutor:
             keep = frozenset(attempt.branch for attempt in running)
             return self.lease.report(*self._outcomes, stalled=True, keep=keep, timings=self._timings.copy())
 
-    def inspect(self, now: float) -> float:
+    def _inspect(self, now: float) -> float:
         with self._mutex:
             invocation, guard = self._running, self._guard
             if invocation is None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import Protocol
+from collections.abc import Callable
 
 from ... import threads
 from ..lease import START_WINDOW
@@ -10,33 +10,25 @@ from ..lease import START_WINDOW
 # No batch stalls sooner after it begins, so it need not wake the thread.
 _LONGEST_SLEEP = START_WINDOW
 _GUARD_SECONDS = 0.01
-# It stays ready for this long after a use, since waking it for each branch would cost more.
-_LINGER_SECONDS = 1
 
-
-class Watched(Protocol):
-    def inspect(self, now: float) -> float:
-        """Called on the watchdog's thread. Returns when it will next have waited too long."""
+# An executor's method, called on the watchdog's thread with the time. It gives when it will next have waited too long.
+Inspect = Callable[[float], float]
 
 
 class Watchdog:
     """Owns the set of executors that need watching, and sleeps until one of them could need something."""
 
     def __init__(self) -> None:
-        self._watched: dict[Watched, bool] = {}  # whether each has attempts that may have to be stopped
-        self._last_used = self._last_guarded = -math.inf
+        self._watched: dict[Inspect, bool] = {}  # whether each has attempts that may have to be stopped
         self._sleep = math.inf  # the longest that the thread may now be asleep
         self._loop = threads.Loop("watchdog", self._tick)
 
-    def watch(self, watched: Watched, *, is_guarded: bool) -> None:
+    def watch(self, watched: Inspect, *, is_guarded: bool) -> None:
         self._watched[watched] = is_guarded
-        self._last_used = time.monotonic()
-        if is_guarded:
-            self._last_guarded = self._last_used
         if self._sleep > (_GUARD_SECONDS if is_guarded else _LONGEST_SLEEP):
             self._loop.wake()
 
-    def release(self, watched: Watched) -> None:
+    def release(self, watched: Inspect) -> None:
         self._watched.pop(watched, None)
 
     def stop(self) -> None:
@@ -46,9 +38,8 @@ class Watchdog:
         # Set before looking, so that one added meanwhile wakes the thread.
         self._sleep = math.inf
         now, watched = time.monotonic(), self._watched.copy()
-        if not watched and now > self._last_used + _LINGER_SECONDS:
+        if not watched:
             return None
-        is_guarding = any(watched.values()) or now < self._last_guarded + _LINGER_SECONDS
-        self._sleep = _GUARD_SECONDS if is_guarding else _LONGEST_SLEEP
-        next_look = min([now + self._sleep, *(one.inspect(now) for one in watched)])
+        self._sleep = _GUARD_SECONDS if any(watched.values()) else _LONGEST_SLEEP
+        next_look = min(now + self._sleep, *(inspect(now) for inspect in watched))
         return max(next_look - now, _GUARD_SECONDS)
