@@ -19,9 +19,9 @@ from ..transport.broker import celery_app
 from ..transport.publisher import publisher
 from .pool.pool_file import pool_file
 from .pool.pool_process import child_limits
-from .pool.presence import share_queues
+from .pool.presence import expire_lost_leases, holder_name, share_queues
 from .pool.waiting_tasks import waiting_tasks
-from .process import expire_lost_leases, holder_name, this_process
+from .process import this_process
 
 logger = logging.getLogger("queuety")
 
@@ -45,7 +45,7 @@ class Sweeping(bootsteps.StartStopStep):
         if threads.is_eventlet():
             logger.info("This worker uses eventlet, so it will neither run workflows nor sweep for them.")
         elif not isinstance(parent.pool, PreforkPool):
-            this_process(parent.app).start_sweeping(lambda: True)
+            this_process(parent.app).maintenance.sweep_while(lambda: True)
         elif getattr(parent, "autoscaler", None) and not parent.autoscaler.min_concurrency:
             # A thread in the forking parent is unsafe, so with no process nothing would see a timer come due.
             logger.info("Autoscale will keep one process, to sweep for workflows.")
@@ -53,7 +53,7 @@ class Sweeping(bootsteps.StartStopStep):
 
     def stop(self, parent: Any) -> None:
         if not isinstance(parent.pool, PreforkPool):
-            this_process(parent.app).stop_sweeping()
+            this_process(parent.app).maintenance.sweep_while(lambda: False)
             this_process(parent.app).failure_log.flush(force=True)
             publisher.flush()
 
@@ -71,7 +71,7 @@ def _start_in_pool_process(**_: Any) -> None:
     if os.getpid() != waiting_tasks.main_pid:  # the solo pool sends this signal too
         pool_file.attach()
         child_limits.install()
-        this_process(celery_app()).start_sweeping(pool_file.is_sweeper)
+        this_process(celery_app()).maintenance.sweep_while(pool_file.is_sweeper)
 
 
 @signals.worker_process_shutdown.connect
@@ -81,7 +81,7 @@ def _sweep_before_leaving(**_: Any) -> None:
         return
     # Most processes can leave at once.
     if abs(time.time() - pool_file.last_sweep_ms / 1000) >= get_backend().settings.sweep_seconds:
-        this_process(celery_app()).sweep_now(_LAST_SWEEP_SECONDS)
+        this_process(celery_app()).maintenance.sweep_now(_LAST_SWEEP_SECONDS)
         pool_file.last_sweep_ms = int(time.time() * 1000)
 
 

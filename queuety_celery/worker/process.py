@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,30 +11,27 @@ from typing import TypeVar
 from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
 
-from .. import telemetry, threads
+from .. import threads
 from ..backend import ConnectionCare, get_backend
 from ..engine.engine import Engine
-from ..engine.queue_counts import backlog_by_queue
 from ..engine.transaction import Effects
 from ..errors import DatabaseUnavailable, StatementFailed
 from ..records import Report
 from ..transport import messages
 from ..transport.messages import WakeUp
 from ..transport.publisher import publisher
-from ..transport.results import report_outcomes
 from ..transport.routing import own_route
 from .batch_sizing import BatchSizer
 from .context import WorkerContext
 from .lease import Lease
-from .pool.pool_file import pool_file
-from .pool.presence import Presence
+from .pool.presence import holder_name
 from .pool.termination import exit_deferred
 from .pool.waiting_tasks import others_may_wait, waiting_tasks
 from .slot import slices
 from .slot.slices import SharedSlice
 from .slot.slot import Slot
 from .threads import heartbeat
-from .threads.maintenance import Maintenance, OutageLog
+from .threads.maintenance import Maintenance
 
 logger = logging.getLogger("queuety")
 T = TypeVar("T")
@@ -43,16 +39,6 @@ T = TypeVar("T")
 _IDLE_CONNECTION_SECONDS = 30
 _STATEMENT_TRIES = 3
 _NOTIFICATIONS_PER_MESSAGE = 1000
-
-
-def holder_name(pid: int) -> str:
-    return f"{socket.gethostname()[:200]}:{pid}"
-
-
-def expire_lost_leases() -> None:
-    """End the leases of the tasks that this worker's main process has seen die."""
-    for task_id, pid in pool_file.lost_tasks():
-        get_backend().background_store.write_unlocked(lambda db: db.mark_lost(task_id, holder_name(pid)))  # noqa: B023
 
 
 class WorkerProcess(WorkerContext):
@@ -68,15 +54,8 @@ class WorkerProcess(WorkerContext):
         self.pool_size = waiting_tasks.worker.concurrency if waiting_tasks.worker else 1
         self._app = app
         self._heartbeat = threads.Loop("heartbeat", partial(heartbeat.beat, backend.background_store, self.leases))
-        self._maintenance = Maintenance(
-            app, Engine(backend.background_store, self._deliver_in_background), self._tidy, self._show_presence
-        )
-        # Two workers may be given one name, and a pool's processes all speak for their main one.
-        self._presence = Presence(app, backend.background_store, holder_name(waiting_tasks.main_pid or os.getppid()))
-        self._observes_stats = False
-        self._results = threads.Loop("result reporter", self._report_results)
-        self._results_outage = OutageLog("result reporter")
-        self._results_done = threads.AutoResetEvent()
+        background_engine = Engine(backend.background_store, self._deliver_in_background)
+        self.maintenance = Maintenance(app, background_engine, self._tidy)
         self._last_slice = (0, 0.0)  # its run, and when it ended
 
     def serve(self, wake_up: WakeUp, task_id: str, sent_at: float | None, time_limit: float) -> None:
@@ -92,49 +71,6 @@ class WorkerProcess(WorkerContext):
             if Slot(self, wake_up, task_id, SharedSlice(time_limit, wake_up.run_id)).work():
                 self._last_slice = wake_up.run_id, time.time()
 
-    def start_sweeping(self, is_chosen: Callable[[], bool]) -> None:
-        def before_sweep() -> bool:
-            if chosen := is_chosen():
-                self._results.wake()
-                expire_lost_leases()
-            return chosen
-
-        self._maintenance.start_sweeping(before_sweep)
-
-    def stop_sweeping(self) -> None:
-        self._maintenance.stop_sweeping()
-
-    def sweep_now(self, seconds: float) -> None:
-        """Have a sweep finished, waiting no longer than this."""
-        deadline, waited_for = time.monotonic() + seconds, (self._maintenance.swept, self._results_done)
-        for signal in waited_for:
-            signal.wait(0)
-        self._maintenance.sweep_now()
-        for signal in waited_for:
-            signal.wait(deadline - time.monotonic())
-
-    def _report_results(self) -> float | None:
-        """On an outbound thread of its own, so that a dead result backend holds up no message."""
-        self._app.set_current()
-        try:
-            if report_outcomes(self._app, get_backend().background_store):
-                return 0
-        except Exception as error:
-            self._results_outage.note(error)
-        get_backend().close_thread()
-        self._results_done.set()
-        return None
-
-    def _show_presence(self) -> None:
-        self._presence.note()
-        if not self._observes_stats and telemetry.has_metrics():
-            self._observes_stats = True
-            read = get_backend().background_store.read  # on OpenTelemetry's thread
-            telemetry.observe_stats(
-                lambda: read(lambda db: backlog_by_queue(self._app, db, self._presence.queues)),
-                lambda: read(lambda db: db.failure_ages()),
-            )
-
     def _tidy(self) -> None:
         self.cache.expire()
         self.failure_log.flush()
@@ -146,7 +82,7 @@ class WorkerProcess(WorkerContext):
             self.failure_log.record_lost(attempts, process)
         # The sweeper would find these too, but up to a sweep late.
         for run_id, seconds in (effects.timers | dict.fromkeys(effects.recipients, 0.0)).items():
-            self._maintenance.process_in(seconds, run_id)
+            self.maintenance.process_in(seconds, run_id)
 
     def _deliver_in_slot(self, effects: Effects) -> None:
         self._deliver(effects)
@@ -183,10 +119,10 @@ class WorkerProcess(WorkerContext):
 
     def report_interim(self, lease: Lease, report: Callable[[], Report]) -> None:
         self.batch_sizer.note_stall(lease.call)
-        self._maintenance.report_interim(lease, report)
+        self.maintenance.report_interim(lease, report)
 
     def process_soon(self, run_id: int, step_number: int | None, *, resend: bool = False) -> None:
-        self._maintenance.process_in(0, run_id, step_number, resend=resend)
+        self.maintenance.process_in(0, run_id, step_number, resend=resend)
 
     def connection_care(self) -> AbstractContextManager[ConnectionCare]:
         return get_backend().care_for_worker_connections()

@@ -4,7 +4,6 @@ It never waits for a run's lock and never calls the project's code. Work that it
 """
 
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -23,8 +22,10 @@ from ...store import RunBusy
 from ...transport import messages
 from ...transport.broker import Broker
 from ...transport.publisher import publisher
+from ...transport.results import report_outcomes
 from ...transport.routing import own_route
 from ..lease import Lease
+from ..pool.presence import Presence, expire_lost_leases
 
 logger = logging.getLogger("queuety")
 
@@ -70,48 +71,52 @@ class OutageLog:
 class Maintenance:
     """Owns a process's timers and its sweeper. Other threads only leave it requests, in queues."""
 
-    def __init__(
-        self, app: Celery, engine: Engine, each_second: Callable[[], None], after_sweep: Callable[[], None]
-    ) -> None:
-        self.swept = threads.AutoResetEvent()
+    def __init__(self, app: Celery, engine: Engine, each_second: Callable[[], None]) -> None:
         self._app = app
         self._engine = engine
         self._sweeper = Sweeper(engine, _RUNS_PER_ROUND)
         self._each_second = each_second
-        self._after_sweep = after_sweep
-        self._before_sweep: Callable[[], bool] = lambda: False
+        self._presence = Presence(app)
+        self._is_sweeper: Callable[[], bool] = lambda: False
         self._requests: deque[Callable[[], object]] = deque()
         self._interim: dict[Lease, Callable[[], Report]] = {}
         self._timers: dict[int, _Timer] = {}
         self._rested_at: dict[int, float] = {}
-        self._sweep_at = self._wakes_at = 0.0
+        self._sweep_at = 0.0
         self._checking: dict[str, float] = {}  # the routes whose queues are being measured, and until when
         self._outage = OutageLog("sweeper")
         self._loop = threads.Loop("maintenance", self._tick)
+        self._results = threads.Loop("result reporter", self._report_results)
+        self._results_outage = OutageLog("result reporter")
+        self._swept, self._results_done = threads.AutoResetEvent(), threads.AutoResetEvent()
 
-    def start_sweeping(self, before_sweep: Callable[[], bool]) -> None:
-        """`before_sweep` says whether it is this process's job."""
-        self._before_sweep = before_sweep
-        self.sweep_now()
+    def sweep_while(self, is_sweeper: Callable[[], bool]) -> None:
+        """Before each sweep, `is_sweeper` says whether it is this process's job."""
+        self._is_sweeper = is_sweeper
+        self._ask(self._make_sweep_due)
 
-    def stop_sweeping(self) -> None:
-        self._before_sweep = lambda: False
-
-    def sweep_now(self) -> None:
-        self._ask(lambda: setattr(self, "_sweep_at", 0))
+    def sweep_now(self, seconds: float) -> None:
+        """Have a sweep finished, waiting no longer than this."""
+        deadline, waited_for = time.monotonic() + seconds, (self._swept, self._results_done)
+        for signal in waited_for:
+            signal.wait(0)
+        self._ask(self._make_sweep_due)
+        for signal in waited_for:
+            signal.wait(deadline - time.monotonic())
 
     def process_in(self, seconds: float, run_id: int, step: int | None = None, *, resend: bool = False) -> None:
         if seconds <= _TIMER_HORIZON_SECONDS:
-            due = time.monotonic() + seconds
-            self._ask(partial(self._set_timer, due, run_id, step, resend), due)
+            self._ask(partial(self._set_timer, time.monotonic() + seconds, run_id, step, resend))
 
     def report_interim(self, lease: Lease, report: Callable[[], Report]) -> None:
         self._ask(lambda: self._interim.update({lease: report}))
 
-    def _ask(self, request: Callable[[], object], due: float = 0) -> None:
+    def _ask(self, request: Callable[[], object]) -> None:
         self._requests.append(request)
-        if due < self._wakes_at or not self._wakes_at:
-            self._loop.wake()
+        self._loop.wake()
+
+    def _make_sweep_due(self) -> None:
+        self._sweep_at = 0
 
     def _set_timer(self, due: float, run_id: int, step: int | None, resend: bool) -> None:
         if run_id in self._timers or resend or len(self._timers) < _MAX_TIMERS:
@@ -121,7 +126,6 @@ class Maintenance:
             timer.steps.update([step] if step else [])
 
     def _tick(self) -> float:
-        self._wakes_at = math.inf  # so that a request from now on wakes it again
         self._app.set_current()
         try:
             while self._requests:
@@ -132,19 +136,15 @@ class Maintenance:
                 self._sweep_at = time.monotonic() + get_backend().settings.sweep_seconds
                 self._rested_at.clear()
                 self._each_second()
-                if self._before_sweep():
+                if self._is_sweeper():
                     self._sweep()
-                    self._after_sweep()
-                self.swept.set()
-            pause = _FIRST_RETRY_SECONDS * 2 if self._interim else math.inf
+                self._swept.set()
         except Exception as error:
             self._outage.note(error)
-            self.swept.set()
-            self._wakes_at = time.monotonic() + _LAST_RETRY_SECONDS / 2
+            self._swept.set()
             return _LAST_RETRY_SECONDS / 2
-        now = time.monotonic()
-        self._wakes_at = min([self._sweep_at, now + pause, *(timer.due for timer in self._timers.values())])
-        return 0 if self._requests else self._wakes_at - now
+        pause = min([self._sweep_at, *(timer.due for timer in self._timers.values())]) - time.monotonic()
+        return min(pause, _FIRST_RETRY_SECONDS * 2) if self._interim else pause
 
     def _report_interims(self) -> None:
         for lease, report in list(self._interim.items()):
@@ -174,6 +174,8 @@ class Maintenance:
 
     def _sweep(self) -> None:
         sweeper, swept = self._sweeper, Swept()
+        self._results.wake()
+        expire_lost_leases()
         sweeper.check_clock()
         sweeper.sweep_ranges(swept)
         # Newest first, so that a timer does not wait behind thousands that came due together.
@@ -187,6 +189,19 @@ class Maintenance:
         for route in [route for route in routes if self._checking.get(route, 0) <= now]:
             self._checking[route] = now + _MEASURING_SECONDS
             publisher.submit(partial(self._measure_queue, route=route, cutoff=cutoff))
+        self._presence.note()
+
+    def _report_results(self) -> float | None:
+        """On an outbound thread of its own, so that a dead result backend holds up no message."""
+        self._app.set_current()
+        try:
+            if report_outcomes(self._app, self._engine.store):
+                return 0
+        except Exception as error:
+            self._results_outage.note(error)
+        get_backend().close_thread()
+        self._results_done.set()
+        return None
 
     def _measure_queue(self, broker: Broker, route: str, cutoff: float) -> None:
         """On the publisher's thread."""
