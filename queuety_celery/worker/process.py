@@ -24,8 +24,8 @@ from ..transport.routing import own_route
 from .batch_sizing import BatchSizer
 from .context import WorkerContext
 from .lease import Lease
+from .pool.pool_process import exit_deferred
 from .pool.presence import holder_name
-from .pool.termination import exit_deferred
 from .pool.waiting_tasks import others_may_wait, waiting_tasks
 from .slot import slices
 from .slot.slices import SharedSlice

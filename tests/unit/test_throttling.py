@@ -1,6 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from queuety_celery.worker.failures.throttling import PERIOD_SECONDS, Throttle
+from queuety_celery.worker.failures.failure_log import PERIOD_SECONDS, Throttle
 
 
 def test_a_flood_is_counted_each_period_until_it_has_died_down():

@@ -15,7 +15,7 @@ from asgiref.sync import AsyncToSync, SyncToAsync
 
 from ... import threads
 from ...backend import get_backend
-from ..pool.termination import interruptible
+from ..pool.pool_process import interruptible
 
 T = TypeVar("T")
 _starting = threading.Lock()

@@ -26,8 +26,7 @@ from ..failures.exception_reading import is_a, original
 from ..lease import Lease
 from ..pool import interrupts
 from ..pool.interrupts import Guard
-from ..pool.pool_process import child_limits, is_shutting_down
-from ..pool.termination import interruptible
+from ..pool.pool_process import child_limits, interruptible, is_shutting_down
 from .current import Current, StepInfo, running
 from .event_loop import LoopBridge, no_running_loop, running_loop, set_running_loop
 from .forks import ForkBarrier

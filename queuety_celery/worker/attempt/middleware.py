@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ..failures.exception_reading import original, restorer, traceback_of
-from ..pool.termination import interruptible
+from ..pool.pool_process import interruptible
 
 
 class Nested:

@@ -1,20 +1,69 @@
 """Telling the log and Sentry about failed attempts, without flooding either."""
 
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
+from ... import threads
 from ...records import AttemptInfo, Failure
 from . import sentry
 from .exception_reading import Description, original
-from .throttling import Throttle
 
 logger = logging.getLogger("queuety")
+T = TypeVar("T")
 
+PERIOD_SECONDS = 60
 _LOGGED_IN_FULL = 5
 _SENT_TO_SENTRY = 100
 _WORKER_LOST = "WorkerLost"
+
+
+@dataclass(slots=True)
+class _Period(Generic[T]):
+    ends: float
+    allowance: int
+    latest: T
+    seen: int = 0
+
+
+class Throttle(Generic[T]):
+    """Admits the first few events of each kind and counts the rest. Threads and greenlets may share it.
+
+    The first `allowance` events of a kind are admitted. More are admitted only after a period with no more than that.
+    """
+
+    def __init__(self, allowance: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._allowance = allowance
+        self._clock = clock
+        self._lock = threads.new_lock()
+        self._periods: dict[Hashable, _Period[T]] = {}
+
+    def admits(self, kind: Hashable, event: T) -> bool:
+        with self._lock:
+            period = self._periods.get(kind)
+            if period is None:
+                period = self._periods[kind] = _Period(self._clock() + PERIOD_SECONDS, self._allowance, event)
+            period.seen += 1
+            period.latest = event
+            return period.seen <= period.allowance
+
+    def take_counts(self, *, force: bool = False) -> list[tuple[int, T]]:
+        """End the periods that are over, or all. Gives how many events each held back, and the latest of them."""
+        now, counts = self._clock(), []
+        with self._lock:
+            for kind, period in list(self._periods.items()):
+                if not force and now < period.ends:
+                    continue
+                if period.seen > period.allowance:
+                    counts.append((period.seen - period.allowance, period.latest))
+                if period.seen > self._allowance:
+                    self._periods[kind] = _Period(now + PERIOD_SECONDS, 0, period.latest)
+                else:
+                    del self._periods[kind]
+        return counts
 
 
 class _Entry(NamedTuple):
@@ -83,15 +132,9 @@ class FailureLog:
             if self._events.admits(entry.kind(), entry):
                 message = f"{where}, {attempt.subject}: worker lost ({worker}) in its last attempt."
                 self._sentry.send_message(message, _WORKER_LOST, attempt)
-        _log(
-            logging.ERROR if last_attempts else logging.WARNING,
-            "%s: worker lost (%s) while it held %s.",
-            *(
-                where,
-                worker,
-                first.subject if first.is_read else f"{len(attempts)} branch(es), from index {first.index}",
-            ),
-        )
+        held = first.subject if first.is_read else f"{len(attempts)} branch(es), from index {first.index}"
+        level = logging.ERROR if last_attempts else logging.WARNING
+        _log(level, "%s: worker lost (%s) while it held %s.", where, worker, held)
 
     def flush(self, force: bool = False) -> None:
         """Report the counts that are due. Call it about once a second, and with `force` when work ends."""

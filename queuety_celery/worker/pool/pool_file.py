@@ -7,7 +7,6 @@ whose lock that process may hold, and a thread is unsafe in a process that forks
 import atexit
 import contextlib
 import json
-import math
 import os
 import struct
 import tempfile
@@ -77,7 +76,7 @@ class PoolFile:
     @property
     def last_sweep_ms(self) -> int:
         """When a process last swept on its way out."""
-        return self._read(_LAST_SWEEP)
+        return self._number(_LAST_SWEEP)
 
     @last_sweep_ms.setter
     def last_sweep_ms(self, value: int) -> None:
@@ -88,9 +87,7 @@ class PoolFile:
             self._write(_WAITING, _PAIR.pack(only_run, seen_at))
 
     def waiting(self) -> tuple[int, float]:
-        if self._descriptor is None:
-            return 0, -math.inf
-        only_run, seen_at = _PAIR.unpack(os.pread(self._descriptor, _PAIR.size, _WAITING))
+        only_run, seen_at = _PAIR.unpack(self._read(_WAITING, _PAIR.size))
         return only_run, seen_at
 
     def note_queues(self, names: Collection[str]) -> None:
@@ -99,23 +96,21 @@ class PoolFile:
 
     def queues(self) -> list[str] | None:
         """Those that the worker consumes now, if its main process has said."""
-        if self._descriptor is None:
-            return None
         with contextlib.suppress(ValueError):
-            names: list[str] = json.loads(os.pread(self._descriptor, _QUEUES_BYTES, _QUEUES).partition(b"\n")[0])
+            names: list[str] = json.loads(self._read(_QUEUES, _QUEUES_BYTES).partition(b"\n")[0])
             return names
         return None
 
     def add_lost_task(self, task: LostTask) -> None:
         # On a full disk the task's leases run out instead.
         with self._writing, contextlib.suppress(OSError):
-            count = self._read(_WRITTEN)
+            count = self._number(_WRITTEN)
             self._write(self._offset(count), _RECORD.pack(task.pid, task.task_id.encode()))
             self._write(_WRITTEN, _NUMBER.pack(count + 1))
 
     def lost_tasks(self) -> Iterator[LostTask]:
         """For the sweeper: those that it has yet to handle. One comes again if the loop's body raises on it."""
-        for number, task in self._tasks_from(self._read(_HANDLED)):
+        for number, task in self._tasks_from(self._number(_HANDLED)):
             yield task
             self._write(_HANDLED, _NUMBER.pack(number + 1))
 
@@ -124,21 +119,21 @@ class PoolFile:
         return any(task == lost for _, lost in self._tasks_from(0))
 
     def _tasks_from(self, first: int) -> Iterator[tuple[int, LostTask]]:
-        if self._descriptor is None:
-            return
-        written = self._read(_WRITTEN)
+        written = self._number(_WRITTEN)
         for number in range(max(first, written - _RING_SIZE), written):
-            pid, task_id = _RECORD.unpack(os.pread(self._descriptor, _RECORD.size, self._offset(number)))
+            pid, task_id = _RECORD.unpack(self._read(self._offset(number), _RECORD.size))
             yield number, LostTask(task_id.decode(errors="replace"), pid)
 
     @staticmethod
     def _offset(number: int) -> int:
         return _RING + number % _RING_SIZE * _RECORD.size
 
-    def _read(self, offset: int) -> int:
-        if self._descriptor is None:
-            return 0
-        return int(_NUMBER.unpack(os.pread(self._descriptor, _NUMBER.size, offset))[0])
+    def _number(self, offset: int) -> int:
+        return int(_NUMBER.unpack(self._read(offset, _NUMBER.size))[0])
+
+    def _read(self, offset: int, size: int) -> bytes:
+        """No file reads as one in which nothing has been written."""
+        return bytes(size) if self._descriptor is None else os.pread(self._descriptor, size, offset)
 
     def _write(self, offset: int, data: bytes) -> None:
         if self._descriptor is not None:

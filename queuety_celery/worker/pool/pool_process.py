@@ -1,9 +1,18 @@
-"""When a prefork pool process has to end: at Celery's limits for each child, or because the worker is shut down."""
+"""When a prefork pool process has to end: at Celery's limits for each child, or because the worker is shut down.
+
+A signal that ends it interrupts the project's code, and lets a slot finish its own work first. billiard raises
+SystemExit wherever the process happens to be, which in our own code could lose an outcome or a lease.
+"""
 
 import math
 import os
+import signal
 import sys
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from traceback import walk_stack
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 import billiard
 from billiard.compat import mem_rss
@@ -11,6 +20,10 @@ from billiard.pool import EX_RECYCLE
 
 from ... import threads
 from .pool_file import LostTask, pool_file
+
+F = TypeVar("F", bound=Callable[..., Any])
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGQUIT", "SIGHUP") if hasattr(signal, name)]
+_interruptible: set[CodeType] = set()
 
 
 class ChildLimits:
@@ -71,3 +84,37 @@ def is_shutting_down(task_id: str) -> bool:
     The signal is the same, but for a time limit the main process notes the task as lost before it sends it.
     """
     return threads.is_exiting() and not pool_file.is_lost(LostTask(task_id, os.getpid()))
+
+
+def interruptible(function: F) -> F:
+    """Mark a function that calls the project's code, and whose caller turns any exception into an outcome."""
+    _interruptible.add(function.__code__)
+    return function
+
+
+@contextmanager
+def exit_deferred() -> Iterator[None]:
+    """Outside `interruptible` functions, a signal only makes `threads.is_exiting()` true until the block ends."""
+    found = {number: signal.getsignal(number) for number in _SIGNALS if threads.in_main_thread()}
+    originals = {number: handler for number, handler in found.items() if callable(handler)}
+    deferring_in: int | None = os.getpid()  # a process that a handler forks inherits `handle`
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            originals[number](number, frame)
+        except SystemExit:
+            in_projects_code = any(caller.f_code in _interruptible for caller, _ in walk_stack(frame))
+            if in_projects_code or not (deferring_in == os.getpid() and threads.is_exiting()):
+                raise
+
+    try:
+        for number in originals:
+            signal.signal(number, handle)
+        yield
+    finally:
+        deferring_in = None
+        for number, original in originals.items():
+            if signal.getsignal(number) is handle:  # else billiard or a handler has replaced it
+                signal.signal(number, original)
+        if threads.is_exiting():  # in place of any error too, which Celery would catch and go on from
+            raise SystemExit(1)
