@@ -7,7 +7,7 @@ from typing import Any
 
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import UsageError
-from queuety_celery.worker.attempt.current import Current, StepInfo, running
+from queuety_celery.worker.attempt.current import Current, running
 from queuety_celery.worker.inline import Inline
 
 
@@ -52,17 +52,19 @@ def fake_current(
     error: str | None = None,
 ) -> Iterator[Current]:
     """Make `current()` give these values, for calling a handler directly. `indexes` are those of a chunk."""
-    info = StepInfo(
+    fake = Current(
         run_id=run_id,
         workflow=workflow,
         run_created_at=run_created_at or datetime.now(UTC),
         step=step,
         error=error,
-        context=lambda: context or {},
-        key=lambda branch: key if indexes is None else f"{key}-{branch}",
+        _load_context=lambda: context or {},
+        _key_of=lambda branch: key if indexes is None else f"{key}-{branch}",
+        _is_cancelled=lambda: cancelled,
+        index=index if indexes is None else None,
+        indexes=[index or 0] if indexes is None else list(indexes),
+        attempt=attempt,
     )
-    branches = [index or 0] if indexes is None else list(indexes)
-    fake = Current(info, lambda: cancelled, index if indexes is None else None, branches, attempt)
     token = running.set(fake)
     try:
         yield fake

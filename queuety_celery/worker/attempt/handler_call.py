@@ -27,7 +27,7 @@ from ..lease import Lease
 from ..pool import interrupts
 from ..pool.interrupts import Guard
 from ..pool.pool_process import child_limits, interruptible, is_shutting_down
-from .current import Current, StepInfo, running
+from .current import Current, running
 from .event_loop import LoopBridge, no_running_loop, running_loop, set_running_loop
 from .forks import ForkBarrier
 from .handler_loading import load_callee, load_middleware
@@ -74,15 +74,17 @@ class HandlerCall:
         self._state = State(step.state, values.shared)
         item_text = values.item_texts(step.items)
         self._callee = load_callee(lease, partial(_read, context), self._packer, item_text, self._outcome_of_error)
-        run_context = cache(lambda: values.shared(run.context))
-        self._info = StepInfo(
-            run_id=run.id,
-            workflow=run.name,
-            run_created_at=get_backend().as_datetime(run.created_at),
-            step=step.name,
-            error=run.flow.cause,
-            context=lambda: run_context().get(),
-            key=step.branch_key,
+        self._run_context = run_context = cache(lambda: values.shared(run.context))
+        created_at = get_backend().as_datetime(run.created_at)
+        self._new_current = partial(
+            Current,
+            run.id,
+            run.name,
+            created_at,
+            step.name,
+            run.flow.cause,
+            lambda: run_context().get(),
+            step.branch_key,
         )
         # An atomic handler has a transaction of its own, which must see its errors as it does on a worker.
         self._savepoint = None if call.options.atomic else care.savepoint
@@ -98,7 +100,7 @@ class HandlerCall:
         self._own_loop = vars(_left_running).get(call.handler.path)
         self._writer = get_backend().atomic_writer(context.schema()) if call.options.atomic else None
         self._next_place = step.succeeded + 1
-        self._chunks = WeakKeyDictionary[Lease, ChunkInvocation]()  # whose items have been read
+        self._chunks: WeakKeyDictionary[Lease, ChunkInvocation] = WeakKeyDictionary()  # whose items have been read
         if call.options.atomic and call.options.start_interval and context.engine.enforces_limits:
             # Connecting would make the first start late, and crowd the next. The attempt meets any error again.
             with suppress(Exception), get_backend().atomic(on_commit=lambda: None):
@@ -113,7 +115,7 @@ class HandlerCall:
     def _prepare_for_loop(self) -> None:
         if not self._context.loads_in_any_thread:
             self._state.copy()
-            self._info.context()
+            self._run_context().get()
 
     def invocations(self, lease: Lease) -> Iterator[Invocation]:
         """The calls that a lease takes, in order. Making one may read items, which is no part of its attempt."""
@@ -231,8 +233,8 @@ class HandlerCall:
         attempts = invocation.attempts
         first, has_index = attempts[0], self._spec.fans_out and type(invocation) is ItemInvocation
         indexes = [read_index(first.branch)] if self._is_read else [attempt.branch for attempt in attempts]
-        current = Current(
-            self._info, is_cancelled, first.branch if has_index else None, indexes, first.number, first.deferrals
+        current = self._new_current(
+            is_cancelled, first.branch if has_index else None, indexes, first.number, first.deferrals
         )
         running.set(current)
         # Copies of a context share this one object, which handlers change in place.
@@ -253,8 +255,8 @@ class HandlerCall:
         assert self._writer
         step = self._assignment.step
         # With no results to keep, one row is still the proof of the commit, until they have been counted.
-        rows = [one for one in successes if type(one) is Succeeded] or [
-            Succeeded(successes[0].branch, json.dumps([one.branch for one in successes]))
+        rows = [success for success in successes if type(success) is Succeeded] or [
+            Succeeded(successes[0].branch, json.dumps([success.branch for success in successes]))
         ]
         if not self._writer.store_successes(lease.range, self._assignment.run.family, rows, timing):
             return False
@@ -266,9 +268,9 @@ class HandlerCall:
 
     def attempt_info(self, attempts: Sequence[Attempt]) -> AttemptInfo:
         return AttemptInfo(
-            run_id=self._info.run_id,
-            workflow=self._info.workflow,
-            step=self._info.step,
+            run_id=self._assignment.run.id,
+            workflow=self._assignment.run.name,
+            step=self._assignment.step.name,
             index=attempts[0].branch,
             is_read=self._is_read,
             number=attempts[0].number,
