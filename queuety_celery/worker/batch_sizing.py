@@ -6,8 +6,6 @@ from ..definition.steps import Call
 _BATCH_SECONDS = 0.065
 _MAX_BATCH = 1000
 _GROWTH = 8
-# An atomic branch commits by itself, so a crash repeats no more work in a longer batch.
-_ATOMIC_STRETCH = 3
 # The weight that a batch keeps each time another ends. Sizes that jumped about would have ranges cut again and again.
 _DECAY = 0.75
 
@@ -18,13 +16,12 @@ class BatchSizer:
     def __init__(self, warm_up: int = 0) -> None:
         self._sizes: dict[str, int] = {}
         self._seen: dict[str, tuple[float, float]] = {}  # branches and their seconds
-        self._stops: dict[str, float] = {}  # how many of those branches have ended a batch by failing
         self._warm_up = warm_up
 
     def size(self, call: Call) -> int | None:
         return 1 if self._warm_up > 0 else self._sizes.get(call.handler.path)
 
-    def observe(self, call: Call, finished: int, seconds: float, *, was_stopped: bool) -> None:
+    def observe(self, call: Call, finished: int, seconds: float) -> None:
         self._warm_up -= finished
         path = call.handler.path
         branches, total = self._seen.get(path, (0, 0))
@@ -32,11 +29,8 @@ class BatchSizer:
         if path in self._sizes:  # the first of all may have had to import or connect
             self._seen[path] = branches, total
         would_fit = int(branches * _BATCH_SECONDS / max(total, 1e-9))
-        if call.options.atomic and would_fit > 1:
-            would_fit *= _ATOMIC_STRETCH
         proven = max(self._sizes.get(path, 1) + finished, finished * _GROWTH)
-        stops = self._stops[path] = self._stops.get(path, 0) * _DECAY + was_stopped
-        self._sizes[path] = max(1, int(min(would_fit, proven, branches / max(stops, 1e-9), _MAX_BATCH)))
+        self._sizes[path] = max(1, min(would_fit, proven, _MAX_BATCH))
 
     def note_stall(self, call: Call) -> None:
         self._sizes[call.handler.path] = 1

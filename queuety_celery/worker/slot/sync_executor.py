@@ -75,8 +75,7 @@ class SyncExecutor:
             watchdog.release(self._inspect)
         seconds = time.monotonic() - began - self._slept
         if self._outcomes and not self._options.chunk_size:
-            was_stopped = self._commits_between and not isinstance(self._outcomes[-1], Succeeded | Stored)
-            self._context.batch_sizer.observe(self.lease.call, len(self._outcomes), seconds, was_stopped=was_stopped)
+            self._context.batch_sizer.observe(self.lease.call, len(self._outcomes), seconds)
         return seconds
 
     def _run_all(self) -> None:
