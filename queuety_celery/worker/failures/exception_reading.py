@@ -5,7 +5,7 @@ Outside this module, only pass such an exception on, compare it with `is`, and a
 """
 
 import traceback
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -21,10 +21,7 @@ _MAX_TRACEBACK = 40_000
 _MAX_EXCEPTIONS = 60
 _MAX_MEMBERS = 15  # as many of a group as Python prints
 _MAX_NOTES = 100
-_MAX_TEMPLATES = 256
 _SET_IN_PASSING = ("__traceback__", "__context__", "__cause__")
-
-_templates: dict[Hashable, str] = {}
 
 
 def is_a(error: BaseException, kind: type | UnionType) -> bool:
@@ -55,10 +52,10 @@ def leaves(error: BaseException) -> list[BaseException]:
     """The exceptions in a group, at any depth, or else the exception itself."""
     found, waiting = [], [error]
     while waiting:
-        if members := _members(one := waiting.pop()):
+        if members := _members(member := waiting.pop()):
             waiting += reversed(members)
         else:
-            found.append(one)
+            found.append(member)
     return found
 
 
@@ -146,14 +143,6 @@ class _Link:
             name = f"{kind.__module__}.{name}"
         return "\n".join([f"{name}: {self.message}" if self.message else name, *self.notes])
 
-    def shape(self) -> Hashable:
-        """Equal for links whose templates are equal."""
-        places = [
-            (entry.tb_frame.f_code.co_filename, entry.tb_frame.f_code.co_name, entry.tb_lineno, entry.tb_lasti)
-            for entry in _entries(traceback_of(self.error))
-        ]
-        return (*places, self.is_caused, self.earlier and self.earlier.shape(), *map(_Link.shape, self.members))
-
     def rebuilt(self, make: "Callable[[_Link, list[Exception]], Exception]") -> Exception:
         """The same chain with the same frames, out of the exceptions that `make` gives."""
         made = make(self, [member.rebuilt(make) for member in self.members])
@@ -206,7 +195,7 @@ class Description:
     def _read(self, error: BaseException) -> _Link:
         link = _Link(error, len(self._links), message_of(error), _notes_of(error))
         self._links.append(link)
-        link.members = tuple(self._read(one) for one in _members(error)[:_MAX_MEMBERS] if self._is_wanted(one))
+        link.members = tuple(map(self._read, filter(self._is_wanted, _members(error)[:_MAX_MEMBERS])))
         earlier = _builtin(error, "__cause__")
         link.is_caused = earlier is not None
         if earlier is None and not _builtin(error, "__suppress_context__"):
@@ -216,15 +205,9 @@ class Description:
         return link
 
     def template(self) -> str:
-        """The traceback with a placeholder for each of `messages()`. Formatting is slow, so it is done once."""
-        shape = self._root.shape()
-        if (template := _templates.get(shape)) is None:
-            text = "".join(traceback.format_exception(self._root.rebuilt(_placeholder)))
-            template = storable(text.replace(tracebacks.SHARED, " "), _MAX_TRACEBACK)
-            if len(_templates) >= _MAX_TEMPLATES:
-                _templates.clear()
-            _templates[shape] = template
-        return template
+        """The traceback with a placeholder for each of `messages()`."""
+        text = "".join(traceback.format_exception(self._root.rebuilt(_placeholder)))
+        return storable(text.replace(tracebacks.SHARED, " "), _MAX_TRACEBACK)
 
     def errors(self) -> list[BaseException]:
         return [link.error for link in self._links]
