@@ -7,18 +7,6 @@ from contextlib import suppress
 
 from ..failures.exception_reading import Description, is_a, original
 
-# Not os.getpid() for each attempt, which on some virtual machines takes longer than a quick handler.
-_pid = os.getpid()
-
-
-def _note_fork() -> None:
-    global _pid
-    _pid = os.getpid()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
-
 
 class ForkBarrier:
     """Only the process that made this context manager gets past its end. It can be shared and used again.
@@ -28,16 +16,14 @@ class ForkBarrier:
     middleware. The child exits with the status that a script would.
     """
 
-    __slots__ = ("_pid",)
-
     def __init__(self) -> None:
-        self._pid = _pid
+        self._pid = os.getpid()
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        if _pid == self._pid:
+        if os.getpid() == self._pid:
             return
         status = 1
         try:

@@ -64,16 +64,11 @@ class HandlerCall:
         self._middleware = load_middleware()
         self._packer = context.patiently(lambda: packer_for(context.engine.store, step.state))
         may_read_later = context.loads_in_any_thread or not call.handler.is_async
-        values = ValueLoader(
-            partial(_read, context),
-            run.family,
-            frozen=True,
-            cache=context.cache,
-            may_read_later=may_read_later,
-        )
+        read = partial(_read, context)
+        values = ValueLoader(read, run.family, frozen=True, cache=context.cache, may_read_later=may_read_later)
         self._state = State(step.state, values.shared)
         item_text = values.item_texts(step.items)
-        self._callee = load_callee(lease, partial(_read, context), self._packer, item_text, self._outcome_of_error)
+        self._callee = load_callee(lease, read, self._packer, item_text, self._outcome_of_error)
         self._run_context = run_context = cache(lambda: values.shared(run.context))
         created_at = get_backend().as_datetime(run.created_at)
         self._new_current = partial(
@@ -89,7 +84,6 @@ class HandlerCall:
         # An atomic handler has a transaction of its own, which must see its errors as it does on a worker.
         self._savepoint = None if call.options.atomic else care.savepoint
         self._outermost = get_backend().refusing_rollback if call.options.atomic else self._savepoint
-        self._is_wrapped = bool(self._middleware or self._outermost)
         self._uses_sentry = sentry.is_active()
         is_observed = telemetry.has_tracing() or telemetry.has_metrics()
         self._observer = telemetry.AttemptObserver(run.name, step.name, run.trace) if is_observed else None
@@ -107,9 +101,8 @@ class HandlerCall:
                 pass
 
     def serves(self, lease: Lease) -> bool:
-        is_same = (
-            lease.call == self._call if self._spec.has_several_handlers else lease.call.handler == self._call.handler
-        )
+        call, own = lease.call, self._call
+        is_same = call == own if self._spec.has_several_handlers else call.handler == own.handler
         return is_same and lease.range.step_number == self._assignment.step.number
 
     def _prepare_for_loop(self) -> None:
@@ -159,7 +152,7 @@ class HandlerCall:
         outcomes: list[Outcome] = []
         with ExitStack() as stack:
             if self._uses_sentry:
-                stack.enter_context(sentry.AttemptScope(self.attempt_info(invocation.attempts)))
+                stack.enter_context(sentry.attempt_scope(self.attempt_info(invocation.attempts)))
             if self._observer:
                 stack.enter_context(self._observer.observing(self.attempt_info(invocation.attempts), outcomes))
             yield outcomes
@@ -169,8 +162,6 @@ class HandlerCall:
     ) -> Sequence[Outcome]:
         current = self._enter(invocation, is_cancelled)
         try:
-            if guard is None and not self._is_wrapped:
-                return self._call_plain(invocation, current, None)
             with Nested(self._managers(current, self._outermost)):
                 if guard is None:
                     return self._call_plain(invocation, current, None)

@@ -53,13 +53,12 @@ class Invocation(ABC):
     It is made before the attempt begins. `load` and `invoke` then run inside the middleware and the transaction.
     """
 
-    __slots__ = ("_callee", "attempts", "needs_rows")
     attempts: Sequence[Attempt]
-    needs_rows: bool  # if so, `load` must be called first, in a thread that may make queries
+    needs_rows = False  # if so, `load` must be called first, in a thread that may make queries
     _callee: Callee
 
-    @abstractmethod
-    def load(self, state: State, current: Current) -> None: ...
+    def load(self, state: State, current: Current) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def invoke(self, state: State) -> Any:
@@ -79,7 +78,7 @@ def _load_rows(callee: Callee, state: State, keys: dict[Attempt, Any]) -> tuple[
     rows = callee.rows(state)
     loaded = zip(keys, rows.load(list(keys.values())), strict=True)
     instances = {attempt: instance for attempt, instance in loaded if instance is not None}
-    outcomes: dict[Attempt, Outcome] = {one: Skipped(one.branch) for one in keys if one not in instances}
+    outcomes: dict[Attempt, Outcome] = {gone: Skipped(gone.branch) for gone in keys if gone not in instances}
     tried = {attempt.branch: attempt for attempt in outcomes if attempt.has_row}
     if tried and callee.spec.can_leave_rows_half_done:
         stored = callee.read(lambda reader: reader.branches_at(callee.step, tried))
@@ -101,8 +100,6 @@ def _call_error(row: BranchRow) -> list[str] | None:
 
 class ItemInvocation(Invocation):
     """A call for one branch."""
-
-    __slots__ = ("_index", "_instance", "_left_out", "_text")
 
     def __init__(self, callee: Callee, attempt: Attempt) -> None:
         self.attempts = (attempt,)
@@ -216,14 +213,10 @@ class PageInvocation(Invocation):
         assert step.source
         self.attempts = (attempt,)
         self._callee = callee
-        self.needs_rows = False
         self._cursor = step.source.cursor or "null"
         self._is_first = not step.source.pages
         self._read_before = step.total
         self._estimate: int | None = None
-
-    def load(self, state: State, current: Current) -> None:
-        pass
 
     def invoke(self, state: State) -> Any:
         callee, cursor = self._callee, codec.decode(self._cursor)

@@ -15,8 +15,6 @@ class Nested:
     if that is frozen. `managers` may be a generator, so that each is made inside those before it.
     """
 
-    __slots__ = ("_entered", "_managers")
-
     def __init__(self, managers: Iterable[AbstractContextManager[Any]]) -> None:
         self._managers = managers
         self._entered: list[AbstractContextManager[Any]] = []

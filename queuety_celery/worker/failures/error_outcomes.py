@@ -61,7 +61,7 @@ def outcome_of(
         return Deferred(branch, delay)
     if is_a(error, PermanentError):
         raised = [error]
-    permanent = all(is_a(one, PermanentError) for one in raised)
+    permanent = all(is_a(leaf, PermanentError) for leaf in raised)
     failure = _described(error)
     if delay is not None:
         message = f"{failure.message}, but the branch has already been put off {MAX_DEFERRALS} times"
@@ -69,7 +69,7 @@ def outcome_of(
     if permanent:
         details = _details(cast(PermanentError, raised[0]), packer) if packer else None
         failure = replace(failure, details=details, permanent=True)
-    elif retry_on is not None and not (_is_among(error, retry_on) or all(_is_among(one, retry_on) for one in raised)):
+    elif retry_on is not None and not (_is_among(error, retry_on) or all(_is_among(leaf, retry_on) for leaf in raised)):
         failure = replace(failure, permanent=True)
     return Failed(branch, failure)
 
@@ -92,7 +92,7 @@ def shutdown_outcome(attempt: Attempt, max_attempts: int) -> Failed | Deferred:
 
 def without_largest_outputs(finished: Sequence[tuple[T, Report]], error: Exception) -> list[tuple[T, Report]] | None:
     """The same reports, which the database has refused, with a failure in place of each output that may be to blame."""
-    sizes = [_size(one) for _, report in finished for one in report.outcomes if isinstance(one, Succeeded)]
+    sizes = [_size(end) for _, report in finished for end in report.outcomes if isinstance(end, Succeeded)]
     if not sizes:
         return None
 
@@ -110,9 +110,9 @@ def _size(success: Succeeded) -> int:
 
 
 def _delay_asked_by(raised: list[BaseException]) -> float | None:
-    if all(is_a(one, RetryAfter) for one in raised):
+    if all(is_a(leaf, RetryAfter) for leaf in raised):
         with suppress(Exception):  # a subclass may have skipped the check of its seconds
-            return max(RetryAfter(cast(RetryAfter, one).seconds).seconds for one in raised)
+            return max(RetryAfter(cast(RetryAfter, leaf).seconds).seconds for leaf in raised)
     return None
 
 

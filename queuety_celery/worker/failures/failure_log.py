@@ -107,7 +107,7 @@ class FailureLog:
         self._sentry = sentry.Reporter()
 
     def record(self, error: BaseException, failure: Failure, attempt: AttemptInfo) -> None:
-        """Call this inside the attempt's `sentry.AttemptScope`, if it has one that is still open."""
+        """Call this inside the attempt's `sentry.attempt_scope`, if it has one that is still open."""
         error = original(error)
         entry = _Entry(attempt, failure.error_type, _level(attempt, failure))
         kind = entry.kind(failure.traceback)

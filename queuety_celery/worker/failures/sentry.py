@@ -7,8 +7,8 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from types import CodeType, FrameType
@@ -36,7 +36,7 @@ def _sdk() -> Any:
 
 
 def is_active() -> bool:
-    """Ask once for each batch, and enter an `AttemptScope` only if so."""
+    """Ask once for each batch, and enter an `attempt_scope` only if so."""
     sdk = _sdk()
     if hasattr(sdk, "get_client"):
         with _harmless:
@@ -121,35 +121,29 @@ def _drop_our_variables(frames: list[dict[str, Any]]) -> None:
             frame.pop("vars", None)
 
 
-class AttemptScope:
-    """Gives an attempt its own user, tags and breadcrumbs, as Sentry does for a Celery task.
+@contextmanager
+def attempt_scope(attempt: AttemptInfo) -> Iterator[None]:
+    """Give an attempt its own user, tags and breadcrumbs, as Sentry does for a Celery task.
 
     Put it outside all middleware, and record the attempt's failure before leaving it.
     """
-
-    def __init__(self, attempt: AttemptInfo) -> None:
-        self._attempt = attempt
-        self._isolation = ExitStack()
-
-    def __enter__(self) -> None:
-        self._token = _sent.set([])
+    token, isolation = _sent.set([]), ExitStack()
+    with _harmless:
+        scope = isolation.enter_context(_sdk().isolation_scope())
+        # The current scope's processors run last, after the one that adds the arguments.
+        _sdk().Scope.get_current_scope().add_event_processor(_drop_task_arguments)
+        scope.clear_breadcrumbs()
+        scope.set_tag("workflow", attempt.workflow)
+        scope.set_tag("step", attempt.step)
+        scope.set_tag("run_id", attempt.run_id)
+        place = {"page": attempt.index + 1} if attempt.is_read else {"index": attempt.index}
+        scope.set_context("branch", place | {"attempt": attempt.number})
+    try:
+        yield
+    finally:
+        _sent.reset(token)
         with _harmless:
-            attempt, scope = self._attempt, self._isolation.enter_context(_sdk().isolation_scope())
-            # The current scope's processors run last, after the one that adds the arguments.
-            _sdk().Scope.get_current_scope().add_event_processor(_drop_task_arguments)
-            scope.clear_breadcrumbs()
-            scope.set_tag("workflow", attempt.workflow)
-            scope.set_tag("step", attempt.step)
-            scope.set_tag("run_id", attempt.run_id)
-            scope.set_context(
-                "branch",
-                {"page" if attempt.is_read else "index": attempt.index + attempt.is_read, "attempt": attempt.number},
-            )
-
-    def __exit__(self, *_: object) -> None:
-        _sent.reset(self._token)
-        with _harmless:
-            self._isolation.close()
+            isolation.close()
 
 
 class Reporter:
@@ -164,7 +158,7 @@ class Reporter:
             if sent is None:
                 # A copy, because it may be sent after it is logged, and Sentry drops an exception that it has seen.
                 self._send_apart(attempt, partial(_sdk().capture_exception, Description(error).exc_info(copy=True)))
-            elif all(one is not error for one in sent):
+            elif all(earlier is not error for earlier in sent):
                 _sdk().capture_exception(Description(error).exc_info())
 
     def send_message(self, message: str, topic: str, attempt: AttemptInfo) -> None:
@@ -175,7 +169,7 @@ class Reporter:
 
     def _send_apart(self, attempt: AttemptInfo, capture: Callable[[], object]) -> None:
         def send() -> None:
-            with AttemptScope(attempt), _harmless:
+            with attempt_scope(attempt), _harmless:
                 capture()
 
         if self._hub is None or self._hub is sys.modules["gevent"].get_hub():

@@ -111,7 +111,7 @@ class AsyncExecutor:
         if self._in_flight:
             self._slice.note_batch(time.monotonic() - next(iter(self._in_flight.values())).started)
         branches = [(self._in_flight.pop(running), running.result) for running in ended]
-        return [(one.lease, one.lease.report(*outcomes or (), timings=one.timings)) for one, outcomes in branches]
+        return [(done.lease, done.lease.report(*outcomes or (), timings=done.timings)) for done, outcomes in branches]
 
     def _start(self, leases: list[Lease]) -> None:
         booking = None
