@@ -169,7 +169,7 @@ class AttemptObserver:
         )
 
     def _describe(self, span: Any, outcomes: Sequence[Outcome]) -> None:
-        if failed := next((one for one in outcomes if isinstance(one, Failed | ChunkFailed)), None):
+        if failed := next((outcome for outcome in outcomes if isinstance(outcome, Failed | ChunkFailed)), None):
             span.set_attribute("error.type", failed.failure.error_type)
             span.set_status(self._api.StatusCode.ERROR)
         span.set_attribute("queuety.outcome", "failed" if failed else _name_of(outcomes[0]) if outcomes else "skipped")
@@ -181,7 +181,7 @@ def _name_of(outcome: Outcome) -> str:
 
 def _by_outcome(outcomes: Sequence[Outcome], attempt: AttemptInfo) -> Counter[str]:
     counts = Counter(map(_name_of, outcomes))
-    if any(type(one) is ChunkFailed for one in outcomes):  # which stands for the rest
+    if any(type(outcome) is ChunkFailed for outcome in outcomes):  # which stands for the rest
         counts["failed"] += attempt.chunk_size - len(outcomes)
     return counts
 
@@ -191,9 +191,9 @@ def count_effects(notifications: Sequence[Notification], lost: Sequence[tuple[Se
     if not ((notifications or lost) and has_metrics()):
         return
     with _harmless:
-        for one in notifications:
-            if one.kind is not NotificationKind.BRANCH_FAILED:
-                _instruments().runs.add(1, {"workflow": one.name, "status": one.kind.value})
+        for change in notifications:
+            if change.kind is not NotificationKind.BRANCH_FAILED:
+                _instruments().runs.add(1, {"workflow": change.name, "status": change.kind.value})
         for attempts, _ in lost:
             labels = {"workflow": attempts[0].workflow, "step": attempts[0].step, "outcome": "lost"}
             _instruments().attempts.add(len(attempts), labels)

@@ -46,5 +46,5 @@ def backlog(route: str) -> TaskMessage:
 
 def notify(notifications: list[Notification], route: str) -> TaskMessage:
     """The errors stay behind, since they may quote an item."""
-    ids = [(one.kind.value, one.run_id, one.step_number, one.branch) for one in notifications]
+    ids = [(change.kind.value, change.run_id, change.step_number, change.branch) for change in notifications]
     return TaskMessage(NOTIFY_TASK, (ids,), {}, route)

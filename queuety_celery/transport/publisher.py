@@ -26,7 +26,7 @@ class _Job(NamedTuple):
     app: Celery
     context: contextvars.Context  # so that tracing sees the caller
     work: Callable[[Broker], object]
-    done: threads.AutoResetEvent | None
+    done: threads.AutoResetEvent
 
 
 class Publisher:
@@ -57,22 +57,20 @@ class Publisher:
                 broker.revoke(revoked_groups)
 
         if messages or revoked_groups:
-            self.submit(send, wait=wait)
+            done = self.submit(send)
+            if wait and self._healthy and not done.wait(_CALLER_SECONDS):
+                self._healthy = False
 
-    def submit(self, work: Callable[[Broker], object], *, wait: bool = False) -> None:
-        done = threads.AutoResetEvent() if wait and self._healthy else None
-        self._jobs.append(_Job(celery_app(), contextvars.copy_context(), work, done))
+    def submit(self, work: Callable[[Broker], object]) -> threads.AutoResetEvent:
+        job = _Job(celery_app(), contextvars.copy_context(), work, threads.AutoResetEvent())
+        self._jobs.append(job)
         self._loop.wake()
-        if done and not done.wait(_CALLER_SECONDS):
-            self._healthy = False
+        return job.done
 
     def flush(self) -> None:
         """Wait a moment for the jobs so far, before the process ends."""
         if (self._brokers or self._jobs) and not self._complained:
-            done = threads.AutoResetEvent()
-            self._jobs.append(_Job(celery_app(), contextvars.Context(), lambda broker: None, done))
-            self._loop.wake()
-            done.wait(_EXIT_SECONDS)
+            self.submit(lambda broker: None).wait(_EXIT_SECONDS)
 
     def _do_jobs(self) -> None:
         while self._jobs:
@@ -86,8 +84,7 @@ class Publisher:
                 self._healthy, self._complained = False, True
             else:
                 self._healthy, self._complained = True, False
-            if job.done:
-                job.done.set()
+            job.done.set()
 
 
 publisher = Publisher()

@@ -7,7 +7,7 @@ from .ledger import Ledger, wait_until
 submit = publisher.submit
 
 
-def submit_then_overflow(work, **options):
+def submit_then_overflow(work):
     publisher.submit, ledger = submit, Ledger()
 
     def hang(broker):
@@ -16,10 +16,11 @@ def submit_then_overflow(work, **options):
 
     submit(hang)
     wait_until(lambda: ledger.is_open("hanging"))
-    submit(work, **options)
+    done = submit(work)
     for _ in range(publisher._jobs.maxlen):
         submit(lambda broker: None)
     ledger.open_gate("overflowed")
+    return done
 
 
 publisher.submit = submit_then_overflow
