@@ -5,7 +5,7 @@ Outside this module, only pass such an exception on, compare it with `is`, and a
 """
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -21,7 +21,10 @@ _MAX_TRACEBACK = 40_000
 _MAX_EXCEPTIONS = 60
 _MAX_MEMBERS = 15  # as many of a group as Python prints
 _MAX_NOTES = 100
+_MAX_TEMPLATES = 256
 _SET_IN_PASSING = ("__traceback__", "__context__", "__cause__")
+
+_templates: dict[Hashable, str] = {}
 
 
 def is_a(error: BaseException, kind: type | UnionType) -> bool:
@@ -143,6 +146,14 @@ class _Link:
             name = f"{kind.__module__}.{name}"
         return "\n".join([f"{name}: {self.message}" if self.message else name, *self.notes])
 
+    def shape(self) -> Hashable:
+        """Equal for links whose templates are equal."""
+        places = [
+            (entry.tb_frame.f_code.co_filename, entry.tb_frame.f_code.co_name, entry.tb_lineno, entry.tb_lasti)
+            for entry in _entries(traceback_of(self.error))
+        ]
+        return (*places, self.is_caused, self.earlier and self.earlier.shape(), *map(_Link.shape, self.members))
+
     def rebuilt(self, make: "Callable[[_Link, list[Exception]], Exception]") -> Exception:
         """The same chain with the same frames, out of the exceptions that `make` gives."""
         made = make(self, [member.rebuilt(make) for member in self.members])
@@ -205,9 +216,15 @@ class Description:
         return link
 
     def template(self) -> str:
-        """The traceback with a placeholder for each of `messages()`."""
-        text = "".join(traceback.format_exception(self._root.rebuilt(_placeholder)))
-        return storable(text.replace(tracebacks.SHARED, " "), _MAX_TRACEBACK)
+        """The traceback with a placeholder for each of `messages()`. Formatting is slow, so it is done once."""
+        shape = self._root.shape()
+        if (template := _templates.get(shape)) is None:
+            text = "".join(traceback.format_exception(self._root.rebuilt(_placeholder)))
+            template = storable(text.replace(tracebacks.SHARED, " "), _MAX_TRACEBACK)
+            if len(_templates) >= _MAX_TEMPLATES:
+                _templates.clear()
+            _templates[shape] = template
+        return template
 
     def errors(self) -> list[BaseException]:
         return [link.error for link in self._links]
