@@ -8,13 +8,10 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from ...backend import ConnectionCare
 from ...records import Outcome
 from ...values.state import for_attempt
-from ..context import WorkerContext
 from ..failures import error_outcomes
 from ..failures.exception_reading import is_a, traceback_of
-from ..lease import Lease
 from .current import Current
 from .handler_call import HandlerCall
 from .invocations import Invocation
@@ -34,10 +31,6 @@ def _is_plain(value: Any, depth: int = 4) -> bool:
 
 class AsyncHandlerCall(HandlerCall):
     """Makes attempts that run side by side on the loop. What may make a query is sent to the slot's thread."""
-
-    def __init__(self, context: WorkerContext, lease: Lease, care: ConnectionCare) -> None:
-        super().__init__(context, lease, care)
-        self._prepare_for_loop()
 
     async def attempt_async(
         self,

@@ -95,6 +95,8 @@ class HandlerCall:
         self._writer = get_backend().atomic_writer(context.schema()) if call.options.atomic else None
         self._next_place = step.succeeded + 1
         self._chunks: WeakKeyDictionary[Lease, ChunkInvocation] = WeakKeyDictionary()  # whose items have been read
+        if call.handler.is_async:
+            self._prepare_for_loop()
         if call.options.atomic and call.options.start_interval and context.engine.enforces_limits:
             # Connecting would make the first start late, and crowd the next. The attempt meets any error again.
             with suppress(Exception), get_backend().atomic(on_commit=lambda: None):
