@@ -85,7 +85,7 @@ class Sweeper:
         swept.more |= processed >= self._limit // 2
 
     def claim_backlog(self, *, renew: bool = False) -> bool:
-        """Whether no slot has lately been working through the runs that are due. If so, the caller must start step."""
+        """Whether no slot has lately been working through the runs that are due. If so, the caller must start one."""
 
         def claim(db: Transaction) -> bool:
             now = db.now()

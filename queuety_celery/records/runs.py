@@ -254,7 +254,8 @@ class StepRun:
     @property
     def hold(self) -> Hold | None:
         """What keeps the whole step from starting anything. Format 2 stored no reason."""
-        is_held = self.held_until or self.hold_reason is BlockReason.CONCURRENCY
+        # 0.2.0 ends these holds by clearing only the time.
+        is_held = self.held_until or self.hold_reason not in (None, BlockReason.RATE_LIMIT, BlockReason.MISSING_HANDLER)
         return Hold(self.hold_reason or BlockReason.RATE_LIMIT, self.held_until) if is_held else None
 
     @hold.setter

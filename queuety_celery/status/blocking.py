@@ -144,7 +144,7 @@ class _Diagnosis:
         if step.status is not StepStatus.OPEN:
             return None
         row = next(iter(self.reader.due_branches(step, None, 1) if step.queued else ()), None)
-        if step.hold and step.hold.lasts_past(now):
+        if step.hold and step.hold.reason is BlockReason.RATE_LIMIT and step.hold.lasts_past(now):
             return self._rate_limited(step.hold.until or now, 0)
         if step.uncut or (row and row.due_at <= now):
             return None

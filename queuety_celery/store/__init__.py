@@ -1,7 +1,7 @@
 """All of the engine's SQL. It is raw, because building a query in an ORM costs more than running it.
 
-The store obeys and decides nothing, and sees values only as text. A `Reader` changes nothing, a `Transaction` works
-under a run's lock, and `UnlockedWrites` without it. The Django app gives them a `Session` for its database.
+The store obeys and decides nothing, and sees values only as text. A `Reader` changes nothing, a `Transaction` may
+lock a run, and `UnlockedWrites` never does. The Django app gives them a `Session` for its database.
 
 Lock order: one run's row; then that run's steps, ranges and branches; then concurrency keys, by name. No transaction
 locks two runs that others can see. `UnlockedWrites` locks no run, and never waits for a range that it does not hold.

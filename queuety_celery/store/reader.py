@@ -185,11 +185,9 @@ class Reader(Overview):
 
     def outputs(self, step: StepRun, start: int, stop: int) -> Sequence[tuple[Any, ...]]:
         """The index, id and output of the successes in this range of indexes, in order."""
-        return self._rows(
-            f"SELECT \"index\", id, output FROM queuety_branch WHERE {OF_STEP} AND status = 'succeeded' "
-            'AND due_at = 0 AND "index" >= %s AND "index" < %s ORDER BY "index"',
-            [step.run_id, step.number, start, stop],
-        )
+        where = f'{OF_STEP} AND status = \'succeeded\' AND due_at = 0 AND "index" >= %s AND "index" < %s'
+        sql = f'SELECT "index", id, output FROM queuety_branch WHERE {where} ORDER BY "index"{self._latest}'
+        return self._db.rows(Frequent(sql), [*step.id, start, stop])
 
     def pages(self, family: int, digest: str, element: int, limit: int) -> list[Page]:
         """In order, from the page that holds `element`."""

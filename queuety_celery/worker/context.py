@@ -48,7 +48,7 @@ class WorkerContext:
         return work()
 
     def hold(self, lease: Lease) -> None:
-        """Keep the lease alive, and its `lost` and `cancelled` up to date, until it is released."""
+        """Keep the lease alive, and its `cannot_count` and `cancelled` up to date, until it is released."""
         self.leases.add(lease)
 
     def release(self, lease: Lease) -> None:

@@ -38,7 +38,7 @@ class Lease:
 
     renewed_at: float = field(default_factory=time.monotonic)
     cancelled: bool = False  # its step is decided or its run cancelled
-    lost: bool = False  # its outcomes can no longer count
+    cannot_count: bool = False  # it has been lost, or other branches have won its race
 
     @property
     def call(self) -> Call:

@@ -176,6 +176,5 @@ def test_a_worker_frozen_while_it_holds_the_runs_lock_does_not_stop_the_run(make
     assert outputs(run_id) == list(range(20))
     frozen.signal_all(signal.SIGCONT)
     wait_until(lambda: "] succeeded" in frozen.log)
-    if connection.vendor != "sqlite":
-        assert {attempt[1:] for attempt in failed_attempts(run_id)} == {(1, "WorkerLost")}
+    assert failed_attempts(run_id) == [], "its report was stored before it asked for the lock"
     check_at_rest(ledger)

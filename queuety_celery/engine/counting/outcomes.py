@@ -98,7 +98,7 @@ class _RangeCounter:
             return self.count(range_.report)
         self._tally.count_stored(range_.first, range_.size)
         if range_.kind is RangeKind.LISTED or self._options.atomic:
-            self._tally.forget(attempt.branch for attempt in range_.each_attempt())
+            self._tally.drop_unkept_rows(attempt.branch for attempt in range_.each_attempt())
         self._step.missing_since = None
         return True
 
@@ -202,7 +202,7 @@ class _RangeCounter:
         elif isinstance(outcome, Stored):
             tally.count_stored(attempt.branch)
             if attempt.has_row or self._options.atomic:
-                tally.forget((attempt.branch,))
+                tally.drop_unkept_rows((attempt.branch,))
         elif isinstance(outcome, Superseded):
             tally.supersede(attempt)
         elif isinstance(outcome, Skipped):

@@ -52,7 +52,7 @@ class Tally:
         self._unstarted: list[Range] = []
         self._rows: list[BranchRow] = []
         self._failed_attempts: list[FailedAttempt] = []
-        self._forgotten: list[int] = []
+        self._unkept: list[int] = []
 
     @property
     def _decided(self) -> bool:
@@ -64,17 +64,17 @@ class Tally:
         if self._step.winner is None:
             self._step.winner = first
 
-    def forget(self, branches: Iterable[int]) -> None:
+    def drop_unkept_rows(self, branches: Iterable[int]) -> None:
         """Delete the rows of these ended branches, if the step keeps no results."""
         if not self._step.keeps_results:
-            self._forgotten += branches
+            self._unkept += branches
 
     def skip(self, attempt: Attempt) -> None:
         if self._decided:
             self.supersede(attempt)
             return
         self._step.skipped += 1
-        self.forget((attempt.branch,) if attempt.has_row else ())
+        self.drop_unkept_rows((attempt.branch,) if attempt.has_row else ())
         if self._step.keeps_results:
             self._row(attempt.unstarted(), BranchStatus.SKIPPED)
 
@@ -83,7 +83,7 @@ class Tally:
             self.supersede(attempt)
             return
         self.count_stored(attempt.branch)
-        self.forget((attempt.branch,))
+        self.drop_unkept_rows((attempt.branch,))
         if self._step.keeps_results:
             self._successes[self.task_id].append(success)
             self._txn.last_outputs[self._step.number] = success.output
@@ -182,6 +182,6 @@ class Tally:
             db.add_pages(self._txn.run.family, [page for success in successes for page in success.pages])
             db.put_successes(step.id, task_id, successes, self._attempt_numbers, self._success_timings)
         db.put_branches(step.id, self._rows)
-        db.delete_branches(step, spans(self._forgotten))
+        db.delete_branches(step, spans(self._unkept))
         if self._failed_attempts:
             db.add_failed_attempts(self._txn.run.family, step, self._failed_attempts, self._txn.now)

@@ -8,7 +8,7 @@ from itertools import chain, groupby, islice
 from typing import TypeAlias
 
 from ...definition.steps import Call, Child
-from ...records import IN_A_RANGE, Attempt, BlockReason, BranchRow, Holder, Range, RangeKind, RangeState
+from ...records import IN_A_RANGE, Attempt, BranchRow, Holder, Range, RangeKind, RangeState
 from ..counting import sources
 from ..transaction import RunTransaction
 from . import ranges, rate_limits
@@ -234,7 +234,7 @@ class HandlerCutter(Cutter):
             interval = rate_limits.interval(options, txn.enforces_limits)
             next_start = rate_limits.next_start(txn.db, step, options, interval)
             if hold := Budget(now=txn.now, interval=interval, next_start=next_start).hold(in_use=0):
-                txn.db.set_due(step, [attempt.branch], hold.until or 0, BlockReason.RATE_LIMIT)
+                txn.db.set_due(step, [attempt.branch], hold.until or 0, hold.reason)
                 step.next_due = txn.db.next_due(step)
             else:
                 due.append(attempt)

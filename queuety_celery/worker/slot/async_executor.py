@@ -142,7 +142,9 @@ class AsyncExecutor:
         in_flight = self._in_flight.copy()
         for running, branch in in_flight.items():
             # Only once, so that a `finally` block may await.
-            if branch.cancelled_by is None and (reason := Interrupted if branch.lease.lost else self._stopped_by):
+            if branch.cancelled_by is None and (
+                reason := Interrupted if branch.lease.cannot_count else self._stopped_by
+            ):
                 branch.cancelled_by = reason
                 self._bridge.cancel(running)
         if not is_last_look:

@@ -195,7 +195,7 @@ class RunClient:
         known = self._assignment
         if known is None or (known.step.id, known.step.generation) != (self._step, taken.generation):
             known = self._assignment_for(taken)
-        return self._hold(known, taken.ranges)
+        return self._adopt(known, taken.ranges)
 
     def _ranges_to_take(self, request: LeaseRequest) -> int:
         if (lease := next(iter(self.leases), None)) is None:
@@ -206,8 +206,8 @@ class RunClient:
     def _decide(
         self, report: Report | None, request: LeaseRequest | None, action: Callable[[RunTransaction], None] | None
     ) -> Reply:
-        def hold(decision: Decision) -> None:
-            self._hold(Assignment(decision.run, decision.step, decision.definition), decision.leased)
+        def adopt(decision: Decision) -> None:
+            self._adopt(Assignment(decision.run, decision.step, decision.definition), decision.leased)
 
         self._wants_refill = False
         engine, sizes = self._context.engine, self._context.batch_sizer.size
@@ -219,7 +219,7 @@ class RunClient:
                 request=request,
                 batch_sizes=sizes,
                 action=action,
-                on_commit=hold,
+                on_commit=adopt,
             )
         except RunBusy:
             return Reply.BUSY
@@ -247,10 +247,10 @@ class RunClient:
         held = {(lease.range.step_id, lease.range.number) for lease in self.leases}
         for range_ in leased:
             if (range_.step_id, range_.number) not in held:
-                self._hold(self._load_assignment(range_.step_id), [range_])
+                self._adopt(self._load_assignment(range_.step_id), [range_])
         return Reply.GOT_WORK if leased else Reply.DONE
 
-    def _hold(self, assignment: Assignment, taken: Sequence[Range]) -> Reply:
+    def _adopt(self, assignment: Assignment, taken: Sequence[Range]) -> Reply:
         for range_ in taken:
             self._assignment, self._step_number = assignment, range_.step_number
             self.leases.add(lease := Lease(assignment, range_))

@@ -239,7 +239,7 @@ class SyncExecutor:
             if guard and not isinstance(guard.stop, Stopped):
                 if now > guard.deadline:
                     guard.stop = error_outcomes.timed_out(self._options.timeout)
-                elif self.lease.lost and self._options.interrupt:
+                elif self.lease.cannot_count and self._options.interrupt:
                     guard.stop = Interrupted("another branch has decided the step")
                 elif now > guard.soft_deadline:
                     guard.stop, guard.soft_deadline = SoftTimeLimitExceeded(), math.inf

@@ -35,5 +35,5 @@ def notice_cancellation(store: Store, leases: Collection[Lease]) -> None:
     lease_statuses = store.read(lambda reader: reader.lease_statuses([lease.range for lease in leases]))
     for lease in leases:
         status = lease_statuses.get((lease.range.step_id, lease.range.number))
-        lease.lost = status is None or status.step is StepStatus.SUCCEEDED
+        lease.cannot_count = status is None or status.step is StepStatus.SUCCEEDED
         lease.cancelled = status is None or status.step in (StepStatus.SUCCEEDED, StepStatus.CANCELLED)
