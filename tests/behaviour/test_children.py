@@ -234,6 +234,8 @@ def test_a_child_that_was_retried_by_itself_counts_once_its_parent_is_retried(le
     drain()
     assert workflow_status(run_id).status == "completed"
     assert history() == ["a", "b"]
+    (branch,) = workflow_branches(run_id)
+    assert branch.started_at and branch.duration.total_seconds() > 0
 
 
 def test_children_that_were_running_when_their_parent_failed_finish_and_count(ledger):

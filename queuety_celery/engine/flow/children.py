@@ -29,6 +29,7 @@ def start_children(txn: RunTransaction, branches: Sequence[Attempt]) -> None:
     for attempt in branches:
         child, attempts = earlier.get(attempt.branch), 1
         if child and child.status is RunStatus.COMPLETED:
+            tally.timings = {attempt.branch: _timing(child.created_at, child)}
             tally.succeed(attempt, _success_of(attempt.branch, child))  # by a retry of its own
             continue
         if child and _can_resume(txn, child):
@@ -128,10 +129,13 @@ def count_children(txn: RunTransaction, children: Sequence[Run]) -> None:
         tally.save()
 
 
+def _timing(began: float, child: Run) -> tuple[int, int]:
+    return int(began * 1e9), int(((child.finished_at or began) - began) * 1e9)
+
+
 def _count_child(tally: Tally, row: BranchRow, child: Run) -> None:
     attempt = Attempt(row.index, has_row=True)
-    began = row.started_at or child.created_at
-    tally.timings = {row.index: (int(began * 1e9), int(((child.finished_at or began) - began) * 1e9))}
+    tally.timings = {row.index: _timing(row.started_at or child.created_at, child)}
     if child.status is RunStatus.COMPLETED:
         tally.succeed(attempt, _success_of(attempt.branch, child))
     elif not row.attempts and not transitions.cleanup_failed(child):
