@@ -435,3 +435,16 @@ def test_a_source_has_a_limit_too(monkeypatch):
     monkeypatch.setattr(sources, "MAX_SOURCE_ITEMS", 30)
     ended = run(workflow("w").for_each(paged(endless), echo))
     assert (ended.progress.total, "it has more than 30 items" in ended.error) == (30, True)
+
+
+def large_page(state, cursor):
+    return ['"' * 500] * 20_000, None
+
+
+def lengths(state, items):
+    return list(map(len, items))
+
+
+def test_a_page_may_be_larger_than_the_statement_that_mariadb_allows():
+    ended = run(workflow("w").for_each(paged(large_page), lengths, "out", chunk_size=5000))
+    assert (ended.status, ended.state["out"]["succeeded"]) == ("completed", 20_000)

@@ -79,6 +79,11 @@ DIALOGUES = {
         [(REPORT, DONE), (DECIDE, REFUSED), (DEFER, DONE), *NOTHING_TO_TAKE],
         LEAVE,
     ),
+    "a report that is too large for a row waits for the lock, however long that takes": (
+        Known(has_reports=True, is_too_large=True),
+        [*[(DECIDE, BUSY)] * 3 * ALL_TRIES, (DECIDE, DONE)],
+        LEAVE,
+    ),
     # A lost reply
     "a lost exchange that had committed is not repeated": (SUCCEEDED, [(EXCHANGE, LOST), (RECOVER, GOT_WORK)], WORK),
     "a lost exchange that had not is repeated, and may still commit meanwhile": (

@@ -3,8 +3,33 @@
 from dataclasses import replace
 
 from ...definition.steps import StepSpec
-from ...records import Range, Report, Stored, Succeeded
+from ...records import ChunkFailed, Failed, PageRead, Range, Report, Stored, Succeeded
 from ...store import UnlockedWrites
+
+# Quoting can make a text several times as long, and MariaDB refuses a statement of more than 16 MiB by default.
+_MAX_WAITING_CHARACTERS = 256 * 1024
+
+
+def is_too_large_to_wait(spec: StepSpec, report: Report) -> bool:
+    """Whether `store_report` would leave too much in the range's one row."""
+    texts: list[str] = []
+    keeps_outputs = _keeps_outputs(spec, report)
+    if not keeps_outputs and {Succeeded, Stored}.issuperset(map(type, report.outcomes)):
+        return False
+    for outcome in report.outcomes:
+        if isinstance(outcome, PageRead):
+            texts += outcome.items
+        elif isinstance(outcome, Failed | ChunkFailed):
+            failure = outcome.failure
+            texts += failure.message, failure.traceback, failure.details or "", *failure.traceback_messages
+        elif keeps_outputs and isinstance(outcome, Succeeded):
+            texts.append(outcome.output)
+    return sum(map(len, texts)) > _MAX_WAITING_CHARACTERS
+
+
+def _keeps_outputs(spec: StepSpec, report: Report) -> bool:
+    """Only the run's lock can tell whether a success of a race counts, or one that an interim report has brought."""
+    return spec.rule.is_race or report.stalled
 
 
 def store_report(
@@ -13,8 +38,7 @@ def store_report(
     """Nothing is changed if the lease has ended, so it is safe to repeat. `offer` passes the range's place on."""
     successes = [outcome for outcome in report.outcomes if type(outcome) is Succeeded]
     db.add_pages(family, [page for success in successes for page in success.pages])
-    # Only the run's lock can tell whether a success of a race counts, or one that an interim report may have brought.
-    if spec.rule.is_race or report.stalled:
+    if _keeps_outputs(spec, report):
         successes = []
     stored = 0 if report.stalled else len(successes) + sum(type(outcome) is Stored for outcome in report.outcomes)
     rest = None

@@ -2,7 +2,8 @@
 
 Reports are stored first, without the run's lock. Whoever reports last therefore sees that nothing is left, in its look
 or in its decision, so two last slots cannot each leave the step to the other. Only a slot that has had the whole step
-to itself brings its report to the decision instead, which saves a commit.
+to itself brings its report to the decision instead, which saves a commit. A report that is too large for its range's
+row is stored by a decision of its own, which spreads it over many rows, and the slot then decides again.
 """
 
 from enum import Enum, auto
@@ -50,6 +51,7 @@ class Known(NamedTuple):
 
     has_reports: bool = False
     is_alone: bool = False  # its one report is on the whole step
+    is_too_large: bool = False  # its one report, to wait on its range
     wants_work: bool = False
     knows_step: bool = True  # without which it can take nothing but under the lock
     need: Need = Need.NONE
@@ -69,8 +71,10 @@ def next_action(known: Known) -> Action:
         return Action.RECOVER
     if known.has_work:
         return Action.WORK
+    if known.has_reports and (known.is_alone or known.is_too_large):
+        return Action.DECIDE
     if known.has_reports:
-        return Action.DECIDE if known.is_alone else Action.EXCHANGE if known.need is Need.NONE else Action.REPORT
+        return Action.EXCHANGE if known.need is Need.NONE else Action.REPORT
     if known.todo:
         return known.todo
     if known.need is not Need.NONE:
@@ -99,8 +103,10 @@ def after(known: Known, action: Action, reply: Reply | RangeSummary) -> Known:
         return known._replace(need=Need.NONE, todo=None)
     if reply is Reply.DONE:
         return known._replace(has_reports=False, todo=Action.LEAVE)
+    if known.is_too_large and reply is Reply.BUSY:
+        return known._replace(pause=PAUSES[-1])
     if known.has_reports:  # they must not wait with the decision
-        return known
+        return known._replace(is_too_large=False)
     if reply is Reply.REFUSED:
         return known._replace(todo=Action.DEFER, waits=len(PAUSES) + 1)
     if known.need is Need.LIKELY or known.waits >= len(PAUSES):

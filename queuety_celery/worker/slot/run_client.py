@@ -10,7 +10,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from ... import threads
 from ...definition.stored import definition_of
-from ...engine.counting.reports import store_report
+from ...engine.counting.reports import is_too_large_to_wait, store_report
 from ...engine.engine import Decision
 from ...engine.supply import ranges, rate_limits
 from ...engine.supply.cutting import LeaseRequest
@@ -60,19 +60,10 @@ class RunClient:
         """
         self._step_number = finished[0][0].range.step_number if finished else self._step_number
         request = self._request(room) if room != 0 and (self._wake_up or not self._slice.is_over) else None
-        known = Known(
-            has_reports=bool(finished),
-            is_alone=len(finished) == 1 and _is_whole_step(finished[0][0]),
-            wants_work=request is not None,
-            knows_step=self._step_number is not None,
-            need=Need.URGENT if action else self._need(finished, request),
-            generation=self._wake_up and self._wake_up.generation,
-            owes_wake_up=request is None and not self._has_successor,
-        )
         clearance.hold_back_rate_limit(self._context, finished)
         while True:
             try:
-                self._drive(known, finished, request, action)
+                self._report(finished, request, action)
                 break
             except (StatementFailed, LimitExceeded) as error:
                 if not (lighter := error_outcomes.without_largest_outputs(finished, error)):
@@ -98,6 +89,27 @@ class RunClient:
         if self._slice.suspects_lost_wake_ups() and not leases[0].assignment.spec.has_several_handlers:
             self._announce(self._context.patiently(self._look), leases[0].range.route)
         return clearance.may_start(self._context, leases)
+
+    def _report(
+        self, finished: Finished, request: LeaseRequest | None, action: Callable[[RunTransaction], None] | None
+    ) -> None:
+        small = []
+        for lease, report in finished:
+            if is_too_large_to_wait(lease.assignment.spec, report):
+                self._drive(Known(has_reports=True, is_too_large=True), [(lease, report)], None, None)
+            else:
+                small.append((lease, report))
+        known = Known(
+            has_reports=bool(small),
+            # After a stall, other slots may have the branches that were handed back.
+            is_alone=len(small) == 1 and _is_whole_step(small[0][0]) and not small[0][1].stalled,
+            wants_work=request is not None,
+            knows_step=self._step_number is not None,
+            need=Need.URGENT if action or len(small) < len(finished) else self._need(finished, request),
+            generation=self._wake_up and self._wake_up.generation,
+            owes_wake_up=request is None and not self._has_successor,
+        )
+        self._drive(known, small, request, action)
 
     def _request(self, room: int | None) -> LeaseRequest:
         return LeaseRequest(
