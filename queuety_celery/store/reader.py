@@ -31,6 +31,12 @@ OF_STEP = "run_id = %s AND visit = %s"
 _ONE_STEP = f'{STEPS.select} WHERE run_id = %s AND "number" = %s'
 _IS_PUT_OFF = "EXISTS (SELECT 1 FROM queuety_run r WHERE r.id = {} AND r.problem IS NOT NULL)"
 _CONDITIONS_PER_QUERY = 200
+# Rows that show work in a run that may have ended, each with the column that names that run.
+_SIGNS_OF_WORK = (
+    ("id", f"queuety_run WHERE {UNFINISHED} AND parent_id IS NOT NULL"),
+    ("run_id", "queuety_range WHERE state = 'leased'"),
+    ("run_id", "queuety_run_event WHERE kind IN ('retry', 'cancel')"),
+)
 
 
 class StepToSweep(NamedTuple):
@@ -86,19 +92,21 @@ class Reader(Overview):
     def unfinished_twin(self, name: str, fingerprint_start: str) -> int | None:
         """A run that is unfinished, or whose branches or descendants may still run."""
         is_twin, params = "name = %s AND fingerprint LIKE %s", [name, f"{fingerprint_start}%"]
+        if found := self._rows(f"SELECT id FROM queuety_run WHERE {is_twin} AND {UNFINISHED} LIMIT 1", params):
+            return int(found[0][0])
         # From the work, of which there is little, and not from the finished runs. It is one statement, since a run
         # reads an event and becomes unfinished in one transaction.
-        family = "COALESCE(r.root_id, r.id)"
-        at_work = (
-            f"SELECT root_id AS family FROM queuety_run WHERE {UNFINISHED} AND parent_id IS NOT NULL "
-            f"UNION SELECT {family} FROM queuety_range g JOIN queuety_run r ON r.id = g.run_id "
-            "WHERE g.state = 'leased' "
-            f"UNION SELECT {family} FROM queuety_run_event e JOIN queuety_run r ON r.id = e.run_id "
-            "WHERE e.kind IN ('retry', 'cancel')"
+        at_work = " UNION ".join(f"SELECT {key} AS busy FROM {rows}" for key, rows in _SIGNS_OF_WORK)
+        families = f"SELECT busy, COALESCE(root_id, id) AS family FROM ({at_work}) work JOIN queuety_run ON id = busy"
+        below = f"SELECT id, busy FROM ({families}) families JOIN queuety_run ON id = family WHERE {is_twin}"
+        # An old snapshot may show work that has ended. Looking past it takes locks, so only these are checked.
+        still = " OR ".join(
+            f"EXISTS (SELECT 1 FROM {rows} AND {key} = %s{self._latest})" for key, rows in _SIGNS_OF_WORK
         )
-        found = self._rows(f"SELECT id FROM queuety_run WHERE {is_twin} AND {UNFINISHED} LIMIT 1", params)
-        below = f"SELECT id FROM ({at_work}) families JOIN queuety_run ON id = family WHERE {is_twin} LIMIT 1"
-        return next((run_id for (run_id,) in found or self._db.rows(below, params)), None)
+        for twin, busy in self._db.rows(below, params):
+            if self._db.column(f"SELECT {still}", [busy] * len(_SIGNS_OF_WORK))[0]:
+                return int(twin)
+        return None
 
     def problem_of(self, run_id: int) -> Rows:
         """A row, if the run exists, with its `problem`, its `problem_since` and the time."""

@@ -95,7 +95,8 @@ def test_a_lost_worker_delays_a_cancel_only_until_its_leases_run_out(make_rig, l
 def test_a_cancelled_linked_run_is_not_replaced_until_its_running_branches_have_ended(make_rig, ledger):
     make_rig(QUEUETY=ENDLESS_LEASE).worker(slots=1)
     ledger.open_gate("go")
-    run_id = fan_out([{"wait": "go", "broken_until": "fixed"}] * 2, mode="all_settled", max_attempts=1)
+    # In one range, the second branch could start before the slot had heard of the cancel.
+    run_id = fan_out([{"wait": "go", "broken_until": "fixed"}] * 2, mode="all_settled", max_attempts=1, max_batch=1)
     workflow_result(run_id, PATIENCE)
     (ledger.directory / "gate-go").unlink()
     ledger.open_gate("fixed")

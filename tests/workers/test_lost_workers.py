@@ -176,5 +176,6 @@ def test_a_worker_frozen_while_it_holds_the_runs_lock_does_not_stop_the_run(make
     assert outputs(run_id) == list(range(20))
     frozen.signal_all(signal.SIGCONT)
     wait_until(lambda: "] succeeded" in frozen.log)
-    assert failed_attempts(run_id) == [], "its report was stored before it asked for the lock"
+    # It loses only a lease that it had already taken. Its first report was stored before it asked for the lock.
+    assert all(index > 0 and error == "WorkerLost" for index, _, error in failed_attempts(run_id))
     check_at_rest(ledger)

@@ -176,8 +176,9 @@ def test_a_start_is_skipped_for_a_run_that_the_snapshot_lacks(old_snapshot):
     assert sagas.runs_named("old_snapshots") == [run_id]
 
 
-def test_a_start_is_not_skipped_for_a_run_that_has_finished_since_the_snapshot(old_snapshot):
+def test_a_start_is_not_skipped_for_a_run_that_has_finished_since_the_snapshot(old_snapshot, ledger):
     first = start_workflow("old_snapshots", GATED_STATE, overlap="skip")
+    ledger.wait_for("start")  # so that the snapshot shows its lease
     with old_snapshot():
         reached(first, lambda status: status.status == "completed")
         second = start_workflow("old_snapshots", GATED_STATE, overlap="skip")
