@@ -13,7 +13,7 @@ from django.utils import timezone
 
 from queuety_celery import threads
 from queuety_celery.errors import PermanentError
-from queuety_celery.records import Notification, NotificationKind
+from queuety_celery.records.runs import Notification, NotificationKind
 from queuety_celery.settings import Settings
 from queuety_celery.store import Store
 
@@ -23,9 +23,8 @@ from .databases import database_of
 from .managers import database_alias
 from .models import WorkflowRun
 from .sources import QuerysetRows
-from .store.atomic import SqlAtomicWriter
 from .store.pool import Pool
-from .store.stores import AfterCommit, PrivateStore, SharedStore, write_transaction
+from .store.stores import AfterCommit, PrivateStore, SharedStore, handlers_session, write_transaction
 
 _SIGNALS = {
     NotificationKind.COMPLETED: signals.workflow_completed,
@@ -43,7 +42,7 @@ class DjangoBackend:
     close_thread = staticmethod(close_thread)
     as_current_tenant = staticmethod(as_current_tenant)
     rows = QuerysetRows
-    atomic_writer = SqlAtomicWriter
+    handlers_session = staticmethod(handlers_session)
 
     def __init__(self) -> None:
         pool = Pool()
@@ -106,7 +105,7 @@ class DjangoBackend:
     def has_receivers(self, kind: NotificationKind) -> bool:
         return _SIGNALS[kind].has_listeners(WorkflowRun)
 
-    def notify(self, notification: Notification) -> None:
-        kind, run_id, name, error, step, _, index = notification
-        where = {"step": step, "index": index} if kind is NotificationKind.BRANCH_FAILED else {}
-        _SIGNALS[kind].send_robust(WorkflowRun, run_id=run_id, name=name, error=error, **where)
+    def notify(self, *notifications: Notification) -> None:
+        for kind, run_id, name, error, step, _, index in notifications:
+            where = {"step": step, "index": index} if kind is NotificationKind.BRANCH_FAILED else {}
+            _SIGNALS[kind].send_robust(WorkflowRun, run_id=run_id, name=name, error=error, **where)

@@ -1,5 +1,5 @@
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.db import models
 from django.db.models.expressions import Col
@@ -8,15 +8,8 @@ from queuety_celery.records import tracebacks
 
 from .databases import database_of
 
-if TYPE_CHECKING:
-    _Field = models.Field[Any, Any]
-    _TextField = models.TextField[str, str]
-else:
-    _Field = models.Field
-    _TextField = models.TextField
 
-
-class InstantField(_Field):
+class InstantField(models.Field):  # type: ignore[type-arg]
     """An aware datetime, stored as seconds since 1970 so that no time zone setting can shift a timer."""
 
     def get_internal_type(self) -> str:
@@ -55,7 +48,7 @@ class _TracebackColumn(Col):
         return f"(CASE WHEN SUBSTR({column}, 1, 1) = {shared} THEN {whole} ELSE {column} END)", ()
 
 
-class TracebackField(_TextField):
+class TracebackField(models.TextField):  # type: ignore[type-arg]
     """Reads as a whole traceback, whether the row holds one or refers to a template that it shares."""
 
     def get_col(self, alias: str, output_field: Any = None) -> Col:

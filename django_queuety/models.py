@@ -7,8 +7,10 @@ from typing import Any, Self
 
 from django.db import models
 
-from queuety_celery import records
-from queuety_celery.records import BranchStatus, RunStatus
+from queuety_celery.records import runs
+from queuety_celery.records.branches import BranchStatus
+from queuety_celery.records.runs import RunStatus
+from queuety_celery.records.sources import read_index
 
 from .fields import InstantField, TracebackField
 from .managers import PrimaryModel, PrimaryQuerySet
@@ -199,14 +201,14 @@ class Branch(PrimaryModel):
 
 
 class FailedAttemptQuerySet(PrimaryQuerySet["FailedAttempt"]):
-    def of_step(self, step: records.StepRun) -> Self:
+    def of_step(self, step: runs.StepRun) -> Self:
         return self.filter(run_id=step.run_id, visit=step.number)
 
-    def of_reads(self, step: records.StepRun) -> Self:
+    def of_reads(self, step: runs.StepRun) -> Self:
         """The attempts to read a page of its source, newest first."""
         return self.of_step(step).filter(index__lt=0).order_by("index", "-id")
 
-    def of_next_read(self, step: records.StepRun) -> "FailedAttempt | None":
+    def of_next_read(self, step: runs.StepRun) -> "FailedAttempt | None":
         """The latest attempt to read the page at which its source stands."""
         if not (step.source and (step.source.error or step.source.attempts)):
             return None
@@ -237,7 +239,7 @@ class FailedAttempt(PrimaryModel):
     @property
     def page(self) -> int | None:
         """The page of a source that it tried to read, counted from 1. None for an attempt at a branch."""
-        return records.read_index(self.index) + 1 if self.index < 0 else None
+        return read_index(self.index) + 1 if self.index < 0 else None
 
 
 class ErrorText(PrimaryModel):

@@ -16,33 +16,17 @@ from django.db.models.functions import Coalesce
 
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import RunNotFound, UsageError
-from queuety_celery.records import FINISHED, RunEventKind, RunStatus
+from queuety_celery.records.runs import FINISHED, RunEventKind, RunStatus
 from queuety_celery.status.lookup import checked_id
 
 from .managers import database_alias
-from .models import (
-    Branch,
-    Consumer,
-    ErrorText,
-    FailedAttempt,
-    Intervention,
-    NamedLock,
-    Range,
-    RateLimit,
-    RunEvent,
-    StepRun,
-    Tag,
-    Value,
-    Winner,
-    WorkflowRun,
-)
+from .models import Consumer, NamedLock, Range, RateLimit, RunEvent, Value, WorkflowRun
 from .store.errors import translated_errors
 from .store.stores import write_transaction
 
 _RUNS_PER_CHUNK = 400
 _ROWS_PER_CHUNK = 5000
 _PAGES_PER_CHUNK = 500  # a value's row is a page of a quarter of a megabyte
-_TABLES_OF_RUNS = (RunEvent, Winner, Tag, ErrorText, Intervention, Branch, FailedAttempt, StepRun, Value)
 # Far more than clocks differ. A rate limit or a lock whose times have passed is the same as none.
 _IDLE_SECONDS = 24 * 3600
 _MAX_DAYS = 1_000_000
@@ -185,10 +169,11 @@ def _protections() -> Iterator[tuple[Q, str]]:
 
 def _erase(roots: Collection[int]) -> int:
     """Delete families that are marked as pruned, and count their runs."""
-    count = 0
+    count, ours = 0, WorkflowRun._meta.app_config.get_models()
+    tables: list[Any] = [model for model in ours if hasattr(model, "run_id")]
     for runs in reversed(_members(roots)):
         for run_ids in _id_chunks(runs):
-            for model in _TABLES_OF_RUNS:
+            for model in tables:
                 size = _PAGES_PER_CHUNK if model is Value else _ROWS_PER_CHUNK
                 _delete_in_chunks(model.objects.filter(run_id__in=run_ids), size)
             count += _delete_in_chunks(WorkflowRun.objects.filter(pk__in=run_ids), _RUNS_PER_CHUNK)

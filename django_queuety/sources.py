@@ -12,7 +12,6 @@ from django.db import DatabaseError, NotSupportedError, ProgrammingError, connec
 from django.db.models import F, Func, Manager, QuerySet
 from django.db.models.expressions import RawSQL
 
-from queuety_celery.backend import KeyPage
 from queuety_celery.definition.handlers import Source, plain_function
 from queuety_celery.errors import InvalidOutput
 from queuety_celery.values import codec
@@ -105,24 +104,24 @@ class QuerysetRows:
     def _whole_table(self) -> "QuerySet[Any]":
         return QuerySet(self._queryset.model, using=self._queryset.db)
 
-    def read_keys(self, cursor: Any) -> KeyPage:
+    def read_keys(self, cursor: Any) -> tuple[list[Any], Any, int | None]:
         keys = self._queryset.order_by(*self._columns).values_list("pk", flat=True)
         keys.query.select_for_update = False  # that is for the handler's transaction
         if cursor is None:
             self._refuse_ambiguous_times(keys)
             # The table's highest key takes one look at the index, however few rows match.
             if (highest := self._whole_table().order_by(*self._columns).values_list("pk", flat=True).last()) is None:
-                return KeyPage([], None, 0)
+                return [], None, 0
         else:
             highest, keys = _as_key(cursor["up_to"]), keys.filter(pk__gt=_as_key(cursor["after"]))
         keys = keys.filter(pk__lte=highest)
         found = list(keys[:_KEYS_PER_PAGE])
         page = list(dict(zip(map(_comparable, found), found, strict=True)).values())  # a join may repeat a row
         if len(found) < _KEYS_PER_PAGE:
-            return KeyPage(page, None, None if cursor and cursor["counted"] else len(page))
+            return page, None, None if cursor and cursor["counted"] else len(page)
         # Counting may take long, so it waits for the second page, by when branches are running.
         remaining = self._count(keys) if cursor and not cursor["counted"] else None
-        return KeyPage(page, {"after": page[-1], "up_to": highest, "counted": cursor is not None}, remaining)
+        return page, {"after": page[-1], "up_to": highest, "counted": cursor is not None}, remaining
 
     def _refuse_ambiguous_times(self, keys: "QuerySet[Any, Any]") -> None:
         """Without USE_TZ, Django names a moment by its local time, which in a repeated hour means another row."""

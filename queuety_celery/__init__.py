@@ -48,7 +48,9 @@ from .errors import (
     WorkflowCancelled,
     WorkflowFailed,
 )
-from .records import Backlog, BlockReason, BranchStatus, RunStatus
+from .records.branches import BlockReason, BranchStatus
+from .records.limits import Backlog
+from .records.runs import RunStatus
 from .status.blocking import Blocked
 from .status.branches import BranchInfo, workflow_branches
 from .status.progress import Progress

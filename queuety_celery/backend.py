@@ -3,15 +3,19 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol, TypeVar
+from operator import attrgetter
+from typing import Any, Protocol, TypeVar
 
 from .errors import SetupError
-from .records import Notification, NotificationKind, Range, Refs, StepId, Succeeded, Timing
+from .records.runs import Notification, NotificationKind
+from .records.values import Refs
 from .settings import Settings
 from .store import Store
+from .store.session import Session
 from .values.packing import Packer
 
 T = TypeVar("T")
+_STATEMENT_MARGIN = 128 * 1024  # for the rest of the statement that carries a value
 
 
 class ConnectionCare(Protocol):
@@ -24,31 +28,12 @@ class ConnectionCare(Protocol):
     def after_attempt(self, was_stopped: bool) -> None: ...
 
 
-class AtomicWriter(Protocol):
-    """The last statements of an `atomic=True` handler's transaction.
-
-    They update no row that anyone else does, so they work at any isolation level.
-    """
-
-    def store_successes(self, leased: Range, family: int, successes: Sequence[Succeeded], timing: Timing) -> bool:
-        """False if the lease has ended. Otherwise it cannot end until the transaction does."""
-
-    def take_winning_place(self, step: StepId, first: int, last: int) -> int | None:
-        """The first of these places in a race that nobody has, if there is one."""
-
-
-class KeyPage(NamedTuple):
-    """One page of the keys of a `rows` source."""
-
-    keys: list[Any]
-    cursor: Any  # None at the end
-    remaining: int | None  # the rows from this page on, if they have just been counted
-
-
 class Rows(Protocol):
     """The rows of a `rows` source, as its function has just described them."""
 
-    def read_keys(self, cursor: Any) -> KeyPage: ...
+    def read_keys(self, cursor: Any) -> tuple[list[Any], Any, int | None]:
+        """A page of keys, the next cursor or None, and the rows from this page on if they have just been counted."""
+
     def load(self, keys: Sequence[Any]) -> list[Any]:
         """The instance for each key, or None if it is no longer among the rows."""
 
@@ -87,7 +72,9 @@ class Backend(Protocol):
     def rows(self, returned: object, function_name: str, *, atomic: bool) -> Rows:
         """With `atomic`, rows are locked as they are loaded."""
 
-    def atomic_writer(self, schema: str | None) -> AtomicWriter: ...
+    def handlers_session(self, schema: str | None) -> AbstractContextManager[Session]:
+        """For the last statements of that transaction. The handler may have changed its search path."""
+
     def act_as_if_committed(self) -> bool:
         """Carry out the effects of the calls that were made in this thread's transaction; False if there are none."""
 
@@ -95,7 +82,7 @@ class Backend(Protocol):
         """In the form that the project's own queries take."""
 
     def has_receivers(self, kind: NotificationKind) -> bool: ...
-    def notify(self, notification: Notification) -> None: ...
+    def notify(self, *notifications: Notification) -> None: ...
 
 
 _backend: Backend | None = None
@@ -113,4 +100,5 @@ def get_backend() -> Backend:
 
 
 def packer_for(store: Store, state: Refs | None = None) -> Packer:
-    return Packer(get_backend().settings.max_value_bytes, *store.text_limit(), state=state or {})
+    limit, name = store.read(attrgetter("statement_limit"))
+    return Packer(get_backend().settings.max_value_bytes, limit - _STATEMENT_MARGIN, name, state=state or {})

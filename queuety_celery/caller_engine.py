@@ -37,8 +37,7 @@ def _deliver_to_workers(effects: Effects) -> None:
         publisher.publish([wake_up.message() for wake_up in effects.wake_ups], effects.revoked_groups, wait=True)
         for attempts, process in effects.lost:
             FailureLog().record_lost(attempts, process)
-        for notification in effects.notifications:
-            get_backend().notify(notification)
+        get_backend().notify(*effects.notifications)
         recipients.extend(effects.recipients)
 
     deliver(effects)

@@ -15,7 +15,7 @@ from .canvas.starting import take_place_of
 from .definition.celery_tasks import BRANCH_TASK, RUN_TASK
 from .engine.sweep import Sweeper, Swept
 from .errors import DatabaseUnavailable
-from .records import Notification, NotificationKind
+from .records.runs import Notification, NotificationKind
 from .store import Reader
 from .transport import messages
 from .transport.messages import BACKLOG_TASK, NOTIFY_TASK, PROBE_TASK, WakeUp

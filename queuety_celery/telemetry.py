@@ -12,26 +12,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from types import TracebackType
-from typing import Any, NamedTuple
+from types import SimpleNamespace, TracebackType
+from typing import Any
 
-from .records import (
-    AttemptInfo,
-    Backlog,
-    ChunkFailed,
-    Deferred,
-    Failed,
-    Notification,
-    NotificationKind,
-    Outcome,
-    Skipped,
-)
+from .records.branches import AttemptInfo, Deferred, Failed, Outcome, Skipped
+from .records.limits import Backlog
+from .records.runs import Notification, NotificationKind
 
 logger = logging.getLogger("queuety")
 
 _SCOPE = "queuety_celery"
 _DURATION_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
-_OUTCOMES: dict[type, str] = {Failed: "failed", ChunkFailed: "failed", Deferred: "deferred", Skipped: "skipped"}
+_OUTCOMES: dict[type, str] = {Failed: "failed", Deferred: "deferred", Skipped: "skipped"}
 
 
 class Harmless:
@@ -91,29 +83,21 @@ def current_trace() -> str | None:
     return json.dumps(headers) if headers else None
 
 
-class _Instruments(NamedTuple):
-    attempts: Any
-    durations: Any
-    runs: Any
-
-
 def _meter() -> Any:
     return sys.modules["opentelemetry.metrics"].get_meter(_SCOPE)
 
 
 @cache
-def _instruments() -> _Instruments:
+def _instruments() -> SimpleNamespace:
     meter = _meter()
     histogram = partial(meter.create_histogram, "queuety.attempt.duration", "s", "How long a call of a handler took.")
     try:
         durations = histogram(explicit_bucket_boundaries_advisory=_DURATION_BUCKETS)
     except TypeError:  # before version 1.30
         durations = histogram()
-    return _Instruments(
-        meter.create_counter("queuety.attempts", "{attempt}", "Attempts at branches, by how they ended."),
-        durations,
-        meter.create_counter("queuety.runs.finished", "{run}", "Runs that have completed, failed or been cancelled."),
-    )
+    attempts = meter.create_counter("queuety.attempts", "{attempt}", "Attempts at branches, by how they ended.")
+    runs = meter.create_counter("queuety.runs.finished", "{run}", "Runs that have completed, failed or been cancelled.")
+    return SimpleNamespace(attempts=attempts, durations=durations, runs=runs)
 
 
 class AttemptObserver:
@@ -156,7 +140,7 @@ class AttemptObserver:
             "queuety.workflow": attempt.workflow,
             "queuety.step": attempt.step,
             "queuety.attempt": attempt.number,
-            **({"queuety.page": attempt.index + 1} if attempt.is_read else {"queuety.index": attempt.index}),
+            **({"queuety.page": attempt.branch + 1} if attempt.is_read else {"queuety.index": attempt.branch}),
             **({"queuety.chunk_size": attempt.chunk_size} if attempt.chunk_size > 1 else {}),
         }
         return self._tracer.start_as_current_span(
@@ -169,7 +153,7 @@ class AttemptObserver:
         )
 
     def _describe(self, span: Any, outcomes: Sequence[Outcome]) -> None:
-        if failed := next((outcome for outcome in outcomes if isinstance(outcome, Failed | ChunkFailed)), None):
+        if failed := next((outcome for outcome in outcomes if isinstance(outcome, Failed)), None):
             span.set_attribute("error.type", failed.failure.error_type)
             span.set_status(self._api.StatusCode.ERROR)
         span.set_attribute("queuety.outcome", "failed" if failed else _name_of(outcomes[0]) if outcomes else "skipped")
@@ -181,7 +165,7 @@ def _name_of(outcome: Outcome) -> str:
 
 def _by_outcome(outcomes: Sequence[Outcome], attempt: AttemptInfo) -> Counter[str]:
     counts = Counter(map(_name_of, outcomes))
-    if any(type(outcome) is ChunkFailed for outcome in outcomes):  # which stands for the rest
+    if any(type(outcome) is Failed and outcome.of_chunk for outcome in outcomes):  # which stands for the rest
         counts["failed"] += attempt.chunk_size - len(outcomes)
     return counts
 

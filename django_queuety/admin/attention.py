@@ -11,7 +11,9 @@ from django.http import HttpRequest
 
 from queuety_celery.backend import get_backend
 from queuety_celery.definition.completion import ForEachMode
-from queuety_celery.records import FINISHED, BranchStatus, RangeState, RunStatus, StepStatus
+from queuety_celery.records.branches import BranchStatus
+from queuety_celery.records.ranges import RangeState
+from queuety_celery.records.runs import FINISHED, RunStatus, StepStatus
 from queuety_celery.store import Reader
 from queuety_celery.transport.broker import celery_app
 from queuety_celery.transport.routing import queue_name
@@ -70,7 +72,7 @@ def _stuck() -> Q:
     """
 
     def read(reader: Reader) -> tuple[list[str], bool, float]:
-        dead = [route for route in reader.routes_in_use() if not reader.has_worker(queue_name(celery_app(), route))]
+        dead = [route for route in reader.routes() if not reader.has_worker(queue_name(celery_app(), route))]
         return dead, reader.has_worker(None), reader.now()
 
     dead_routes, has_any_worker, now = get_backend().shared_store.read(read)

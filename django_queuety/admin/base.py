@@ -1,6 +1,6 @@
 """What the admins of runs and of branches have in common."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
@@ -17,11 +17,6 @@ from queuety_celery.status.lookup import checked_id
 from ..managers import database_alias
 from ..store.errors import translated_errors
 
-if TYPE_CHECKING:
-    _ModelAdmin = admin.ModelAdmin[Any]
-else:
-    _ModelAdmin = admin.ModelAdmin
-
 
 def id_in(term: str) -> int | None:
     try:
@@ -30,7 +25,7 @@ def id_in(term: str) -> int | None:
         return None
 
 
-class ReadOnlyAdmin(_ModelAdmin):
+class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     ordering = ("-id",)
     list_per_page = 50
     show_full_result_count = False

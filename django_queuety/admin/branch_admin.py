@@ -16,7 +16,8 @@ from django.utils.text import Truncator
 
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import RunNotFound, UnreadableRun
-from queuety_celery.records import BranchStatus, StepId
+from queuety_celery.records.branches import BranchStatus
+from queuety_celery.records.runs import StepId
 
 from ..models import Branch, WorkflowRun
 from ..templatetags.queuety_admin import badge
@@ -60,7 +61,7 @@ class BranchChangeList(ChangeList):
             Branch(run_id=lease.run_id, visit=lease.step_number, index=index, attempts=number, status=_RUNNING)
             for lease in leases
             if lease.run_id in visible and not lease.is_read
-            for index, number, *_ in lease.each_attempt()
+            for index, number, *_ in lease.attempts
         )
         return list(islice(branches, NEWEST_LISTED))
 

@@ -1,23 +1,22 @@
 """Reading one step run's branches: a page of them, and their failures by error type."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from django.db.models import Count, Max, Q, QuerySet
+from django.db.models import Count, Max, QuerySet
 
 from queuety_celery.definition.steps import Call
-from queuety_celery.records import BranchRow, BranchStatus, RunStatus, StepRun, StepStatus
+from queuety_celery.records.branches import BranchRow, BranchStatus
+from queuety_celery.records.runs import RunStatus, StepRun, StepStatus
 from queuety_celery.status.branches import branch_rows
 from queuety_celery.status.lookup import moment
 
 from ..models import Branch, FailedAttempt, WorkflowRun
 from .item_search import search_items
-from .previews import Preview, start_of
+from .previews import LONGEST_START
 from .subject import Subject
 
 PAGE_SIZE = 50
@@ -29,31 +28,24 @@ _SLOWEST_SHOWN = 20
 _ERROR_TYPES_SHOWN = 6
 _EXAMPLES_SHOWN = 3
 _TRACEBACK_END = 6000
-_PLAIN_COLUMNS = (
-    "id",
-    "index",
-    "attempts",
-    "deferrals",
-    "task_id",
-    "child_id",
-    "error_type",
-    "error_message",
-    "duration",
-)
 
 
-@dataclass(frozen=True, kw_only=True)
 class ShownBranch:
-    row: BranchRow
-    item: Preview | None
-    handler: str | None  # in place of an item, for a branch of parallel()
-    output: Preview | None
-    details: Preview | None
-    traceback: str
-    attempts: int  # in all, where its row counts them only since the last retry
-    is_waiting: bool  # for another attempt, which may still come
-    due_at: datetime | None  # if that is in the future, and its run is not paused
-    has_recovered: bool  # it has failed, and its child has since completed by a retry of its own
+    """A branch as a page shows it."""
+
+    def __init__(self, subject: Subject, step_run: StepRun, row: BranchRow, failures: int, traceback: str) -> None:
+        work, previews = subject.spec(step_run).work(row.index), subject.previews
+        self.row, self.traceback, self.item = row, traceback, subject.item(step_run, row.index)
+        self.handler = work.handler.name if isinstance(work, Call) else None  # for a branch of parallel()
+        self.output = None if row.output is None else previews.output(row.output, subject.outputs_key(step_run))
+        self.details = None if row.details is None else previews.value(row.details)
+        # In all, where its row counts them only since the last retry.
+        self.attempts = max(row.attempts, failures + (row.status in (BranchStatus.SUCCEEDED, BranchStatus.RUNNING)))
+        is_waiting = row.status is BranchStatus.PENDING and bool(row.error_type or row.deferrals)
+        self.is_waiting = is_waiting and step_run.status is not StepStatus.CANCELLED  # for an attempt that may come
+        keeps_time = step_run.status is StepStatus.OPEN and subject.run.status is RunStatus.RUNNING
+        self.due_at = moment(row.due_at) if keeps_time and row.due_at > datetime.now(UTC).timestamp() else None
+        self.has_recovered = False  # it has failed, and its child has since completed by a retry of its own
 
     @property
     def is_troubled(self) -> bool:
@@ -85,39 +77,29 @@ class FailureGroup(NamedTuple):
         return not self.unshown and all(branch.has_recovered for branch in self.examples)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Failures:
-    status: BranchStatus  # failed, or pending for those that have attempts left
-    groups: list[FailureGroup]
-    other_types: int
-    examined: int | None  # if that was not all of them
+    """A step run's failed branches, or its pending ones that wait out a backoff, by error type."""
+
+    def __init__(self, step_run: StepRun, status: BranchStatus, examples_of: Subject | None = None) -> None:
+        rows = _stored(step_run, status)
+        if status is BranchStatus.PENDING:
+            rows = rows.filter(due_at__gt=0).order_by("due_at", "index")
+        by_type, unexamined = _by_error_type(rows)
+        commonest = sorted(by_type, key=lambda error_type: -len(by_type[error_type]))[:_ERROR_TYPES_SHOWN]
+        first = sorted(index for error_type in commonest for index in by_type[error_type][:_EXAMPLES_SHOWN])
+        examples = branches_at(examples_of, step_run, first) if examples_of else []
+        self.status, self.other_types = status, len(by_type) - len(commonest)
+        self.examined = None if unexamined is None else FAILURES_EXAMINED  # if that was not all of them
+        self.groups = [
+            FailureGroup(name, len(by_type[name]), [branch for branch in examples if branch.row.error_type == name])
+            for name in commonest
+        ]
 
 
-def _stored(step_run: StepRun, status: BranchStatus | None = None) -> QuerySet[Branch]:
+def _stored(step_run: StepRun, status: BranchStatus) -> QuerySet[Branch]:
     rows = Branch.objects.filter(run_id=step_run.run_id, visit=step_run.number).order_by("index")
-    if status is None:
-        return rows
-    if status is BranchStatus.PENDING and not step_run.queued:
-        return rows.none()
     # Only a pending branch has a due time. Saying so lets the status index give the order.
     return rows.filter(status=status) if status is BranchStatus.PENDING else rows.filter(status=status, due_at=0)
-
-
-def _cut_rows(limit: int, which: Q, step_run: StepRun, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
-    """With only the start of each output and of its details, which may be huge."""
-    rows = _stored(step_run, status).filter(which, index__gte=start)
-    columns = rows.values_list(
-        "status", "due_at", "started_at", start_of("output"), start_of("details"), *_PLAIN_COLUMNS
-    )
-    for stored_status, due_at, started_at, output, details, *plain in columns[:limit]:
-        yield BranchRow(
-            status=BranchStatus(stored_status),
-            due_at=due_at.timestamp(),
-            started_at=started_at and started_at.timestamp(),
-            output=output,
-            details=details,
-            **dict(zip(_PLAIN_COLUMNS, plain, strict=True)),
-        )
 
 
 def _failures_of(step_run: StepRun, rows: Sequence[BranchRow]) -> tuple[dict[int, int], dict[int, str]]:
@@ -133,44 +115,22 @@ def _failures_of(step_run: StepRun, rows: Sequence[BranchRow]) -> tuple[dict[int
 
 
 def _shown(subject: Subject, step_run: StepRun, rows: Sequence[BranchRow]) -> list[ShownBranch]:
-    spec, previews = subject.spec(step_run), subject.previews
-    failure_counts, tracebacks = _failures_of(step_run, rows)
-    failed_children = [row.child_id for row in rows if row.child_id and row.status is BranchStatus.FAILED]
-    completed = WorkflowRun.objects.filter(pk__in=failed_children, status=RunStatus.COMPLETED)
-    recovered = set(completed.values_list("pk", flat=True))
-    is_open, now = step_run.status is StepStatus.OPEN, datetime.now(UTC).timestamp()
-    keeps_time = is_open and subject.run.status is RunStatus.RUNNING
-
-    def shown(row: BranchRow) -> ShownBranch:
-        has_one_more = row.status in (BranchStatus.SUCCEEDED, BranchStatus.RUNNING)
-        is_waiting = row.status is BranchStatus.PENDING and bool(row.error_type or row.deferrals)
-        return ShownBranch(
-            row=row,
-            item=subject.item(step_run, row.index),
-            handler=work.handler.name if isinstance(work := spec.work(row.index), Call) else None,
-            output=None if row.output is None else previews.output(row.output, subject.outputs_key(step_run)),
-            details=None if row.details is None else previews.value(row.details),
-            traceback=tracebacks.get(row.index, ""),
-            attempts=max(row.attempts, failure_counts.get(row.index, 0) + has_one_more),
-            is_waiting=is_waiting and step_run.status is not StepStatus.CANCELLED,
-            due_at=moment(row.due_at) if keeps_time and row.due_at > now else None,
-            has_recovered=row.status is BranchStatus.FAILED and row.child_id in recovered,
-        )
-
-    return list(map(shown, rows))
+    counts, texts = _failures_of(step_run, rows)
+    shown = [ShownBranch(subject, step_run, row, counts.get(row.index, 0), texts.get(row.index, "")) for row in rows]
+    failed = {branch.row.child_id: branch for branch in shown if branch.row.status is BranchStatus.FAILED}
+    completed = WorkflowRun.objects.filter(pk__in=list(filter(None, failed)), status=RunStatus.COMPLETED)
+    for child_id in completed.values_list("pk", flat=True):
+        failed[child_id].has_recovered = True
+    return shown
 
 
 def branches_at(subject: Subject, step_run: StepRun, indexes: Sequence[int]) -> list[ShownBranch]:
     """`indexes` are sorted."""
-    if not indexes:
-        return []
-    stored_rows = partial(_cut_rows, len(indexes), Q(index__in=indexes))
-    return _shown(subject, step_run, list(branch_rows(step_run, None, 0, stored_rows, indexes)))
+    return _shown(subject, step_run, list(branch_rows(step_run, among=indexes, cut=LONGEST_START))) if indexes else []
 
 
 def branch_page(subject: Subject, step_run: StepRun, status: BranchStatus | None, start: int) -> BranchPage:
-    limit = PAGE_SIZE + 1
-    rows = list(islice(branch_rows(step_run, status, start, partial(_cut_rows, limit, Q())), limit))
+    rows = list(islice(branch_rows(step_run, status, start, cut=LONGEST_START), PAGE_SIZE + 1))
     return BranchPage(_shown(subject, step_run, rows[:PAGE_SIZE]), rows[-1].index if len(rows) > PAGE_SIZE else None)
 
 
@@ -183,7 +143,8 @@ def search_page(subject: Subject, step_run: StepRun, phrase: str, start: int) ->
 
 def slowest_page(subject: Subject, step_run: StepRun, start: int) -> BranchPage:
     stop = start + DURATIONS_EXAMINED
-    timed = _stored(step_run).filter(index__gte=start, index__lt=stop, duration__isnull=False)
+    rows = Branch.objects.filter(run_id=step_run.run_id, visit=step_run.number)
+    timed = rows.filter(index__gte=start, index__lt=stop, duration__isnull=False)
     indexes = sorted(timed.order_by("-duration").values_list("index", flat=True)[:_SLOWEST_SHOWN])
     slowest = sorted(branches_at(subject, step_run, indexes), key=lambda branch: -(branch.row.duration or 0))
     return BranchPage(slowest, stop if stop < (step_run.original_total or step_run.total) else None)
@@ -209,33 +170,6 @@ def _by_error_type(rows: QuerySet[Branch]) -> tuple[dict[str, list[int]], int | 
 
 def failures(subject: Subject, step_run: StepRun) -> list[Failures]:
     """The branches that are out of attempts, and then those that wait out a backoff."""
-    sources = {}
-    if step_run.failed:
-        sources[BranchStatus.FAILED] = _stored(step_run, BranchStatus.FAILED)
-    if step_run.queued:
-        backing_off = _stored(step_run, BranchStatus.PENDING).filter(due_at__gt=0)
-        sources[BranchStatus.PENDING] = backing_off.order_by("due_at", "index")
-    found = (_grouped(status, rows, partial(branches_at, subject, step_run)) for status, rows in sources.items())
+    counts = {BranchStatus.FAILED: step_run.failed, BranchStatus.PENDING: step_run.queued}
+    found = (Failures(step_run, status, subject) for status, count in counts.items() if count)
     return [of_status for of_status in found if of_status.groups]
-
-
-def error_types(step_run: StepRun) -> Failures:
-    """The branches that are out of attempts, with no examples."""
-    return _grouped(BranchStatus.FAILED, _stored(step_run, BranchStatus.FAILED), lambda indexes: [])
-
-
-def _grouped(
-    status: BranchStatus, rows: QuerySet[Branch], show: Callable[[list[int]], Sequence[ShownBranch]]
-) -> Failures:
-    by_type, unexamined = _by_error_type(rows)
-    commonest = sorted(by_type, key=lambda error_type: -len(by_type[error_type]))[:_ERROR_TYPES_SHOWN]
-    examples = show(sorted(index for error_type in commonest for index in by_type[error_type][:_EXAMPLES_SHOWN]))
-    return Failures(
-        status=status,
-        groups=[
-            FailureGroup(name, len(by_type[name]), [branch for branch in examples if branch.row.error_type == name])
-            for name in commonest
-        ],
-        other_types=len(by_type) - len(commonest),
-        examined=None if unexamined is None else FAILURES_EXAMINED,
-    )

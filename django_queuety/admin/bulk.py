@@ -15,7 +15,7 @@ from django.utils.html import format_html, format_html_join
 
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import QueuetyError, UnreadableRun
-from queuety_celery.records import FINISHED, Run, RunStatus
+from queuety_celery.records.runs import FINISHED, Run, RunStatus
 
 from ..models import WorkflowRun
 from ..pruning import delete_runs
@@ -95,9 +95,18 @@ def _permission_check(action: str) -> Callable[..., bool]:
     return has_permission
 
 
+def _action(name: str) -> Callable[..., None]:
+    @admin.action(permissions=[OPERATIONS[name].permission], description=f"{name.capitalize()} selected runs")
+    def action(self: "BulkActionsAdmin", request: HttpRequest, queryset: Runs) -> None:
+        self._apply_to_chosen(request, queryset, OPERATIONS[name])
+
+    return action
+
+
 class BulkActionsAdmin(ReadOnlyAdmin):
     actions = ["retry", "pause", "resume", "cancel", "delete_selected"]
 
+    retry, pause, resume = _action("retry"), _action("pause"), _action("resume")
     has_retry_permission = _permission_check("retry")
     has_cancel_permission = _permission_check("cancel")
     has_pause_permission = _permission_check("pause")
@@ -107,18 +116,6 @@ class BulkActionsAdmin(ReadOnlyAdmin):
 
     def may(self, request: HttpRequest, permission: str, run: WorkflowRun) -> bool:
         return bool(getattr(self, f"has_{permission}_permission")(request, run))
-
-    @admin.action(permissions=["retry"], description="Retry selected runs")
-    def retry(self, request: HttpRequest, queryset: Runs) -> None:
-        self._apply_to_chosen(request, queryset, OPERATIONS["retry"])
-
-    @admin.action(permissions=["pause"], description="Pause selected runs")
-    def pause(self, request: HttpRequest, queryset: Runs) -> None:
-        self._apply_to_chosen(request, queryset, OPERATIONS["pause"])
-
-    @admin.action(permissions=["pause"], description="Resume selected runs")
-    def resume(self, request: HttpRequest, queryset: Runs) -> None:
-        self._apply_to_chosen(request, queryset, OPERATIONS["resume"])
 
     @admin.action(permissions=["cancel"], description="Cancel selected runs")
     def cancel(self, request: HttpRequest, queryset: Runs) -> HttpResponse | None:

@@ -14,7 +14,7 @@ from queuety_celery.engine.branch_actions import RETRY, SKIP, BranchAction
 from queuety_celery.engine.steering import updates
 from queuety_celery.engine.steering.branches import Selection
 from queuety_celery.errors import InvalidTransition, QueuetyError, UsageError
-from queuety_celery.records import StepRun
+from queuety_celery.records.runs import StepRun
 
 from ..models import WorkflowRun
 from ..templatetags.queuety_admin import counted

@@ -13,7 +13,10 @@ from django.http import Http404, QueryDict, StreamingHttpResponse
 from django.utils.http import content_disposition_header
 from django.utils.text import slugify
 
-from queuety_celery.records import Aggregate, BranchStatus, Ref, StepRun, refs
+from queuety_celery.records import refs
+from queuety_celery.records.branches import BranchStatus
+from queuety_celery.records.runs import StepRun
+from queuety_celery.records.values import Aggregate, Ref
 from queuety_celery.status.branches import BranchInfo, branch_infos, branch_rows
 from queuety_celery.status.lookup import values_of
 from queuety_celery.values import codec

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from django.contrib.admin.models import LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 
-from queuety_celery.backend import get_backend
+from queuety_celery import workflow_history
 
 from ..models import WorkflowRun
 from ..templatetags.queuety_admin import counted
@@ -29,10 +29,8 @@ def history(run: WorkflowRun) -> list[Line]:
         Line(entry.action_time.astimezone(UTC), entry.user.get_username(), entry.get_change_message())
         for entry in entries.select_related("user").order_by("-pk")[:LINES_SHOWN]
     ]
-    for act in get_backend().shared_store.read(lambda reader: reader.interventions(run.pk)):
-        if not act.by:  # else it is among the entries
-            what = sentence(act.action, act.step, act.details)
-            lines.append(Line(datetime.fromtimestamp(act.time, UTC), "code or a command", what))
+    others = (act for act in workflow_history(run.pk) if not act.by)  # those with a user are among the entries
+    lines += [Line(act.time, "code or a command", sentence(act.action, act.step, act.details)) for act in others]
     return [Line(run.created_at, "", "Started."), *sorted(lines)[-LINES_SHOWN:]]
 
 

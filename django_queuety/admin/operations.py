@@ -9,7 +9,7 @@ from queuety_celery.definition.steps import Reduce, Wait
 from queuety_celery.engine.flow import transitions
 from queuety_celery.engine.steering import control
 from queuety_celery.engine.transaction import RunTransaction
-from queuety_celery.records import Run, RunStatus, StepRun, Track
+from queuety_celery.records.runs import Run, RunStatus, StepRun, Track
 
 from ..templatetags.queuety_admin import counted
 from .attention import recovered_children

@@ -13,7 +13,8 @@ from django.db.models.functions import Substr
 from django.utils.text import Truncator
 from django.views.debug import get_default_exception_reporter_filter
 
-from queuety_celery.records import Aggregate, Items, Paged, PagedList, Ref, SourceItems, refs
+from queuety_celery.records import refs
+from queuety_celery.records.values import Aggregate, Items, Paged, PagedList, Ref, SourceItems
 from queuety_celery.values import codec
 from queuety_celery.values.packing import PAGE_ELEMENTS
 from queuety_celery.values.sequences import spans
@@ -26,6 +27,8 @@ _BLOCK_LENGTH = 3000
 _ELEMENTS_SHOWN = 300
 # Masking needs a value's structure, so one is read whole or not at all. Of a list, whole elements are read.
 _LONGEST_READ = 32_000
+LONGEST_START = _LONGEST_READ + 1  # which tells whether there is more
+_START_OF_TEXT = Substr("text", 1, LONGEST_START)
 
 
 class Excerpt(NamedTuple):
@@ -50,11 +53,6 @@ def masked(value: Any, key: str = "") -> Any:
 
 def is_secret(key: str) -> bool:
     return masked(None, key) is not None
-
-
-def start_of(column: str) -> Substr:
-    """One character more than is shown, which tells whether there is more."""
-    return Substr(column, 1, _LONGEST_READ + 1)
 
 
 def excerpt(text: str) -> Excerpt:
@@ -159,7 +157,7 @@ class Previews:
 
     @cached_property
     def _starts(self) -> dict[str, str]:
-        return dict(self._pages.filter(digest__in=self._digests, first=0).values_list("digest", start_of("text")))
+        return dict(self._pages.filter(digest__in=self._digests, first=0).values_list("digest", _START_OF_TEXT))
 
     @cached_property
     def _element_pages(self) -> list[tuple[str, int, list[str]]]:
@@ -169,6 +167,6 @@ class Previews:
             for span in spans(indexes)
         ]
         # Only a page of one element can be large.
-        text = Case(When(first=F("last"), then=start_of("text")), default=F("text"), output_field=TextField())
+        text = Case(When(first=F("last"), then=_START_OF_TEXT), default=F("text"), output_field=TextField())
         pages = self._pages.filter(Q(*holding, _connector=Q.OR)).values_list("digest", "first", text)
         return [(digest, first, text.split(refs.ELEMENT_BREAK)) for digest, first, text in pages]

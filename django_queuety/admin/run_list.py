@@ -15,7 +15,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.text import Truncator
 
 from queuety_celery.backend import get_backend
-from queuety_celery.records import RunStatus
+from queuety_celery.records.runs import RunStatus
 from queuety_celery.status.runs import StatusSnapshot, status_snapshots
 
 from ..models import StepRun, WorkflowRun

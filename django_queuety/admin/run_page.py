@@ -18,8 +18,10 @@ from queuety_celery.definition.steps import ForEach
 from queuety_celery.engine.flow.advance import why_failed
 from queuety_celery.engine.flow.reruns import is_given_up
 from queuety_celery.engine.steering.control import retry_obstacle
-from queuety_celery.records import FINISHED, Aggregate, Ref, Run, RunStatus, StepStatus, refs
-from queuety_celery.records import StepRun as StepRecord
+from queuety_celery.records import refs
+from queuety_celery.records.runs import FINISHED, Run, RunStatus, StepStatus
+from queuety_celery.records.runs import StepRun as StepRecord
+from queuety_celery.records.values import Aggregate, Ref
 from queuety_celery.status.lookup import load_run, moment
 from queuety_celery.status.runs import status_snapshot
 
@@ -27,9 +29,8 @@ from ..models import StepRun, WorkflowRun
 from ..templatetags.queuety_admin import counted
 from .attention import linked_steps
 from .operations import OPERATIONS, Operation
-from .previews import Preview
 from .subject import Subject
-from .timeline import STEPS_SHOWN, timeline
+from .timeline import STEPS_SHOWN, Timeline
 
 _KEYS_SHOWN = 100
 
@@ -52,13 +53,16 @@ class Tolerated(NamedTuple):
     later_steps: list[str]
 
 
-class StateEntry(NamedTuple):
-    key: str
-    handle: str
-    size: str
-    preview: Preview
-    # The run and the step run, if it is a for_each's results.
-    results_of: tuple[int, int] | None
+class StateEntry:
+    """One key of the state, as the page shows it."""
+
+    def __init__(self, subject: Subject, key: str, ref: Ref) -> None:
+        self.key, self.handle = key if key.isprintable() and key else repr(key), key_handle(key)
+        self.preview = subject.previews.value(ref, subject.masking_key(key))
+        self.results_of = (ref.run_id, ref.number) if isinstance(ref, Aggregate) else None
+        sizes = [] if (length := refs.list_length(ref)) is None else [counted(length, "item")]
+        sizes += [] if isinstance(ref, str | Aggregate) else [filesizeformat(ref.size)]
+        self.size = "" if self.preview.secret else ", ".join(sizes)
 
 
 def key_handle(key: str) -> str:
@@ -97,8 +101,8 @@ def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str,
         "seen": repr(run.finished_at),
         "retry_obstacle": retry_obstacle(run) if run.status is RunStatus.FAILED else None,
         "tolerated": _tolerated(subject) if run.status is RunStatus.COMPLETED else [],
-        "timeline": timeline(subject, until, permissions),
-        "state": [_state_entry(subject, key, run.state[key]) for key in keys[:_KEYS_SHOWN]],
+        "timeline": Timeline(subject, until, permissions),
+        "state": [StateEntry(subject, key, run.state[key]) for key in keys[:_KEYS_SHOWN]],
         "unshown_keys": len(keys[_KEYS_SHOWN:]),
         "run_context": None if run.context == "{}" else subject.previews.value(run.context),
     }
@@ -113,19 +117,6 @@ def _error(subject: Subject, step_run: StepRecord) -> str | None:
     if step_run.failed:
         reason, _ = get_backend().shared_store.read(partial(why_failed, step_run, subject.spec(step_run)))
     return f"Step {step_run.name!r} failed: {reason}{run.error.removeprefix(run.flow.cause)}"
-
-
-def _state_entry(subject: Subject, key: str, ref: Ref) -> StateEntry:
-    preview = subject.previews.value(ref, subject.masking_key(key))
-    sizes, results_of = [], None
-    if (length := refs.list_length(ref)) is not None:
-        sizes.append(counted(length, "item"))
-    if isinstance(ref, Aggregate):
-        results_of = ref.run_id, ref.number
-    elif not isinstance(ref, str):
-        sizes.append(filesizeformat(ref.size))
-    shown_key = key if key.isprintable() and key else repr(key)
-    return StateEntry(shown_key, key_handle(key), "" if preview.secret else ", ".join(sizes), preview, results_of)
 
 
 def _later_steps(subject: Subject, name: str) -> list[str]:

@@ -5,7 +5,8 @@ from typing import Any
 from django import forms
 from django.http import Http404, QueryDict
 
-from queuety_celery.records import BranchStatus, StepStatus
+from queuety_celery.records.branches import BranchStatus
+from queuety_celery.records.runs import StepStatus
 from queuety_celery.status.runs import workflow_status
 
 from ..models import FailedAttempt
@@ -15,7 +16,7 @@ from .controls import applicable_controls
 from .previews import is_secret
 from .run_page import refresh_ms
 from .subject import Subject
-from .timeline import controls_of, describe_work, outline, source_reads, step_status
+from .timeline import Outline, SourceReads, controls_of, describe_work, step_status
 
 LARGEST_INDEX = 2**31 - 1
 _ATTEMPTS_SHOWN = 20
@@ -55,7 +56,7 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
         "subject": subject,
         "run": subject.run,
         "step_run": step_run,
-        "outline": outline(subject, spec, step_run.track),
+        "outline": Outline(subject, spec, step_run.track),
         "controls": applicable_controls(subject, step_run, permissions),
         "step_query": query.urlencode(),
         # A search or a sort looks through far more than a page, so it is not repeated every moment.
@@ -68,14 +69,14 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
         "by_duration": by_duration and not phrase,
         "durations_examined": branches.DURATIONS_EXAMINED if step_run.total > branches.DURATIONS_EXAMINED else None,
         "step_status": step_status(subject, step_run),
-        "reads": source_reads(subject, step_run),
+        "reads": step_run.source and SourceReads(subject, step_run, step_run.source),
         "failed_reads": FailedAttempt.objects.of_reads(step_run)[:_ATTEMPTS_SHOWN] if step_run.source else [],
         "form": form,
         "chosen_status": status,
         "chosen_error": error,
         "start": start,
         "tabs": segments(step_run),
-        "failures": [branches.error_types(step_run)] if step_run.failed else [],
+        "failures": [branches.Failures(step_run, BranchStatus.FAILED)] if step_run.failed else [],
         "page": page,
         "has_troubled": any(branch.is_troubled for branch in page.branches),
         "previous_start": max(start - branches.PAGE_SIZE, 0) if start and consecutive else None,

@@ -6,9 +6,9 @@ from dataclasses import replace
 from django.http import Http404
 
 from queuety_celery.backend import get_backend
+from queuety_celery.definition.overrides import definition_of
 from queuety_celery.definition.steps import Child, ForEach, StepSpec
-from queuety_celery.definition.stored import definition_of
-from queuety_celery.records import Run, StepId, StepRun
+from queuety_celery.records.runs import Run, StepId, StepRun
 from queuety_celery.status.lookup import load_run
 from queuety_celery.store import Reader
 

@@ -1,15 +1,15 @@
 """A run's steps in order: those that it has taken, and those that lie ahead."""
 
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from datetime import UTC, datetime, timedelta
 from itertools import accumulate
-from typing import NamedTuple
 
 from queuety_celery.definition.completion import ForEachMode, Rule
 from queuety_celery.definition.options import Options
 from queuety_celery.definition.steps import Call, Child, ForEach, Reduce, StepSpec, Wait, Work
-from queuety_celery.records import RunStatus, StepRun, StepStatus, Track
+from queuety_celery.records.runs import RunStatus, StepRun, StepStatus, Track
+from queuety_celery.records.sources import SourceState
 from queuety_celery.status.lookup import moment
 
 from ..models import FailedAttempt
@@ -17,7 +17,6 @@ from ..templatetags.queuety_admin import counted, duration
 from .attention import recovered_children
 from .branches import Failures, failures
 from .controls import applicable_controls
-from .previews import Preview
 from .subject import Subject
 
 STEPS_SHOWN = 50
@@ -26,47 +25,45 @@ _STEPS_WITH_FAILURES_SHOWN = 3
 _ROLES = {Track.UNDO: "compensation", Track.ON_FAILURE: "on_failure hook", Track.ON_CANCEL: "on_cancel hook"}
 
 
-class Outline(NamedTuple):
+class Outline:
     """What the definition says of a step."""
 
-    name: str
-    kind: str
-    does: str
-    rule: str | None
-    controls: list[str]
-    fans_out: bool
-    has_children: bool
+    def __init__(self, subject: Subject, spec: StepSpec, track: Track = Track.MAIN) -> None:
+        self.name, self.fans_out, self.has_children = spec.name, spec.fans_out, isinstance(spec.work(0), Child)
+        self.kind = _ROLES.get(track, "reducer" if isinstance(spec, Reduce) else spec.kind)
+        does = ", ".join(dict.fromkeys(describe_work(subject, work) for work in spec.works))
+        self.does = f"{does} over {_describe_input(spec)}" if isinstance(spec, ForEach) else does
+        self.rule = _describe_rule(spec.rule) if spec.fans_out else None
+        first, *others = map(controls_of, spec.works)
+        controls = [control for control in first if all(control in other for other in others)]
+        self.controls = controls if spec.keep_results else [*controls, "keep_results=False"]
 
 
-class SourceReads(NamedTuple):
-    standing: str | None  # None once it has been read to its end
-    error: str | None  # of the next page, whose read is out of attempts or waits for another
-    traceback: str
-    due_at: datetime | None
+class SourceReads:
+    """How the reading of a source stands. Its error is that of the next page."""
+
+    def __init__(self, subject: Subject, step_run: StepRun, source: SourceState) -> None:
+        is_open, failed = step_run.status is StepStatus.OPEN, FailedAttempt.objects.of_next_read(step_run)
+        standing = "Reading is paused" if subject.run.status is RunStatus.PAUSED else "Still reading"
+        self.standing = (standing if is_open else "Reading has stopped") if step_run.has_more_pages else None
+        self.error = source.error or (f"{failed.error_type}: {failed.error_message}" if failed else None)
+        self.traceback = failed.traceback if failed else ""
+        self.due_at = moment(source.due_at) if is_open and source.due_at and not source.in_a_range else None
 
 
-@dataclass(frozen=True, kw_only=True)
 class TakenStep:
-    row: StepRun
-    outline: Outline
-    status: str
-    started_at: datetime
-    took: timedelta
-    # Its place in the time that the shown steps span, as percentages.
-    offset: str
-    width: str
-    winning_item: Preview | None
-    failures: list[Failures]
-    recovered: int  # failed branches whose child has since completed
-    controls: dict[str, bool]
-    reads: SourceReads | None
+    """A step run in the timeline, which spans `span`, of which `offset` went before it."""
 
-
-class Timeline(NamedTuple):
-    taken: list[TakenStep]
-    ahead: list[Outline]
-    earlier: int  # how many steps came before those shown
-    is_latest: bool
+    def __init__(self, subject: Subject, row: StepRun, took: timedelta, offset: timedelta, span: timedelta) -> None:
+        spec, width = subject.spec(row), max(took / span, 0.02)
+        self.row, self.took, self.started_at = row, took, moment(row.started_at)
+        self.outline, self.status = Outline(subject, spec, row.track), step_status(subject, row)
+        self.offset, self.width = f"{min(offset / span, 1 - width):.2%}", f"{width:.2%}"
+        self.winning_item = subject.item(row, row.winner) if row.winner is not None and spec.rule.is_race else None
+        self.reads = row.source and SourceReads(subject, row, row.source)
+        self.failures: list[Failures] = []
+        self.controls: dict[str, bool] = {}
+        self.recovered = 0  # failed branches whose child has since completed
 
 
 def controls_of(work: Work) -> list[str]:
@@ -109,75 +106,30 @@ def _describe_input(spec: ForEach) -> str:
     return f"{'rows' if spec.source.of_rows else 'paged'}({spec.source.read.dotted_path})"
 
 
-def outline(subject: Subject, spec: StepSpec, track: Track = Track.MAIN) -> Outline:
-    first, *others = map(controls_of, spec.works)
-    does = ", ".join(dict.fromkeys(describe_work(subject, work) for work in spec.works))
-    controls = [control for control in first if all(control in other for other in others)]
-    return Outline(
-        name=spec.name,
-        kind=_ROLES.get(track, "reducer" if isinstance(spec, Reduce) else spec.kind),
-        does=f"{does} over {_describe_input(spec)}" if isinstance(spec, ForEach) else does,
-        rule=_describe_rule(spec.rule) if spec.fans_out else None,
-        controls=controls if spec.keep_results else [*controls, "keep_results=False"],
-        fans_out=spec.fans_out,
-        has_children=isinstance(spec.work(0), Child),
-    )
-
-
 def step_status(subject: Subject, step_run: StepRun) -> str:
     """An open step is running, waiting or paused as its run is."""
     return subject.run.status if step_run.status is StepStatus.OPEN else step_run.status
 
 
-def source_reads(subject: Subject, step_run: StepRun) -> SourceReads | None:
-    if (source := step_run.source) is None:
-        return None
-    is_open, failed = step_run.status is StepStatus.OPEN, FailedAttempt.objects.of_next_read(step_run)
-    standing = "Reading is paused" if subject.run.status is RunStatus.PAUSED else "Still reading"
-    return SourceReads(
-        standing=(standing if is_open else "Reading has stopped") if step_run.has_more_pages else None,
-        error=source.error or (f"{failed.error_type}: {failed.error_message}" if failed else None),
-        traceback=failed.traceback if failed else "",
-        due_at=moment(source.due_at) if is_open and source.due_at and not source.in_a_range else None,
-    )
+class Timeline:
+    """The steps up to number `until`, or the latest, and those that lie ahead."""
 
-
-def timeline(subject: Subject, until: int | None, permissions: set[str]) -> Timeline:
-    """The steps up to number `until`, or the latest."""
-    run = subject.run
-    last = min(until or run.step_count, run.step_count)
-    earlier = max(last - STEPS_SHOWN, 0)
-    rows = list(subject.steps(range(earlier + 1, last + 1)).values())
-    now = datetime.now(UTC).timestamp()
-    durations = [timedelta(seconds=(row.finished_at or now) - row.started_at - row.seconds_failed) for row in rows]
-    offsets = list(accumulate(durations, initial=timedelta()))
-    span = max(offsets[-1], timedelta(milliseconds=1))
-    troubled = [row.number for row in rows if row.failed or row.queued][-_STEPS_WITH_FAILURES_SHOWN:]
-
-    recovered = recovered_children([run.id]) if troubled and subject.definition.children else Counter()
-
-    def taken(row: StepRun, took: timedelta, offset: timedelta) -> TakenStep:
-        spec, is_troubled = subject.spec(row), row.number in troubled
-        width = max(took / span, 0.02)
-        return TakenStep(
-            row=row,
-            outline=outline(subject, spec, row.track),
-            status=step_status(subject, row),
-            started_at=datetime.fromtimestamp(row.started_at, UTC),
-            took=took,
-            offset=f"{min(offset / span, 1 - width):.2%}",
-            width=f"{width:.2%}",
-            winning_item=subject.item(row, row.winner) if row.winner is not None and spec.rule.is_race else None,
-            failures=failures(subject, row) if is_troubled else [],
-            recovered=recovered[run.id, row.number],
-            controls=applicable_controls(subject, row, permissions) if is_troubled else {},
-            reads=source_reads(subject, row),
-        )
-
-    is_latest = last == run.step_count
-    ahead: tuple[StepSpec, ...] = ()
-    if rows and is_latest and rows[-1].track == Track.MAIN and run.status is not RunStatus.COMPLETED:
-        ahead = subject.definition.steps[rows[-1].position + 1 :]
-    return Timeline(
-        list(map(taken, rows, durations, offsets)), [outline(subject, spec) for spec in ahead], earlier, is_latest
-    )
+    def __init__(self, subject: Subject, until: int | None, permissions: set[str]) -> None:
+        run, now = subject.run, datetime.now(UTC).timestamp()
+        last = min(until or run.step_count, run.step_count)
+        self.earlier, self.is_latest = max(last - STEPS_SHOWN, 0), last == run.step_count
+        rows = list(subject.steps(range(self.earlier + 1, last + 1)).values())
+        durations = [timedelta(seconds=(row.finished_at or now) - row.started_at - row.seconds_failed) for row in rows]
+        offsets = list(accumulate(durations, initial=timedelta()))
+        span = max(offsets[-1], timedelta(milliseconds=1))
+        self.taken = [TakenStep(subject, *each, span) for each in zip(rows, durations, offsets, strict=False)]
+        troubled = [step for step in self.taken if step.row.failed or step.row.queued]
+        recovered = recovered_children([run.id]) if troubled and subject.definition.children else Counter()
+        for step in troubled:
+            step.recovered = recovered[step.row.id]
+        for step in troubled[-_STEPS_WITH_FAILURES_SHOWN:]:
+            step.failures = failures(subject, step.row)
+            step.controls = applicable_controls(subject, step.row, permissions)
+        goes_on = rows and self.is_latest and rows[-1].track == Track.MAIN and run.status is not RunStatus.COMPLETED
+        ahead = subject.definition.steps[rows[-1].position + 1 :] if goes_on else ()
+        self.ahead = [Outline(subject, spec) for spec in ahead]

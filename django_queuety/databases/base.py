@@ -1,12 +1,12 @@
 """What the Django app needs of a database, with the answers that hold for most."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from django import db
 
-from queuety_celery.store.session import DuplicateKey, Session
+from queuety_celery.store.session import DuplicateKey, Frequent, Session
 
 T = TypeVar("T")
 
@@ -27,6 +27,7 @@ class Database(Session):
 
     concurrent_writers: ClassVar[int] = 6  # the connections that the slots of one process share
     blocks_thread_on_lock: ClassVar[bool] = False  # even under gevent
+    returns_id: ClassVar[bool] = False  # only if asked to, and not as `lastrowid`
     composite_keys_per_query: ClassVar[int] = 2000
     # The kinds of statement that leave nothing in a session, unless they name something that the query lists.
     plain_statements: ClassVar[str | None] = None
@@ -85,15 +86,12 @@ class Database(Session):
         """Whether a plain query is sure to see the latest version of the rows that its transaction has locked."""
         return True
 
-    def insert_for_id_and_time(self, sql: str, params: Sequence[Any]) -> tuple[int, float | None]:
-        with self._raising_duplicate_key():
-            return super().insert_for_id_and_time(sql, params)
-
-    @contextlib.contextmanager
-    def _raising_duplicate_key(self) -> Iterator[None]:
+    def insert_for_id(self, sql: str, params: Sequence[Any]) -> int:
         try:
             with self.connection.wrap_database_errors:
-                yield
+                if self.returns_id:
+                    return int(self.column(Frequent(f"{sql} RETURNING id"), params)[0])
+                return int(self.execute(sql, params).lastrowid)
         except db.IntegrityError as error:
             raise DuplicateKey from error
 
@@ -127,11 +125,6 @@ class Database(Session):
     def reset_statement(cls, connection: Any) -> str | None:
         """What leaves the session as it was when it opened, if anything does."""
         return None
-
-    @classmethod
-    def text_limit(cls, connection: Any, connect: Callable[[], object]) -> tuple[int, str]:
-        """The longest statement and the name of that limit. `connect` opens a session, if one is needed to tell."""
-        return 10**9, f"{connection.display_name}'s limit of 1 GB"
 
     @classmethod
     def lacking_options(cls, connection: Any) -> list[str]:

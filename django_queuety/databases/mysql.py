@@ -56,11 +56,13 @@ class MySQL(Database):
         if connection.alias not in _packet_bytes:
             cursor.execute("SELECT @@max_allowed_packet")
             _packet_bytes[connection.alias] = cursor.fetchone()[0]
+        limit = _packet_bytes[connection.alias]
+        self.statement_limit = limit, f"the database's max_allowed_packet, {limit:,} bytes"
 
     # Statements
 
     def _send(self, sql: str, params: Sequence[Any]) -> None:
-        if text_bytes(params) > _packet_bytes[self.connection.alias]:
+        if text_bytes(params) > self.statement_limit[0]:
             # Sent, it would drop the connection and look like an outage for ever.
             raise LimitExceeded("The run's state has too many keys for the database's max_allowed_packet.")
         super()._send(sql.replace('"', "`"), params)
@@ -123,12 +125,6 @@ class MySQL(Database):
     @classmethod
     def is_open_and_idle(cls, driver: Any) -> bool:
         return bool(driver.open)
-
-    @classmethod
-    def text_limit(cls, connection: Any, connect: Callable[[], object]) -> tuple[int, str]:
-        if connection.alias not in _packet_bytes:
-            connect()
-        return (limit := _packet_bytes[connection.alias]), f"the database's max_allowed_packet, {limit:,} bytes"
 
     @classmethod
     def concatenation(cls, parts: Sequence[str]) -> str:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from django import db
 
-from queuety_celery.records import StepId
+from queuety_celery.records.runs import StepId
 from queuety_celery.store.session import Frequent, Rows, Statement, Writes, numbers
 
 from .base import LARGE_STATEMENT_BYTES, PLAIN_STATEMENTS, READ_COMMITTED, Database, text_bytes
@@ -69,6 +69,7 @@ class PostgreSQL(Database):
         rf"{PLAIN_STATEMENTS}|merge|begin|commit|lock|notify|set\s+(?:local|constraints|transaction)(?=\s)"
     )
     risky_names_query = _RISKY_NAMES
+    returns_id = True
 
     def __init__(self, connection: Any, cursor: Any, schema: str | None = None) -> None:
         super().__init__(connection, cursor, schema)
@@ -135,11 +136,6 @@ class PostgreSQL(Database):
         return bool(self.rows(*self._chained(query, writes)))
 
     # Statements
-
-    def insert_for_id_and_time(self, sql: str, params: Sequence[Any]) -> tuple[int, float | None]:
-        with self._raising_duplicate_key():
-            ((new_id, now),) = self.rows(Frequent(f"{sql} RETURNING id, {self.now}"), params)
-        return new_id, now
 
     def insert_rows(self, into: str, rows: Sequence[Sequence[Any]], suffix: str = "") -> None:
         """With one parameter for many rows, since psycopg takes longer over each than PostgreSQL takes to store it."""

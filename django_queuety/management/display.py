@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from queuety_celery import BranchStatus, HistoryEntry, Progress, RunStatus, Stats, WorkflowStatus, workflow_branches
-from queuety_celery.records import StepRun
+from queuety_celery.records.runs import StepRun
 
 from ..json_lines import json_lines
 from ..models import FailedAttempt, WorkflowRun

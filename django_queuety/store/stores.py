@@ -26,8 +26,6 @@ from .pool import Pool, frozen_seconds
 T = TypeVar("T")
 
 _CONFLICT_TRIES = 8
-# For the rest of the statement that carries a value.
-_PACKET_MARGIN = 128 * 1024
 
 
 def _retrying_conflicts(attempt: Callable[[], T]) -> T:
@@ -50,13 +48,6 @@ def _run_unlocked(session: Database, work: Callable[[UnlockedWrites], T]) -> T:
     return work(UnlockedWrites(session, get_backend().settings.lease_seconds))
 
 
-class _Store(Store):
-    def text_limit(self) -> tuple[int, str]:
-        connection = connections[database_alias()]
-        limit, name = database_of(connection).text_limit(connection, lambda: self.read(lambda reader: None))
-        return limit - _PACKET_MARGIN, name
-
-
 @contextmanager
 def write_transaction(connection: BaseDatabaseWrapper, on_commit: Callable[[], None] | None = None) -> Iterator[None]:
     with transaction.atomic(using=connection.alias):
@@ -65,6 +56,19 @@ def write_transaction(connection: BaseDatabaseWrapper, on_commit: Callable[[], N
         with translated_errors(connection):
             database_of(connection).prepare_to_write(connection)
         yield
+
+
+@contextmanager
+def handlers_session(schema: str | None) -> Iterator[Database]:
+    connection = connections[database_alias()]
+    connection.validate_no_broken_transaction()
+    # Not Django's wrapper, which under DEBUG would fill the project's query log.
+    with connection.wrap_database_errors, contextlib.closing(connection.create_cursor()) as cursor:
+        session = open_session(connection, cursor, schema)
+        if not connection.savepoint_ids:  # else the transaction is a test's
+            session.limit_idle_time(frozen_seconds())
+        yield session
+        session.flush()
 
 
 class AfterCommit:
@@ -80,7 +84,7 @@ class AfterCommit:
             self._callback()
 
 
-class SharedStore(_Store):
+class SharedStore(Store):
     """Uses the calling thread's own connection, and so joins its transaction."""
 
     def __init__(self, *, is_inline: bool) -> None:
@@ -142,7 +146,7 @@ class SharedStore(_Store):
         return connection.in_atomic_block or (connection.connection is not None and not connection.autocommit)
 
 
-class PrivateStore(_Store):
+class PrivateStore(Store):
     """Uses the pool. If it is `bounded`, the slots of a threads or gevent worker share a few connections."""
 
     def __init__(self, pool: Pool, *, bounded: bool) -> None:
@@ -150,18 +154,13 @@ class PrivateStore(_Store):
         self._bounded = bounded
         self._gates: dict[int, AbstractContextManager[Any]] = {}
 
-    def _gate(self) -> AbstractContextManager[Any]:
-        if not self._bounded:
-            return contextlib.nullcontext()
-        if (pid := os.getpid()) not in self._gates:
-            self._gates.setdefault(
-                pid, threading.Semaphore(database_of(connections[database_alias()]).concurrent_writers)
-            )
-        return self._gates[pid]
-
     def _use(self, work: Callable[[Database], T]) -> T:
+        if (pid := os.getpid()) not in self._gates:
+            most = database_of(connections[database_alias()]).concurrent_writers
+            self._gates.setdefault(pid, threading.Semaphore(most) if self._bounded else contextlib.nullcontext())
+
         def attempt() -> T:
-            with self._gate():
+            with self._gates[pid]:
                 return self._pool.use(work)
 
         return _retrying_conflicts(attempt)

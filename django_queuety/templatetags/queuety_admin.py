@@ -7,7 +7,8 @@ from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
-from queuety_celery.records import BranchStatus, StepRun, StepStatus
+from queuety_celery.records.branches import BranchStatus
+from queuety_celery.records.runs import StepRun, StepStatus
 from queuety_celery.status.progress import Progress, branch_counts
 
 register = template.Library()

@@ -27,20 +27,25 @@ _BACKOFFS: dict[str, Callable[[int], float]] = {
 _RENAMED = {"handler_class": "handler", "reducer_class": "reducer"}
 
 
-class StepOptions(TypedDict, total=False):
-    """The options of a step, a `config()` method or a whole workflow."""
+class ChangeableOptions(TypedDict, total=False):
+    """The options of a handler that can be changed on a run in flight."""
 
-    max_attempts: int
-    backoff: Literal["fixed", "linear", "exponential"] | Sequence[float]
-    retry_on: type[BaseException] | Sequence[type[BaseException]] | None
     queue: str | None
     priority: int | None
-    max_batch: int | None
     max_concurrency: int | None
     concurrency_key: str | None
     rate_limit: str | None
     rate_key: str | None
     timeout: float | None
+    max_attempts: int
+    backoff: Literal["fixed", "linear", "exponential"] | Sequence[float]
+
+
+class StepOptions(ChangeableOptions, total=False):
+    """The options of a step, a `config()` method or a whole workflow."""
+
+    retry_on: type[BaseException] | Sequence[type[BaseException]] | None
+    max_batch: int | None
     interrupt: bool
     atomic: bool
     per_slot: int

@@ -7,18 +7,22 @@ way to it: "main:2", or "0/main:1" for the second step of the first child workfl
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+from typing import Any, NamedTuple, TypeAlias
 
+from cachetools import LRUCache, cached
 from celery import current_app
 
-from ..errors import DefinitionError
-from ..records import Track
+from .. import threads
+from ..errors import DefinitionError, UnreadableRun
 from ..records.refs import OPTIONS
+from ..records.runs import Run, Track
+from ..store import Reader
 from .celery_tasks import check_attempts
 from .completion import ForEachMode
 from .options import (
     CHILD_OPTIONS,
     REDUCER_OPTIONS,
+    ChangeableOptions,
     check_chunk_size,
     check_concurrency_key,
     check_for_child,
@@ -33,18 +37,9 @@ _OF_THE_RULE = ("max_failures", "max_failure_percent")
 _OF_FOR_EACH = ("chunk_size", *_OF_THE_RULE)
 
 
-class UpdateOptions(TypedDict, total=False):
+class UpdateOptions(ChangeableOptions, total=False):
     """The options that can be changed on a run in flight."""
 
-    queue: str | None
-    priority: int | None
-    max_concurrency: int | None
-    concurrency_key: str | None
-    rate_limit: str | None
-    rate_key: str | None
-    timeout: float | None
-    max_attempts: int
-    backoff: Literal["fixed", "linear", "exponential"] | Sequence[float]
     chunk_size: int
     max_failures: int | None
     max_failure_percent: float | None
@@ -225,3 +220,15 @@ def _changed_work(work: Work, given: Mapping[str, Any]) -> Work:
         own["max_batch"] = 1  # a slot that has yet to hear of it would run a batch without committing between branches
     options: dict[str, Any] = {key: value for key, value in own.items() if key not in _OF_THE_RULE}
     return replace(work, options=replace(work.options, **options))
+
+
+@cached(LRUCache(256), key=lambda run, reader: (run.definition, run.path, run.overrides), lock=threads.new_lock())
+def definition_of(run: Run, reader: Reader) -> Definition:
+    """The one that the run was dispatched with, and the options that have been changed since."""
+    if not (pages := reader.pages(run.family, run.definition, 0, 1)):
+        raise UnreadableRun("Its stored definition is missing.")
+    dispatched = Definition.parse(pages[0].text).descend(run.path)
+    try:
+        return applied(dispatched, json.loads(run.overrides or "{}"))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UnreadableRun(f"Its changed options cannot be read ({type(error).__name__}: {error}).") from error

@@ -9,20 +9,12 @@ from typing import Any, ClassVar, Final, NamedTuple, TypeAlias
 from uuid import uuid4
 
 from ..errors import DefinitionError, InvalidOutput
-from ..records import (
-    MAX_SOURCE_ITEMS,
-    Aggregate,
-    Attempt,
-    Items,
-    RangeKind,
-    Refs,
-    SourceItems,
-    SourceState,
-    StepRun,
-    Stored,
-    Succeeded,
-)
+from ..records.branches import Attempt, Stored, Succeeded
+from ..records.ranges import RangeKind
 from ..records.refs import NEXT_STEP, OPTIONS, OVERRIDES_OF, list_length, output_to_writes, writes_to_output
+from ..records.runs import StepRun
+from ..records.sources import MAX_SOURCE_ITEMS, SourceState
+from ..records.values import Aggregate, Items, Refs, SourceItems
 from ..settings import Settings
 from ..values import codec
 from ..values.packing import Packer
@@ -236,23 +228,19 @@ class StepSpec:
         return step.succeeded > 0
 
 
-@dataclass(frozen=True, kw_only=True)
 class Then(StepSpec):
     kind = "then"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Parallel(StepSpec):
     kind = "parallel"
     fans_out = True
 
 
-@dataclass(frozen=True, kw_only=True)
 class Delay(StepSpec):
     kind = "delay"
 
 
-@dataclass(frozen=True, kw_only=True)
 class WaitForSignal(StepSpec):
     kind = "wait_for_signal"
 

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import UnreadableRun
-from ..records import Track, refs
+from ..records import refs
+from ..records.runs import Track
 from .completion import Rule
 from .handlers import Handler, Source
 from .options import Options, with_tuples

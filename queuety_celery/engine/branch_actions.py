@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..errors import InvalidTransition
-from ..records import Run, StepRun
+from ..records.runs import Run, StepRun
 from .engine import Engine
 from .steering import branches
 from .steering.branches import Selection

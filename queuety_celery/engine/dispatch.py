@@ -1,15 +1,15 @@
 """Making runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
-from uuid import uuid4
 
 from .. import telemetry
 from ..backend import packer_for
 from ..definition.workflow import Definition
 from ..errors import DatabaseUnavailable, IdempotencyConflict
-from ..records import FlowState, Page, Run, refs
+from ..records import refs
+from ..records.runs import FlowState, Run
+from ..records.values import Page
 from ..store import DuplicateKey, Transaction
 from ..values import packing
 from .engine import Engine
@@ -25,31 +25,26 @@ class Overlap(Exception):
         self.run_id = run_id
 
 
-@dataclass(frozen=True, kw_only=True)
-class DispatchRequest:
-    """What the caller of `dispatch` has asked for."""
-
-    definition: Definition
-    state: Mapping[str, Any]
-    context: Mapping[str, Any]
-    tags: dict[str, str]
-    idempotency_key: str | None = None
-    skip_overlap: bool = False
-
-
-def dispatch(engine: Engine, request: DispatchRequest) -> int:
+def dispatch(
+    engine: Engine,
+    definition: Definition,
+    start_state: Mapping[str, Any],
+    given_context: Mapping[str, Any],
+    tags: dict[str, str],
+    idempotency_key: object = None,
+    skip_overlap: bool = False,
+) -> int:
     """The new run's id, or that of the run with the same key. Raises `Overlap` if asked to."""
-    definition = request.definition
     packer = packer_for(engine.store)
-    state, pages = packer.mapping(request.state)
-    context, context_pages = packer.value(request.context, "context")
+    state, pages = packer.mapping(start_state)
+    context, context_pages = packer.value(given_context, "context")
     start = refs.digest(definition.name, packing.fingerprint(state, pages))
     fingerprint = start + packing.fingerprint({"": context}, context_pages)
-    key = None if request.idempotency_key is None else refs.digest(definition.name, request.idempotency_key)
+    key = None if idempotency_key is None else refs.digest(definition.name, str(idempotency_key))
     stored_definition = Page(definition.digest, 0, 0, packer.fitting(definition.text, "The definition"))
 
     def create(db: Transaction, effects: Effects) -> int:
-        if request.skip_overlap:
+        if skip_overlap:
             # Written too, so that a transaction whose snapshot cannot show the other's run fails instead.
             db.lock_name(start)
             db.stamp_name(start, db.now())
@@ -58,21 +53,18 @@ def dispatch(engine: Engine, request: DispatchRequest) -> int:
                 raise Overlap(twin)
         run = Run(
             name=definition.name,
-            task_id=str(uuid4()),
-            key=uuid4().hex,
             definition=definition.digest,
             state=state,
             context=context,
-            tags=request.tags or None,
+            tags=tags or None,
             trace=telemetry.current_trace(),
             fingerprint=fingerprint,
             idempotency=key,
-            created_at=0,  # for `add_run` to set
+            created_at=db.now(),
         )
         db.add_run(run)
         db.add_pages(run.id, [stored_definition, *pages, *context_pages])
-        enforces, now = engine.enforces_limits, run.created_at
-        begin(RunTransaction(db=db, run=run, definition=definition, effects=effects, enforces_limits=enforces, now=now))
+        begin(RunTransaction(db, run, definition, effects, engine.enforces_limits, run.created_at))
         return run.id
 
     try:
@@ -98,8 +90,6 @@ def dispatch_rerun(txn: RunTransaction, step: str | None) -> int:
     key, rerun = planned
     linked = Run(
         name=run.name,
-        task_id=str(uuid4()),
-        key=uuid4().hex,
         definition=run.definition,
         path=run.path,
         state={},
@@ -112,7 +102,6 @@ def dispatch_rerun(txn: RunTransaction, step: str | None) -> int:
         idempotency=key,
         root_id=run.family,
         retried_run_id=run.id,
-        created_at=txn.now,
     )
     begin(txn.on_new_run(linked, txn.definition))
     return linked.id

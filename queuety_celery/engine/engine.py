@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from operator import methodcaller
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from .. import telemetry
-from ..definition.stored import definition_of
+from ..definition.overrides import definition_of
+from ..definition.steps import StepSpec
 from ..definition.workflow import Definition
 from ..errors import DatabaseUnavailable, QueuetyError, RunNotFound, SetupError, UnreadableRun
-from ..records import Range, Report, Run, StepRun
+from ..records.ranges import Range, Report
+from ..records.runs import Run, StepRun
 from ..store import RunBusy, Store, Transaction
 from .counting.outcomes import count_ranges
 from .flow.advance import advance
@@ -28,13 +30,21 @@ T = TypeVar("T")
 _LONGEST_PUT_OFF = 60
 
 
-class Decision(NamedTuple):
-    """What a slot learns from a transaction on its run."""
+@dataclass(frozen=True)
+class Assignment:
+    """A step run as it was when a slot last read it. Its counters may be behind."""
 
     run: Run
-    step: StepRun  # the current one
+    step: StepRun
     definition: Definition
-    leased: list[Range]
+
+    @cached_property
+    def spec(self) -> StepSpec:
+        return self.definition.spec(self.step.track, self.step.position)
+
+
+# What a slot learns from a transaction on its run: the current step run, and the ranges that it has leased.
+Decision = tuple[Assignment, list[Range]]
 
 
 @dataclass(frozen=True)
@@ -89,10 +99,10 @@ class Engine:
         self,
         run_id: int,
         step_number: int | None = None,
+        batch_sizes: BatchSizes | None = None,
         *,
         report: Report | None = None,
         request: LeaseRequest | None = None,
-        batch_sizes: BatchSizes | None = None,
         action: Callable[[RunTransaction], None] | None = None,
         resend: Callable[[Run], bool] | None = None,
         on_commit: Callable[[Decision], None] | None = None,
@@ -116,10 +126,8 @@ class Engine:
             if action:
                 action(txn)
             advance(txn)
-            leased = supply(
-                txn, request=request, batch_sizes=batch_sizes, start_children=start_children, resend=resends
-            )
-            return Decision(run, txn.step, txn.definition, leased)
+            leased = supply(txn, request, batch_sizes, start_children, resend=resends)
+            return Assignment(run, txn.step, txn.definition), leased
 
         return self.transact(work, on_commit)
 
@@ -139,36 +147,21 @@ class Engine:
         """Keep a run that cannot be processed from holding up the others, and have its status say why."""
         if isinstance(error, DatabaseUnavailable | SetupError):
             raise error  # no run is to blame
-        if isinstance(error, UnreadableRun) and self.transact(
-            partial(follow_abandoned_parent, run_id=run_id, problem=error)
-        ):
-            return
         is_expected = isinstance(error, UnreadableRun)
+        if is_expected and self.transact(partial(follow_abandoned_parent, run_id=run_id, problem=error)):
+            return
         summary = str(error).partition("\n")[0][:500]
         problem = summary if is_expected else f"A worker failed to process it: {type(error).__name__}: {summary}"
         problem = problem.encode("ascii", "backslashreplace").decode()
         for known, since, now in self.store.read(lambda reader: reader.problem_of(run_id)):
             since = since or now
             due_at = now + min(max((now - since) / 4, 1), _LONGEST_PUT_OFF)  # the longer it lasts, the later
-            if (
-                self.store.write_unlocked(methodcaller("set_problem", run_id, problem, since, due_at))
-                and known != problem
-            ):
+            is_stored = self.store.write_unlocked(methodcaller("set_problem", run_id, problem, since, due_at))
+            if is_stored and known != problem:
                 logger.warning("Run %s is put off. %s", run_id, problem, exc_info=None if is_expected else error)
 
     def _lock(self, db: Transaction, effects: Effects, run_id: int, *, wait: bool) -> RunTransaction:
-        locked = db.lock(run_id, wait=wait)
-        if locked is None:
-            raise RunNotFound(run_id)
-        txn = RunTransaction(
-            db=db,
-            run=locked.run,
-            definition=definition_of(locked.run, db),
-            effects=effects,
-            enforces_limits=self.enforces_limits,
-            now=locked.now,
-            has_events=locked.has_events,
-            reads_old_snapshot=db.reads_old_snapshot,
-        )
-        txn.step, txn.known_ranges[locked.step.number] = locked.step, locked.ranges
+        run, step, ranges, now, has_events = db.lock(run_id, wait=wait)
+        txn = RunTransaction(db, run, definition_of(run, db), effects, self.enforces_limits, now, has_events)
+        txn.step, txn.known_ranges[step.number], txn.reads_old_snapshot = step, ranges, db.reads_old_snapshot
         return txn

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..backend import get_backend
-from ..records import Run
 from ..records.refs import digest
+from ..records.runs import Run
 from ..store import Transaction
 from .engine import Engine
 
@@ -106,7 +106,7 @@ class Sweeper:
         was lost or is in a busy worker's prefetch. If it is not, a probe joins it: whatever was sent before the probe
         and has not started when it does is not coming.
         """
-        routes = self._store.read(lambda reader: reader.stale_routes())
+        routes = [route for route, is_stale in self._store.read(lambda reader: reader.routes()).items() if is_stale]
         return routes, self._store.read(lambda reader: reader.now()) if routes else 0
 
     def check_route(self, route: str, cutoff: float, swept: Swept, *, is_empty: bool) -> bool:

@@ -5,24 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..backend import get_backend
-from ..definition.overrides import Overrides, merged
+from ..definition.overrides import Overrides, definition_of, merged
 from ..definition.steps import StepSpec
-from ..definition.stored import definition_of
 from ..definition.workflow import Definition
-from ..records import (
-    AttemptInfo,
-    BranchStatus,
-    Notification,
-    NotificationKind,
-    Range,
-    RangeState,
-    Run,
-    RunEvent,
-    RunEventKind,
-    RunStatus,
-    StepRun,
-    StepStatus,
-)
+from ..records.branches import AttemptInfo, BranchStatus
+from ..records.ranges import Range, RangeState
+from ..records.runs import Notification, Run, RunEvent, RunEventKind, RunStatus, StepRun, StepStatus
 from ..settings import Settings
 from ..store import Transaction
 from ..transport.messages import WakeUp
@@ -46,7 +34,7 @@ class Effects:
     lost: list[tuple[list[AttemptInfo], str]] = field(default_factory=list)  # each with the process that held them
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class RunTransaction:
     """Owns a run, its current step run and what is known of its ranges, for as long as the run's lock is held."""
 
@@ -54,13 +42,13 @@ class RunTransaction:
     run: Run
     step: StepRun = field(init=False)  # the current one
     definition: Definition
-    settings: Settings = field(default_factory=lambda: get_backend().settings)
     effects: Effects
     enforces_limits: bool  # see `Engine`
     now: float
     has_events: bool = False
     # In a user's transaction with an old snapshot, whatever depends on ranges or other runs waits for the commit.
     reads_old_snapshot: bool = False
+    settings: Settings = field(default_factory=lambda: get_backend().settings)
     # False in a transaction that may be a user's, and for a run that another's transaction has just made.
     may_lock_keys: bool = False
     look_again_at: float | None = None  # a timer that only this transaction knows of
@@ -79,15 +67,9 @@ class RunTransaction:
 
     def on_new_run(self, run: Run, definition: Definition) -> "RunTransaction":
         """Insert a run in this transaction. Nobody else can see it yet, so it needs no lock."""
+        run.created_at = self.now
         self.db.add_run(run)
-        return RunTransaction(
-            db=self.db,
-            run=run,
-            definition=definition,
-            effects=self.effects,
-            enforces_limits=self.enforces_limits,
-            now=self.now,
-        )
+        return RunTransaction(self.db, run, definition, self.effects, self.enforces_limits, self.now)
 
     def step_numbered(self, number: int) -> StepRun:
         return self.db.lock_step(self.run.id, number)
@@ -113,9 +95,7 @@ class RunTransaction:
         if dropped:
             self.db.drop_ranges(step, dropped)
             numbers = {range_.number for range_ in dropped}
-            left = self.known_ranges[step.number] = [
-                range_ for range_ in self.ranges(step) if range_.number not in numbers
-            ]
+            left = self.known_ranges[step.number] = [kept for kept in self.ranges(step) if kept.number not in numbers]
             step.oldest_range = left[0].number if left else step.next_range
 
     @property
@@ -129,9 +109,6 @@ class RunTransaction:
 
     def update_flow(self, **changes: Any) -> None:
         self.run.flow = replace(self.run.flow, **changes)
-
-    def notify(self, kind: NotificationKind, error: str | None) -> None:
-        self.effects.notifications.append(Notification(kind, self.run.id, self.run.name, error))
 
     def tell(self, run_id: int, kind: RunEventKind, time: float | None = None) -> None:
         self.db.send(run_id, RunEvent(kind, self.run.id, time))

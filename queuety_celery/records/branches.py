@@ -110,19 +110,18 @@ class Attempt(NamedTuple):
         return self._replace(number=self.number - 1, deferrals=self.deferrals + 1)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class AttemptInfo:
+class AttemptInfo(NamedTuple):
     """What the log and Sentry are told about an attempt."""
 
     run_id: int
     workflow: str
     step: str
-    index: int  # of its branch, or of the page that it reads
-    is_read: bool = False
+    branch: int  # or the page that it reads
     number: int
     max_attempts: int
+    is_read: bool = False
+    chunk_size: int = 1  # the branches of the call, of which `branch` is the first
     tolerates_failure: bool = False  # the step is ALL_SETTLED, and one more failure would not pass its limit
-    chunk_size: int = 1  # the branches of the call, of which `index` is the first
 
     @property
     def may_be_split(self) -> bool:
@@ -135,8 +134,8 @@ class AttemptInfo:
     @property
     def subject(self) -> str:
         if self.is_read:
-            return f"page {self.index + 1} of its source"
-        return f"branch {self.index}" if self.chunk_size == 1 else f"{self.chunk_size} branches from {self.index}"
+            return f"page {self.branch + 1} of its source"
+        return f"branch {self.branch}" if self.chunk_size == 1 else f"{self.chunk_size} branches from {self.branch}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,14 +187,7 @@ class Failed(NamedTuple):
     branch: int
     failure: Failure
     lost: bool = False
-
-
-class ChunkFailed(NamedTuple):
-    """The call for a range has raised. It stands for all the branches that have no outcome of their own."""
-
-    branch: int
-    failure: Failure
-    lost: bool = False
+    of_chunk: bool = False  # the call for its range has raised, so it stands for all that have no outcome of their own
 
 
 class Skipped(NamedTuple):
@@ -211,4 +203,4 @@ class Deferred(NamedTuple):
     seconds: float
 
 
-Outcome: TypeAlias = Succeeded | Stored | Superseded | Skipped | Failed | ChunkFailed | Deferred | PageRead
+Outcome: TypeAlias = Succeeded | Stored | Superseded | Skipped | Failed | Deferred | PageRead

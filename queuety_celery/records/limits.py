@@ -1,14 +1,7 @@
-"""What runs share: rate limits, the caps of concurrency keys, and the backlog of each queue."""
+"""What runs share: the caps of concurrency keys, and the backlog of each queue."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
-
-
-class RateLimit(NamedTuple):
-    """What a rate limit has allowed so far."""
-
-    last_start: float = 0
-    held_until: float = 0  # by a `RetryAfter`
 
 
 @dataclass(slots=True, kw_only=True)

@@ -1,6 +1,6 @@
 """Ranges: the rows through which slots take work and report it without the run's lock."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -81,10 +81,8 @@ class Range:
 
     @property
     def attempts(self) -> Sequence[Attempt]:
-        return list(self.each_attempt())
-
-    def each_attempt(self) -> Iterable[Attempt]:
-        return map(Attempt, range(self.first, self.first + self.size)) if self.kind is RangeKind.FRESH else self.listed
+        is_fresh = self.kind is RangeKind.FRESH
+        return list(map(Attempt, range(self.first, self.first + self.size))) if is_fresh else self.listed
 
     @property
     def attempt_numbers(self) -> dict[int, int]:

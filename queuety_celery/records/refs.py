@@ -14,7 +14,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
-from . import Aggregate, Items, Paged, PagedList, Refs, Segment, SourceItems
+from .values import Aggregate, Items, Paged, PagedList, Refs, Segment, SourceItems
 
 NEXT_STEP: Final = "_next_step"
 OPTIONS: Final = "_options"

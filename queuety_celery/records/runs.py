@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 from .branches import BlockReason, Hold
 from .sources import SourceState
@@ -90,8 +91,8 @@ class Run:
     id: int = 0
     name: str
     status: RunStatus = RunStatus.RUNNING
-    task_id: str
-    key: str  # seeds the keys of its branches
+    task_id: str = field(default_factory=lambda: str(uuid4()))
+    key: str = field(default_factory=lambda: uuid4().hex)  # seeds the keys of its branches
     definition: str  # the digest of the root's stored definition
     path: str = ""  # the way from that definition to a child's
     state: Refs = field(repr=False)
@@ -113,7 +114,7 @@ class Run:
     parent_step: int | None = None
     parent_index: int | None = None
     retried_run_id: int | None = None  # the run whose failures this one retries
-    created_at: float
+    created_at: float = 0
     finished_at: float | None = None
     retried_at: float | None = None
     deadline: float | None = None
@@ -208,7 +209,8 @@ class StepRun:
     next_range: int = 0
     take_from: int | None = None  # no free range has a lower number; None while slots may take none
     refill_at: int | None = None  # the slot that takes this range has more cut and offered
-    generation: str  # new when its options change or its offers are withdrawn; older wake-ups take nothing
+    # New when its options change or its offers are withdrawn. Older wake-ups take nothing.
+    generation: str = field(default_factory=lambda: uuid4().hex)
     resends: int = 0
     # These four repeat what its options and ranges say, so that one query can sum up every queue.
     route: str | None = None

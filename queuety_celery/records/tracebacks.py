@@ -7,8 +7,9 @@ under its digest. An attempt's row holds `SHARED`, that digest and the messages.
 import re
 from collections.abc import Sequence
 
-from . import Failure, Page
+from .branches import Failure
 from .refs import digest
+from .values import Page
 
 # Control characters, which `escaped` keeps out of templates and messages.
 SHARED = "\x1e"  # no traceback that was stored whole starts with it

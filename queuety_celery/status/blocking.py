@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+from ..definition.overrides import definition_of
 from ..definition.steps import Child, StepSpec, Wait
-from ..definition.stored import definition_of
 from ..engine.supply import rate_limits
 from ..errors import UnreadableRun
-from ..records import BlockReason, Run, RunStatus, StepId, StepRun, StepStatus
+from ..records.branches import BlockReason
+from ..records.runs import Run, RunStatus, StepId, StepRun, StepStatus
 from ..store import Reader
 from ..transport.broker import celery_app
 from ..transport.routing import queue_name, shown_queue

@@ -1,7 +1,7 @@
 """A step run's branches, whether they are stored, leased or not yet taken."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import filterfalse, groupby
@@ -9,10 +9,11 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 from ..backend import get_backend
+from ..definition.overrides import definition_of
 from ..definition.steps import Reduce
-from ..definition.stored import definition_of
 from ..errors import UsageError
-from ..records import BranchRow, BranchStatus, Run, StepRun, StepStatus
+from ..records.branches import BranchRow, BranchStatus
+from ..records.runs import Run, StepRun, StepStatus
 from ..values import codec
 from ..values.pages import ItemGone
 from .lookup import load_run, moment, values_of
@@ -87,9 +88,9 @@ def branch_infos(run: Run, step: StepRun, rows: Iterable[BranchRow]) -> Iterator
         )
 
 
-def _stored_rows(step: StepRun, status: BranchStatus | None, start: int) -> Iterator[BranchRow]:
-    limit = 1  # outputs may be huge
-    while rows := get_backend().shared_store.read(methodcaller("branches", step, status, start, limit)):
+def _stored_rows(step: StepRun, status: BranchStatus | None, start: int, cut: int) -> Iterator[BranchRow]:
+    limit = 64 if cut else 1  # whole outputs may be huge
+    while rows := get_backend().shared_store.read(methodcaller("branches", step, status, start, limit, cut)):
         yield from rows
         if len(rows) < limit:
             return
@@ -98,15 +99,11 @@ def _stored_rows(step: StepRun, status: BranchStatus | None, start: int) -> Iter
 
 
 def branch_rows(
-    step: StepRun,
-    status: BranchStatus | None = None,
-    start: int = 0,
-    stored_rows: Callable[[StepRun, BranchStatus | None, int], Iterator[BranchRow]] = _stored_rows,
-    among: Sequence[int] | None = None,
+    step: StepRun, status: BranchStatus | None = None, start: int = 0, among: Sequence[int] | None = None, cut: int = 0
 ) -> Iterator[BranchRow]:
-    """Every branch of the step run from index `start`: stored, leased, or not yet taken.
+    """Every branch of the step run from index `start`, or those `among` these sorted ones: stored, leased or not taken.
 
-    With `among`, which is sorted, only those. `stored_rows` must then keep to them too.
+    `cut` is for a page that shows only the start of each output, and is read again soon.
     """
     store = get_backend().shared_store
     decided = step.status is StepStatus.SUCCEEDED
@@ -119,7 +116,7 @@ def branch_rows(
     in_ranges = store.read(lambda reader: reader.ranges(step)) if step.oldest_range < step.next_range else []
     in_ranges = [range_ for range_ in in_ranges if not range_.is_read]
     held = {
-        attempt.branch: (attempt.number, range_.task_id, range_.leased_at, None)
+        attempt.branch: (attempt.number, range_.task_id, range_.leased_at)
         for range_ in in_ranges
         if not range_.is_free
         for attempt in range_.attempts
@@ -127,10 +124,8 @@ def branch_rows(
 
     def as_it_is(row: BranchRow) -> BranchRow:
         if row.status is BranchStatus.PENDING and row.index in held:
-            row.status, (row.attempts, row.task_id, row.started_at, row.duration) = (
-                BranchStatus.RUNNING,
-                held[row.index],
-            )
+            row.status, row.duration = BranchStatus.RUNNING, None
+            row.attempts, row.task_id, row.started_at = held[row.index]
         row.status, row.due_at = shown(row.status), max(row.due_at, 0)
         return row
 
@@ -140,17 +135,19 @@ def branch_rows(
         stored = [kind for kind in BranchStatus if shown(kind) is status]
     if status is None or not set(stored).isdisjoint(unfinished):
         # Those that have no row, or none that shows where they are.
-        ranged = sorted(
-            attempt.branch for range_ in in_ranges for attempt in range_.attempts if attempt.branch >= start
-        )
+        ranged = sorted(index for range_ in in_ranges for index, *_ in range_.attempts if index >= start)
         uncut = range(max(step.cursor, start), step.end if status is not BranchStatus.RUNNING else 0)
         ranged = ranged if among is None else sorted(set(ranged).intersection(among))
         wanted = uncut if among is None else filter(uncut.__contains__, among)
         ahead = filterfalse(set(step.skipped_ahead or ()).__contains__, wanted)
         sources += [(BranchRow(index=index, status=BranchStatus.PENDING) for index in each) for each in (ranged, ahead)]
         if status is not None and ranged:  # any of them may have ended since, and its row then has the last word
-            sources.insert(0, store.read(lambda reader: reader.branches_at(step, ranged)))
-    sources = [stored_rows(step, kind, start) for kind in stored] + sources
+            sources.insert(0, store.read(lambda reader: reader.branches_at(step, ranged, cut)))
+    if among is not None:
+        sources.insert(0, store.read(lambda reader: reader.branches_at(step, among, cut)))
+    else:  # no index gives the pending rows in this order, so a page does not look for them in vain
+        stored = [kind for kind in stored if step.queued or not cut or kind is not BranchStatus.PENDING]
+        sources[:0] = [_stored_rows(step, kind, start, cut) for kind in stored]
     for _, versions in groupby(heapq.merge(*sources, key=attrgetter("index")), attrgetter("index")):
         row = as_it_is(next(versions))
         if status in (None, row.status) and (step.keeps_results or row.status is not BranchStatus.SUCCEEDED):

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from ..backend import get_backend
 from ..errors import RunNotFound
-from ..records import Run
+from ..records.runs import Run
 from ..values.loading import ValueLoader
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from ..definition.completion import Rule
-from ..definition.stored import definition_of
+from ..definition.overrides import definition_of
 from ..engine.counting import pace
 from ..errors import UnreadableRun
-from ..records import BranchStatus, Run, StepRun, StepStatus
+from ..records.branches import BranchStatus
+from ..records.runs import Run, StepRun, StepStatus
 from ..store import Reader
 
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from ..backend import get_backend
 from ..definition.options import is_name
+from ..definition.overrides import definition_of
 from ..definition.steps import Wait
-from ..definition.stored import definition_of
 from ..definition.tags import checked_tags
 from ..errors import ResultTimeout, RunNotFound, UnreadableRun, UsageError, WorkflowCancelled, WorkflowFailed
-from ..records import Run, RunStatus, StepId, StepRun, StepStatus
+from ..records.runs import Run, RunStatus, StepId, StepRun, StepStatus
 from ..store import Reader, RunFilter
 from ..transport.broker import celery_app
 from ..transport.routing import shown_queue

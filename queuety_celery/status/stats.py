@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from ..backend import get_backend
 from ..definition.options import Options
-from ..engine.queue_counts import backlog_by_queue
-from ..records import Backlog, RunStatus
+from ..records.limits import Backlog
+from ..records.runs import RunStatus
 from ..store import Reader
 from ..transport.broker import celery_app
-from ..transport.routing import shown_queue
+from ..transport.routing import backlog_by_queue, shown_queue
 
 
 @dataclass(frozen=True, kw_only=True)

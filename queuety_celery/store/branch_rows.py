@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from itertools import repeat
 from operator import itemgetter
 
-from ..records import BranchRow, Page, Range, StepId, Succeeded, Timing, Timings
+from ..records.branches import BranchRow, Succeeded, Timing, Timings
+from ..records.ranges import Range
+from ..records.runs import StepId
+from ..records.values import Page
 from .range_rows import RANGES_OF_STEP
-from .session import Session
+from .session import DuplicateKey, Session
 
 BRANCH = 'queuety_branch (run_id, visit, status, deferrals, isolated, due_at, task_id, "index", attempts'
 _ERROR_COLUMNS = ("error_type", "error_message", "details")
@@ -64,6 +67,18 @@ class BranchRows:
             (stands + self._db.for_share, [*step, leased.number, leased.token]),
             lambda where: self.put_successes(step, leased.task_id, successes, leased.attempt_numbers, timings, where),
         )
+
+    def take_winning_place(self, step: StepId, first: int, last: int) -> int | None:
+        """The first of these places in a race that nobody has. An insert sees another at any isolation level."""
+        for place in range(first, last + 1):
+            self._db.count("SAVEPOINT winning_place")
+            try:
+                sql = "INSERT INTO queuety_winner (run_id, step_number, place) VALUES (%s, %s, %s)"
+                self._db.insert_for_id(sql, [*step, place])
+                return place
+            except DuplicateKey:
+                self._db.count("ROLLBACK TO SAVEPOINT winning_place")
+        return None
 
     def put_branches(self, step: StepId, rows: Sequence[BranchRow]) -> None:
         """Those that have not succeeded. A row keeps its task, child, times and errors until it is given others."""

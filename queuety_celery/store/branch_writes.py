@@ -2,15 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from ..records import (
-    BlockReason,
-    BranchStatus,
-    FailedAttempt,
-    Page,
-    StepRun,
-    refs,
-    tracebacks,
-)
+from ..records import refs, tracebacks
+from ..records.branches import BlockReason, BranchStatus, FailedAttempt
+from ..records.runs import StepRun
+from ..records.values import Page
 from .branch_rows import BRANCH, BranchRows
 from .reader import OF_STEP, Reader, cursors_digest
 from .session import marks, numbers

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from ..records import Backlog, Intervention, Run, RunStatus, StepRun
+from ..records.limits import Backlog
 from ..records.refs import digest
+from ..records.runs import Intervention, Run, RunStatus, StepRun
 from .range_rows import IS_READ
 from .session import Session, marks
 from .tables import RUNS

@@ -8,26 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from typing import Any
 
-from ..records import (
-    Attempt,
-    ChunkFailed,
-    Deferred,
-    Failed,
-    Failure,
-    Holder,
-    Outcome,
-    PageRead,
-    Range,
-    RangeKind,
-    RangeState,
-    Report,
-    Skipped,
-    StepId,
-    Stored,
-    Succeeded,
-    Superseded,
-    read_index,
-)
+from ..records.branches import Attempt, Deferred, Failed, Failure, Outcome, Skipped, Stored, Succeeded, Superseded
+from ..records.ranges import Holder, Range, RangeKind, RangeState, Report
+from ..records.runs import StepId
+from ..records.sources import PageRead, read_index
 from .session import Frequent, Session, Statement
 from .tables import DAMAGE, to_json, unreadable
 
@@ -52,23 +36,21 @@ def _translation(is_read: bool) -> Callable[[int], int]:
 
 
 def dump_attempts(range_: Range) -> str | None:
-    index = _translation(range_.is_read)
-    return (
-        None if range_.kind is RangeKind.FRESH else to_json([(index(branch), *rest) for branch, *rest in range_.listed])
-    )
+    listed = [(_translation(range_.is_read)(branch), *rest) for branch, *rest in range_.listed]
+    return None if range_.kind is RangeKind.FRESH else to_json(listed)
 
 
 def dump_report(range_: Range, report: Report) -> str:
     """A line of JSON, and then a line for each output, which would grow if it were quoted."""
     index, outcomes, outputs = _translation(range_.is_read), [], []
     for outcome in report.outcomes:
-        rest: Sequence[Any] = outcome[1:]
+        kind, rest = type(outcome).__name__.lower(), tuple[Any, ...](outcome[1:])
         if isinstance(outcome, Succeeded):
             rest = ()
             outputs.append(outcome.output)
-        elif isinstance(outcome, Failed | ChunkFailed):
-            rest = astuple(outcome.failure), outcome.lost
-        outcomes.append([type(outcome).__name__.lower(), index(outcome.branch), *rest])
+        elif isinstance(outcome, Failed):
+            kind, rest = "chunkfailed" if outcome.of_chunk else kind, (astuple(outcome.failure), outcome.lost)
+        outcomes.append([kind, index(outcome.branch), *rest])
     # A stored success has its times in its row, or is to have none.
     timed = [end.branch for end in report.outcomes if type(end) is not Stored and end.branch in report.timings]
     timings = [(index(branch), *report.timings[branch]) for branch in timed]
@@ -81,7 +63,7 @@ def _load_report(text: str, index: Callable[[int], int]) -> Report:
     readers: dict[str, Callable[..., Outcome]] = {
         "succeeded": lambda branch: Succeeded(branch, next(lines)),
         "failed": lambda branch, failure, lost: Failed(branch, Failure(*failure), lost),
-        "chunkfailed": lambda branch, failure, lost: ChunkFailed(branch, Failure(*failure), lost),
+        "chunkfailed": lambda branch, failure, lost: Failed(branch, Failure(*failure), lost, of_chunk=True),
         **{kind.__name__.lower(): kind for kind in (PageRead, Skipped, Stored, Superseded, Deferred)},
     }
     loaded = tuple([readers[kind](index(branch), *rest) for kind, branch, *rest in outcomes])
@@ -105,21 +87,11 @@ def load_range(row: Sequence[Any]) -> Range:
 
 
 def insert_ranges(session: Session, ranges: Sequence[Range]) -> None:
-    rows = [
-        (
-            *(
-                new.run_id,
-                new.step_number,
-                new.state.value,
-                new.number,
-                new.route,
-                _translation(new.is_read)(new.first),
-            ),
-            *(new.size, dump_attempts(new), new.token, new.task_id, new.holder, new.leased_at, new.expires_at),
-            *(False, 0, new.max_attempts),
-        )
-        for new in ranges
-    ]
+    rows = []
+    for new in ranges:
+        contents = new.number, new.route, _translation(new.is_read)(new.first), new.size, dump_attempts(new)
+        lease = new.token, new.task_id, new.holder, new.leased_at, new.expires_at, False, 0, new.max_attempts
+        rows.append((*new.step_id, new.state.value, *contents, *lease))
     session.insert_rows(f"queuety_range ({_COLUMNS})", rows)
 
 
@@ -128,7 +100,7 @@ def update_ranges(
 ) -> Sequence[tuple[Any, ...]]:
     """Those of a step run that nobody has locked. It takes the options of `Session.update_unlocked`."""
     scope = RANGES_OF_STEP, step
-    return session.update_unlocked("queuety_range", scope, '"number"', where=where, assignments=assignments, **options)
+    return session.update_unlocked("queuety_range", scope, '"number"', where, assignments, **options)
 
 
 def take_offered(

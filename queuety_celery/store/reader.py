@@ -1,27 +1,16 @@
 """The queries that change nothing."""
 
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
-from ..records import (
-    BranchRow,
-    BranchStatus,
-    LeaseStatus,
-    Page,
-    Range,
-    RangeState,
-    RangeSummary,
-    RateLimit,
-    Run,
-    RunOutcome,
-    RunStatus,
-    StepId,
-    StepRun,
-    StepStatus,
-    refs,
-)
+from ..records import refs
+from ..records.branches import BranchRow, BranchStatus
+from ..records.ranges import LeaseStatus, Range, RangeState, RangeSummary
+from ..records.runs import Run, RunOutcome, RunStatus, StepId, StepRun, StepStatus
+from ..records.values import Page
 from .overview import RANGES_OF_S, RUNNING_IN_G, UNFINISHED, Overview
 from .range_rows import SELECT_RANGES, load_range, ranges_query
 from .session import Frequent, Rows, Session, numbers
@@ -58,6 +47,7 @@ class Reader(Overview):
         super().__init__(session)
         # Added to a query so that it sees the latest rows, where a transaction would otherwise read its snapshot.
         self._latest = ""
+        self.statement_limit = session.statement_limit
 
     def _select(self, table: Table[R], where: str, *params: Any) -> list[R]:
         return [table.load(row) for row in self._rows(f"{table.select} WHERE {where}", params)]
@@ -129,12 +119,8 @@ class Reader(Overview):
         return [step for step in named if step.name == name]  # MariaDB ignores case
 
     def run_and_step(self, step: StepId) -> tuple[Run, StepRun] | None:
-        runs, steps = self._db.rows_of_each(
-            [
-                (Frequent(f"{RUNS.select} WHERE id = %s AND NOT pruned"), [step.run_id]),
-                (Frequent(_ONE_STEP), step),
-            ]
-        )
+        of_run = Frequent(f"{RUNS.select} WHERE id = %s AND NOT pruned"), [step.run_id]
+        runs, steps = self._db.rows_of_each([of_run, (Frequent(_ONE_STEP), step)])
         return (RUNS.load(runs[0]), STEPS.load(steps[0])) if runs and steps else None
 
     def live_steps(self, wanted: Collection[StepId]) -> dict[StepId, StepRun]:
@@ -163,18 +149,24 @@ class Reader(Overview):
         """By number."""
         return list(map(load_range, self._db.rows(ranges_query(), [*step.id, step.oldest_range])))
 
-    def branches(self, step: StepRun, status: BranchStatus | None, start: int, limit: int) -> list[BranchRow]:
-        """By index, from index `start`."""
+    def branches(
+        self, step: StepRun, status: BranchStatus | None, start: int, limit: int, cut: int = 0
+    ) -> list[BranchRow]:
+        """By index, from index `start`. With `cut`, only that much of each output and of its details is read."""
         which = "" if status is None else f"AND status = '{status}'"
         if status not in (None, BranchStatus.PENDING):
             which += " AND due_at = 0"  # true of them all, and it lets the status index give the order
         where = f'{OF_STEP} {which} AND "index" >= %s ORDER BY "index" LIMIT %s'
-        return self._select(BRANCHES, where, step.run_id, step.number, start, limit)
+        return self._select_branches(where, [*step.id, start, limit], cut)
 
-    def branches_at(self, step: StepRun, indexes: Collection[int]) -> list[BranchRow]:
+    def branches_at(self, step: StepRun, indexes: Collection[int], cut: int = 0) -> list[BranchRow]:
         """By index."""
         where = f'{self._db.at_indexes(step.id, indexes)} ORDER BY "index"'
-        return self._select(BRANCHES, where) if indexes else []
+        return self._select_branches(where, (), cut) if indexes else []
+
+    def _select_branches(self, where: str, params: Sequence[Any], cut: int) -> list[BranchRow]:
+        select = re.sub('"(output|details)"', rf"SUBSTR(\1, 1, {cut:d})", BRANCHES.select) if cut else BRANCHES.select
+        return list(map(BRANCHES.load, self._rows(f"{select} WHERE {where}", params)))
 
     def due_branches(self, step: StepRun, now: float | None, limit: int) -> list[BranchRow]:
         """Queued rows, earliest first: those due by `now`, or all."""
@@ -209,9 +201,10 @@ class Reader(Overview):
         sql = 'SELECT 1 FROM queuety_value WHERE run_id = %s AND digest = %s AND "text" = %s LIMIT 1'
         return bool(self._rows(sql, [family, cursors_digest(step), refs.digest(cursor)]))
 
-    def rate_limit(self, key: str) -> RateLimit:
+    def rate_limit(self, key: str) -> tuple[Any, ...]:
+        """The last start that it has allowed, and the time until which a `RetryAfter` holds it."""
         rows = self._db.rows('SELECT last_start, held_until FROM queuety_rate_limit WHERE "key" = %s', [key])
-        return RateLimit(*rows[0]) if rows else RateLimit()
+        return rows[0] if rows else (0, 0)
 
     def range_summary(self, step: StepId) -> RangeSummary:
         states = ", ".join(f"EXISTS (SELECT 1 {RANGES_OF_S} AND g.state = '{state}')" for state in RangeState)
@@ -287,22 +280,13 @@ class Reader(Overview):
         due, with_events = self._db.rows_of_each([(due_sql, [limit]), (events_sql, [limit])])
         return list(dict.fromkeys(run_id for (run_id,) in (*due, *with_events)))
 
-    def stale_routes(self) -> list[str]:
-        return [route for route, is_stale in self._routes() if is_stale]
-
-    def routes_in_use(self) -> list[str]:
-        """Those on which some run has wake-ups waiting."""
-        return [route for route, _ in self._routes()]
-
-    def _routes(self) -> Iterator[tuple[Any, ...]]:
-        # One index probe for each route, however long its backlog.
-        sql = (
-            f"SELECT route, stale_at <= {self._now} FROM queuety_run WHERE route > %s ORDER BY route, stale_at LIMIT 1"
-        )
-        route = ""
-        while rows := self._db.rows(sql, [route]):
-            route = rows[0][0]
-            yield rows[0]
+    def routes(self) -> dict[str, bool]:
+        """Those on which some run has wake-ups waiting, and whether any is stale. Each takes one look at an index."""
+        first = "FROM queuety_run WHERE route > %s ORDER BY route, stale_at LIMIT 1"
+        found: dict[str, bool] = {}
+        while rows := self._db.rows(f"SELECT route, stale_at <= {self._now} {first}", [next(reversed(found), "")]):
+            found[rows[0][0]] = bool(rows[0][1])
+        return found
 
     def stale_runs(self, route: str, cutoff: float, limit: int) -> Rows:
         """Their ids and `stale_at`, oldest first."""

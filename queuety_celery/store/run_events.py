@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from ..records import BranchStatus, Run, RunEvent, RunEventKind, StepRun
+from ..records.branches import BranchStatus
+from ..records.runs import Run, RunEvent, RunEventKind, StepRun
 from .overview import UNFINISHED
 from .reader import Reader
 from .session import marks, numbers
@@ -64,9 +65,6 @@ class RunEvents(Reader):
         """By id, from the first above `after`."""
         where = "parent_id = %s AND status = 'failed' AND id > %s ORDER BY id LIMIT %s"
         return self._select(RUNS, where, run_id, after, limit)
-
-    def has_unfinished_children(self, run_id: int) -> bool:
-        return bool(self._rows(f"SELECT 1 FROM queuety_run WHERE parent_id = %s AND {UNFINISHED} LIMIT 1", [run_id]))
 
     def has_work_under_way(self, run_id: int) -> bool:
         """Whether the run has a range, an unfinished child, or a child that has yet to read its events."""

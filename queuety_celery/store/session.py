@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import chain, repeat
 from typing import Any, ClassVar, TypeAlias
 
-from ..records import StepId
+from ..records.runs import StepId
 
 Statement: TypeAlias = tuple[str, Sequence[Any]]
 Rows: TypeAlias = Sequence[tuple[Any, ...]]
@@ -45,6 +45,7 @@ class Session:
     on_duplicate: ClassVar[str] = "ON CONFLICT ({}) DO UPDATE SET"  # takes the key's columns
     incoming: ClassVar[str] = 'EXCLUDED."{}"'  # in `on_duplicate`, a column of the row that was to be inserted
     skip_locked = ""
+    statement_limit = 10**9, "the database's limit of 1 GB"  # with its name
 
     def __init__(self, cursor: Any) -> None:
         self._cursor = cursor
@@ -89,9 +90,9 @@ class Session:
             writes("TRUE")
         return is_found
 
-    def insert_for_id_and_time(self, sql: str, params: Sequence[Any]) -> tuple[int, float | None]:
-        """The time is given only where that saves a round trip. Raises `DuplicateKey`."""
-        return int(self.execute(sql, params).lastrowid), None
+    def insert_for_id(self, sql: str, params: Sequence[Any]) -> int:
+        """Raises `DuplicateKey`."""
+        raise NotImplementedError
 
     def insert_rows(self, into: str, rows: Sequence[Sequence[Any]], suffix: str = "") -> None:
         if rows:
@@ -120,7 +121,6 @@ class Session:
         table: str,
         scope: Statement,
         key: str,
-        *,
         where: Statement,
         assignments: Statement,
         limit: int | None = None,

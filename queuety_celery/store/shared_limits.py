@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..records import RunEvent, Share, StepRun
+from ..records.limits import Share
+from ..records.runs import RunEvent, StepRun
 from .reader import Reader
 from .run_events import EVENT
 from .tables import SHARES

@@ -3,30 +3,17 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields
-from enum import StrEnum
+from enum import EnumType, StrEnum
 from itertools import compress
 from operator import attrgetter, ne
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
 from ..errors import UnreadableRun
-from ..records import (
-    BlockReason,
-    BranchRow,
-    BranchStatus,
-    FlowState,
-    Hook,
-    Pass,
-    ProgressSample,
-    Rerun,
-    Run,
-    RunStatus,
-    Share,
-    SourceState,
-    StepRun,
-    StepStatus,
-    Track,
-    refs,
-)
+from ..records import refs
+from ..records.branches import BranchRow
+from ..records.limits import Share
+from ..records.runs import FlowState, Hook, Pass, ProgressSample, Rerun, Run, RunStatus, StepRun, Track
+from ..records.sources import SourceState
 from .session import Frequent, Statement
 
 R = TypeVar("R", Run, StepRun, BranchRow, Share)
@@ -49,7 +36,6 @@ _RENAMED = {
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError)  # what reading a damaged or newer value may raise
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 _REFS = Column(refs.dumps, refs.loads)
-_BOOL = Column(bool, bool)
 _NO_FLOW_STATE = FlowState()
 
 
@@ -82,7 +68,10 @@ class Table(Generic[R]):
         self.name = name
         self._record: type[R] = record
         self._columns = {field.name: f'"{_RENAMED.get(field.name, field.name)}"' for field in fields(record)}
-        self._converted = converted
+        kinds = {field.name: (*get_args(field.type), field.type)[0] for field in fields(record)}
+        # Drivers give these back as plain texts and numbers.
+        plain = {name: kind for name, kind in kinds.items() if isinstance(kind, EnumType) or kind is bool}
+        self._converted = {name: Column(str, kind) for name, kind in plain.items()} | converted
         self._key = key
         self._where = " AND ".join(f"{self._columns[name]} = %s" for name in key)
         self.snapshot: Callable[[R], tuple[Any, ...]] = attrgetter(*self._columns)
@@ -115,9 +104,8 @@ class Table(Generic[R]):
         params: list[Any] = []
         names = [name for name in self._columns if name != "id" and getattr(record, name) is not None]
         values = ", ".join([self._sql_of(record, name, params) for name in names])
-        return Frequent(
-            f"INSERT INTO {self.name} ({', '.join(map(self._columns.__getitem__, names))}) VALUES ({values})"
-        ), params
+        columns = ", ".join(map(self._columns.__getitem__, names))
+        return Frequent(f"INSERT INTO {self.name} ({columns}) VALUES ({values})"), params
 
     def update(self, record: R, before: tuple[Any, ...]) -> Statement | None:
         """The statement that saves what has changed since the snapshot `before`."""
@@ -133,39 +121,21 @@ RUNS = Table(
     "queuety_run",
     Run,
     ["id"],
-    status=Column(str, RunStatus),
     state=_REFS,
     context=_REFS,
     flow=Column(dump_flow_state, _load_flow_state),
     tags=Column(to_json, json.loads),
-    has_shares=_BOOL,
-    pruned=_BOOL,
 )
 STEPS = Table(
     "queuety_step",
     StepRun,
     ["run_id", "number"],
-    track=Column(str, Track),
-    status=Column(str, StepStatus),
     state=_REFS,
     writes=_REFS,
     items=_REFS,
     source=Column(lambda source: to_json(asdict(source)), lambda text: SourceState(**json.loads(text))),
-    keeps_results=_BOOL,
-    opened=_BOOL,
     skipped_ahead=Column(to_json, lambda text: tuple(json.loads(text))),
-    hold_reason=Column(str, BlockReason),
-    reviving=_BOOL,
-    is_limited=_BOOL,
-    in_chunks=_BOOL,
     checkpoints=Column(to_json, lambda text: tuple(map(ProgressSample._make, json.loads(text)))),
 )
-BRANCHES = Table(
-    "queuety_branch",
-    BranchRow,
-    ["id"],
-    status=Column(str, BranchStatus),
-    waits_for=Column(str, BlockReason),
-    isolated=_BOOL,
-)
+BRANCHES = Table("queuety_branch", BranchRow, ["id"])
 SHARES = Table("queuety_share", Share, ["run_id", "step_number"])

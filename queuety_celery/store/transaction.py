@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..errors import UnreadableRun
-from ..records import FlowState, Holder, Intervention, Range, Run, RunStatus, StepId, StepRun
+from ..errors import RunNotFound, UnreadableRun
+from ..records.ranges import Holder, Range
+from ..records.runs import FlowState, Intervention, Run, RunStatus, StepId, StepRun
 from .branch_writes import BranchWrites
 from .range_rows import (
     RANGES_OF_STEP,
@@ -26,16 +27,6 @@ _HAS_EVENTS = "EXISTS (SELECT 1 FROM queuety_run_event WHERE run_id = %s)"
 
 class RunBusy(Exception):
     """Another transaction holds the run's lock, and the caller would not wait."""
-
-
-class Locked(NamedTuple):
-    """A run whose lock is held, as it was read."""
-
-    run: Run
-    step: StepRun  # its current one
-    now: float
-    has_events: bool
-    ranges: list[Range]  # of that step
 
 
 class Transaction(BranchWrites, RunEvents, SharedLimits):
@@ -69,8 +60,8 @@ class Transaction(BranchWrites, RunEvents, SharedLimits):
             self._db.write(*STEPS.insert(step))
         insert_ranges(self._db, self._new_ranges)
 
-    def lock(self, run_id: int, *, wait: bool) -> Locked | None:
-        """None if the run does not exist."""
+    def lock(self, run_id: int, *, wait: bool) -> tuple[Run, StepRun, list[Range], float, bool]:
+        """The run, its current step run with its ranges, the time, and whether the run has events to read."""
         how = self._db.for_update + ("" if wait else self._db.skip_locked)
         # The later statements see what the lock's last holder committed, and the time after waiting for it.
         current = f"(SELECT step_number FROM queuety_run WHERE id = %s AND NOT pruned{self._lock_step})"
@@ -83,14 +74,12 @@ class Transaction(BranchWrites, RunEvents, SharedLimits):
             ]
         )
         if not runs:
-            if steps:
-                raise RunBusy
-            return None
+            raise RunBusy if steps else RunNotFound(run_id)
         if not steps:
             raise UnreadableRun("Its current step is missing from the database.")
         *_, now, has_events = steps[0]
         run, step = self._track(RUNS, RUNS.load(runs[0])), self._track_step(steps[0])
-        return Locked(run, step, now, bool(has_events), list(map(load_range, ranges)))
+        return run, step, list(map(load_range, ranges)), now, bool(has_events)
 
     def _step_query(self, number: str, extra: str = "") -> str:
         where = f'run_id = %s AND "number" = {number}'
@@ -117,10 +106,9 @@ class Transaction(BranchWrites, RunEvents, SharedLimits):
         self._db.write("UPDATE queuety_named_lock SET stamp = %s WHERE name = %s", [time, name])
 
     def add_run(self, run: Run) -> None:
-        """Sets `run.id`, and `created_at` if that is 0, or raises `DuplicateKey`."""
-        run.id, now = self._db.insert_for_id_and_time(*RUNS.insert(run))
+        """Sets `run.id`, or raises `DuplicateKey`."""
+        run.id = self._db.insert_for_id(*RUNS.insert(run))
         self._track(RUNS, run)
-        run.created_at = run.created_at or now or self.now()
         self._db.insert_rows("queuety_tag (run_id, name, value)", [(run.id, *tag) for tag in (run.tags or {}).items()])
 
     def add_step(self, step: StepRun) -> None:
@@ -156,9 +144,8 @@ class Transaction(BranchWrites, RunEvents, SharedLimits):
         update_ranges(self._db, step.id, where, ("state = 'offered'", ()), limit=count)
 
     def take_offered(self, step: StepRun, holder: Holder, route: str | None, count: int) -> Sequence[Range]:
-        return take_offered(self._db, step.id, holder, self._lease_seconds, count, route, ("%s", [step.oldest_range]))[
-            0
-        ]
+        floor = "%s", [step.oldest_range]
+        return take_offered(self._db, step.id, holder, self._lease_seconds, count, route, floor)[0]
 
     def lock_free_ranges(self, step: StepRun, known: Sequence[Range]) -> set[int]:
         """Those that are still free. It waits for a slot that is taking one, so that the lease is seen afterwards."""

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..records import Holder, Range, Report, RunEventKind, RunOutcome, StepId, Succeeded, Timings
+from ..records.branches import Succeeded, Timings
+from ..records.ranges import Holder, Range, Report
 from ..records.refs import digest
+from ..records.runs import RunEventKind, RunOutcome, StepId
 from .branch_rows import BranchRows
 from .range_rows import RANGES_OF_STEP, dump_report, take_offered, update_ranges
 from .run_events import EVENT
@@ -143,9 +145,7 @@ class UnlockedWrites(BranchRows):
         soon = now + spare
         db.write("UPDATE queuety_rate_limit SET last_start = %s WHERE last_start > %s", [soon, soon])
         db.write("UPDATE queuety_consumer SET expires_at = %s WHERE expires_at > %s", [soon + _HEARD_FROM] * 2)
-        db.update_unlocked(
-            "queuety_named_lock", ("stamp > %s", [soon]), "id", where=("TRUE", ()), assignments=("stamp = %s", [soon])
-        )
+        db.update_unlocked("queuety_named_lock", ("stamp > %s", [soon]), "id", ("TRUE", ()), ("stamp = %s", [soon]))
         latest = f"{soon!r} + CASE WHEN state = 'leased' THEN {self._lease_seconds} ELSE 0 END"
         too_late = f"expires_at > {soon!r} AND expires_at > {latest}"
         for step in db.rows(f"SELECT DISTINCT run_id, step_number FROM queuety_range WHERE {too_late}"):
@@ -161,12 +161,8 @@ class UnlockedWrites(BranchRows):
 
     def _update_runs(self, which: str, assignments: Statement) -> int:
         """Returns how many were not locked."""
-        scope, assignments = (which, ()), (f"revision = revision + 1, {assignments[0]}", assignments[1])
-        return len(
-            self._db.update_unlocked(
-                "queuety_run", scope, "id", where=("NOT pruned", ()), assignments=assignments, returning=("id", ())
-            )
-        )
+        changes, update = (f"revision = revision + 1, {assignments[0]}", assignments[1]), self._db.update_unlocked
+        return len(update("queuety_run", (which, ()), "id", ("NOT pruned", ()), changes, returning=("id", ())))
 
     def set_problem(self, run_id: int, problem: str, since: float, due_at: float) -> bool:
         """Sweepers then look at nothing of the run but its timer. False if it is locked."""

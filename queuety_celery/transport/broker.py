@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from celery import Celery, current_app
 from kombu.exceptions import ChannelError
 
-from ..definition.celery_tasks import BRANCH_TASK
 from .messages import TaskMessage
 from .routing import Destination, destination
 
@@ -39,7 +38,6 @@ class Broker:
     def __init__(self, app: Celery) -> None:
         self._app = app
         self._producer: Any = None
-        self._declared: set[str] = set()  # the routes whose queues this connection has declared
 
     def __enter__(self) -> "Broker":
         return self
@@ -98,22 +96,14 @@ class Broker:
             message.name,
             message.args,
             dict(message.kwargs),
-            task_id=message.task_id,
             group_id=message.group_id,
             producer=producer,
             retry=False,
             ignore_result=True,
             add_to_parent=False,
-            # The rest only spare Celery and kombu work that they would repeat for every message.
             router=to,  # type: ignore[arg-type]
-            task_type=self._app.tasks[BRANCH_TASK],
             result_cls=_NoResult,  # type: ignore[arg-type]
-            argsrepr=repr(message.args),
-            kwargsrepr=repr(message.kwargs),
-            declare=[] if message.route in self._declared else None,
         )
-        if to.queue is not None and to.queue.can_cache_declaration:
-            self._declared.add(message.route)
 
     def _connected(self, work: Callable[[Any], T]) -> T:
         if self._producer is not None:
@@ -123,7 +113,6 @@ class Broker:
             broken, self._producer = self._producer, None
             with contextlib.suppress(Exception):
                 broken.connection.collect()
-        self._declared.clear()
         connection: Any = self._app.connection_for_write()
         timeouts = _TIMEOUT_OPTIONS.get(connection.get_transport_cls().driver_type, ())
         defaults = dict.fromkeys(timeouts, _SOCKET_SECONDS) | {"max_retries": 0}

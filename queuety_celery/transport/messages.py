@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..definition.celery_tasks import BRANCH_TASK
-from ..records import Notification
+from ..records.runs import Notification
 
 PROBE_TASK = "queuety.probe"
 BACKLOG_TASK = "queuety.backlog"
@@ -20,7 +20,6 @@ class TaskMessage(NamedTuple):
     kwargs: Mapping[str, Any]
     route: str
     group_id: str | None = None
-    task_id: str | None = None  # by default a new one
 
 
 class WakeUp(NamedTuple):

@@ -7,7 +7,7 @@ from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 
 from ..errors import WorkflowCancelled, WorkflowFailed
-from ..records import RunOutcome, RunStatus
+from ..records.runs import RunOutcome, RunStatus
 from ..store import Store
 
 _CHUNK = 200

@@ -3,6 +3,8 @@
 Celery's routing is asked once in each process, and everything uses that answer.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,6 +15,8 @@ from kombu import Queue
 from ..definition.celery_tasks import BRANCH_TASK
 from ..definition.options import Options, celery_options
 from ..errors import SetupError
+from ..records.limits import Backlog
+from ..store import Reader
 
 # What `apply_async` takes from a task, but for `expires`, which would lose work, and the time limits, which are
 # left to the worker so that its slots know them.
@@ -65,3 +69,12 @@ def own_route(app: Celery) -> str:
     """A route to a queue that this worker consumes: that of branch tasks if it is one."""
     consumed, default = app.amqp.queues.consume_from, Options().route
     return default if not consumed or queue_name(app, default) in consumed else Options(queue=min(consumed)).route
+
+
+def backlog_by_queue(app: Celery, reader: Reader, always: Iterable[str] = ()) -> dict[str, Backlog]:
+    """The queues in `always` are there even if nothing waits on them, so that a poller sees a zero."""
+    found: dict[str, Backlog] = defaultdict(Backlog, dict.fromkeys(always, Backlog()))
+    for route, backlog in reader.backlogs(Options().route).items():
+        queue = shown_queue(app, route)
+        found[queue] = found[queue].plus(backlog)
+    return {queue: own if own.due else own._replace(oldest_due_seconds=None) for queue, own in sorted(found.items())}

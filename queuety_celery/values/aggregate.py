@@ -7,7 +7,10 @@ from operator import methodcaller
 from typing import Any
 
 from ..errors import RunNotFound
-from ..records import BranchStatus, SourceItems, StepRun, refs
+from ..records import refs
+from ..records.branches import BranchStatus
+from ..records.runs import StepRun
+from ..records.values import SourceItems
 from . import codec
 from .frozen import FrozenDict, FrozenList, freeze
 from .pages import Read
@@ -25,7 +28,7 @@ def _all_parts(load_part: LoadPart) -> Iterator[Any]:
         entries, start = load_part(start)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AggregateBuilder:
     """Reads the branches of one step run, and gives them the shape that reducers see."""
 

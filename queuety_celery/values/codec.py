@@ -51,12 +51,12 @@ class _Noted:
     data: Any
 
 
-class _TooLarge(Exception):
-    pass
+class _PastLimit(Exception):
+    """Says which limit, in words that follow the value's name."""
 
 
-class _TooDeep(Exception):
-    pass
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep, or contains itself (see QUEUETY['MAX_VALUE_BYTES'])."
+_TOO_LARGE = "is larger than QUEUETY['MAX_VALUE_BYTES'], {:,} bytes."
 
 
 def _b64(raw: bytes) -> str:
@@ -162,7 +162,7 @@ def _key(key: Any) -> str:
 
 def _object(mapping: dict[Any, Any], depth: int, room: int) -> str:
     if depth >= MAX_DEPTH:
-        raise _TooDeep
+        raise _PastLimit(_TOO_DEEP)
     members = []
     for key, value in mapping.items():
         name = _key(key)
@@ -173,7 +173,7 @@ def _object(mapping: dict[Any, Any], depth: int, room: int) -> str:
             raise
         room -= len(member) + 1
         if room < 0:
-            raise _TooLarge
+            raise _PastLimit(_TOO_LARGE)
         members.append(member)
     return "{" + ",".join(members) + "}"
 
@@ -181,7 +181,7 @@ def _object(mapping: dict[Any, Any], depth: int, room: int) -> str:
 def _elements(values: Iterable[Any], depth: int, room: int) -> Iterator[tuple[Any, str]]:
     """Each element with its text, one at a time, so that an endless iterator is stopped in bounded memory."""
     if depth >= MAX_DEPTH:
-        raise _TooDeep
+        raise _PastLimit(_TOO_DEEP)
     for position, value in enumerate(values):
         try:
             text = _text(value, depth + 1, room)
@@ -190,7 +190,7 @@ def _elements(values: Iterable[Any], depth: int, room: int) -> Iterator[tuple[An
             raise
         room -= len(text) + 1
         if room < 0:
-            raise _TooLarge
+            raise _PastLimit(_TOO_LARGE)
         yield value, text
 
 
@@ -201,11 +201,7 @@ def _explained(problem: Exception, name: str, max_bytes: int) -> Exception:
             for step in reversed(problem.path)
         )
         return UnstorableValue(f"{name}{''.join(steps)} {problem.problem}")
-    if isinstance(problem, _TooDeep):
-        return LimitExceeded(
-            f"{name} is nested more than {MAX_DEPTH} deep, or contains itself (see QUEUETY['MAX_VALUE_BYTES'])."
-        )
-    return LimitExceeded(f"{name} is larger than QUEUETY['MAX_VALUE_BYTES'], {max_bytes:,} bytes.")
+    return LimitExceeded(f"{name} {str(problem).format(max_bytes)}")
 
 
 def encode(value: Any, name: str, max_bytes: int) -> str:
@@ -213,8 +209,8 @@ def encode(value: Any, name: str, max_bytes: int) -> str:
     try:
         text = _text(value, 0, max_bytes).replace(_NOTE, "")
         if len(text) > max_bytes:
-            raise _TooLarge
-    except (Refused, _TooLarge, _TooDeep) as problem:
+            raise _PastLimit(_TOO_LARGE)
+    except (Refused, _PastLimit) as problem:
         raise _explained(problem, name, max_bytes) from None
     return text
 
@@ -245,7 +241,7 @@ def encode_elements(values: Iterable[Any], name: str, max_bytes: int) -> Iterato
     try:
         for value, text in _elements(values, 0, max_bytes):
             yield _noted(value, text, max_bytes) if _NOTE in text else text
-    except (Refused, _TooLarge, _TooDeep) as problem:
+    except (Refused, _PastLimit) as problem:
         raise _explained(problem, name, max_bytes) from None
 
 

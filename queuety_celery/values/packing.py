@@ -10,8 +10,8 @@ from itertools import accumulate, chain, islice
 from typing import Any
 
 from ..errors import LimitExceeded, UnstorableValue
-from ..records import Page, Paged, PagedList, Ref, Refs, Segment
 from ..records.refs import ELEMENT_BREAK, digest, digest_of_pieces
+from ..records.values import Page, Paged, PagedList, Ref, Refs, Segment
 from . import codec
 
 _INLINE_BYTES = 200

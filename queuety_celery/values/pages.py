@@ -1,11 +1,13 @@
 """Reading the text of stored values, whole or one item at a time."""
 
+import sys
 from collections.abc import Callable, Iterator
+from operator import methodcaller
 from typing import Protocol, TypeVar
 
 from ..errors import RunNotFound
-from ..records import Page, Paged, PagedList, SourceItems
 from ..records.refs import ELEMENT_BREAK
+from ..records.values import Page, Paged, PagedList, SourceItems
 from ..store import Reader
 
 T = TypeVar("T")
@@ -22,41 +24,42 @@ class Read(Protocol):
     def __call__(self, work: Callable[[Reader], T], /) -> T: ...
 
 
-class PageReader:
-    """Reads the pages of one family of runs. It keeps only what never changes, so any thread may call it."""
+def _page_with(read: Read, family: int, digest: str, position: int) -> Page:
+    pages = read(lambda reader: reader.pages(family, digest, position, 1))
+    if not pages or pages[0].first > position:
+        raise ItemGone(family)
+    return pages[0]
 
-    def __init__(self, read: Read, family: int) -> None:
-        self._read = read
-        self._family = family
 
-    def text(self, ref: Paged) -> str:
-        return self._pages(ref.digest, 0, 1)[0].text
+def text(read: Read, family: int, ref: Paged) -> str:
+    return _page_with(read, family, ref.digest, 0).text
 
-    def list_texts(self, ref: PagedList) -> Iterator[list[str]]:
-        """The texts of a list's pages, a few at a time."""
-        for digest, length in ref.segments:
-            position = 0
-            while position < length:
-                pages = self._pages(digest, position, _PAGES_PER_READ)
-                yield [page.text for page in pages]
-                position = pages[-1].last + 1
 
-    def item_texts(self, ref: PagedList | SourceItems) -> Callable[[int], str]:
-        latest: tuple[int, list[str]] = 0, []
+def of_list(read: Read, family: int, ref: PagedList | SourceItems, start: int = 0) -> Iterator[tuple[int, str]]:
+    """The index of each page's first element, and its text, from `start`. Only a source may lack some."""
+    offset = 0
+    for digest, length in ref.segments if isinstance(ref, PagedList) else [(ref.digest, sys.maxsize)]:
+        position = max(start - offset, 0)
+        while position < length:
+            pages = read(methodcaller("pages", family, digest, position, _PAGES_PER_READ))
+            if isinstance(ref, PagedList) and not (pages and pages[0].first <= position):
+                raise ItemGone(family)
+            yield from ((offset + page.first, page.text) for page in pages)
+            position = pages[-1].last + 1 if pages else length
+        offset += length
 
-        def text_at(index: int) -> str:
-            nonlocal latest
-            first, texts = latest  # read once, since another thread may replace it
-            if not 0 <= index - first < len(texts):
-                digest, position = ref.locate(index)
-                (page,) = self._pages(digest, position, 1)
-                latest = first, texts = index - position + page.first, page.text.split(ELEMENT_BREAK)
-            return texts[index - first]
 
-        return text_at
+def item_texts(read: Read, family: int, ref: PagedList | SourceItems) -> Callable[[int], str]:
+    """Any thread may call the function that this gives."""
+    latest: tuple[int, list[str]] = 0, []
 
-    def _pages(self, digest: str, position: int, limit: int) -> list[Page]:
-        pages = self._read(lambda reader: reader.pages(self._family, digest, position, limit))
-        if not pages or pages[0].first > position:
-            raise ItemGone(self._family)
-        return pages
+    def text_at(index: int) -> str:
+        nonlocal latest
+        first, texts = latest  # read once, since another thread may replace it
+        if not 0 <= index - first < len(texts):
+            digest, position = ref.locate(index)
+            page = _page_with(read, family, digest, position)
+            latest = first, texts = index - position + page.first, page.text.split(ELEMENT_BREAK)
+        return texts[index - first]
+
+    return text_at

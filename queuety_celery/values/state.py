@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..records import Aggregate, Ref, Refs
+from ..records.values import Aggregate, Ref, Refs
 from .frozen import SharedValue, refuse_change
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from ..backend import ConnectionCare, get_backend
 from ..engine.engine import Engine
 from ..engine.transaction import Effects
-from ..records import Report
+from ..records.ranges import Report
 from ..store import Reader
 from ..transport.messages import WakeUp
 from ..values.cache import Cache

@@ -10,10 +10,9 @@ from uuid import uuid4
 
 from ..backend import get_backend
 from ..engine.engine import Engine
-from ..engine.steering import fast_forward
-from ..engine.transaction import Effects, RunTransaction
+from ..engine.steering.fast_forward import pass_time, skip_waiting
+from ..engine.transaction import Effects
 from ..errors import RunNotFound, UnreadableRun
-from ..records import RunStatus
 from ..transport.broker import celery_app
 from ..transport.messages import WakeUp
 from ..transport.results import backend_is_the_database, report_outcomes
@@ -55,8 +54,7 @@ class Inline(WorkerContext):
     def collect(self, effects: Effects) -> None:
         for attempts, process in effects.lost:
             self.failure_log.record_lost(attempts, process)
-        for notification in effects.notifications:
-            get_backend().notify(notification)
+        get_backend().notify(*effects.notifications)
         self._activity += len(effects.wake_ups) + len(effects.notifications) + len(effects.recipients)
         self._ready |= dict.fromkeys([wake_up.run_id for wake_up in effects.wake_ups] + effects.recipients)
         for run_id, seconds in effects.timers.items():
@@ -116,7 +114,7 @@ class Inline(WorkerContext):
             return
         self._due[run_id] = -math.inf  # or a timeout, which is not skipped, would come round for ever
         with suppress(RunNotFound, UnreadableRun):
-            if self.engine.steer(run_id, fast_forward.skip_waiting):
+            if self.engine.steer(run_id, skip_waiting):
                 self._clock = max(self._clock, due)
                 self._ready[run_id] = None
         del self._due[run_id]
@@ -147,7 +145,7 @@ class Inline(WorkerContext):
                     rung.add(run_id)
             for run_id in self._store.read(lambda reader: reader.unfinished_runs()):
                 with suppress(UnreadableRun):
-                    self.engine.steer(run_id, partial(_age, seconds=self._clock - before, ends_backoff=run_id in rung))
+                    self.engine.steer(run_id, partial(pass_time, seconds=self._clock - before, is_due=run_id in rung))
 
     def release(self, lease: Lease) -> None:
         super().release(lease)
@@ -159,9 +157,3 @@ class Inline(WorkerContext):
         if not isinstance(error, UnreadableRun):
             raise error
         super().on_engine_error(run_id, error)
-
-
-def _age(txn: RunTransaction, seconds: float, ends_backoff: bool) -> None:
-    fast_forward.pass_time(txn, seconds)
-    if ends_backoff and txn.run.status is RunStatus.RUNNING:
-        fast_forward.skip_waiting(txn)

@@ -2,28 +2,15 @@
 
 import time
 from dataclasses import dataclass, field
-from functools import cached_property
 
-from ..definition.steps import Call, StepSpec
-from ..definition.workflow import Definition
+from ..definition.steps import Call
+from ..engine.engine import Assignment
 from ..engine.supply.rate_limits import Booking
-from ..records import Outcome, Range, Report, Run, StepRun, Timings
+from ..records.branches import Outcome, Timings
+from ..records.ranges import Range, Report
 
 # A branch starts within this long of a look at its step, which is how a pause, a cancel or a decided race reaches it.
 START_WINDOW = 0.09
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """A step run as it was when a slot last read it. Its counters may be behind."""
-
-    run: Run
-    step: StepRun
-    definition: Definition
-
-    @cached_property
-    def spec(self) -> StepSpec:
-        return self.definition.spec(self.step.track, self.step.position)
 
 
 @dataclass(eq=False)

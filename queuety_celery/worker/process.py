@@ -16,7 +16,7 @@ from ..backend import ConnectionCare, get_backend
 from ..engine.engine import Engine
 from ..engine.transaction import Effects
 from ..errors import DatabaseUnavailable, StatementFailed
-from ..records import Report
+from ..records.ranges import Report
 from ..transport import messages
 from ..transport.messages import WakeUp
 from ..transport.publisher import publisher
@@ -86,8 +86,7 @@ class WorkerProcess(WorkerContext):
 
     def _deliver_in_slot(self, effects: Effects) -> None:
         self._deliver(effects)
-        for notification in effects.notifications:
-            get_backend().notify(notification)
+        get_backend().notify(*effects.notifications)
 
     def _deliver_in_background(self, effects: Effects) -> None:
         """Receivers are the project's code, so a slot calls them."""

@@ -15,7 +15,8 @@ from queuety_celery import (
     workflow_branches,
     workflow_status,
 )
-from queuety_celery.records import ChunkFailed, Failed, Failure, PageRead, Skipped, Stored, Succeeded
+from queuety_celery.records.branches import Failed, Failure, Skipped, Stored, Succeeded
+from queuety_celery.records.sources import PageRead
 
 from ..support.big_inputs import SETTLED, counts, items_of, over_pages, tenfold
 from ..support.handlers import echo
@@ -234,7 +235,7 @@ class SourcePlay:
         if leased.is_read:
             outcomes = [outcome._replace(branch=leased.first) for outcome in outcomes]
         if is_chunk and ending == "raises":
-            outcomes = [ChunkFailed(leased.first, Failure("E", "e"))]
+            outcomes = [Failed(leased.first, Failure("E", "e"), of_chunk=True)]
         failed_before = FailedAttempt.objects.count()
         if ending == "is lost":
             if model.max_attempts == 1 and self.keeps and not (self.chunk_size or model.needed):

@@ -27,7 +27,7 @@ from queuety_celery import (
     workflow_status,
 )
 from queuety_celery.engine.supply import rate_limits
-from queuety_celery.records import ChunkFailed, Failed, Failure, Succeeded
+from queuety_celery.records.branches import Failed, Failure, Succeeded
 
 from ..support.big_inputs import SETTLED, calls, counts, in_pages, items_of, over_pages, tenfold, tenfold_async
 from ..support.invariants import check_invariants
@@ -224,7 +224,7 @@ def test_in_an_outage_splitting_stops_and_chunks_wait_out_their_backoff_whole():
     slots, sizes = Slots(chunked(chunk_size=1000, backoff=[600]).dispatch({"items": range(12_000)})), []
     while leased := slots.claim():
         sizes.append(leased.size)
-        slots.report(leased, ChunkFailed(leased.first, Failure("ConnectionError", "down")))
+        slots.report(leased, Failed(leased.first, Failure("ConnectionError", "down"), of_chunk=True))
     assert len(sizes) <= 12 + 100 and sizes[-3:] == [1000] * 3
     assert FailedAttempt.objects.count() == 12_000
     assert counts(workflow_status(slots.run_id)) == ("running", 12_000, 0, 0, 0)

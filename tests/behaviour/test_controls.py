@@ -21,7 +21,7 @@ from queuety_celery import (
     workflow_status,
 )
 from queuety_celery.backend import get_backend
-from queuety_celery.records import Succeeded
+from queuety_celery.records.branches import Succeeded
 from queuety_celery.worker.pool import interrupts
 from queuety_celery.worker.threads import watchdog
 from testproject.backfill.models import Account

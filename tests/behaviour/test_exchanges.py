@@ -13,7 +13,7 @@ from queuety_celery import (
     workflow,
     workflow_status,
 )
-from queuety_celery.records import Succeeded
+from queuety_celery.records.branches import Succeeded
 
 from ..support import handlers, sagas
 from ..support.invariants import check_invariants

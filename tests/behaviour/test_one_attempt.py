@@ -77,7 +77,7 @@ def test_an_async_handler_keeps_its_per_slot_when_it_is_left_one_attempt():
     slots = Slots(workflow("w").for_each("items", echo_async, per_slot=5).dispatch({"items": range(8)}))
     update_workflow(slots.run_id, max_attempts=1)
     request = LeaseRequest(holder=slots.holder(), route=None, woken=True)
-    assert len(slots.engine.decide(slots.run_id, request=request).leased) == 5
+    assert len(slots.engine.decide(slots.run_id, request=request)[1]) == 5
 
 
 def after_the_first_commit(monkeypatch, action):

@@ -25,7 +25,7 @@ from queuety_celery import (
     workflow_status,
 )
 from queuety_celery.engine.counting import sources
-from queuety_celery.records import PageRead
+from queuety_celery.records.sources import PageRead
 
 from ..support.big_inputs import (
     SETTLED,

@@ -33,8 +33,7 @@ from queuety_celery import (
     workflow,
 )
 from queuety_celery.backend import get_backend
-from queuety_celery.definition.overrides import steps_by_name
-from queuety_celery.definition.stored import definition_of
+from queuety_celery.definition.overrides import definition_of, steps_by_name
 from queuety_celery.engine.flow.transitions import cleanup_failed
 from queuety_celery.status.lookup import load_run
 

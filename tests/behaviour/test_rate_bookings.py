@@ -9,10 +9,10 @@ from django.db import connection
 from django_queuety.databases import database_of
 from django_queuety.models import StepRun
 from queuety_celery import cancel_workflow, pause_workflow, workflow
-from queuety_celery.definition.stored import definition_of
+from queuety_celery.definition.overrides import definition_of
 from queuety_celery.engine.supply import rate_limits
 from queuety_celery.engine.supply.rate_limits import Booking
-from queuety_celery.records import Succeeded
+from queuety_celery.records.branches import Succeeded
 
 from ..support import controlled, handlers
 from ..support.runs import Slots

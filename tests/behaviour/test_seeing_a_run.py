@@ -17,7 +17,7 @@ from queuety_celery import (
     workflow_status,
 )
 from queuety_celery.engine.counting import pace
-from queuety_celery.records import StepRun as StepRecord
+from queuety_celery.records.runs import StepRun as StepRecord
 
 from ..support import letters
 from ..support.command import as_json, queuety

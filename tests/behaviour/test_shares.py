@@ -12,7 +12,6 @@ from queuety_celery import (
     DefinitionError,
     cancel_workflow,
     pause_workflow,
-    records,
     resume_workflow,
     update_workflow,
     workflow,
@@ -20,6 +19,7 @@ from queuety_celery import (
 )
 from queuety_celery.backend import get_backend
 from queuety_celery.engine.supply.shares import divide
+from queuety_celery.records import limits
 
 from ..support.handlers import echo, step
 from ..support.invariants import check_invariants
@@ -52,7 +52,7 @@ def is_told(slots):
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=12), st.integers(1, 20))
 def test_places_are_divided_evenly_and_none_is_left_that_somebody_wants(wanted, cap):
-    line = [records.Share(run_id=1, step_number=1, key="", cap=cap, wanted=count, queued_at=0) for count in wanted]
+    line = [limits.Share(run_id=1, step_number=1, key="", cap=cap, wanted=count, queued_at=0) for count in wanted]
     places = divide(line, cap)
     assert sum(places) == min(cap, sum(wanted)) and all(map(int.__le__, places, wanted))
     assert all(own == want or own >= max(places) - 1 for own, want in zip(places, wanted, strict=True))

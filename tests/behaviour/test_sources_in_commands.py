@@ -10,7 +10,7 @@ from django_queuety.models import Branch, FailedAttempt, StepRun, Value, Workflo
 from django_queuety.sources import rows
 from django_queuety.testing import drain
 from queuety_celery import workflow, workflow_status
-from queuety_celery.records import PageRead
+from queuety_celery.records.sources import PageRead
 from testproject.backfill.models import Account
 
 from ..support.letters import LETTERS, broken, over_letters, watch_loads

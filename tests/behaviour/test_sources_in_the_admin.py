@@ -8,7 +8,8 @@ from django_queuety.models import WorkflowRun
 from django_queuety.sources import rows
 from django_queuety.testing import drain
 from queuety_celery import paged, pause_workflow, workflow, workflow_status
-from queuety_celery.records import Failed, Failure, PageRead
+from queuety_celery.records.branches import Failed, Failure
+from queuety_celery.records.sources import PageRead
 from testproject.backfill.models import Account
 
 from ..support import letters

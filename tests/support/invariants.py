@@ -21,9 +21,9 @@ from django_queuety.models import (
     WorkflowRun,
 )
 from queuety_celery.backend import get_backend
+from queuety_celery.definition.overrides import definition_of
 from queuety_celery.definition.steps import Call
-from queuety_celery.definition.stored import definition_of
-from queuety_celery.records import Track
+from queuety_celery.records.runs import Track
 from queuety_celery.status.lookup import load_run
 
 

@@ -7,12 +7,14 @@ from django_queuety.models import Range, StepRun
 from django_queuety.testing import drain
 from queuety_celery import workflow_branches, workflow_status
 from queuety_celery.backend import get_backend
-from queuety_celery.definition.stored import definition_of
+from queuety_celery.definition.overrides import definition_of
 from queuety_celery.engine.counting.reports import store_report
 from queuety_celery.engine.engine import Engine
 from queuety_celery.engine.supply.cutting import LeaseRequest
-from queuety_celery.records import Deferred, Failed, Failure, Holder, Report, StepId, Succeeded
+from queuety_celery.records.branches import Deferred, Failed, Failure, Succeeded
+from queuety_celery.records.ranges import Holder, Report
 from queuety_celery.records.refs import writes_to_output
+from queuety_celery.records.runs import StepId
 
 
 def run(flow, state=None, **options):
@@ -43,7 +45,7 @@ class Slots:
     def claim(self, size=1):
         """A range, under the run's lock."""
         request = LeaseRequest(holder=self.holder(), route=None, woken=True, room=1)
-        return next(iter(self.engine.decide(self.run_id, request=request, batch_sizes=lambda call: size).leased), None)
+        return next(iter(self.engine.decide(self.run_id, request=request, batch_sizes=lambda call: size)[1]), None)
 
     def take(self, step_number=1):
         """A range that is on offer, without the lock."""

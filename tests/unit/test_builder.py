@@ -8,7 +8,7 @@ from queuety_celery import DefinitionError, ForEachMode, Step, paged, workflow
 from queuety_celery.definition.options import Options
 from queuety_celery.definition.workflow import Definition
 from queuety_celery.errors import UnreadableRun
-from queuety_celery.records import RangeKind
+from queuety_celery.records.ranges import RangeKind
 
 from ..support.big_inputs import read_page, tenfold
 from ..support.handlers import echo, step, summarise

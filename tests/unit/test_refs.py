@@ -1,6 +1,7 @@
 import pytest
 
-from queuety_celery.records import Aggregate, Paged, PagedList, Segment, refs
+from queuety_celery.records import refs
+from queuety_celery.records.values import Aggregate, Paged, PagedList, Segment
 
 STORED = [
     ('"[1,\\n2]"', "[1,\n2]"),

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from queuety_celery.records import RangeState, RangeSummary
+from queuety_celery.records.ranges import RangeState, RangeSummary
 from queuety_celery.worker.slot.protocol import PAUSES, Action, Known, Need, Reply, after, next_action
 
 EXCHANGE, REPORT, LOOK, DECIDE, DEFER, ANNOUNCE, RECOVER, WORK, LEAVE = Action

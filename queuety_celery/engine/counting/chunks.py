@@ -6,7 +6,8 @@ pauses and crashes need nothing of their own.
 
 from collections.abc import Sequence
 
-from ...records import Attempt, ChunkFailed, StepRun
+from ...records.branches import Attempt, Failed
+from ...records.runs import StepRun
 
 # One bad item lets every other call succeed. After this many failures in a row, each split also tries an item alone.
 _CALLS_BEFORE_PROBING = 4
@@ -18,7 +19,7 @@ def is_outage(step: StepRun) -> bool:
     return step.failed_probes >= _PROBES_OF_AN_OUTAGE
 
 
-def split(step: StepRun, attempts: Sequence[Attempt], failed: ChunkFailed, max_attempts: int) -> list[Attempt] | None:
+def split(step: StepRun, attempts: Sequence[Attempt], failed: Failed, max_attempts: int) -> list[Attempt] | None:
     """The same attempts, to be made again in smaller chunks; or None if they have all failed."""
     may_be_outage = not (failed.failure.permanent or failed.lost)
     if len(attempts) == 1:

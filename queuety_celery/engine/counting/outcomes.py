@@ -2,28 +2,23 @@
 
 import json
 
-from ...records import (
+from ...records.branches import (
     Attempt,
     AttemptInfo,
     BlockReason,
     BranchStatus,
-    ChunkFailed,
     Deferred,
     Failed,
     Failure,
     Outcome,
-    PageRead,
-    Range,
-    RangeKind,
-    RangeState,
-    Report,
     Skipped,
-    StepRun,
-    StepStatus,
     Stored,
     Succeeded,
     Superseded,
 )
+from ...records.ranges import Range, RangeKind, RangeState, Report
+from ...records.runs import StepRun, StepStatus
+from ...records.sources import PageRead
 from ...store import RunBusy
 from ..transaction import RunTransaction
 from . import chunks, pace, sources
@@ -74,7 +69,7 @@ def _call_error(outcome: Outcome | None) -> str | None:
     """For `BranchRow.call_error`. A lost worker is none: most branches of its batch had ended well, or not begun."""
     if isinstance(outcome, Deferred):
         return json.dumps(["RetryAfter", "the call raised RetryAfter, or a shutdown interrupted it"])
-    if isinstance(outcome, Failed | ChunkFailed) and not outcome.lost:
+    if isinstance(outcome, Failed) and not outcome.lost:
         return json.dumps([outcome.failure.error_type, outcome.failure.message])
     return None
 
@@ -98,14 +93,14 @@ class _RangeCounter:
             return self.count(range_.report)
         self._tally.count_stored(range_.first, range_.size)
         if range_.kind is RangeKind.LISTED or self._options.atomic:
-            self._tally.drop_unkept_rows(attempt.branch for attempt in range_.each_attempt())
+            self._tally.drop_unkept_rows(attempt.branch for attempt in range_.attempts)
         self._step.missing_since = None
         return True
 
     def count_lost(self) -> None:
         """Charge one attempt to each branch of an abandoned lease that may have started and has not succeeded."""
         range_ = self._range
-        outcomes: list[Outcome] = [ChunkFailed(range_.first, WORKER_LOST, lost=True)]
+        outcomes: list[Outcome] = [Failed(range_.first, WORKER_LOST, lost=True, of_chunk=True)]
         if not self._options.chunk_size:
             branches = [attempt.branch for attempt in range_.attempts]
             stored = dict.fromkeys(self._committed(branches) if range_.size > 1 else ())
@@ -121,7 +116,7 @@ class _RangeCounter:
         holding = {attempt.branch: attempt for attempt in range_.attempts}
         # An interim report may have counted some already.
         outcomes = {outcome.branch: outcome for outcome in report.outcomes if outcome.branch in holding}
-        if failed_chunk := next((outcome for outcome in outcomes.values() if type(outcome) is ChunkFailed), None):
+        if failed_chunk := next((end for end in outcomes.values() if type(end) is Failed and end.of_chunk), None):
             del outcomes[failed_chunk.branch]
         kept = [holding.pop(branch) for branch in report.keep or () if branch in holding]
         if self._options.atomic and not self._find_commits(report, holding, outcomes):
@@ -177,7 +172,7 @@ class _RangeCounter:
             sources.queue_read(step, attempt.unstarted(), 0)
 
     def _count_branches(
-        self, holding: dict[int, Attempt], outcomes: dict[int, Outcome], failed_chunk: ChunkFailed | None, stalled: bool
+        self, holding: dict[int, Attempt], outcomes: dict[int, Outcome], failed_chunk: Failed | None, stalled: bool
     ) -> None:
         tally = self._tally
         ends = {branch: outcomes.get(branch, failed_chunk) for branch in holding}
@@ -209,7 +204,7 @@ class _RangeCounter:
             tally.skip(attempt)
         elif isinstance(outcome, Deferred):
             tally.queue(attempt.deferred(), outcome.seconds, BlockReason.RETRY_AFTER)
-        elif isinstance(outcome, Failed | ChunkFailed):
+        elif isinstance(outcome, Failed):
             retry_in, attempt = self._retry_delay(attempt, outcome), attempt._replace(chunk_limit=None)
             if outcome.failure.retry_in is not None:
                 attempt = attempt._replace(deferrals=attempt.deferrals + 1)
@@ -218,7 +213,7 @@ class _RangeCounter:
                 attempt = attempt._replace(isolated=True)
             tally.fail(attempt, outcome.failure, retry_in)
 
-    def _retry_delay(self, attempt: Attempt, failed: Failed | ChunkFailed) -> float | None:
+    def _retry_delay(self, attempt: Attempt, failed: Failed) -> float | None:
         """None if this attempt was the last."""
         if failed.failure.retry_in is not None:
             return failed.failure.retry_in
@@ -228,7 +223,7 @@ class _RangeCounter:
             return 0
         return (self._tally.shared_backoff if self._options.chunk_size else self._options.delay_after)(attempt.number)
 
-    def _count_failed_chunk(self, attempts: list[Attempt], failed: ChunkFailed) -> None:
+    def _count_failed_chunk(self, attempts: list[Attempt], failed: Failed) -> None:
         if parts := chunks.split(self._step, attempts, failed, self._max_attempts(attempts[0], failed.lost)):
             for attempt in parts:
                 self._tally.hand_back(attempt)
@@ -242,19 +237,9 @@ class _RangeCounter:
         return max(self._call.max_attempts(attempt), (is_lost and self._range.max_attempts) or 0)
 
     def _note_loss(self, lost: list[Attempt]) -> None:
-        run, infos = self._txn.run, []
+        where, infos = (self._txn.run.id, self._txn.run.name, self._step.name), []
         for attempt in lost:
             max_attempts = self._max_attempts(attempt, is_lost=True)
-            infos.append(
-                AttemptInfo(
-                    run_id=run.id,
-                    workflow=run.name,
-                    step=self._step.name,
-                    index=attempt.branch,
-                    is_read=self._range.is_read,
-                    number=attempt.number,
-                    max_attempts=max_attempts,
-                    chunk_size=len(lost) if self._options.chunk_size and max_attempts > 1 else 1,
-                )
-            )
+            chunk_size = len(lost) if self._options.chunk_size and max_attempts > 1 else 1
+            infos.append(AttemptInfo(*where, *attempt[:2], max_attempts, self._range.is_read, chunk_size))
         self._txn.effects.lost.append((infos, self._range.holder or ""))

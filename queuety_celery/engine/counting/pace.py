@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...records import ProgressSample, StepRun
+from ...records.runs import ProgressSample, StepRun
 
 # A checkpoint is added once both have passed since the last. The rate is so measured over once to twice as much.
 _WINDOW_SECONDS = 10

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from ...definition.steps import StepSpec
-from ...records import ChunkFailed, Failed, PageRead, Range, Report, Stored, Succeeded
+from ...records.branches import Failed, Stored, Succeeded
+from ...records.ranges import Range, Report
+from ...records.sources import PageRead
 from ...store import UnlockedWrites
 
 # Quoting can make a text several times as long, and MariaDB refuses a statement of more than 16 MiB by default.
@@ -19,7 +21,7 @@ def is_too_large_to_wait(spec: StepSpec, report: Report) -> bool:
     for outcome in report.outcomes:
         if isinstance(outcome, PageRead):
             texts += outcome.items
-        elif isinstance(outcome, Failed | ChunkFailed):
+        elif isinstance(outcome, Failed):
             failure = outcome.failure
             texts += failure.message, failure.traceback, failure.details or "", *failure.traceback_messages
         elif keeps_outputs and isinstance(outcome, Succeeded):

@@ -3,7 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from ...records import MAX_SOURCE_ITEMS, Attempt, Failure, PageRead, SourceItems, StepRun
+from ...records.branches import Attempt, Failure
+from ...records.runs import StepRun
+from ...records.sources import MAX_SOURCE_ITEMS, PageRead
+from ...records.values import SourceItems
 from ...values.packing import item_pages
 from ..transaction import RunTransaction
 

@@ -5,25 +5,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from ...records import (
+from ...records.branches import (
     Attempt,
     BlockReason,
     BranchRow,
     BranchStatus,
     FailedAttempt,
     Failure,
-    Notification,
-    NotificationKind,
-    Range,
-    RangeKind,
-    StepRun,
-    StepStatus,
     Succeeded,
     Timing,
     Timings,
     in_seconds,
-    read_index,
 )
+from ...records.ranges import Range, RangeKind
+from ...records.runs import Notification, NotificationKind, StepRun, StepStatus
+from ...records.sources import read_index
 from ...values.sequences import spans
 from ..transaction import RunTransaction
 from . import sources
@@ -54,9 +50,11 @@ class Tally:
         self._failed_attempts: list[FailedAttempt] = []
         self._unkept: list[int] = []
 
-    @property
-    def _decided(self) -> bool:
-        return self._step.succeeded >= self._enough or self._step.status is StepStatus.SUCCEEDED
+    def _is_too_late(self, attempt: Attempt) -> bool:
+        """If the step is decided, the branch is stored as superseded."""
+        if is_decided := self._step.succeeded >= self._enough or self._step.status is StepStatus.SUCCEEDED:
+            self.supersede(attempt)
+        return is_decided
 
     def count_stored(self, first: int, count: int = 1) -> None:
         self._step.succeeded += count
@@ -70,8 +68,7 @@ class Tally:
             self._unkept += branches
 
     def skip(self, attempt: Attempt) -> None:
-        if self._decided:
-            self.supersede(attempt)
+        if self._is_too_late(attempt):
             return
         self._step.skipped += 1
         self.drop_unkept_rows((attempt.branch,) if attempt.has_row else ())
@@ -79,8 +76,7 @@ class Tally:
             self._row(attempt.unstarted(), BranchStatus.SKIPPED)
 
     def succeed(self, attempt: Attempt, success: Succeeded) -> None:
-        if self._decided:
-            self.supersede(attempt)
+        if self._is_too_late(attempt):
             return
         self.count_stored(attempt.branch)
         self.drop_unkept_rows((attempt.branch,))
@@ -93,8 +89,7 @@ class Tally:
 
     def fail(self, attempt: Attempt, failure: Failure, retry_in: float | None = None) -> None:
         """With `retry_in`, the branch gets another attempt after that many seconds."""
-        if self._decided:
-            self.supersede(attempt)
+        if self._is_too_late(attempt):
             return
         self._record_failure(attempt.branch, attempt.number, failure)
         if retry_in is None:
@@ -121,9 +116,7 @@ class Tally:
 
     def queue(self, attempt: Attempt, delay: float = 0, waits_for: BlockReason | None = None) -> None:
         """`attempt` is the last that the branch has had."""
-        if self._decided:
-            self.supersede(attempt)
-        else:
+        if not self._is_too_late(attempt):
             self._queue(attempt, delay).waits_for = waits_for
 
     def _queue(self, attempt: Attempt, delay: float) -> BranchRow:

@@ -2,7 +2,8 @@
 
 from ...definition.completion import Verdict
 from ...definition.steps import StepSpec
-from ...records import BranchStatus, RunStatus, StepRun, StepStatus, Track
+from ...records.branches import BranchStatus
+from ...records.runs import RunStatus, StepRun, StepStatus, Track
 from ...store import Reader
 from ..supply.replenish import supply
 from ..transaction import RunTransaction

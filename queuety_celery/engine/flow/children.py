@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from uuid import uuid4
 
 from ...definition.overrides import merged, of_child
 from ...definition.steps import Child
-from ...records import Attempt, BranchRow, BranchStatus, Failure, Refs, Run, RunEventKind, RunStatus, Succeeded
+from ...records.branches import Attempt, BranchRow, BranchStatus, Failure, Succeeded
 from ...records.refs import writes_to_output
+from ...records.runs import Run, RunEventKind, RunStatus
+from ...records.values import Refs
 from ...values import codec
 from ...values.loading import ValueLoader
 from ...values.packing import Packer
@@ -43,15 +46,8 @@ def start_children(txn: RunTransaction, branches: Sequence[Attempt]) -> None:
                 db.add_pages(run.family, pages)
                 state = state | {"item": item, "index": str(attempt.branch)}
             child = _start_child(txn, attempt.branch, state, _key_for(txn, attempt.branch, child))
-        rows.append(
-            BranchRow(
-                index=attempt.branch,
-                status=BranchStatus.RUNNING,
-                attempts=attempts,
-                child_id=child.id,
-                started_at=txn.now,
-            )
-        )
+        row = BranchRow(index=attempt.branch, status=BranchStatus.RUNNING, attempts=attempts, started_at=txn.now)
+        rows.append(replace(row, child_id=child.id))
     tally.save()
     db.put_branches(step.id, rows)
     step.in_flight += len(rows)
@@ -90,7 +86,6 @@ def _start_child(txn: RunTransaction, index: int, state: Refs, key: str) -> Run:
     definition = txn.definition.children[work.number]
     child = Run(
         name=definition.name,
-        task_id=str(uuid4()),
         key=key,
         definition=parent.definition,
         path=f"{parent.path}/{work.number}",
@@ -102,7 +97,6 @@ def _start_child(txn: RunTransaction, index: int, state: Refs, key: str) -> Run:
         parent_id=parent.id,
         parent_step=txn.step.number,
         parent_index=index,
-        created_at=txn.now,
     )
     begin(txn.on_new_run(child, definition))
     return child

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 from ...definition.steps import Child, ForEach
 from ...errors import InvalidTransition, UsageError
-from ...records import Pass, Rerun, Run, RunStatus, StepRun, StepStatus, Track
 from ...records.refs import digest
+from ...records.runs import Pass, Rerun, Run, RunStatus, StepRun, StepStatus, Track
 from ..transaction import RunTransaction
 from . import transitions
 
@@ -45,7 +45,7 @@ def plan(txn: RunTransaction, name: str | None) -> Run | tuple[str, Rerun]:
         passes, key = _passes_left_by(txn, linked, position, passes), _replacement_key(key, linked.id)
     if not passes:
         raise InvalidTransition(f"Run {run.id} has no branches that are still failed: a linked run has done them.")
-    if isinstance(txn.spec_of(failing[0]).work(0), Child) and txn.db.has_unfinished_children(run.id):
+    if isinstance(txn.spec_of(failing[0]).work(0), Child) and txn.db.some_children(run.id, 1):
         raise InvalidTransition(f"A child of run {run.id} is running again by itself. Ask when it has ended.")
     return key, _way_through(run, history, position)._replace(passes=tuple(passes))
 

@@ -2,33 +2,16 @@
 
 import json
 from collections.abc import Iterable
-from uuid import uuid4
 
 from ...definition.steps import Opening, Wait
-from ...records import (
-    BranchRow,
-    BranchStatus,
-    NotificationKind,
-    Pass,
-    Ref,
-    Refs,
-    RunEventKind,
-    RunStatus,
-    StepRun,
-    StepStatus,
-    Track,
-)
+from ...records.branches import BranchRow, BranchStatus
 from ...records.refs import NEXT_STEP, OVERRIDES_OF, digest, state_writes
+from ...records.runs import Notification, NotificationKind, Pass, RunEventKind, RunStatus, StepRun, StepStatus, Track
+from ...records.values import Ref, Refs
 from ..counting import sources
 from ..supply.ranges import stop_supply
 from ..transaction import RunTransaction
 from . import waits
-
-_NOTIFICATIONS = {
-    RunStatus.COMPLETED: NotificationKind.COMPLETED,
-    RunStatus.FAILED: NotificationKind.FAILED,
-    RunStatus.CANCELLED: NotificationKind.CANCELLED,
-}
 
 
 def open_step(txn: RunTransaction, track: Track, position: int, state: Refs, earlier: Pass | None = None) -> str | None:
@@ -67,7 +50,6 @@ def open_step(txn: RunTransaction, track: Track, position: int, state: Refs, ear
         opened=opening.problem is None,
         total=opening.total,
         end=opening.total,
-        generation=uuid4().hex,
         started_at=txn.now,
     )
     txn.db.add_step(step)
@@ -150,5 +132,5 @@ def finish(txn: RunTransaction, status: RunStatus) -> None:
     run = txn.run
     run.status, run.finished_at = status, txn.now
     txn.ask_for_result_sync()
-    txn.notify(_NOTIFICATIONS[status], run.error)
+    txn.effects.notifications.append(Notification(NotificationKind(status), run.id, run.name, run.error))
     txn.tell_parent()

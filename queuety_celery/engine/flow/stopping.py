@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from ...definition.completion import Verdict
 from ...definition.steps import Child
-from ...records import BlockReason, BranchStatus, Hold, Run, RunEvent, RunEventKind, RunStatus, StepStatus, Track
+from ...records.branches import BlockReason, BranchStatus, Hold
+from ...records.runs import Run, RunEvent, RunEventKind, RunStatus, StepStatus, Track
 from ..supply import holds
 from ..supply.ranges import stop_supply
 from ..transaction import RunTransaction

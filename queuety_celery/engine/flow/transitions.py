@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ...definition.steps import END
 from ...definition.workflow import Definition
-from ...records import FlowState, Hook, Ref, Run, RunStatus, Track
+from ...records.runs import FlowState, Hook, Run, RunStatus, Track
+from ...records.values import Ref
 from ...values import codec
 
 

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from ...definition.steps import Wait, jump_to
 from ...errors import UsageError, WaitOver
-from ...records import Attempt, Failure, Page, Ref, Refs, StepStatus, Succeeded
+from ...records.branches import Attempt, Failure, Succeeded
 from ...records.refs import writes_to_output
+from ...records.runs import StepStatus
+from ...records.values import Page, Ref, Refs
 from ..counting.tally import Tally
 from ..transaction import RunTransaction
 from . import transitions

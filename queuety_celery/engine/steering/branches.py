@@ -7,17 +7,8 @@ from uuid import uuid4
 from ...definition.options import is_count, is_name
 from ...definition.steps import Child
 from ...errors import InvalidTransition, UsageError
-from ...records import (
-    BlockReason,
-    BranchRow,
-    BranchStatus,
-    Intervention,
-    Run,
-    RunEventKind,
-    RunStatus,
-    StepRun,
-    StepStatus,
-)
+from ...records.branches import BlockReason, BranchRow, BranchStatus
+from ...records.runs import Intervention, Run, RunEventKind, RunStatus, StepRun, StepStatus
 from ..counting import pace, sources
 from ..flow import transitions
 from ..supply import holds, ranges, rate_limits

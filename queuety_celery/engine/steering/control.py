@@ -2,7 +2,7 @@
 
 from ...definition.steps import Wait
 from ...errors import InvalidTransition, UnreadableRun
-from ...records import FlowState, Run, RunEvent, RunEventKind, RunStatus, StepRun, StepStatus, Track
+from ...records.runs import FlowState, Run, RunEvent, RunEventKind, RunStatus, StepRun, StepStatus, Track
 from ...store import Transaction
 from ..counting import pace, sources
 from ..flow import stopping, transitions

@@ -2,7 +2,8 @@
 
 import json
 
-from ...records import BranchStatus, RunEvent, RunEventKind, RunStatus
+from ...records.branches import BranchStatus
+from ...records.runs import RunEvent, RunEventKind, RunStatus
 from ..flow import stopping, transitions
 from ..flow.advance import advance
 from ..flow.children import count_children

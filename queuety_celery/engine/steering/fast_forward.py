@@ -1,6 +1,6 @@
 """Ends a run's waits early, for eager mode and tests."""
 
-from ...records import RunStatus
+from ...records.runs import RunStatus
 from ..counting import sources
 from ..flow import waits
 from ..transaction import RunTransaction
@@ -25,9 +25,11 @@ def skip_waiting(txn: RunTransaction) -> bool:
     return False
 
 
-def pass_time(txn: RunTransaction, seconds: float) -> None:
-    """Bring the run's deadline and its wait's end nearer."""
+def pass_time(txn: RunTransaction, seconds: float, is_due: bool) -> None:
+    """Bring the run's deadline and its wait's end nearer. If its timer `is_due`, end its earliest backoff."""
     if txn.run.deadline is not None:
         txn.run.deadline -= seconds
     if txn.step.wake_at is not None:
         txn.step.wake_at -= seconds
+    if is_due and txn.run.status is RunStatus.RUNNING:
+        skip_waiting(txn)

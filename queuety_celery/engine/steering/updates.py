@@ -9,7 +9,8 @@ from ...definition import overrides
 from ...definition.overrides import Overrides, Target
 from ...definition.steps import Child
 from ...errors import InvalidTransition
-from ...records import BranchStatus, Intervention, RunEvent, RunEventKind, RunStatus, StepStatus
+from ...records.branches import BranchStatus
+from ...records.runs import Intervention, RunEvent, RunEventKind, RunStatus, StepStatus
 from ..counting import pace, sources
 from ..supply import holds
 from ..supply.ranges import stop_supply

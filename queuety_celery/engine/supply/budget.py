@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from ...records import BlockReason, Hold
+from ...records.branches import BlockReason, Hold
 from . import rate_limits
 
 

@@ -8,7 +8,8 @@ from itertools import chain, groupby, islice
 from typing import TypeAlias
 
 from ...definition.steps import Call, Child
-from ...records import IN_A_RANGE, Attempt, BranchRow, Holder, Range, RangeKind, RangeState
+from ...records.branches import IN_A_RANGE, Attempt, BranchRow
+from ...records.ranges import Holder, Range, RangeKind, RangeState
 from ..counting import sources
 from ..transaction import RunTransaction
 from . import ranges, rate_limits

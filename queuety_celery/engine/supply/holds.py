@@ -4,7 +4,8 @@ A hold on the whole step is stored on its row, where the budget, the run's timer
 or the read of a source that waits by itself has the same two facts on its own record.
 """
 
-from ...records import BlockReason, Hold, RunEventKind, StepRun
+from ...records.branches import BlockReason, Hold
+from ...records.runs import RunEventKind, StepRun
 from ..transaction import RunTransaction
 from . import rate_limits
 

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from uuid import uuid4
 
-from ...records import Range, RangeState
+from ...records.ranges import Range, RangeState
 from ...transport.messages import WakeUp
 from ..transaction import RunTransaction
 from . import ranges, rate_limits
@@ -124,10 +124,6 @@ class Offers:
         run, settings = self._txn.run, self._txn.settings
         patience = max(settings.sweep_seconds, 0.5)
         stale_at = self._txn.now + min(patience * 2**self._step.resends, max(settings.lease_seconds, patience))
-        if not offered:
-            run.route = run.stale_at = None
-        else:  # the clock may have been set back
-            run.route, run.stale_at = (
-                offered[0].route,
-                stale_at if is_fresh else min(run.stale_at or stale_at, stale_at),
-            )
+        if not is_fresh:  # the clock may have been set back
+            stale_at = min(run.stale_at or stale_at, stale_at)
+        run.route, run.stale_at = (offered[0].route, stale_at) if offered else (None, None)

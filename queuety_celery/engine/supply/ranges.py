@@ -3,7 +3,7 @@
 from uuid import uuid4
 
 from ...definition.steps import Call, StepSpec
-from ...records import Range, RangeState
+from ...records.ranges import Range, RangeState
 from ..counting.tally import Tally
 from ..transaction import RunTransaction
 from . import holds, rate_limits

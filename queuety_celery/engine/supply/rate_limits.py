@@ -9,8 +9,8 @@ import time
 from typing import NamedTuple
 
 from ...definition.options import Options
-from ...records import RunEvent, RunEventKind, StepRun
 from ...records.refs import digest
+from ...records.runs import RunEvent, RunEventKind, StepRun
 from ...store import Reader, Store, Transaction, UnlockedWrites
 
 # The longest that a slot waits for its first booked start, and the most time that one booking covers after that.
@@ -73,12 +73,12 @@ def queue_name(options: Options) -> str | None:
 def next_start(reader: Reader, step: StepRun, options: Options, interval: float | None) -> float:
     if interval is None:
         return 0
-    limit = reader.rate_limit(_key(step, options))
-    return max(limit.last_start + interval, limit.held_until)
+    last_start, held = reader.rate_limit(_key(step, options))
+    return float(max(last_start + interval, held))
 
 
 def held_until(reader: Reader, step: StepRun, options: Options) -> float:
-    return reader.rate_limit(_key(step, options)).held_until
+    return float(reader.rate_limit(_key(step, options))[1])
 
 
 def book(store: Store, step: StepRun, options: Options, interval: float, count: int) -> Booking | None:

@@ -2,7 +2,8 @@
 
 from ...definition.completion import Verdict
 from ...definition.steps import Wait
-from ...records import Range, RangeState, StepStatus
+from ...records.ranges import Range, RangeState
+from ...records.runs import StepStatus
 from ..counting import pace
 from ..transaction import RunTransaction
 from . import holds, ranges, rate_limits
@@ -14,10 +15,10 @@ from .shares import Shares
 
 def supply(
     txn: RunTransaction,
-    *,
     request: LeaseRequest | None = None,
     batch_sizes: BatchSizes | None = None,
     start_children: StartChildren | None = None,
+    *,
     resend: bool = False,
 ) -> list[Range]:
     """Returns the ranges that `request` has leased. With `resend`, the wake-ups on their way are taken for lost."""

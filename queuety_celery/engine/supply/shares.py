@@ -10,8 +10,10 @@ back after a turn.
 import math
 from collections.abc import Sequence
 
-from ...records import RangeState, RunEventKind, Share
+from ...records.limits import Share
+from ...records.ranges import RangeState
 from ...records.refs import digest
+from ...records.runs import RunEventKind
 from ...transport.broker import celery_app
 from ...transport.routing import queue_name
 from ..transaction import RunTransaction

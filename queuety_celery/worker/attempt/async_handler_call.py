@@ -8,7 +8,7 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from ...records import Outcome
+from ...records.branches import Outcome
 from ...values.state import for_attempt
 from ..failures import error_outcomes
 from ..failures.exception_reading import is_a, traceback_of

@@ -6,18 +6,18 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import cache, partial
 from types import CoroutineType
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from ... import telemetry, threads
 from ...backend import ConnectionCare, get_backend, packer_for
 from ...definition.completion import ForEachMode
-from ...errors import Interrupted, RunNotFound
-from ...records import Attempt, AttemptInfo, Deferred, Failed, Outcome, Stored, Succeeded, Timing, read_index
+from ...errors import Interrupted, PermanentError, RunNotFound
+from ...records.branches import Attempt, AttemptInfo, Deferred, Failed, Outcome, Stored, Succeeded, Timing
+from ...records.sources import read_index
 from ...store import Reader
+from ...store.branch_rows import BranchRows
 from ...values.loading import ValueLoader
 from ...values.state import State, for_next_attempt
 from ..context import WorkerContext
@@ -30,7 +30,7 @@ from ..pool.pool_process import child_limits, interruptible, is_shutting_down
 from .current import Current, running
 from .event_loop import LoopBridge, no_running_loop, running_loop, set_running_loop
 from .forks import ForkBarrier
-from .handler_loading import load_callee, load_middleware
+from .handler_loading import Callee, load_middleware
 from .invocations import ChunkInvocation, Invocation, ItemInvocation, PageInvocation
 from .middleware import Nested
 
@@ -68,19 +68,11 @@ class HandlerCall:
         values = ValueLoader(read, run.family, frozen=True, cache=context.cache, may_read_later=may_read_later)
         self._state = State(step.state, values.shared)
         item_text = values.item_texts(step.items)
-        self._callee = load_callee(lease, read, self._packer, item_text, self._outcome_of_error)
+        self._callee = Callee(lease, read, self._packer, item_text, self._outcome_of_error)
         self._run_context = run_context = cache(lambda: values.shared(run.context))
         created_at = get_backend().as_datetime(run.created_at)
-        self._new_current = partial(
-            Current,
-            run.id,
-            run.name,
-            created_at,
-            step.name,
-            run.flow.cause,
-            lambda: run_context().get(),
-            step.branch_key,
-        )
+        about = run.id, run.name, created_at, step.name, run.flow.cause
+        self._new_current = partial(Current, *about, lambda: run_context().get(), step.branch_key)
         # An atomic handler has a transaction of its own, which must see its errors as it does on a worker.
         self._savepoint = None if call.options.atomic else care.savepoint
         self._outermost = get_backend().refusing_rollback if call.options.atomic else self._savepoint
@@ -92,9 +84,8 @@ class HandlerCall:
         self._fork_barrier = ForkBarrier()
         self._decimal_context = decimal.getcontext()
         self._own_loop = vars(_left_running).get(call.handler.path)
-        self._writer = get_backend().atomic_writer(context.schema()) if call.options.atomic else None
+        self._schema = context.schema() if call.options.atomic else None
         self._next_place = step.succeeded + 1
-        self._chunks: WeakKeyDictionary[Lease, ChunkInvocation] = WeakKeyDictionary()  # whose items have been read
         if call.handler.is_async:
             self._prepare_for_loop()
         if call.options.atomic and call.options.start_interval and context.engine.enforces_limits:
@@ -121,9 +112,9 @@ class HandlerCall:
                 raise RunNotFound(leased.run_id)
             yield PageInvocation(callee, leased.attempts[0], step)
         elif self._call.options.chunk_size:
-            yield self._chunks.pop(lease) if lease in self._chunks else ChunkInvocation(callee, leased.attempts)
+            yield ChunkInvocation(callee, leased.attempts)
         else:
-            for attempt in leased.each_attempt():
+            for attempt in leased.attempts:
                 yield ItemInvocation(callee, attempt)
 
     def _follow_options(self, lease: Lease) -> None:
@@ -131,15 +122,6 @@ class HandlerCall:
         if lease.assignment.spec is not self._spec:
             self._spec, self._call = lease.assignment.spec, lease.call
             self.spare_failures = self._spec.spare_failures(lease.assignment.step)
-
-    def read_items(self, lease: Lease) -> None:
-        """Ahead of the booking of a start, which has no time left for it."""
-        if lease.range.is_read:
-            return
-        if lease.call.options.chunk_size:
-            self._chunks[lease] = ChunkInvocation(self._callee, lease.range.attempts)
-        else:
-            self._callee.item_text(lease.range.first)
 
     def _attempt_reported(
         self, invocation: Invocation, is_cancelled: Callable[[], bool], guard: Guard | None
@@ -196,7 +178,8 @@ class HandlerCall:
         """A signal would leave it running in the loop's thread, so it is stopped by cancelling it."""
         if threads.is_green():
             coroutine.close()
-            raise error_outcomes.async_on_gevent()
+            # asyncio allows one running loop to a thread, and greenlets share theirs: Django would refuse them the ORM.
+            raise PermanentError("A gevent worker cannot run async handlers. Use queue= to send them to another pool.")
 
         async def caught() -> tuple[Any, BaseException | None]:
             try:
@@ -245,34 +228,26 @@ class HandlerCall:
 
     def store_atomically(self, lease: Lease, successes: Sequence[Succeeded | Stored], timing: Timing) -> bool:
         """Write successes in the handler's transaction. False if they cannot count, and that must be rolled back."""
-        assert self._writer
         step = self._assignment.step
         # With no results to keep, one row is still the proof of the commit, until they have been counted.
         rows = [success for success in successes if type(success) is Succeeded] or [
             Succeeded(successes[0].branch, json.dumps([success.branch for success in successes]))
         ]
-        if not self._writer.store_successes(lease.range, self._assignment.run.family, rows, timing):
-            return False
-        if not self._spec.rule.is_race:
-            return True
-        place = self._writer.take_winning_place(step.id, self._next_place, self._spec.rule.enough(step.total))
+        with get_backend().handlers_session(self._schema) as session:
+            # These update no row that anyone else does, so they work at any isolation level.
+            is_stored = BranchRows(session).put_while_leased(lease.range, self._assignment.run.family, rows, timing)
+            if not (is_stored and self._spec.rule.is_race):
+                return is_stored
+            last_place = self._spec.rule.enough(step.total)
+            place = BranchRows(session).take_winning_place(step.id, self._next_place, last_place)
         self._next_place = place or self._next_place  # it is free again if this commit fails
         return place is not None
 
     def attempt_info(self, attempts: Sequence[Attempt]) -> AttemptInfo:
-        return AttemptInfo(
-            run_id=self._assignment.run.id,
-            workflow=self._assignment.run.name,
-            step=self._assignment.step.name,
-            index=attempts[0].branch,
-            is_read=self._is_read,
-            number=attempts[0].number,
-            chunk_size=len(attempts),
-            max_attempts=self._call.max_attempts(attempts[0]),
-            tolerates_failure=self._spec.rule.mode == ForEachMode.ALL_SETTLED
-            and self.spare_failures > 0
-            and not self._is_read,
-        )
+        run, step, first = self._assignment.run, self._assignment.step, attempts[0]
+        is_tolerant = self._spec.rule.mode == ForEachMode.ALL_SETTLED and self.spare_failures > 0 and not self._is_read
+        which = first.branch, first.number, self._call.max_attempts(first)
+        return AttemptInfo(run.id, run.name, step.name, *which, self._is_read, len(attempts), is_tolerant)
 
     def failed(self, error: BaseException, invocation: Invocation, guard: Guard | None = None) -> Sequence[Outcome]:
         is_ours_to_report = guard is None or guard.reporting.acquire(blocking=False)
@@ -292,7 +267,7 @@ class HandlerCall:
         if isinstance(outcome, Failed) and logs and not is_a(error, Interrupted):
             info = self.attempt_info(attempts)
             if outcome.failure.retry_in is not None:
-                info = replace(info, max_attempts=info.max_attempts + 1)
+                info = info._replace(max_attempts=info.max_attempts + 1)
             self._context.failure_log.record(error, outcome.failure, info)
             self.spare_failures -= (outcome.failure.permanent and not info.may_be_split) or info.is_last
         return outcome

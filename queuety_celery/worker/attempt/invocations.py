@@ -2,22 +2,22 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import compress, islice
 from typing import Any
 
-from ...backend import Rows, get_backend
+from ...backend import get_backend
 from ...definition.item_types import Rebuild
 from ...definition.options import is_count
-from ...definition.steps import Call, Steering, StepSpec
 from ...errors import InvalidOutput, LimitExceeded, PermanentError
-from ...records import Attempt, BranchRow, ChunkFailed, Deferred, Failed, Outcome, PageRead, Skipped, StepRun
+from ...records.branches import Attempt, BranchRow, Deferred, Failed, Outcome, Skipped
+from ...records.runs import StepRun
+from ...records.sources import PageRead
 from ...values import codec
-from ...values.packing import Packer
-from ...values.pages import Read
 from ..failures.exception_reading import is_a
 from .current import Current, running
+from .handler_loading import Callee
 
 State = Mapping[str, Any]
 
@@ -26,25 +26,6 @@ _LEFT_HALF_DONE = (
     "The row has stopped matching since a call that had it raised this error, so its work may be unfinished. "
     "Make it match again and retry, or skip it."
 )
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Callee:
-    """What the invocations of one handler in one step run share."""
-
-    step: StepRun
-    family: int
-    read: Read
-    spec: StepSpec
-    call: Call
-    handler: Callable[..., Any]
-    packer: Packer
-    steering: Steering
-    item_text: Callable[[int], str]
-    rebuild: Rebuild | None  # for a handler that takes typed items
-    rows: Callable[[State], Rows] | None  # of a `rows` source
-    total: Callable[[State], Any] | None  # of a `paged` source
-    outcome_of_error: Callable[[BaseException, Attempt], Failed | Deferred]  # it also logs the error
 
 
 class Invocation(ABC):
@@ -196,8 +177,8 @@ class ChunkInvocation(Invocation):
         if isinstance(outcome, Deferred):
             return [*(outcome._replace(branch=attempt.branch) for attempt in self._given), *self._left_out]
         if not self._given:  # its middleware has raised
-            return (ChunkFailed(*outcome),)
-        return [ChunkFailed(*outcome._replace(branch=self._given[0].branch)), *self._left_out]
+            return (outcome._replace(of_chunk=True),)
+        return [outcome._replace(branch=self._given[0].branch, of_chunk=True), *self._left_out]
 
 
 def _kind_of(returned: Any) -> str:

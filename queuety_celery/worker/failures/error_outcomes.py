@@ -9,7 +9,8 @@ from typing import TypeVar, cast
 from ... import threads
 from ...definition.options import MAX_DEFERRALS, class_name
 from ...errors import AttemptTimeout, PermanentError, RetryAfter, Stopped
-from ...records import Attempt, Deferred, Failed, Failure, Outcome, Report, Succeeded
+from ...records.branches import Attempt, Deferred, Failed, Failure, Outcome, Succeeded
+from ...records.ranges import Report
 from ...values.packing import Packer
 from .exception_reading import Description, is_a, leaves, message_of, original, storable
 
@@ -30,11 +31,6 @@ class TaskRetry(Exception):
 
 def timed_out(seconds: float | None) -> AttemptTimeout:
     return AttemptTimeout(f"timed out: the attempt passed its timeout of {seconds:g} s")
-
-
-def async_on_gevent() -> PermanentError:
-    # asyncio allows one running loop to a thread, and greenlets share theirs: Django would refuse them all the ORM.
-    return PermanentError("A gevent worker cannot run async handlers. Use queue= to send them to another pool.")
 
 
 def is_fatal(error: BaseException) -> bool:

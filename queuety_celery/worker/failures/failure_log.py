@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from ... import threads
-from ...records import AttemptInfo, Failure
+from ...records.branches import AttemptInfo, Failure
 from . import sentry
 from .exception_reading import Description, original
 
@@ -132,7 +132,7 @@ class FailureLog:
             if self._events.admits(entry.kind(), entry):
                 message = f"{where}, {attempt.subject}: worker lost ({worker}) in its last attempt."
                 self._sentry.send_message(message, _WORKER_LOST, attempt)
-        held = first.subject if first.is_read else f"{len(attempts)} branch(es), from index {first.index}"
+        held = first.subject if first.is_read else f"{len(attempts)} branch(es), from index {first.branch}"
         level = logging.ERROR if last_attempts else logging.WARNING
         _log(level, "%s: worker lost (%s) while it held %s.", where, worker, held)
 

@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ... import threads
-from ...records import AttemptInfo
+from ...records.branches import AttemptInfo
 from ...telemetry import Harmless
 from .exception_reading import Description, traceback_of
 
@@ -136,7 +136,7 @@ def attempt_scope(attempt: AttemptInfo) -> Iterator[None]:
         scope.set_tag("workflow", attempt.workflow)
         scope.set_tag("step", attempt.step)
         scope.set_tag("run_id", attempt.run_id)
-        place = {"page": attempt.index + 1} if attempt.is_read else {"index": attempt.index}
+        place = {"page": attempt.branch + 1} if attempt.is_read else {"index": attempt.branch}
         scope.set_context("branch", place | {"attempt": attempt.number})
     try:
         yield

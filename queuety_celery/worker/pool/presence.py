@@ -10,7 +10,7 @@ from celery import Celery
 
 from ... import telemetry
 from ...backend import get_backend
-from ...engine.queue_counts import backlog_by_queue
+from ...transport.routing import backlog_by_queue
 from .pool_file import pool_file
 from .waiting_tasks import waiting_tasks
 

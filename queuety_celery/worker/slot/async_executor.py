@@ -10,11 +10,11 @@ from celery.exceptions import SoftTimeLimitExceeded
 from ... import threads
 from ...engine.supply import ranges, rate_limits
 from ...errors import Interrupted
-from ...records import Outcome, Report, Timings
+from ...records.branches import Outcome, Timings
+from ...records.ranges import Report
 from ..attempt.async_handler_call import AsyncHandlerCall
 from ..attempt.event_loop import LoopBridge, RunningCoroutine
 from ..attempt.invocations import Invocation
-from ..failures import error_outcomes
 from ..lease import Lease
 from ..pool import interrupts
 from .run_client import Finished, RunClient
@@ -52,24 +52,18 @@ class AsyncExecutor:
 
     def run(self, leases: list[Lease]) -> list[Lease]:
         """Run these leases and later ones of the same step run; give the first leases of another."""
-        if threads.is_green():
-            return self._client.report_and_take([(lease, self._refuse(lease)) for lease in leases])
         self._bridge = LoopBridge()
         self._width = ranges.ranges_per_slot(leases[0].assignment.spec, leases[0].call)
         try:
             with interrupts.soft_time_limit_calls(lambda: self._stop(SoftTimeLimitExceeded)):
-                self._start(leases)
+                if not self._start(leases):
+                    return self._client.report_and_take([(lease, lease.report()) for lease in leases])
                 self._look()
                 return self._keep_full()
         finally:
             self._stop(asyncio.CancelledError, closes=bool(self._in_flight))
             self._has_ended = True
             self._bridge.close()
-
-    def _refuse(self, lease: Lease) -> Report:
-        if lease.range.is_read:
-            return self._read_page(lease)
-        return lease.report(*self._call.failed(error_outcomes.async_on_gevent(), next(self._call.invocations(lease))))
 
     def _stop(self, reason: type[BaseException], *, closes: bool = True) -> None:
         self._stopped_by = self._stopped_by or reason
@@ -94,10 +88,7 @@ class AsyncExecutor:
         leases = self._client.report_and_take(finished, room=room if self._in_flight else None)
         if not self._in_flight and not (leases and any(map(self._call.serves, leases))):
             return leases
-        for lease in leases:
-            self._call.read_items(lease)
-        if leases and self._client.clear_to_start(leases):
-            self._start(leases)
+        if leases and self._start(leases):
             return None
         self._client.hand_back(leases)
         self._ask_at, self._pause = time.monotonic() + self._pause, min(self._pause * 2, _LONGEST_PAUSE)
@@ -113,15 +104,19 @@ class AsyncExecutor:
         branches = [(self._in_flight.pop(running), running.result) for running in ended]
         return [(done.lease, done.lease.report(*outcomes or (), timings=done.timings)) for done, outcomes in branches]
 
-    def _start(self, leases: list[Lease]) -> None:
+    def _start(self, leases: list[Lease]) -> bool:
+        """False if they must be handed back."""
+        ready = {lease: next(self._call.invocations(lease)) for lease in leases if not lease.range.is_read}
+        if not self._client.clear_to_start(leases):
+            return False
         booking = None
-        for lease in leases:
-            if not lease.range.is_read:
-                branch, booking = _InFlight(lease, time.monotonic()), lease.booking
-                self._in_flight[self._bridge.start(self._attempt(branch, next(self._call.invocations(lease))))] = branch
+        for lease, invocation in ready.items():
+            branch, booking = _InFlight(lease, time.monotonic()), lease.booking
+            self._in_flight[self._bridge.start(self._attempt(branch, invocation))] = branch
         self._reads += [(lease, self._read_page(lease)) for lease in leases if lease.range.is_read]
         self._pause = _LOOK_SECONDS
         self._ask_at = time.monotonic() + (booking.seconds_until(1) - rate_limits.WAKE_EARLY if booking else 0)
+        return True
 
     async def _attempt(self, branch: _InFlight, invocation: Invocation) -> Sequence[Outcome]:
         lease = branch.lease
@@ -139,12 +134,9 @@ class AsyncExecutor:
         is_last_look = self._has_ended
         if threads.is_exiting():
             self._stop(SystemExit)
-        in_flight = self._in_flight.copy()
-        for running, branch in in_flight.items():
-            # Only once, so that a `finally` block may await.
-            if branch.cancelled_by is None and (
-                reason := Interrupted if branch.lease.cannot_count else self._stopped_by
-            ):
+        for running, branch in self._in_flight.copy().items():
+            reason = Interrupted if branch.lease.cannot_count else self._stopped_by
+            if branch.cancelled_by is None and reason:  # only once, so that a `finally` block may await
                 branch.cancelled_by = reason
                 self._bridge.cancel(running)
         if not is_last_look:

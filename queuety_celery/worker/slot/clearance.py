@@ -6,7 +6,9 @@ from functools import partial
 
 from ... import threads
 from ...engine.supply import rate_limits
-from ...records import Deferred, LeaseStatus, Report, RunStatus, StepStatus
+from ...records.branches import Deferred
+from ...records.ranges import LeaseStatus, Report
+from ...records.runs import RunStatus, StepStatus
 from ..context import WorkerContext
 from ..lease import START_WINDOW, Lease
 

@@ -9,7 +9,7 @@ row is stored by a decision of its own, which spreads it over many rows, and the
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ...records import RangeState, RangeSummary
+from ...records.ranges import RangeState, RangeSummary
 
 # The one retry policy: how long a slot waits before each further try at a lock or an offer.
 PAUSES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032)

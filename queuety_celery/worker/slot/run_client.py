@@ -4,24 +4,27 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import methodcaller
 
 from celery.exceptions import SoftTimeLimitExceeded
 
 from ... import threads
-from ...definition.stored import definition_of
+from ...definition.overrides import definition_of
 from ...engine.counting.reports import is_too_large_to_wait, store_report
-from ...engine.engine import Decision
+from ...engine.engine import Assignment
 from ...engine.supply import ranges, rate_limits
 from ...engine.supply.cutting import LeaseRequest
 from ...engine.transaction import RunTransaction
 from ...errors import DatabaseUnavailable, LimitExceeded, RunNotFound, SetupError, StatementFailed, UnreadableRun
-from ...records import Holder, Range, RangeKind, RangeSummary, Report, StepId, Stored, Succeeded
+from ...records.branches import Stored, Succeeded
+from ...records.ranges import Holder, Range, RangeKind, RangeSummary, Report
+from ...records.runs import StepId
 from ...store import RunBusy, Taken, UnlockedWrites
 from ...transport.messages import WakeUp
 from ..context import WorkerContext
 from ..failures import error_outcomes
-from ..lease import Assignment, Lease
+from ..lease import Lease
 from ..pool.pool_process import child_limits
 from . import clearance
 from .protocol import Action, Known, Need, Reply, after, next_action
@@ -132,15 +135,11 @@ class RunClient:
         call, interval = lease.call, clearance.interval(self._context, lease)
         if rate_limits.starts_in_a_booking(interval) == 1:
             return Need.LIKELY  # the next start is probably too far off, and the step must set a timer
-        size = min(
-            self._context.batch_sizer.size(call) or 1, ranges.longest_range(lease.assignment.spec, call, interval)
-        )
+        longest = ranges.longest_range(lease.assignment.spec, call, interval)
+        size = min(self._context.batch_sizer.size(call) or 1, longest)
         is_too_small = size > lease.range.size and ranges.is_misfit(lease.range.size, size)
-        return (
-            Need.LIKELY
-            if is_too_small and lease.range.kind is RangeKind.FRESH and not call.options.chunk_size
-            else Need.NONE
-        )
+        is_batch = lease.range.kind is RangeKind.FRESH and not call.options.chunk_size
+        return Need.LIKELY if is_too_small and is_batch else Need.NONE
 
     def _drive(
         self,
@@ -218,21 +217,10 @@ class RunClient:
     def _decide(
         self, report: Report | None, request: LeaseRequest | None, action: Callable[[RunTransaction], None] | None
     ) -> Reply:
-        def adopt(decision: Decision) -> None:
-            self._adopt(Assignment(decision.run, decision.step, decision.definition), decision.leased)
-
         self._wants_refill = False
-        engine, sizes = self._context.engine, self._context.batch_sizer.size
+        decide = partial(self._context.engine.decide, self._run_id, self._step_number, self._context.batch_sizer.size)
         try:
-            decision = engine.decide(
-                self._run_id,
-                self._step_number,
-                report=report,
-                request=request,
-                batch_sizes=sizes,
-                action=action,
-                on_commit=adopt,
-            )
+            _, leased = decide(report=report, request=request, action=action, on_commit=lambda got: self._adopt(*got))
         except RunBusy:
             return Reply.BUSY
         except (StatementFailed, LimitExceeded):
@@ -242,7 +230,7 @@ class RunClient:
         except Exception as error:
             self._context.on_engine_error(self._run_id, error)
             return Reply.REFUSED if report else Reply.DONE
-        return Reply.GOT_WORK if decision.leased else Reply.DONE
+        return Reply.GOT_WORK if leased else Reply.DONE
 
     def _look(self) -> RangeSummary:
         return self._store.read(lambda reader: reader.range_summary(self._step))

@@ -1,14 +1,16 @@
 """What a branch task does with the slot that Celery gives it: take a range, run it, report it, and again."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from ... import threads
 from ...backend import ConnectionCare
 from ...engine.flow import stopping
 from ...errors import RunNotFound, StatementFailed, UnreadableRun
-from ...records import Report
+from ...records.ranges import Report
 from ...transport.messages import WakeUp
 from ..attempt.async_handler_call import AsyncHandlerCall
 from ..attempt.event_loop import no_running_loop
@@ -73,12 +75,9 @@ class Slot:
             usable = [lease for lease in leases if call.serves(lease) or lease.range.is_read]
         if len(usable) < len(leases):
             client.hand_back([lease for lease in leases if lease not in usable])
-        call.read_items(first)
-        if not client.clear_to_start(usable):
-            return client.report_and_take([(lease, lease.report()) for lease in usable])
         if isinstance(call, AsyncHandlerCall):
             return AsyncExecutor(client, call, self._slice, partial(self._read_page, care=care)).run(usable)
-        return client.report_and_take([(first, self._run_plain(first, call))])
+        return client.report_and_take([(first, self._run_plain(first, call, client.clear_to_start))])
 
     def _call_for(self, lease: Lease, care: ConnectionCare) -> HandlerCall:
         call = self._calls.get(lease.range.is_read)
@@ -87,15 +86,19 @@ class Slot:
             call = self._calls[lease.range.is_read] = kind(self._context, lease, care)
         return call
 
-    def _run_plain(self, lease: Lease, call: HandlerCall) -> Report:
+    def _run_plain(self, lease: Lease, call: HandlerCall, is_cleared: Callable[[list[Lease]], bool]) -> Report:
+        invocations = call.invocations(lease)
+        first = next(invocations)  # it may read items, for which a booked start has no time left
+        if not is_cleared([lease]):
+            return lease.report()
         self._executor = SyncExecutor(self._context, call, lease)
-        self._slice.note_batch(self._executor.run())
+        self._slice.note_batch(self._executor.run(chain([first], invocations)))
         self._slice.closed |= call.fatal is not None
         return self._executor.final_report()
 
     def _read_page(self, lease: Lease, care: ConnectionCare) -> Report:
         try:
-            return self._run_plain(lease, self._call_for(lease, care))
+            return self._run_plain(lease, self._call_for(lease, care), bool)  # it was cleared with the branches
         except HandlerMissing:  # a slot that takes the read by itself will say so
             self._slice.closed = True
             return lease.report()

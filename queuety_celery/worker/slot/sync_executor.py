@@ -5,14 +5,15 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from celery.exceptions import SoftTimeLimitExceeded
 
 from ... import threads
 from ...backend import get_backend
 from ...errors import AttemptTimeout, Interrupted, LimitExceeded, StatementFailed, Stopped
-from ...records import Deferred, Failed, Outcome, Report, Stored, Succeeded, Superseded, Timing
+from ...records.branches import Deferred, Failed, Outcome, Stored, Succeeded, Superseded, Timing
+from ...records.ranges import Report
 from ..attempt.handler_call import HandlerCall
 from ..attempt.invocations import Invocation
 from ..context import WorkerContext
@@ -64,13 +65,13 @@ class SyncExecutor:
         self._stalled = False  # the watchdog has handed back what had not started
         self._timed_out = False  # the watchdog has recorded a timeout without waiting for the handler
 
-    def run(self) -> float:
+    def run(self, invocations: Iterable[Invocation]) -> float:
         """Returns the seconds that the branches took."""
         began, watchdog = time.monotonic(), self._context.watchdog
         if self._is_guarded or self._is_batch:
             watchdog.watch(self._inspect, is_guarded=self._is_guarded)
         try:
-            self._run_all()
+            self._run_all(invocations)
         finally:
             watchdog.release(self._inspect)
         seconds = time.monotonic() - began - self._slept
@@ -78,11 +79,11 @@ class SyncExecutor:
             self._context.batch_sizer.observe(self.lease.call, len(self._outcomes), seconds)
         return seconds
 
-    def _run_all(self) -> None:
+    def _run_all(self, invocations: Iterable[Invocation]) -> None:
         call, booking = self._call, self.lease.booking
         attempt_once = self._attempt_atomically if self._options.atomic else self._attempt
         size = 0
-        for invocation in call.invocations(self.lease):
+        for invocation in invocations:
             if self._commits_between and self._outcomes and not self._commit_latest():
                 return
             if time.monotonic() > self._start_by and not self._may_go_on():
@@ -247,11 +248,8 @@ class SyncExecutor:
             self._context.report_interim(self.lease, self._interim_report)
         if guard and guard.stop is not None:
             interrupts.send(guard)
-            if (
-                isinstance(guard.stop, AttemptTimeout)
-                and now > guard.deadline + _UNWIND_SECONDS
-                and not self._timed_out
-            ):
+            is_deaf = isinstance(guard.stop, AttemptTimeout) and now > guard.deadline + _UNWIND_SECONDS
+            if is_deaf and not self._timed_out:
                 self._record_timeout(invocation, guard)
         return self._running_since + START_WINDOW if self._is_batch and not self._stalled else math.inf
 

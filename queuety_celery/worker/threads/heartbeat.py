@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from ...backend import get_backend
 from ...errors import DatabaseUnavailable
-from ...records import StepStatus
+from ...records.runs import StepStatus
 from ...store import Store
 from ..lease import Lease
 

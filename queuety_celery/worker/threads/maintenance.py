@@ -17,7 +17,7 @@ from ...backend import get_backend
 from ...engine.engine import Engine
 from ...engine.sweep import Sweeper, Swept
 from ...errors import DatabaseUnavailable, QueuetyError, RunNotFound
-from ...records import Report
+from ...records.ranges import Report
 from ...store import RunBusy
 from ...transport import messages
 from ...transport.broker import Broker
