@@ -137,6 +137,7 @@ class StepRun(PrimaryModel):
     rate_queue = models.CharField(max_length=40, null=True)
     missing_since = InstantField(null=True)
     reviving = models.BooleanField()
+    hands_off = models.BooleanField(db_default=False)
     range_size = models.IntegerField(null=True)
     oldest_range = models.BigIntegerField()
     next_range = models.BigIntegerField()
@@ -334,6 +335,22 @@ class RateLimit(PrimaryModel):
     class Meta(_WithoutPermissions):
         db_table = "queuety_rate_limit"
         constraints = [models.UniqueConstraint(fields=["key"], name="queuety_rate_limit_key")]
+
+
+class Handoff(PrimaryModel):
+    """The timeout of a branch that waits for an answer, or an answer that has come while a slot had the branch."""
+
+    pk = models.CompositePrimaryKey("run", "step_number", "index")
+    run = _run_key("+")
+    step_number = models.IntegerField()
+    index = models.IntegerField()
+    expires_at = InstantField(null=True)
+    output = models.TextField(null=True)
+    failure = models.TextField(null=True)
+
+    class Meta(_WithoutPermissions):
+        db_table = "queuety_handoff"
+        indexes = [models.Index(fields=["run", "step_number", "expires_at"], name="queuety_handoff_timeout")]
 
 
 class Share(PrimaryModel):

@@ -14,8 +14,8 @@ from queuety_celery.worker.inline import Inline
 def drain(advance: timedelta | None = None, *, until: Callable[[], object] | None = None) -> None:
     """Run all outstanding work in this thread and transaction, on the real engine, with no broker.
 
-    Backoff, rate limits and delays are skipped. Only `advance` reaches a deadline or a signal's timeout: that much
-    time passes first, with the work done as it comes due.
+    Backoff, rate limits and delays are skipped. Only `advance` reaches a deadline or a timeout: that much time
+    passes first, with the work done as it comes due.
 
     `until` is called before each call of a handler, and ends the drain by returning true. If the work runs out first,
     this raises `AssertionError`.
@@ -48,6 +48,7 @@ def fake_current(
     indexes: Sequence[int] | None = None,
     attempt: int = 1,
     key: str = "test-key",
+    token: str = "test-token",
     cancelled: bool = False,
     error: str | None = None,
 ) -> Iterator[Current]:
@@ -60,13 +61,14 @@ def fake_current(
         error=error,
         _load_context=lambda: context or {},
         _key_of=lambda branch: key if indexes is None else f"{key}-{branch}",
+        _token_of=lambda branch: token if indexes is None else f"{token}-{branch}",
         _is_cancelled=lambda: cancelled,
         index=index if indexes is None else None,
         indexes=[index or 0] if indexes is None else list(indexes),
         attempt=attempt,
     )
-    token = running.set(fake)
+    before = running.set(fake)
     try:
         yield fake
     finally:
-        running.reset(token)
+        running.reset(before)

@@ -16,11 +16,13 @@ from .api import (
     update_workflow,
 )
 from .builder import Workflow, workflow
+from .callbacks import complete_branch, fail_branch
 from .canvas import chord
 from .definition.completion import ForEachMode
 from .definition.handlers import ChunkHandler, ForEachHandler, ForEachReducer, Source, Step, paged
 from .definition.options import StepOptions
 from .definition.overrides import UpdateOptions
+from .definition.pending import Pending
 from .definition.steps import END
 from .errors import (
     AttemptTimeout,
@@ -87,6 +89,7 @@ __all__ = [
     "InvalidOutput",
     "InvalidTransition",
     "LimitExceeded",
+    "Pending",
     "PermanentError",
     "Progress",
     "QueuetyError",
@@ -113,7 +116,9 @@ __all__ = [
     "WorkflowStatus",
     "cancel_workflow",
     "chord",
+    "complete_branch",
     "current",
+    "fail_branch",
     "find_workflows",
     "paged",
     "pause_workflow",

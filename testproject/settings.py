@@ -35,6 +35,7 @@ INSTALLED_APPS = [
     "testproject.linkcheck",
     "testproject.providers",
     "testproject.review",
+    "testproject.videos",
 ]
 MIDDLEWARE = [
     "django.contrib.sessions.middleware.SessionMiddleware",

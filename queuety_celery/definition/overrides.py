@@ -7,6 +7,7 @@ way to it: "main:2", or "0/main:1" for the second step of the first child workfl
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from cachetools import LRUCache, cached
@@ -29,7 +30,7 @@ from .options import (
     checked,
     with_tuples,
 )
-from .steps import Call, Child, StepSpec, Wait, Work
+from .steps import Call, Child, Steering, StepSpec, Wait, Work
 from .workflow import Definition
 
 Overrides: TypeAlias = dict[str, dict[str, Any]]
@@ -232,3 +233,7 @@ def definition_of(run: Run, reader: Reader) -> Definition:
         return applied(dispatched, json.loads(run.overrides or "{}"))
     except (ValueError, TypeError, AttributeError) as error:
         raise UnreadableRun(f"Its changed options cannot be read ({type(error).__name__}: {error}).") from error
+
+
+def steering_of(definition: Definition) -> Steering:
+    return Steering(definition.positions, partial(from_output, definition))

@@ -110,6 +110,10 @@ class RunTransaction:
     def update_flow(self, **changes: Any) -> None:
         self.run.flow = replace(self.run.flow, **changes)
 
+    def note_handoffs(self, step: StepRun) -> None:
+        step.hands_off = True
+        self.update_flow(hands_off=True)
+
     def tell(self, run_id: int, kind: RunEventKind, time: float | None = None) -> None:
         self.db.send(run_id, RunEvent(kind, self.run.id, time))
         self.effects.recipients.append(run_id)

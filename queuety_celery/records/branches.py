@@ -33,6 +33,7 @@ class BlockReason(StrEnum):
     RATE_LIMIT = "rate_limit"
     CONCURRENCY = "concurrency"
     CHILDREN = "children"
+    CALLBACK = "callback"
     SIGNAL = "signal"
     DELAY = "delay"
     PAUSED = "paused"
@@ -51,6 +52,10 @@ class Hold(NamedTuple):
 # When an attempt began by its worker's clock, and how long it took, in nanoseconds. A plain tuple is the quickest.
 Timing: TypeAlias = tuple[int, int]
 Timings: TypeAlias = Mapping[int, Timing]  # by branch
+
+
+def timing_of(began: float, ended: float) -> Timing:
+    return int(began * 1e9), int((ended - began) * 1e9)
 
 
 def in_seconds(timing: Timing | None) -> tuple[float | None, float | None]:
@@ -203,4 +208,12 @@ class Deferred(NamedTuple):
     seconds: float
 
 
-Outcome: TypeAlias = Succeeded | Stored | Superseded | Skipped | Failed | Deferred | PageRead
+class HandedOff(NamedTuple):
+    """The attempt goes on outside its slot, until an answer comes or these seconds have passed."""
+
+    branch: int
+    timeout: float
+
+
+Outcome: TypeAlias = Succeeded | Stored | Superseded | Skipped | Failed | Deferred | HandedOff | PageRead
+Answer: TypeAlias = Succeeded | Failed

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from .branches import Attempt, Outcome, Timings
+from .branches import Attempt, HandedOff, Outcome, Timings
 from .runs import RunStatus, StepId, StepStatus
 
 
@@ -88,6 +88,11 @@ class Range:
     def attempt_numbers(self) -> dict[int, int]:
         """By branch, where it may not be 1."""
         return {attempt.branch: attempt.number for attempt in self.listed}
+
+    @property
+    def handed_off(self) -> int:
+        """The branches that its report, which has yet to be counted, leaves running."""
+        return sum(type(outcome) is HandedOff for outcome in self.report.outcomes) if self.report else 0
 
     def is_leased_to(self, report: Report) -> bool:
         return (self.state, self.number, self.token) == (RangeState.LEASED, report.number, report.token)

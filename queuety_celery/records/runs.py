@@ -82,6 +82,7 @@ class FlowState:
     undone_below: bool = False  # a descendant has been compensated
     cancel_next: bool = False
     rerun: Rerun | None = None
+    hands_off: bool = False  # 0.2.0 cannot read this, and so leaves a run with pending branches to newer workers
 
 
 @dataclass(slots=True, kw_only=True)
@@ -193,12 +194,13 @@ class StepRun:
     failed_probes: int = 0  # the items that have then failed alone
     queued: int = 0  # pending rows that are in no range
     retrying: int = 0  # those of them that have been tried
-    in_flight: int = 0  # unfinished children; `Reader.live_steps` adds the branches that slots are running
+    in_flight: int = 0  # branches that run outside a slot; `Reader.live_steps` adds those that slots are running
+    hands_off: bool = False  # a handler has returned `Pending`, or an answer has come before it could
     last_error: str | None = field(default=None, repr=False)
     deciding_error: str | None = field(default=None, repr=False)  # of a branch, if failed branches have failed it
     winner: int | None = None
     next_due: float | None = None  # of the queued rows
-    wake_at: float | None = None  # the end of a delay or a wait
+    wake_at: float | None = None  # the end of a delay or a wait, or no later than the timeout of any pending branch
     held_until: float | None = None  # these two are its `hold`
     hold_reason: BlockReason | None = None
     rate_queue: str | None = None  # names the queue in which it waits for a shared rate limit

@@ -91,7 +91,7 @@ class _Diagnosis:
             return self._waiting_for_children(children)
         if run.route:
             return self._in_queue(run.route)
-        return self._unattended() or self._held_back() or self._without_lease()
+        return self._unattended() or self._held_back() or self._awaiting_answers() or self._without_lease()
 
     def _moved_at(self, also: float | None = None) -> float:
         """A time that is well after this look began was stored before the clock was set back, and shows nothing."""
@@ -180,6 +180,13 @@ class _Diagnosis:
         rate = f" of {options.rate_limit}" if options.rate_limit else ""
         message = f"Step {step.name!r} waits for its rate limit{rate}{key} until {_clock(until, self.now)}."
         return _blocked(BlockReason.RATE_LIMIT, message, until)
+
+    def _awaiting_answers(self) -> Blocked | None:
+        step = self.step
+        if not (step.hands_off and step.wake_at):
+            return None
+        message = f"Step {step.name!r} waits for something outside to complete {step.in_flight:,} branch(es)."
+        return _blocked(BlockReason.CALLBACK, message)
 
     def _without_lease(self) -> Blocked | None:
         """It has work that is neither running nor on offer."""

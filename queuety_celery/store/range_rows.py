@@ -8,7 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from typing import Any
 
-from ..records.branches import Attempt, Deferred, Failed, Failure, Outcome, Skipped, Stored, Succeeded, Superseded
+from ..records.branches import (
+    Attempt,
+    Deferred,
+    Failed,
+    Failure,
+    HandedOff,
+    Outcome,
+    Skipped,
+    Stored,
+    Succeeded,
+    Superseded,
+)
 from ..records.ranges import Holder, Range, RangeKind, RangeState, Report
 from ..records.runs import StepId
 from ..records.sources import PageRead, read_index
@@ -64,7 +75,7 @@ def _load_report(text: str, index: Callable[[int], int]) -> Report:
         "succeeded": lambda branch: Succeeded(branch, next(lines)),
         "failed": lambda branch, failure, lost: Failed(branch, Failure(*failure), lost),
         "chunkfailed": lambda branch, failure, lost: Failed(branch, Failure(*failure), lost, of_chunk=True),
-        **{kind.__name__.lower(): kind for kind in (PageRead, Skipped, Stored, Superseded, Deferred)},
+        **{kind.__name__.lower(): kind for kind in (PageRead, Skipped, Stored, Superseded, Deferred, HandedOff)},
     }
     loaded = tuple([readers[kind](index(branch), *rest) for kind, branch, *rest in outcomes])
     return Report(number, token, loaded, stalled, timings={index(at): (began, took) for at, began, took in timings})

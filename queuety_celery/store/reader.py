@@ -12,7 +12,7 @@ from ..records.ranges import LeaseStatus, Range, RangeState, RangeSummary
 from ..records.runs import Run, RunOutcome, RunStatus, StepId, StepRun, StepStatus
 from ..records.values import Page
 from .overview import RANGES_OF_S, RUNNING_IN_G, UNFINISHED, Overview
-from .range_rows import SELECT_RANGES, load_range, ranges_query
+from .range_rows import RANGES_OF_STEP, SELECT_RANGES, load_range, ranges_query
 from .session import Frequent, Rows, Session, numbers
 from .tables import BRANCHES, RUNS, STEPS, R, Table
 
@@ -24,6 +24,7 @@ _CONDITIONS_PER_QUERY = 200
 _SIGNS_OF_WORK = (
     ("id", f"queuety_run WHERE {UNFINISHED} AND parent_id IS NOT NULL"),
     ("run_id", "queuety_range WHERE state = 'leased'"),
+    ("run_id", "queuety_handoff WHERE expires_at >= 0"),
     ("run_id", "queuety_run_event WHERE kind IN ('retry', 'cancel')"),
 )
 
@@ -72,6 +73,10 @@ class Reader(Overview):
 
     def runs(self, run_ids: Collection[int]) -> list[Run]:
         return self._select(RUNS, f"id IN ({numbers(run_ids)}) AND NOT pruned") if run_ids else []
+
+    def secret_of(self, run: Run) -> str:
+        """What signs its tokens. Only a root's key is never shown: a child's is that of its parent's branch."""
+        return (self.run(run.root_id) or run).key if run.root_id else run.key
 
     def is_unfinished(self, run_id: int) -> bool:
         return bool(self._rows(f"SELECT 1 FROM queuety_run WHERE id = %s AND {UNFINISHED}", [run_id]))
@@ -148,6 +153,10 @@ class Reader(Overview):
     def ranges(self, step: StepRun) -> list[Range]:
         """By number."""
         return list(map(load_range, self._db.rows(ranges_query(), [*step.id, step.oldest_range])))
+
+    def latest_ranges(self, step: StepRun) -> list[Range]:
+        """Unlike `ranges`, it looks past an old snapshot, and then keeps them locked."""
+        return self._select_ranges(f'{RANGES_OF_STEP} AND "number" >= %s', *step.id, step.oldest_range)
 
     def branches(
         self, step: StepRun, status: BranchStatus | None, start: int, limit: int, cut: int = 0

@@ -8,6 +8,7 @@ from ..errors import RunNotFound, UnreadableRun
 from ..records.ranges import Holder, Range
 from ..records.runs import FlowState, Intervention, Run, RunStatus, StepId, StepRun
 from .branch_writes import BranchWrites
+from .handoffs import Handoffs
 from .range_rows import (
     RANGES_OF_STEP,
     dump_attempts,
@@ -29,7 +30,7 @@ class RunBusy(Exception):
     """Another transaction holds the run's lock, and the caller would not wait."""
 
 
-class Transaction(BranchWrites, RunEvents, SharedLimits):
+class Transaction(BranchWrites, Handoffs, RunEvents, SharedLimits):
     """Owns the runs, steps and ranges that one transaction has read or made, and saves those that have changed."""
 
     def __init__(self, session: Session, lease_seconds: float, *, reads_old_snapshot: bool) -> None:
@@ -121,7 +122,7 @@ class Transaction(BranchWrites, RunEvents, SharedLimits):
         return bool(self._db.rows(sql + self._db.for_update + ("" if wait else self._db.skip_locked), [run_id]))
 
     def finish_unread(self, run_id: int, status: RunStatus, flow: FlowState, error: str) -> None:
-        """Give a run and its open step this status, whatever they hold, and delete its ranges, events and shares."""
+        """Give a run and its open step this status, whatever they hold, and delete what could move it on."""
         self._db.write(
             f"UPDATE queuety_run SET status = %s, error = %s, flow = %s, finished_at = {self._now}, report_due = 1, "
             "revision = revision + 1, has_shares = FALSE, "
@@ -133,7 +134,7 @@ class Transaction(BranchWrites, RunEvents, SharedLimits):
             "WHERE run_id = %s AND status = 'open'",
             [status.value, run_id],
         )
-        for table in ("queuety_range", "queuety_run_event", "queuety_share"):
+        for table in ("queuety_range", "queuety_handoff", "queuety_run_event", "queuety_share"):
             self._db.write(f"DELETE FROM {table} WHERE run_id = %s", [run_id])
 
     def add_range(self, new: Range) -> None:

@@ -5,7 +5,7 @@ import time
 
 from django.db import connection
 
-from queuety_celery import PermanentError, RetryAfter, current
+from queuety_celery import Pending, PermanentError, RetryAfter, current
 
 from ..support.handlers import follow
 from ..support.ledger import Ledger
@@ -37,6 +37,12 @@ def left(state):
 def right(state):
     follow({"fail": 1})
     return {"right": state["total"] + 1}
+
+
+def submit(state, item, index):
+    Ledger().note("submit", token=current().token)
+    follow(item)
+    return Pending(timeout=1 if item["is_late"] and current().attempt == 1 else 600)
 
 
 def timed(state, item, index):

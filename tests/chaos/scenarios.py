@@ -10,6 +10,7 @@ from queuety_celery import (
     ForEachMode,
     RunStatus,
     cancel_workflow,
+    complete_branch,
     pause_workflow,
     resume_workflow,
     retry_failed,
@@ -277,6 +278,25 @@ class Approved(Scenario):
         assert first["ask", "start"] - first["draft", "end"] >= 0.5, "a delay is never cut short"
 
 
+class Answered(Scenario):
+    """Pending branches under a cap. Some are answered as soon as they have a token, and some after a timeout."""
+
+    def define(self, flow):
+        self.counted = Counter()
+        items = self.several(5, 15, lambda: {"sleep": self.rng.choice([0, 0.3]), "is_late": self.rng.random() < 0.2})
+        return flow.for_each("items", handlers.submit, max_concurrency=5), {"items": items}
+
+    def steer(self, status):
+        for entry in self.ledger.entries("submit", run=self.run_id):
+            if entry.attempt > 1 or not self.state["items"][entry.index]["is_late"]:
+                self.counted[entry.index] += complete_branch(entry.token, entry.index)
+        return status.status.finished
+
+    def check(self, noted):
+        self.check_all_succeeded()
+        assert max(self.counted.values()) <= 1, "one answer counts"  # or none is known to, if a commit's reply was lost
+
+
 class Paused(Scenario):
     def define(self, flow):
         items = self.several(30, 60, lambda: {"sleep": 0.04})
@@ -346,5 +366,5 @@ MIX = [
     *[Pipeline] * 3,
     *[Race, Atomic] * 2,
     *(Throttled, TimedOut, Poisoned, AtMostOnce, Async, Declined, Retried, Family, Nested),
-    *(Approved, Paused, Cancelled, Late),
+    *(Approved, Answered, Paused, Cancelled, Late),
 ]

@@ -12,6 +12,7 @@ from django_queuety.managers import database_alias
 from django_queuety.models import (
     Branch,
     FailedAttempt,
+    Handoff,
     Intervention,
     Range,
     RunEvent,
@@ -99,7 +100,9 @@ def _counters_equal_rows():
         assert step.retrying == retrying[step.run_id, step.number], f"retrying branches are counted: {where}"
         if all(one.state in ("ready", "offered") or one.listed is None for one in own):
             assert counted.total() + without_rows == step.total, f"no branch is lost: {where}"
-        assert step.in_flight == counted["running"], f"every child is counted out: {where}"
+        assert step.in_flight == counted["running"], f"every branch outside a slot is counted out: {where}"
+        if step.hands_off:
+            _timeouts_equal_rows(step, where)
         numbers = range(step.oldest_range, step.next_range)
         assert all(one.number in numbers for one in every_range), f"no range is overlooked: {where}"
         if step.status == "succeeded" and step.mode != "all_settled":
@@ -110,6 +113,15 @@ def _counters_equal_rows():
             assert ended == step.total, f"a settled step has no unfinished branch: {where}"
         if step.source:
             _source_is_in_order(step, [one.first for one in every_range if one.first < 0], where)
+
+
+def _timeouts_equal_rows(step, where):
+    handoffs = Handoff.objects.filter(run=step.run_id, step_number=step.number)
+    timeouts = dict(handoffs.exclude(expires_at=None).values_list("index", "expires_at"))
+    running = Branch.objects.filter(run=step.run_id, visit=step.number, status="running")
+    assert timeouts.keys() == set(running.values_list("index", flat=True)), f"pending branches have timeouts: {where}"
+    assert all(step.wake_at <= time for time in timeouts.values()), f"no timeout is overlooked: {where}"
+    assert step.status != "succeeded" or not handoffs.exists(), f"a decided step keeps no answers: {where}"
 
 
 def _source_is_in_order(step, reads, where):
@@ -195,6 +207,8 @@ def _hold_against_ledger(ledger, retries, strict, terminated):
         assert charged.total() <= work.options.max_attempts * rounds, f"max_attempts holds: {where}"
         assert max(charged.values(), default=0) <= rounds, f"each attempt starts once: {where}"
         if (winning := successes.get(branch)) is None:
+            continue
+        if step.hands_off:  # an answer may count for an attempt that was lost, or for one that had yet to start
             continue
         assert events["end"][winning] or not strict, f"a recorded success really happened: {where}"
         if rounds == 1:

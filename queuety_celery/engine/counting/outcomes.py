@@ -5,23 +5,20 @@ import json
 from ...records.branches import (
     Attempt,
     AttemptInfo,
-    BlockReason,
     BranchStatus,
     Deferred,
     Failed,
     Failure,
     Outcome,
-    Skipped,
     Stored,
-    Succeeded,
-    Superseded,
 )
 from ...records.ranges import Range, RangeKind, RangeState, Report
 from ...records.runs import StepRun, StepStatus
 from ...records.sources import PageRead
 from ...store import RunBusy
 from ..transaction import RunTransaction
-from . import chunks, pace, sources
+from . import chunks, handoffs, pace, sources
+from .attempts import AttemptCounter
 from .tally import Tally
 
 # Slow items tend to come together, so the first few behind one are spread over other slots.
@@ -83,8 +80,9 @@ class _RangeCounter:
         self._tally = tally
         self._range = range_
         self._spec = txn.spec_of(step)
-        self._call = self._spec.call_for(range_.kind, range_.first)
-        self._options = self._call.options
+        call = self._spec.call_for(range_.kind, range_.first)
+        self._options = call.options
+        self._attempts = AttemptCounter(tally, call, range_.max_attempts)
 
     def count_reported(self) -> bool:
         """False if it must wait, for a transaction that may yet commit one of its branches."""
@@ -121,6 +119,8 @@ class _RangeCounter:
         kept = [holding.pop(branch) for branch in report.keep or () if branch in holding]
         if self._options.atomic and not self._find_commits(report, holding, outcomes):
             return False
+        if self._step.hands_off and not range_.is_read:
+            outcomes |= handoffs.take_early_answers(self._txn, self._step, holding, outcomes)
         self._tally.task_id, self._tally.timings = range_.task_id, report.timings
         if outcomes or failed_chunk:
             self._step.missing_since = None
@@ -164,7 +164,7 @@ class _RangeCounter:
             sources.queue_read(step, attempt.deferred(), txn.now + outcome.seconds, is_deferred=True)
         elif isinstance(outcome, Failed):
             self._tally.record_failed_read(attempt, outcome.failure)
-            if (delay := self._retry_delay(attempt, outcome)) is None:
+            if (delay := self._attempts.retry_delay(attempt, outcome)) is None:
                 sources.fail(step, outcome.failure)
             else:
                 sources.queue_read(step, attempt, txn.now + delay)
@@ -181,7 +181,7 @@ class _RangeCounter:
         if lost := [holding[branch] for branch, end in ends.items() if getattr(end, "lost", False)]:
             self._note_loss(lost)
         for branch, outcome in outcomes.items():
-            self._count_outcome(holding.pop(branch), outcome)
+            self._attempts.count_outcome(holding.pop(branch), outcome)
         if failed_chunk and holding:
             if timing := tally.timings.get(failed_chunk.branch):
                 tally.timings = dict.fromkeys(holding, timing)
@@ -190,56 +190,20 @@ class _RangeCounter:
         for position, attempt in enumerate(holding.values()):
             tally.hand_back(attempt._replace(isolated=True) if stalled and position < _SPREAD_AFTER_STALL else attempt)
 
-    def _count_outcome(self, attempt: Attempt, outcome: Outcome) -> None:
-        tally = self._tally
-        if isinstance(outcome, Succeeded):
-            tally.succeed(attempt, outcome)
-        elif isinstance(outcome, Stored):
-            tally.count_stored(attempt.branch)
-            if attempt.has_row or self._options.atomic:
-                tally.drop_unkept_rows((attempt.branch,))
-        elif isinstance(outcome, Superseded):
-            tally.supersede(attempt)
-        elif isinstance(outcome, Skipped):
-            tally.skip(attempt)
-        elif isinstance(outcome, Deferred):
-            tally.queue(attempt.deferred(), outcome.seconds, BlockReason.RETRY_AFTER)
-        elif isinstance(outcome, Failed):
-            retry_in, attempt = self._retry_delay(attempt, outcome), attempt._replace(chunk_limit=None)
-            if outcome.failure.retry_in is not None:
-                attempt = attempt._replace(deferrals=attempt.deferrals + 1)
-            elif outcome.lost and retry_in is not None:
-                # One of them may be what kills workers; alone, it cannot take the others with it again.
-                attempt = attempt._replace(isolated=True)
-            tally.fail(attempt, outcome.failure, retry_in)
-
-    def _retry_delay(self, attempt: Attempt, failed: Failed) -> float | None:
-        """None if this attempt was the last."""
-        if failed.failure.retry_in is not None:
-            return failed.failure.retry_in
-        if failed.failure.permanent or attempt.number >= self._max_attempts(attempt, failed.lost):
-            return None
-        if failed.lost:
-            return 0
-        return (self._tally.shared_backoff if self._options.chunk_size else self._options.delay_after)(attempt.number)
-
     def _count_failed_chunk(self, attempts: list[Attempt], failed: Failed) -> None:
-        if parts := chunks.split(self._step, attempts, failed, self._max_attempts(attempts[0], failed.lost)):
+        max_attempts = self._attempts.max_attempts(attempts[0], is_lost=failed.lost)
+        if parts := chunks.split(self._step, attempts, failed, max_attempts):
             for attempt in parts:
                 self._tally.hand_back(attempt)
             return
         is_at_fault = len(attempts) == 1 and not chunks.is_outage(self._step)  # so it must not spoil another chunk
         for attempt in attempts:
-            self._count_outcome(attempt._replace(isolated=is_at_fault), failed)
-
-    def _max_attempts(self, attempt: Attempt, is_lost: bool) -> int:
-        """A lost lease is charged to branches that may never have started, which a lower limit since must not fail."""
-        return max(self._call.max_attempts(attempt), (is_lost and self._range.max_attempts) or 0)
+            self._attempts.count_outcome(attempt._replace(isolated=is_at_fault), failed)
 
     def _note_loss(self, lost: list[Attempt]) -> None:
         where, infos = (self._txn.run.id, self._txn.run.name, self._step.name), []
         for attempt in lost:
-            max_attempts = self._max_attempts(attempt, is_lost=True)
+            max_attempts = self._attempts.max_attempts(attempt, is_lost=True)
             chunk_size = len(lost) if self._options.chunk_size and max_attempts > 1 else 1
             infos.append(AttemptInfo(*where, *attempt[:2], max_attempts, self._range.is_read, chunk_size))
         self._txn.effects.lost.append((infos, self._range.holder or ""))

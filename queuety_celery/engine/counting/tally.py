@@ -16,6 +16,7 @@ from ...records.branches import (
     Timing,
     Timings,
     in_seconds,
+    timing_of,
 )
 from ...records.ranges import Range, RangeKind
 from ...records.runs import Notification, NotificationKind, StepRun, StepStatus
@@ -49,6 +50,7 @@ class Tally:
         self._rows: list[BranchRow] = []
         self._failed_attempts: list[FailedAttempt] = []
         self._unkept: list[int] = []
+        self._timeouts: dict[int, float] = {}
 
     def _is_too_late(self, attempt: Attempt) -> bool:
         """If the step is decided, the branch is stored as superseded."""
@@ -127,6 +129,24 @@ class Tally:
         step.next_due = row.due_at if step.next_due is None else min(step.next_due, row.due_at)
         return row
 
+    def hand_off(self, attempt: Attempt, child_id: int | None = None) -> None:
+        """The branch runs outside a slot, and holds a place, until `take_back`."""
+        row = self._row(attempt, BranchStatus.RUNNING)
+        row.child_id, row.started_at, row.duration = child_id, row.started_at or self._txn.now, None
+        self._step.in_flight += 1
+
+    def await_answer(self, attempt: Attempt, timeout: float) -> None:
+        if not self._is_too_late(attempt):
+            self.hand_off(attempt)
+            self._timeouts[attempt.branch] = self._txn.now + timeout
+
+    def take_back(self, row: BranchRow, ended_at: float | None = None) -> Attempt:
+        """The attempt of a branch that has ended outside a slot. Its outcome must be given next."""
+        ended_at = ended_at or self._txn.now
+        self.task_id, self.timings = row.task_id, {row.index: timing_of(row.started_at or ended_at, ended_at)}
+        self._step.in_flight -= 1
+        return Attempt(row.index, max(row.attempts, 1), row.deferrals, has_row=True)
+
     def supersede(self, attempt: Attempt) -> None:
         self._row(attempt, BranchStatus.SUPERSEDED)
 
@@ -175,6 +195,10 @@ class Tally:
             db.add_pages(self._txn.run.family, [page for success in successes for page in success.pages])
             db.put_successes(step.id, task_id, successes, self._attempt_numbers, self._success_timings)
         db.put_branches(step.id, self._rows)
+        if self._timeouts:
+            self._txn.note_handoffs(step)
+            db.add_timeouts(step, self._timeouts)
+            step.wake_at = min(step.wake_at or math.inf, *self._timeouts.values())
         db.delete_branches(step, spans(self._unkept))
         if self._failed_attempts:
             db.add_failed_attempts(self._txn.run.family, step, self._failed_attempts, self._txn.now)

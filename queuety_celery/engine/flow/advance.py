@@ -5,6 +5,7 @@ from ...definition.steps import StepSpec
 from ...records.branches import BranchStatus
 from ...records.runs import RunStatus, StepRun, StepStatus, Track
 from ...store import Reader
+from ..counting.handoffs import count_timeouts
 from ..supply.replenish import supply
 from ..transaction import RunTransaction
 from . import reruns, stopping, transitions, waits
@@ -36,6 +37,7 @@ def enter_step(txn: RunTransaction, position: int | None) -> None:
 
 
 def advance(txn: RunTransaction) -> None:
+    count_timeouts(txn)
     while not txn.run.status.finished and _move(txn):
         pass
     if txn.run.status in (RunStatus.RUNNING, RunStatus.WAITING):

@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from uuid import uuid4
 
 from ...definition.overrides import merged, of_child
 from ...definition.steps import Child
-from ...records.branches import Attempt, BranchRow, BranchStatus, Failure, Succeeded
+from ...records.branches import Attempt, BranchRow, BranchStatus, Failure, Succeeded, timing_of
 from ...records.refs import writes_to_output
 from ...records.runs import Run, RunEventKind, RunStatus
 from ...records.values import Refs
@@ -28,11 +27,11 @@ def start_children(txn: RunTransaction, branches: Sequence[Attempt]) -> None:
     had_child = [attempt.branch for attempt in branches if attempt.has_row]
     earlier = {row.index: db.run(row.child_id) for row in db.branches_at(step, had_child) if row.child_id}
     item_text = ValueLoader(lambda query: query(db), run.family, frozen=False).item_texts(step.items)
-    rows, tally = [], Tally(txn, step)
+    tally = Tally(txn, step)
     for attempt in branches:
-        child, attempts = earlier.get(attempt.branch), 1
+        child, attempts, tally.timings = earlier.get(attempt.branch), 1, {}
         if child and child.status is RunStatus.COMPLETED:
-            tally.timings = {attempt.branch: _timing(child.created_at, child)}
+            tally.timings = {attempt.branch: timing_of(child.created_at, child.finished_at or txn.now)}
             tally.succeed(attempt, _success_of(attempt.branch, child))  # by a retry of its own
             continue
         if child and _can_resume(txn, child):
@@ -46,11 +45,8 @@ def start_children(txn: RunTransaction, branches: Sequence[Attempt]) -> None:
                 db.add_pages(run.family, pages)
                 state = state | {"item": item, "index": str(attempt.branch)}
             child = _start_child(txn, attempt.branch, state, _key_for(txn, attempt.branch, child))
-        row = BranchRow(index=attempt.branch, status=BranchStatus.RUNNING, attempts=attempts, started_at=txn.now)
-        rows.append(replace(row, child_id=child.id))
+        tally.hand_off(Attempt(attempt.branch, attempts), child.id)
     tally.save()
-    db.put_branches(step.id, rows)
-    step.in_flight += len(rows)
 
 
 def _success_of(index: int, child: Run) -> Succeeded:
@@ -113,7 +109,6 @@ def count_children(txn: RunTransaction, children: Sequence[Run]) -> None:
         tally = Tally(txn, step)
         for child in own:
             if row := awaited.get(child.id):
-                step.in_flight -= 1
                 unfinished = step.unfinished
                 _count_child(tally, row, child)
                 is_left_out = step.unfinished == unfinished
@@ -123,13 +118,8 @@ def count_children(txn: RunTransaction, children: Sequence[Run]) -> None:
         tally.save()
 
 
-def _timing(began: float, child: Run) -> tuple[int, int]:
-    return int(began * 1e9), int(((child.finished_at or began) - began) * 1e9)
-
-
 def _count_child(tally: Tally, row: BranchRow, child: Run) -> None:
-    attempt = Attempt(row.index, has_row=True)
-    tally.timings = {row.index: _timing(row.started_at or child.created_at, child)}
+    attempt = tally.take_back(row, child.finished_at)
     if child.status is RunStatus.COMPLETED:
         tally.succeed(attempt, _success_of(attempt.branch, child))
     elif not row.attempts and not transitions.cleanup_failed(child):

@@ -8,7 +8,7 @@ from ...records.branches import BranchRow, BranchStatus
 from ...records.refs import NEXT_STEP, OVERRIDES_OF, digest, state_writes
 from ...records.runs import Notification, NotificationKind, Pass, RunEventKind, RunStatus, StepRun, StepStatus, Track
 from ...records.values import Ref, Refs
-from ..counting import sources
+from ..counting import handoffs, sources
 from ..supply.ranges import stop_supply
 from ..transaction import RunTransaction
 from . import waits
@@ -86,6 +86,7 @@ def close_step(txn: RunTransaction) -> Ref | None:
     """
     step = txn.step
     step.status, step.finished_at = StepStatus.SUCCEEDED, txn.now
+    handoffs.call_off(txn)
     sources.trim_items(txn, step)
     if step.unfinished or step.has_more_pages:
         stop_supply(txn, revoke=True)

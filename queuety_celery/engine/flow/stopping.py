@@ -6,6 +6,7 @@ from ...definition.completion import Verdict
 from ...definition.steps import Child
 from ...records.branches import BlockReason, BranchStatus, Hold
 from ...records.runs import Run, RunEvent, RunEventKind, RunStatus, StepStatus, Track
+from ..counting import handoffs
 from ..supply import holds
 from ..supply.ranges import stop_supply
 from ..transaction import RunTransaction
@@ -85,6 +86,8 @@ def handler_missing(txn: RunTransaction, number: int, problem: str, patience: fl
 def begin_cleanup(txn: RunTransaction) -> bool:
     """Plan the cleanup, unless it must first wait for branches that are still running."""
     run, step, spec = txn.run, txn.step, txn.spec
+    if step.status is StepStatus.CANCELLED and not txn.definition.compensates:  # nothing would undo what they report
+        handoffs.call_off(txn)
     if txn.reads_old_snapshot:
         if txn.definition.on_failure or _must_wait_for_work(txn):
             return False

@@ -104,8 +104,7 @@ def skip(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: 
             f"Each branch of run {txn.run.id} is a child run with several members of the chord, whose results would "
             "be lost. Skip the members in those child runs, and then retry this one."
         )
-    if step is txn.step and not txn.reads_old_snapshot and _is_any_in_a_free_range(txn, indexes):
-        ranges.withdraw(txn)
+    ranges.withdraw_any_of(txn, step, indexes)
     rows = _rows(txn, step, indexes, selection)
     for row in rows:
         if row.status is BranchStatus.FAILED:
@@ -121,11 +120,6 @@ def skip(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: 
         step.pass_skipped()
     step.skipped += len(rows)
     return _save(txn, step, rows)
-
-
-def _is_any_in_a_free_range(txn: RunTransaction, indexes: Sequence[int]) -> bool:
-    free = (attempt.branch for range_ in txn.free_ranges() if not range_.is_read for attempt in range_.attempts)
-    return not set(indexes).isdisjoint(free)
 
 
 def retry(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: Selection) -> int:

@@ -26,10 +26,11 @@ def skip_waiting(txn: RunTransaction) -> bool:
 
 
 def pass_time(txn: RunTransaction, seconds: float, is_due: bool) -> None:
-    """Bring the run's deadline and its wait's end nearer. If its timer `is_due`, end its earliest backoff."""
+    """Bring the run's deadline and timeouts nearer. If its timer `is_due`, end its earliest backoff."""
     if txn.run.deadline is not None:
         txn.run.deadline -= seconds
     if txn.step.wake_at is not None:
         txn.step.wake_at -= seconds
+        txn.db.hasten_timeouts(txn.step, seconds)
     if is_due and txn.run.status is RunStatus.RUNNING:
         skip_waiting(txn)

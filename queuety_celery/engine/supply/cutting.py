@@ -156,7 +156,7 @@ class ItemCutter(Cutter):
 
     def _update_range_size(self, budget: Budget) -> None:
         step, call, before = self._step, self._call, self._step.range_size or 1
-        longest = ranges.longest_range(self._txn.spec, call, budget.interval)
+        longest = ranges.longest_range(self._txn.spec, step, call, budget.interval)
         if call.options.chunk_size:
             step.range_size = call.options.chunk_size
         elif self._batch_sizes or longest == 1 or step.total == 1 or before > longest:

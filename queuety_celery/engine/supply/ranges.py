@@ -1,9 +1,12 @@
 """How large a step's ranges may be, and withdrawing those that no slot has taken."""
 
+import math
+from collections.abc import Collection
 from uuid import uuid4
 
 from ...definition.steps import Call, StepSpec
 from ...records.ranges import Range, RangeState
+from ...records.runs import StepRun
 from ..counting.tally import Tally
 from ..transaction import RunTransaction
 from . import holds, rate_limits
@@ -12,11 +15,13 @@ from . import holds, rate_limits
 _LONGEST_WITH_COMMITS = 16
 
 
-def longest_range(spec: StepSpec, call: Call, interval: float | None) -> float:
+def longest_range(spec: StepSpec, step: StepRun, call: Call, interval: float | None) -> float:
     """The most branches that a range may have, however quick they are."""
     options = call.options
     if options.chunk_size:
         return options.chunk_size
+    if step.hands_off and (options.max_concurrency or spec.commits_between_branches):
+        return 1  # a pending branch would end its batch
     longest = min(options.max_batch or 2**31, rate_limits.starts_in_a_booking(interval))
     if spec.commits_between_branches:
         return min(longest, _LONGEST_WITH_COMMITS)
@@ -37,7 +42,21 @@ def is_misfit(size: float, right_size: float) -> bool:
 
 def places_in_use(txn: RunTransaction) -> int:
     """What counts towards the current step's cap."""
-    return txn.step.in_flight + len(txn.ranges_in(RangeState.OFFERED, RangeState.LEASED))
+    return places_outside_slots(txn, txn.step) + len(txn.ranges_in(RangeState.OFFERED, RangeState.LEASED))
+
+
+def places_outside_slots(txn: RunTransaction, step: StepRun) -> int:
+    """Those of children and pending branches. Where a place is for a chunk, so many branches share one."""
+    branches = step.in_flight + sum(range_.handed_off for range_ in txn.ranges(step))
+    return branches and math.ceil(branches / (txn.spec_of(step).call_options(0).chunk_size or 1))
+
+
+def withdraw_any_of(txn: RunTransaction, step: StepRun, indexes: Collection[int]) -> None:
+    """See that none of these branches is in a free range, where it could not be changed."""
+    if step is txn.step and not txn.reads_old_snapshot:
+        free = (attempt.branch for range_ in txn.free_ranges() if not range_.is_read for attempt in range_.attempts)
+        if not set(indexes).isdisjoint(free):
+            withdraw(txn)
 
 
 def withdraw(txn: RunTransaction) -> list[Range]:

@@ -17,7 +17,7 @@ from ...records.runs import RunEventKind
 from ...transport.broker import celery_app
 from ...transport.routing import queue_name
 from ..transaction import RunTransaction
-from .ranges import places_in_use
+from .ranges import places_in_use, places_outside_slots
 
 # Passing a place on takes a message, for some tens of milliseconds.
 TURN_SECONDS = 1
@@ -103,9 +103,9 @@ class Shares:
         for share in others:
             # If the step has been given another key, its running branches count under that from now on.
             is_replaced = own is not None and own.step_number == share.step_number
-            share.held = share.wanted = 0 if is_replaced else self._count(share, RangeState.LEASED)
+            share.held = share.wanted = 0 if is_replaced else self._held(share, RangeState.LEASED)
         if own:
-            own.held = self._count(own, RangeState.LEASED, RangeState.OFFERED)
+            own.held = self._held(own, RangeState.LEASED, RangeState.OFFERED)
             own.wanted = min(own.held + self._more_wanted(has_uncut_work), own.cap)
             self._time_turn(own)
         shares = [*others, own] if own else others
@@ -121,6 +121,9 @@ class Shares:
             return 0
         uncut = max(math.ceil((step.uncut + step.queued) / (step.range_size or 1)), 1) if has_uncut_work else 0
         return len(self._txn.ranges_in(RangeState.READY)) + uncut
+
+    def _held(self, share: Share, *states: RangeState) -> int:
+        return self._count(share, *states) + places_outside_slots(self._txn, self._txn.step_numbered(share.step_number))
 
     def _count(self, share: Share, *states: RangeState) -> int:
         return sum(range_.state in states for range_ in self._txn.ranges(self._txn.step_numbered(share.step_number)))

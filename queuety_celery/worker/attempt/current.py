@@ -21,6 +21,7 @@ class Current:
     error: str | None  # in a hook or a compensation, why the run is stopping
     _load_context: Callable[[], Mapping[str, Any]]
     _key_of: Callable[[int], str]
+    _token_of: Callable[[int], str]
 
     _is_cancelled: Callable[[], bool]
     index: int | None
@@ -41,6 +42,18 @@ class Current:
     def keys(self) -> list[str]:
         """The key of each branch of `indexes`. It is the same in whichever chunk the branch is."""
         return list(map(self._key_of, self.indexes))
+
+    @property
+    def token(self) -> str:
+        """For `complete_branch` and `fail_branch`. It cannot be guessed, and is the same for every attempt."""
+        if len(self.indexes) != 1:
+            raise UsageError("Each item of a chunk has a token of its own. Use current().tokens.")
+        return self.tokens[0]
+
+    @property
+    def tokens(self) -> list[str]:
+        """The token of each branch of `indexes`."""
+        return list(map(self._token_of, self.indexes))
 
     @property
     def cancelled(self) -> bool:

@@ -16,6 +16,7 @@ from ...definition.completion import ForEachMode
 from ...errors import Interrupted, PermanentError, RunNotFound
 from ...records.branches import Attempt, AttemptInfo, Deferred, Failed, Outcome, Stored, Succeeded, Timing
 from ...records.sources import read_index
+from ...records.tokens import Address
 from ...store import Reader
 from ...store.branch_rows import BranchRows
 from ...values.loading import ValueLoader
@@ -72,7 +73,9 @@ class HandlerCall:
         self._run_context = run_context = cache(lambda: values.shared(run.context))
         created_at = get_backend().as_datetime(run.created_at)
         about = run.id, run.name, created_at, step.name, run.flow.cause
-        self._new_current = partial(Current, *about, lambda: run_context().get(), step.branch_key)
+        self._secret = secret = cache(lambda: read(lambda reader: reader.secret_of(run)))
+        lookups = lambda: run_context().get(), step.branch_key, lambda index: Address(*step.id, index).token(secret())
+        self._new_current = partial(Current, *about, *lookups)
         # An atomic handler has a transaction of its own, which must see its errors as it does on a worker.
         self._savepoint = None if call.options.atomic else care.savepoint
         self._outermost = get_backend().refusing_rollback if call.options.atomic else self._savepoint
@@ -102,6 +105,7 @@ class HandlerCall:
         if not self._context.loads_in_any_thread:
             self._state.copy()
             self._run_context().get()
+            self._secret()
 
     def invocations(self, lease: Lease) -> Iterator[Invocation]:
         """The calls that a lease takes, in order. Making one may read items, which is no part of its attempt."""

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from ... import threads
 from ...backend import Rows, get_backend
 from ...definition.handlers import Handler
-from ...definition.overrides import from_output
-from ...definition.steps import Steering
-from ...records.branches import Attempt, Deferred, Failed
+from ...definition.overrides import steering_of
+from ...definition.pending import Pending
+from ...errors import InvalidOutput
+from ...records.branches import Attempt, Deferred, Failed, HandedOff, Outcome
 from ...values.packing import Packer
 from ...values.pages import Read
 from ..failures.exception_reading import message_of, storable
@@ -72,7 +73,16 @@ class Callee:
         self.step, self.family, self.spec = assignment.step, assignment.run.family, assignment.spec
         function, source = _load(handler := self.call.handler), self.spec.source
         self.handler = TaskRunner(handler, self.spec) if handler.is_task else function
-        self.steering = Steering(assignment.definition.positions, partial(from_output, assignment.definition))
+        self._steering = steering_of(assignment.definition)
         self.rows = _rows_of(source.read, self.spec.call_options(0).atomic) if source and source.of_rows else None
         self.rebuild = None if self.rows else _import(handler.dotted_path, handler.item_rebuilder)  # for typed items
         self.total = _load(source.total) if source and source.total else None
+
+    def outcome_of(self, index: int, returned: Any) -> Outcome:
+        if type(returned) is not Pending:
+            return self.spec.pack(index, returned, self.packer, self._steering)
+        if self.call.options.atomic:
+            raise InvalidOutput("An atomic handler cannot return Pending, since its writes commit with its success.")
+        if self.call.handler.is_task:
+            raise InvalidOutput("A Celery task cannot return Pending. Make the handler a plain function.")
+        return HandedOff(index, returned.seconds)

@@ -101,8 +101,7 @@ class ItemInvocation(Invocation):
         return self._callee.handler(*self._callee.spec.arguments(state, item, self._index))
 
     def outcomes(self, returned: Any) -> Sequence[Outcome]:
-        callee = self._callee
-        return self._left_out or (callee.spec.pack(self._index, returned, callee.packer, callee.steering),)
+        return self._left_out or (self._callee.outcome_of(self._index, returned),)
 
 
 class ChunkInvocation(Invocation):
@@ -156,7 +155,7 @@ class ChunkInvocation(Invocation):
         if isinstance(entry, BaseException):
             return callee.outcome_of_error(entry, attempt)
         try:
-            return callee.spec.pack(attempt.branch, entry, callee.packer, callee.steering)
+            return callee.outcome_of(attempt.branch, entry)
         except Exception as error:
             if callee.call.options.atomic:  # its writes must be rolled back, and only a split can tell them apart
                 raise

@@ -135,7 +135,7 @@ class RunClient:
         call, interval = lease.call, clearance.interval(self._context, lease)
         if rate_limits.starts_in_a_booking(interval) == 1:
             return Need.LIKELY  # the next start is probably too far off, and the step must set a timer
-        longest = ranges.longest_range(lease.assignment.spec, call, interval)
+        longest = ranges.longest_range(lease.assignment.spec, lease.assignment.step, call, interval)
         size = min(self._context.batch_sizer.size(call) or 1, longest)
         is_too_small = size > lease.range.size and ranges.is_misfit(lease.range.size, size)
         is_batch = lease.range.kind is RangeKind.FRESH and not call.options.chunk_size

@@ -12,7 +12,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from ... import threads
 from ...backend import get_backend
 from ...errors import AttemptTimeout, Interrupted, LimitExceeded, StatementFailed, Stopped
-from ...records.branches import Deferred, Failed, Outcome, Stored, Succeeded, Superseded, Timing
+from ...records.branches import Deferred, Failed, HandedOff, Outcome, Stored, Succeeded, Superseded, Timing
 from ...records.ranges import Report
 from ..attempt.handler_call import HandlerCall
 from ..attempt.invocations import Invocation
@@ -99,6 +99,8 @@ class SyncExecutor:
                 size += len(failure.message) + len(failure.details or "") + len(failure.traceback)
                 if call.spare_failures < 0:
                     return
+            elif isinstance(outcome, HandedOff) and self._options.max_concurrency:
+                return  # that branch has taken over the lease's place
             elif outcome is None or isinstance(outcome, Superseded) or (booking and isinstance(outcome, Deferred)):
                 return  # in the last case, its rate limit must be held back before anything else starts
             if size > _MAX_REPORT_BYTES or call.fatal is not None or child_limits.reached():
