@@ -3,14 +3,17 @@
 Stored definitions name the three handlers here by their import paths.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from celery import Task
+from celery import Celery, Task, states
 from celery.app import trace
 from celery.app.task import Context
+from celery.backends.base import Backend
 from celery.exceptions import ChordError, Ignore
+from kombu import serialization
 from kombu.exceptions import EncodeError
 from kombu.utils import json
 
@@ -25,6 +28,7 @@ from ..values.state import State, without_aggregates
 from ..worker.attempt.current import current
 from ..worker.attempt.task_runner import traced
 from .members import results_in
+from .sending import repeatable_calls
 
 CONTINUE_TASK = "queuety.continue"
 _PLACE_IN_CANVAS = (
@@ -94,21 +98,69 @@ def continue_canvas(text: str, state: State) -> None:
     (request, body, is_body_ready), app = _load(text), celery_app()
     result = result_of(state, is_chord=body is not None)
     try:
-        if is_body_ready:
-            body.apply_async((result,))
-        else:
+        with repeatable_calls(current().key):
+            if is_body_ready:
+                body.apply_async((result,))
+                return
+            # Whatever can fail goes before the first message, since another attempt would send that again.
+            if body is None:
+                _check_encoding(app, [*(request["callbacks"] or ()), *(request["chain"] or ())[-1:]], result)
+                _store_result(app, request, result)
             tracer = trace.build_tracer(CONTINUE_TASK, app.tasks[CONTINUE_TASK], eager=True, propagate=True, app=app)
             traced(tracer, (result, body), {}, request)
     except (EncodeError, TypeError) as error:
         raise PermanentError(f"The next task of the canvas cannot be given the result: {error}") from error
 
 
+def _check_encoding(app: Celery, following: Iterable[Any], result: Any) -> None:
+    for signature in map(app.signature, following):
+        if signature.subtask_type:
+            tasks = list(signature.tasks)  # type: ignore[attr-defined]
+            _check_encoding(app, tasks[:1] if signature.subtask_type == "chain" else tasks, result)
+        elif not signature.immutable:
+            own = signature.options.get("serializer") or getattr(app.tasks.get(signature.task), "serializer", None)
+            serialization.dumps(result, own or app.conf.task_serializer)
+
+
+def _store_result(app: Celery, request: dict[str, Any], state: Any) -> None:
+    """Where a chain goes on, the next task has the state in its message, and nothing depends on the result backend."""
+    if not request["ignore_result"]:
+        with suppress(Exception) if request["chain"] else nullcontext():
+            stored = None if request["chain"] else state
+            app.backend.store_result(
+                request["id"], stored, states.SUCCESS, request=Context(request, args=(), kwargs={})
+            )
+
+
 def fail_canvas(text: str, state: Mapping[str, Any]) -> None:
-    _report(_load(text), WorkflowFailed(current().run_id, current().error or ""))
+    continuation, error = _load(text), WorkflowFailed(current().run_id, current().error or "")
+    _fail_enclosing_chord(celery_app(), continuation.request, error)
+    _report(continuation, error)
 
 
 def cancel_canvas(text: str, state: Mapping[str, Any]) -> None:
     _report(_load(text), WorkflowCancelled(current().run_id))
+
+
+def _fail_enclosing_chord(app: Celery, request: dict[str, Any], cause: Exception) -> None:
+    """A chord of Celery's own is failed without counting this member, so that it can still count a retry's success."""
+    backend: Any = app.backend
+    if backend.apply_chord.__func__ is Backend.apply_chord:  # type: ignore[attr-defined]
+        return  # it counts nothing: a task polls for the members' results
+    for options in (request, *(later["options"] for later in request.get("chain") or ())):
+        if stored := options.pop("chord", None):
+            body: Any = app.signature(stored)
+            # Celery would revoke the tasks of a group, and so keep them from running later.
+            for task in body.tasks if body.subtask_type == "group" else [body]:
+                if backend.get_state(task.id) != states.FAILURE:
+                    _fail_body(backend, task, ChordError(str(cause)))
+
+
+def _fail_body(backend: Any, body: Any, error: ChordError) -> None:
+    try:
+        raise error
+    except ChordError:  # Celery reads the traceback from the exception that is being handled
+        backend.chord_error_from_stack(body, error)
 
 
 def _report(continuation: Continuation, error: Exception) -> None:
@@ -116,9 +168,5 @@ def _report(continuation: Continuation, error: Exception) -> None:
     backend: Any = celery_app().backend
     if body is not None:
         body.freeze(request["id"])
-        error = ChordError(str(error))
-        try:
-            raise error
-        except ChordError:  # Celery reads the traceback from the exception that is being handled
-            backend.chord_error_from_stack(body, error)
+        _fail_body(backend, body, error := ChordError(str(error)))
     backend.mark_as_failure(request["id"], error, request=Context(request, args=(), kwargs={}))

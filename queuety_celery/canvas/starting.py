@@ -15,6 +15,7 @@ from ..status.runs import workflow_result, workflow_status
 from ..worker.inline import Inline
 from .continuation import Continuation, result_of, with_continuation
 from .members import Plan, plan_chord
+from .sending import call_id
 
 
 def plan_workflow(name: str, state: Mapping[str, Any], earlier_results: Sequence[Any]) -> Plan:
@@ -43,9 +44,9 @@ def take_place_of(task: Any, earlier_results: Sequence[Any], keywords: Mapping[s
         plan = plan_chord([task.app.signature(member) for member in keywords["header"]], earlier_results, keywords)
     if request.is_eager or request.called_directly:
         return _run_here(plan, body, tags)
-    # The task's id is the key, so a second delivery finds the run that the first has made.
+    # With this key, a second delivery finds the run that the first has made.
     with suppress(IdempotencyConflict):
-        dispatch(plan, Continuation.of_task(request, body), f"task:{request.id}", tags)
+        dispatch(plan, Continuation.of_task(request, body), f"task:{call_id(request)}", tags)
     raise Ignore
 
 

@@ -74,7 +74,7 @@ def check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def options_of(task: Any, signature: Any, args: Sequence[Any]) -> dict[str, Any]:
     """As arguments for `Options`. Only the task itself can ask for a retry, and only `acks_late` for a restart."""
-    found: dict[str, Any] = {"retry_on": (), **_route(task, signature, args)}
+    found: dict[str, Any] = {"retry_on": (), **route_of(task, signature, args)}
     if not task.acks_late:
         found["max_attempts"] = 1
     if rate(task.rate_limit) and not task.app.conf.worker_disable_rate_limits:
@@ -87,7 +87,7 @@ def options_of(task: Any, signature: Any, args: Sequence[Any]) -> dict[str, Any]
     return found
 
 
-def _route(task: Any, signature: Any, args: Sequence[Any]) -> dict[str, Any]:
+def route_of(task: Any, signature: Any, args: Sequence[Any]) -> dict[str, Any]:
     """Not by Celery's `route`, which would add the queue to those that a worker consumes."""
     own = {name: signature.options.get(name, getattr(task, name, None)) for name in _ROUTING}
     own = {name: value for name, value in own.items() if value is not None}

@@ -81,6 +81,7 @@ class FlowState:
     undone: bool = False
     undone_below: bool = False  # a descendant has been compensated
     cancel_next: bool = False
+    has_told_canvas: bool = False  # of its failure, before it was cancelled
     rerun: Rerun | None = None
     hands_off: bool = False  # 0.2.0 cannot read this, and so leaves a run with pending branches to newer workers
 

@@ -173,14 +173,6 @@ def test_a_result_that_cannot_join_the_state_is_named(site):
     assert got(chain(tasks.scale.s(1), tasks.doubling.si({"numbers": []})).delay())["total"] == 0
 
 
-def test_a_second_delivery_starts_no_second_run(site):
-    for _ in range(2):
-        result = tasks.doubling.s({"numbers": [1]}).apply_async(task_id="twice")
-    got(result)
-    let_workers_catch_up()
-    assert WorkflowRun.objects.filter(name="doubling").count() == 1
-
-
 def test_killing_the_worker_between_a_runs_work_and_the_next_task_loses_nothing(make_rig, ledger):
     rig = make_rig(QUEUETY=SHORT_LEASE)
     rig.worker(*CELERY_TASKS, QUEUETY=SHORT_LEASE | {"MIDDLEWARE": [f"{tasks.__name__}.die_before_continuing"]})

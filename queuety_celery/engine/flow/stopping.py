@@ -32,6 +32,8 @@ def stop(txn: RunTransaction, ending: RunStatus, cause: str) -> None:
         tell_all_children(txn, RunEventKind.RESUME)
     run.status, run.finished_at = RunStatus.RUNNING, None
     run.error = None if cancelling else cause
+    if txn.definition.is_in_canvas and run.flow.ending is RunStatus.FAILED and run.flow.cleanup == ():
+        txn.update_flow(has_told_canvas=True)
     txn.update_flow(ending=ending, cause=cause, stopped_at=step.number, cleanup=None, cancel_next=False)
 
 

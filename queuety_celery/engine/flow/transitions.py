@@ -41,7 +41,7 @@ def plan_cleanup(flow: FlowState, definition: Definition) -> FlowState:
         hooks = [Hook(Track.ON_CANCEL, position) for position in range(len(definition.on_cancel))]
     else:
         hooks = [Hook(Track.ON_FAILURE, position) for position in range(len(definition.on_failure))]
-    if definition.is_in_canvas and flow.rerun:  # the run that it is linked to has already told the canvas
+    if definition.is_in_canvas and (flow.has_told_canvas or flow.rerun):  # or the run that it is linked to has
         hooks.pop()
     undone = flow.undo is not None and undoes_work(definition, flow.ending)
     return replace(flow, cleanup=tuple(hooks), undone=undone)

@@ -1,0 +1,69 @@
+"""Sending the task that starts a run in a canvas: what tells its messages apart, and which queue they go to."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from itertools import count
+from typing import Any
+from uuid import uuid4
+
+from celery import Celery, Task
+
+from ..backend import get_backend
+from ..definition import registry
+from ..definition.celery_tasks import route_of
+from ..definition.options import Options
+from ..transport.routing import queue_name
+
+_CALL_HEADER = "queuety_call"
+_ROUTING = ("queue", "exchange", "routing_key")
+_call_ids: ContextVar[Iterator[str] | None] = ContextVar("queuety_call_ids", default=None)
+
+
+class RunTask(Task):  # type: ignore[type-arg]
+    """The class of `queuety.run`."""
+
+    def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:  # type: ignore[override]
+        # Celery gives several calls one task id, as in `replace`. A retry and a second delivery keep this header.
+        ids = _call_ids.get()
+        options["headers"] = {_CALL_HEADER: next(ids) if ids else uuid4().hex, **(options.get("headers") or {})}
+        if not (self.app.conf.task_always_eager or self._is_routed(args, kwargs, options)):
+            with suppress(Exception):  # the default queue remains, and the task reports whatever is wrong with the call
+                options |= _away_from_dead_queue(self.app, kwargs)
+        return super().apply_async(args, kwargs, *more, **options)
+
+    def _is_routed(self, args: Any, kwargs: Any, options: Mapping[str, Any]) -> bool:
+        router: Any = self.app.amqp.router
+        is_named = any(options.get(name) or getattr(self, name, None) for name in _ROUTING)
+        return is_named or bool(router.lookup_route(self.name, args, kwargs, options, self))
+
+
+def call_id(request: Any) -> str:
+    """A sender without this package, or with 0.2.0, leaves only the task's id to go by."""
+    return str((request.headers or {}).get(_CALL_HEADER) or request.id)
+
+
+@contextmanager
+def repeatable_calls(key: str) -> Iterator[None]:
+    """If the block is run again with this key, its calls find the runs that they started before."""
+    before = _call_ids.set(f"{key}:{number}" for number in count())
+    try:
+        yield
+    finally:
+        _call_ids.reset(before)
+
+
+def _away_from_dead_queue(app: Celery, keywords: Mapping[str, Any]) -> dict[str, str]:
+    """If no worker has the default queue, the option for that of the run's first work."""
+    default, queue = app.conf.task_default_queue, queue_name(app, _first_route(app, keywords))
+    if queue in (None, default) or get_backend().shared_store.read(lambda reader: reader.has_worker(default)):
+        return {}
+    return {"queue": str(queue)}
+
+
+def _first_route(app: Celery, keywords: Mapping[str, Any]) -> str:
+    if "workflow" in keywords:
+        steps = registry.lookup(keywords["workflow"]).steps
+        return next((options for step in steps for options in step.all_options), Options()).route
+    first: Any = app.signature(next(iter(keywords["header"]), keywords["body"]))
+    return Options(queue=keywords["options"].get("queue") or route_of(first.type, first, first.args).get("queue")).route
