@@ -41,12 +41,12 @@ def jobs(small: bool) -> tuple[Job, ...]:
     """The first is the headline."""
     many, some, few, slow = (200, 20, 4, 10) if small else (10_000, 1000, 100, 200)
     return (
-        Job(f"{many:,} no-op items", partial(fan_outs, runs=1, items=many), 3, left_out=(DJANGO, REUSED, DBOS)),
-        Job(f"{some:,} no-op items", partial(fan_outs, runs=1, items=some), 3),
-        Job(f"{few} runs of 10 items", partial(fan_outs, runs=few, items=10), 3),
+        Job(f"{many:,} no-op items", partial(fan_outs, runs=1, items=many), 5, left_out=(DJANGO, REUSED, DBOS)),
+        Job(f"{some:,} no-op items", partial(fan_outs, runs=1, items=some), 5),
+        Job(f"{few} runs of 10 items", partial(fan_outs, runs=few, items=10), 5),
         Job("one run of 10 items", partial(fan_outs, runs=1, items=10), 3 if small else 31),
         Job(f"{few} steps in a row", partial(steps, count=few), 7, "start_steps"),
-        Job(f"{slow} items of 20 ms (ideal {slow / 100:g} s)", partial(naps, lengths=[0.02] * slow), 3, "start_naps"),
+        Job(f"{slow} items of 20 ms (ideal {slow / 100:g} s)", partial(naps, lengths=[0.02] * slow), 5, "start_naps"),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from django import db
 
 from queuety_celery.records.runs import StepId
-from queuety_celery.store.session import Frequent, Rows, Statement, Writes, numbers
+from queuety_celery.store.session import Frequent, Rows, Statement, Writes, numbers, of_step
 
 from .base import LARGE_STATEMENT_BYTES, PLAIN_STATEMENTS, READ_COMMITTED, Database, text_bytes
 from .prepared import PreparedStatements
@@ -178,10 +178,10 @@ class PostgreSQL(Database):
             self.write("SET LOCAL synchronous_commit = off")
         return next(iter(self.column(f"{update} {where} RETURNING {wait_after}", [key])), None)
 
-    def at_indexes(self, step: StepId, indexes: Collection[int]) -> str:
+    def at_indexes(self, step: StepId, indexes: Collection[int], table: str = "queuety_branch") -> str:
         """Until it has analysed a new run's rows, it takes them for a few, and would read them all to answer IN."""
-        of_step = f"run_id = {step.run_id:d} AND visit = {step.number:d}"
-        row = f'SELECT ctid FROM queuety_branch WHERE {of_step} AND "index" BETWEEN i AND i ORDER BY "index" LIMIT 1'
+        one = f'{of_step(step, table)} AND "index" BETWEEN i AND i'
+        row = f'SELECT ctid FROM {table} WHERE {one} ORDER BY "index" LIMIT 1'
         return f"ctid = ANY(ARRAY(SELECT ({row}) FROM unnest('{{{numbers(indexes)}}}'::int[]) i))"
 
     def schema(self) -> str | None:

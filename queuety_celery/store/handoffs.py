@@ -11,7 +11,6 @@ from dataclasses import astuple
 from ..records.branches import Answer, BranchStatus, Failed, Failure, Succeeded
 from ..records.runs import StepRun
 from .reader import OF_STEP, Reader
-from .session import numbers
 from .tables import to_json
 
 _OF_STEP = "run_id = %s AND step_number = %s"
@@ -36,16 +35,17 @@ class Handoffs(Reader):
         self._db.insert_rows(into, [(*step.id, answer.branch, *parts)])
 
     def answers(self, step: StepRun, indexes: Collection[int]) -> dict[int, Answer]:
-        where = f'{_OF_STEP} AND "index" IN ({numbers(indexes)}) AND expires_at IS NULL'
+        where = f"{self._db.at_indexes(step.id, indexes, 'queuety_handoff')} AND expires_at IS NULL"
         sql = f'SELECT "index", output, failure FROM queuety_handoff WHERE {where}'
         return {
             index: Failed(index, Failure(*json.loads(failure))) if failure else Succeeded(index, output)
-            for index, output, failure in (self._rows(sql, step.id) if indexes else ())
+            for index, output, failure in (self._rows(sql) if indexes else ())
         }
 
     def delete_handoffs(self, step: StepRun, indexes: Collection[int]) -> None:
         if indexes:
-            self._db.write(f'DELETE FROM queuety_handoff WHERE {_OF_STEP} AND "index" IN ({numbers(indexes)})', step.id)
+            where = self._db.at_indexes(step.id, indexes, "queuety_handoff")
+            self._db.write(f"DELETE FROM queuety_handoff WHERE {where}")
 
     def call_off(self, step: StepRun, status: BranchStatus) -> None:
         """Delete all the step's handoffs, and give the branches that were waiting this status."""

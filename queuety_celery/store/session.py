@@ -26,6 +26,10 @@ def marks(values: Sequence[object]) -> str:
     return ", ".join(["%s"] * len(values))
 
 
+def of_step(step: StepId, table: str) -> str:
+    return f"run_id = {step.run_id:d} AND {'visit' if table == 'queuety_branch' else 'step_number'} = {step.number:d}"
+
+
 def numbers(values: Collection[int]) -> str:
     return ", ".join([f"{value:d}" for value in values])
 
@@ -156,9 +160,9 @@ class Session:
         """The numbers of ranges, divided into those that one locking statement may name."""
         return [keys]
 
-    def at_indexes(self, step: StepId, indexes: Collection[int]) -> str:
+    def at_indexes(self, step: StepId, indexes: Collection[int], table: str = "queuety_branch") -> str:
         """The condition for the rows of these branches."""
-        return f'run_id = {step.run_id:d} AND visit = {step.number:d} AND "index" IN ({numbers(indexes)})'
+        return f'{of_step(step, table)} AND "index" IN ({numbers(indexes)})'
 
     def schema(self) -> str | None:
         """Where the tables are, on a database on which a handler can change where they are looked for."""
