@@ -26,12 +26,12 @@ def _measure_beside(count: int) -> None:
     sweep = median_of(21, partial(seconds, api.sweep))
     other_run = median_of(21, partial(seconds, partial(fan_outs, Queuety(), runs=1, items=10)))
     cancel = seconds(partial(cancel_workflow, run_id))
-    own = [shown(time) if count else "" for time in (handing_off, answer, cancel)]
+    own = [shown(time) if count else "" for time in (answer, handing_off, cancel)]
     print_row(f"{count:,}", shown(sweep), shown(other_run), *own)
 
 
 def measure(small: bool) -> None:
-    columns = ("pending branches", "a sweep", "another run of 10 items", "handing all off", "one answer", "a cancel")
+    columns = ("pending branches", "a sweep", "another run of 10 items", "one answer", "handing all off", "a cancel")
     print_heading("Pending branches", *columns)
     with stage():
         for count in (0, 100) if small else (0, 10_000, 100_000):

@@ -20,7 +20,7 @@ from queuety_celery.records.runs import FINISHED, RunEventKind, RunStatus
 from queuety_celery.status.lookup import checked_id
 
 from .managers import database_alias
-from .models import Consumer, NamedLock, Range, RateLimit, RunEvent, Value, WorkflowRun
+from .models import Consumer, Handoff, NamedLock, Range, RateLimit, RunEvent, Value, WorkflowRun
 from .store.errors import translated_errors
 from .store.stores import write_transaction
 
@@ -139,6 +139,7 @@ def _obstacles(roots: Collection[int], spare: _Spare) -> dict[int, str]:
     conditions = [
         (_UNFINISHED, "has not finished"),
         (_pointed_at_by(Range.objects.all(), "run"), "still has branches running"),
+        (_pointed_at_by(Handoff.objects.exclude(expires_at=None), "run"), "still has branches that wait for an answer"),
         (Q(has_shares=True), "has yet to give back its places under a concurrency_key"),
         (_pointed_at_by(orders, "run"), "has yet to act on an order from its parent"),
         *_protections(),

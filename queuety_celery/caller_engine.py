@@ -35,8 +35,7 @@ def _deliver_to_workers(effects: Effects) -> None:
 
     def deliver(effects: Effects) -> None:
         publisher.publish([wake_up.message() for wake_up in effects.wake_ups], effects.revoked_groups, wait=True)
-        for attempts, process in effects.lost:
-            FailureLog().record_lost(attempts, process)
+        FailureLog().record_effects(effects)
         get_backend().notify(*effects.notifications)
         recipients.extend(effects.recipients)
 

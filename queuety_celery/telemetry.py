@@ -15,7 +15,7 @@ from functools import cache, partial
 from types import SimpleNamespace, TracebackType
 from typing import Any
 
-from .records.branches import AttemptInfo, Deferred, Failed, HandedOff, Outcome, Skipped
+from .records.branches import AttemptInfo, Deferred, Failed, Failure, HandedOff, Outcome, Skipped
 from .records.limits import Backlog
 from .records.runs import Notification, NotificationKind
 
@@ -170,9 +170,13 @@ def _by_outcome(outcomes: Sequence[Outcome], attempt: AttemptInfo) -> Counter[st
     return counts
 
 
-def count_effects(notifications: Sequence[Notification], lost: Sequence[tuple[Sequence[AttemptInfo], str]]) -> None:
+def count_effects(
+    notifications: Sequence[Notification],
+    lost: Sequence[tuple[Sequence[AttemptInfo], str]],
+    failed: Sequence[tuple[AttemptInfo, Failure]],
+) -> None:
     """What a transaction has found, once it has committed."""
-    if not ((notifications or lost) and has_metrics()):
+    if not ((notifications or lost or failed) and has_metrics()):
         return
     with _harmless:
         for change in notifications:
@@ -181,6 +185,8 @@ def count_effects(notifications: Sequence[Notification], lost: Sequence[tuple[Se
         for attempts, _ in lost:
             labels = {"workflow": attempts[0].workflow, "step": attempts[0].step, "outcome": "lost"}
             _instruments().attempts.add(len(attempts), labels)
+        for attempt, _failure in failed:
+            _instruments().attempts.add(1, {"workflow": attempt.workflow, "step": attempt.step, "outcome": "failed"})
 
 
 def observe_stats(read: Callable[[], Mapping[str, Backlog]], failure_ages: Callable[[], Mapping[str, float]]) -> None:

@@ -68,7 +68,7 @@ class Engine:
         def after_commit(done: tuple[T, Effects]) -> None:
             if on_commit:
                 on_commit(done[0])
-            telemetry.count_effects(done[1].notifications, done[1].lost)
+            telemetry.count_effects(done[1].notifications, done[1].lost, done[1].failed_outside)
             self.deliver(done[1])
 
         return self.store.write(with_effects, after_commit)[0]

@@ -8,7 +8,7 @@ from ..backend import get_backend
 from ..definition.overrides import Overrides, definition_of, merged
 from ..definition.steps import StepSpec
 from ..definition.workflow import Definition
-from ..records.branches import AttemptInfo, BranchStatus
+from ..records.branches import AttemptInfo, BranchStatus, Failure
 from ..records.ranges import Range, RangeState
 from ..records.runs import Notification, Run, RunEvent, RunEventKind, RunStatus, StepRun, StepStatus
 from ..settings import Settings
@@ -31,6 +31,7 @@ class Effects:
     notifications: list[Notification] = field(default_factory=list)
     recipients: list[int] = field(default_factory=list)  # runs that should be processed now
     timers: dict[int, float] = field(default_factory=dict)  # seconds until each run is due
+    failed_outside: list[tuple[AttemptInfo, Failure]] = field(default_factory=list)  # by an answer or its absence
     lost: list[tuple[list[AttemptInfo], str]] = field(default_factory=list)  # each with the process that held them
 
 
@@ -113,6 +114,13 @@ class RunTransaction:
     def note_handoffs(self, step: StepRun) -> None:
         step.hands_off = True
         self.update_flow(hands_off=True)
+
+    def steps_with_timeouts(self) -> list[StepRun]:
+        """The current one, and while a hook runs the one that was stopped, if they have pending branches."""
+        flow, steps = self.run.flow, [self.step]
+        if flow.hands_off and flow.stopped_at and flow.stopped_at != self.step.number:
+            steps.append(self.step_numbered(flow.stopped_at))
+        return [step for step in steps if step.hands_off and step.wake_at is not None]
 
     def tell(self, run_id: int, kind: RunEventKind, time: float | None = None) -> None:
         self.db.send(run_id, RunEvent(kind, self.run.id, time))

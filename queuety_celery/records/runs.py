@@ -94,7 +94,7 @@ class Run:
     name: str
     status: RunStatus = RunStatus.RUNNING
     task_id: str = field(default_factory=lambda: str(uuid4()))
-    key: str = field(default_factory=lambda: uuid4().hex)  # seeds the keys of its branches
+    key: str = field(default_factory=lambda: uuid4().hex, repr=False)  # seeds the keys and tokens of its branches
     definition: str  # the digest of the root's stored definition
     path: str = ""  # the way from that definition to a child's
     state: Refs = field(repr=False)

@@ -107,8 +107,9 @@ class Reader(Overview):
         """A row, if the run exists, with its `problem`, its `problem_since` and the time."""
         return self._db.rows(f"SELECT problem, problem_since, {self._now} FROM queuety_run WHERE id = %s", [run_id])
 
-    def unfinished_runs(self) -> list[int]:
-        return self._db.column(f"SELECT id FROM queuety_run WHERE {UNFINISHED} ORDER BY id")
+    def unsettled_runs(self) -> list[int]:
+        """Those that are unfinished or have a timer, as a failed one does for its pending branches."""
+        return self._db.column(f"SELECT id FROM queuety_run WHERE {UNFINISHED} OR due_at IS NOT NULL ORDER BY id")
 
     def step(self, run_id: int, number: int) -> StepRun | None:
         rows = self._db.rows(Frequent(_ONE_STEP + self._latest), [run_id, number])

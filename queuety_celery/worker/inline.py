@@ -52,8 +52,7 @@ class Inline(WorkerContext):
         self._activity = 0
 
     def collect(self, effects: Effects) -> None:
-        for attempts, process in effects.lost:
-            self.failure_log.record_lost(attempts, process)
+        self.failure_log.record_effects(effects)
         get_backend().notify(*effects.notifications)
         self._activity += len(effects.wake_ups) + len(effects.notifications) + len(effects.recipients)
         self._ready |= dict.fromkeys([wake_up.run_id for wake_up in effects.wake_ups] + effects.recipients)
@@ -123,9 +122,7 @@ class Inline(WorkerContext):
         before = None
         while before != self._activity:
             before = self._activity
-            outstanding = self._store.read(
-                lambda reader: reader.unfinished_runs() + reader.due_runs(_ALL, newest=False)
-            )
+            outstanding = self._store.read(lambda reader: reader.unsettled_runs() + reader.due_runs(_ALL, newest=False))
             self.work(outstanding, skip_waits=skip_waits)
 
     def pass_time(self, seconds: float) -> None:
@@ -143,7 +140,7 @@ class Inline(WorkerContext):
                 if self._due.get(run_id) == due:
                     del self._due[run_id]
                     rung.add(run_id)
-            for run_id in self._store.read(lambda reader: reader.unfinished_runs()):
+            for run_id in self._store.read(lambda reader: reader.unsettled_runs()):
                 with suppress(UnreadableRun):
                     self.engine.steer(run_id, partial(pass_time, seconds=self._clock - before, is_due=run_id in rung))
 

@@ -78,8 +78,7 @@ class WorkerProcess(WorkerContext):
 
     def _deliver(self, effects: Effects) -> None:
         publisher.publish([wake_up.message() for wake_up in effects.wake_ups], effects.revoked_groups, wait=False)
-        for attempts, process in effects.lost:
-            self.failure_log.record_lost(attempts, process)
+        self.failure_log.record_effects(effects)
         # The sweeper would find these too, but up to a sweep late.
         for run_id, seconds in (effects.timers | dict.fromkeys(effects.recipients, 0.0)).items():
             self.maintenance.process_in(seconds, run_id)

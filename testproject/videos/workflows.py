@@ -8,8 +8,8 @@ from testproject import web
 
 def transcode(state, video, index):
     hook = state["site"] + reverse("transcoded", args=[current().token])
-    job = {"video": video, "callback_url": hook}
-    response = web.request("POST", f"{state['provider']}/jobs", job, {"Idempotency-Key": current().key})
+    job, key = {"video": video, "callback_url": hook}, f"{current().run_id}-{current().key}"
+    response = web.request("POST", f"{state['provider']}/jobs", job, {"Idempotency-Key": key})
     if response.status != 202:
         raise ConnectionError(f"The provider answered {response.status}.")
     return Pending(timeout=state["patience"])

@@ -8,11 +8,13 @@ from django.contrib.auth.models import Group
 from django.db import transaction
 from django.db.models import F
 
-from django_queuety.models import Handoff, Share, WorkflowRun
+from django_queuety.models import Handoff, Range, Share, WorkflowRun
+from django_queuety.pruning import delete_runs
 from django_queuety.sources import rows
 from django_queuety.testing import drain, fake_current
 from queuety_celery import (
     END,
+    AttemptTimeout,
     InvalidOutput,
     Pending,
     UnstorableValue,
@@ -86,6 +88,24 @@ def marks_as_sending(state, group, index):
     group.name = "sending"
     group.save()
     return Pending(HOUR)
+
+
+def note_undo(state):
+    Ledger().note("undo")
+
+
+def raises_for_some(state, items):
+    if any(item % 16 == 0 for item in items):
+        raise ConnectionError
+    return [Pending(HOUR)] * len(items)
+
+
+def at_its_cap(**options):
+    flow = workflow("w").for_each("items", submit, max_concurrency=3, **options)
+    slots = Slots(flow.dispatch({"items": range(10)}), enforces_limits=True)
+    for index in range(3):
+        slots.report(slots.claim(), HandedOff(index, HOUR))
+    return slots
 
 
 @pytest.mark.parametrize("options", [{}, {"handler": submit_async}, {"handler": submit_chunk, "chunk_size": 2}])
@@ -323,3 +343,91 @@ def test_a_chunk_has_no_single_token():
     with fake_current(token="t", indexes=[4, 5]), pytest.raises(UsageError, match="tokens"):
         assert current().tokens == ["t-4", "t-5"]
         _ = current().token
+
+
+def test_an_answer_frees_a_shared_place_while_no_worker_runs():
+    slots = at_its_cap(concurrency_key="provider")
+    complete_branch(token_of(slots.run_id, 0))
+    slots.engine.process(slots.run_id)
+    assert Range.objects.filter(state="offered").exists()
+    assert slots.claim().first == 3
+
+
+def test_pending_branches_go_on_under_a_key_that_is_added_in_flight():
+    slots = at_its_cap()
+    update_workflow(slots.run_id, max_concurrency=8, concurrency_key="provider")
+    assert Range.objects.filter(state="offered").exists()
+    assert slots.claim().first == 3
+    assert Share.objects.get().held > 3
+
+
+def test_a_parents_compensation_waits_for_a_childs_pending_branch(ledger):
+    flow = workflow("w").for_each("items", workflow("child").then(submit)).compensate_with(note_undo)
+    run_id = run(flow, {"items": [0]}).id
+    cancel_workflow(run_id)
+    drain()
+    assert not ledger.entries("undo")
+    assert complete_branch(ledger.entries("submit")[0].token)
+    drain()
+    assert (workflow_status(run_id).status, len(ledger.entries("undo"))) == ("cancelled", 1)
+
+
+@pytest.mark.parametrize(("retried", "attempts"), [(ConnectionError, 1), (AttemptTimeout, 2)])
+def test_retry_on_applies_to_a_timeout(ledger, retried, attempts):
+    fan_out([0], retry_on=(retried,), backoff=[1])
+    drain(advance=PAST_THE_TIMEOUT)
+    assert len(ledger.entries("submit")) == attempts
+
+
+def test_chunks_that_return_pending_show_that_there_is_no_outage():
+    run_id = fan_out(range(400), raises_for_some, chunk_size=8, mode="all_settled")
+    assert {branch.attempts for branch in workflow_branches(run_id) if branch.index % 16} == {1}
+
+
+def test_a_success_follows_an_early_request_for_a_retry():
+    slots = Slots(workflow("w").for_each("items", submit).dispatch({"items": [0]}))
+    leased, token = slots.claim(), token_of(slots.run_id, 0)
+    assert [fail_branch(token, "busy", retry=True), fail_branch(token, "busy", retry=True)] == [True, False]
+    assert complete_branch(token, "done")
+    slots.report(leased, HandedOff(0, HOUR))
+    assert outputs(slots.run_id) == ["done"]
+
+
+def test_a_repeated_request_for_a_retry_is_not_charged_to_an_attempt_that_never_started():
+    slots = Slots(workflow("w").for_each("items", submit, max_attempts=2, backoff=[0]).dispatch({"items": [0]}))
+    slots.report(slots.claim(), HandedOff(0, HOUR))
+    fail_branch(token_of(slots.run_id, 0), "busy", retry=True)
+    second = slots.claim()
+    fail_branch(token_of(slots.run_id, 0), "busy", retry=True)
+    slots.report(second)
+    assert statuses(slots.run_id) == ["pending"]
+
+
+def test_a_paused_race_takes_no_more_answers_than_it_needs(ledger):
+    pause_workflow(fan_out([0, 1], mode="first_success"))
+    assert [complete_branch(token) for token in tokens(ledger).values()] == [True, False]
+
+
+def test_failures_outside_a_slot_are_logged_without_their_tokens(ledger, caplog):
+    fan_out([0, 1], mode="all_settled", max_attempts=1)
+    fail_branch(tokens(ledger)[0], "bad codec")
+    drain(advance=PAST_THE_TIMEOUT)
+    assert "branch 0: attempt 1 of 1 failed with CallbackFailed" in caplog.text
+    assert "branch 1: attempt 1 of 1 failed with AttemptTimeout" in caplog.text
+    assert not any(token in caplog.text for token in tokens(ledger).values())
+
+
+@pytest.mark.parametrize("has_slow_hook", [False, True])
+def test_the_timeouts_of_a_failed_step_still_pass(ledger, has_slow_hook):
+    flow = workflow("w").for_each("items", submit, max_attempts=1)
+    run_id = run(flow.on_failure(submit) if has_slow_hook else flow, {"items": [0, {"timeout": 60}]}).id
+    fail_branch(tokens(ledger)[0], "no")
+    drain(advance=timedelta(seconds=100))
+    assert statuses(run_id) == ["failed"] * 2
+
+
+def test_a_failed_run_is_not_deleted_while_it_has_pending_branches(ledger):
+    run_id = fan_out([0, 1])
+    fail_branch(tokens(ledger)[0], "no")
+    assert "wait for an answer" in str(delete_runs([run_id]))
+    assert complete_branch(tokens(ledger)[1])

@@ -4,27 +4,42 @@ Such a branch has a running row and counts in `in_flight`, as a child's does.
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
-from ...records.branches import Answer, BranchRow, BranchStatus, Failed, Failure, Outcome, Stored, Succeeded
+from ...definition.completion import ForEachMode
+from ...definition.options import Options, class_name
+from ...errors import AttemptTimeout
+from ...records.branches import (
+    Answer,
+    Attempt,
+    AttemptInfo,
+    BranchRow,
+    BranchStatus,
+    Failed,
+    Failure,
+    Outcome,
+    Stored,
+    Succeeded,
+)
 from ...records.ranges import RangeKind
 from ...records.runs import StepRun, StepStatus
 from ..transaction import RunTransaction
 from .attempts import AttemptCounter
 from .tally import Tally
 
-_TIMEOUTS_PER_TRANSACTION = 2000
-_TIMED_OUT = Failure("AttemptTimeout", "timed out: no answer came within the timeout of its Pending")
+_PER_TRANSACTION = 2000
+_TIMEOUT_CLASSES = frozenset(map(class_name, AttemptTimeout.__mro__))
 
 
 def count_answers(txn: RunTransaction, step: StepRun, answers: Mapping[int, Answer], rows: list[BranchRow]) -> None:
     """The rows are those of the answered branches, which are running outside a slot."""
     tally, spec = Tally(txn, step), txn.spec_of(step)
     for row in rows:
-        answer = answers[row.index]
+        attempt, answer = tally.take_back(row), answers[row.index]
+        _note_failure(txn, step, attempt, answer)
         if isinstance(answer, Failed) and spec.can_leave_rows_half_done:
             tally.call_errors[row.index] = json.dumps([answer.failure.error_type, answer.failure.message])
-        AttemptCounter(tally, spec.call_for(RangeKind.LISTED, row.index)).count_outcome(tally.take_back(row), answer)
+        AttemptCounter(tally, spec.call_for(RangeKind.LISTED, row.index)).count_outcome(attempt, answer)
     tally.save()
     txn.db.delete_handoffs(step, answers)
     if not step.in_flight:
@@ -32,22 +47,46 @@ def count_answers(txn: RunTransaction, step: StepRun, answers: Mapping[int, Answ
 
 
 def count_timeouts(txn: RunTransaction) -> None:
-    """Of the current step, whatever its run's status, since they hold places that other runs may share."""
-    step = txn.step
-    if step.hands_off and step.wake_at is not None and step.wake_at <= txn.now:
-        timeouts = txn.db.first_timeouts(step, _TIMEOUTS_PER_TRANSACTION)
-        answers = {index: Failed(index, _TIMED_OUT) for index, time in timeouts.items() if time <= txn.now}
-        count_answers(txn, step, answers, txn.db.branches_at(step, answers))
-        step.wake_at = min(txn.db.first_timeouts(step, 1).values(), default=None)
+    """Whatever the run's status, since they hold places that other runs may share."""
+    for step in txn.steps_with_timeouts():
+        if (step.wake_at or 0) <= txn.now:
+            due = [index for index, time in txn.db.first_timeouts(step, _PER_TRANSACTION).items() if time <= txn.now]
+            answers = {index: Failed(index, _timed_out(txn.spec_of(step).call_options(index))) for index in due}
+            count_answers(txn, step, answers, txn.db.branches_at(step, answers))
+            step.wake_at = min(txn.db.first_timeouts(step, 1).values(), default=None)
+
+
+def _timed_out(options: Options) -> Failure:
+    is_retried = options.retry_on is None or not _TIMEOUT_CLASSES.isdisjoint(options.retry_on)
+    message = "timed out: no answer came within the timeout of its Pending"
+    return Failure(AttemptTimeout.__name__, message, permanent=not is_retried)
 
 
 def take_early_answers(
-    txn: RunTransaction, step: StepRun, branches: Collection[int], reported: Mapping[int, Outcome]
+    txn: RunTransaction, step: StepRun, held: Mapping[int, Attempt], reported: Mapping[int, Outcome]
 ) -> dict[int, Answer]:
     """Those that came while a slot had these branches. Each replaces the slot's outcome, unless that is a success."""
-    answers = txn.db.answers(step, branches)
+    answers, taken = txn.db.answers(step, held), {}
     txn.db.delete_handoffs(step, answers)
-    return {index: answer for index, answer in answers.items() if type(reported.get(index)) not in (Succeeded, Stored)}
+    for index, answer in answers.items():
+        is_for_an_earlier_attempt = asks_for_retry(answer) and index not in reported
+        if not (is_for_an_earlier_attempt or type(reported.get(index)) in (Succeeded, Stored)):
+            _note_failure(txn, step, held[index], answer)
+            taken[index] = answer
+    return taken
+
+
+def asks_for_retry(answer: Answer) -> bool:
+    return isinstance(answer, Failed) and not answer.failure.permanent
+
+
+def _note_failure(txn: RunTransaction, step: StepRun, attempt: Attempt, answer: Answer) -> None:
+    if isinstance(answer, Failed):
+        spec = txn.spec_of(step)
+        which = attempt.branch, attempt.number, spec.call_options(attempt.branch).max_attempts
+        is_tolerated = spec.rule.mode == ForEachMode.ALL_SETTLED and spec.spare_failures(step) > 0
+        info = AttemptInfo(txn.run.id, txn.run.name, step.name, *which, tolerates_failure=is_tolerated)
+        txn.effects.failed_outside.append((info, answer.failure))
 
 
 def call_off(txn: RunTransaction) -> None:

@@ -138,6 +138,7 @@ class Tally:
     def await_answer(self, attempt: Attempt, timeout: float) -> None:
         if not self._is_too_late(attempt):
             self.hand_off(attempt)
+            self._step.failed_calls = self._step.failed_probes = 0
             self._timeouts[attempt.branch] = self._txn.now + timeout
 
     def take_back(self, row: BranchRow, ended_at: float | None = None) -> Attempt:

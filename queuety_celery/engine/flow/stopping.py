@@ -1,8 +1,10 @@
 """How a run fails or is cancelled: stop the step, wait for what runs, undo, call the hooks, finish."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...definition.completion import Verdict
+from ...definition.overrides import definition_of
 from ...definition.steps import Child
 from ...records.branches import BlockReason, BranchStatus, Hold
 from ...records.runs import Run, RunEvent, RunEventKind, RunStatus, StepStatus, Track
@@ -88,7 +90,7 @@ def handler_missing(txn: RunTransaction, number: int, problem: str, patience: fl
 def begin_cleanup(txn: RunTransaction) -> bool:
     """Plan the cleanup, unless it must first wait for branches that are still running."""
     run, step, spec = txn.run, txn.step, txn.spec
-    if step.status is StepStatus.CANCELLED and not txn.definition.compensates:  # nothing would undo what they report
+    if step.status is StepStatus.CANCELLED and step.hands_off and not _family_compensates(txn):
         handoffs.call_off(txn)
     if txn.reads_old_snapshot:
         if txn.definition.on_failure or _must_wait_for_work(txn):
@@ -108,6 +110,11 @@ def begin_cleanup(txn: RunTransaction) -> bool:
     run.flow = transitions.plan_cleanup(run.flow, txn.definition)
     continue_cleanup(txn)
     return True
+
+
+def _family_compensates(txn: RunTransaction) -> bool:
+    """If so, some run may be waiting to undo what pending branches are still doing."""
+    return definition_of(replace(txn.run, path="", overrides=None), txn.db).compensates
 
 
 def _must_wait_for_work(txn: RunTransaction) -> bool:

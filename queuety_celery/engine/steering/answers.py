@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from ...definition.steps import Call
 from ...errors import UsageError
-from ...records.branches import Answer, BranchRow, BranchStatus, Failed, Succeeded
+from ...records.branches import Answer, BranchRow, BranchStatus, Succeeded
 from ...records.runs import StepRun, StepStatus, Track
 from ...records.tokens import Address
-from ..counting.handoffs import count_answers
+from ..counting.handoffs import asks_for_retry, count_answers
 from ..flow import transitions
 from ..supply import ranges
 from ..transaction import RunTransaction
@@ -21,21 +21,27 @@ def take_answer(txn: RunTransaction, token: str, pack: Callable[[StepRun, int], 
     call = txn.spec_of(step).work(index)
     if not isinstance(call, Call) or call.options.atomic or call.handler.is_task:
         raise UsageError(f"Step {step.name!r} takes no answers, since it is atomic or its handler is a Celery task.")
-    if step.status is StepStatus.SUCCEEDED:
+    rule = txn.spec_of(step).rule
+    if step.status is StepStatus.SUCCEEDED or (rule.is_race and step.succeeded >= rule.enough(step.total)):
         return False
     ranges.withdraw_any_of(txn, step, [index])
     row = next(iter(txn.db.branches_at(step, [index])), None)
     if not _is_open(txn, step, index, row):
         return False
-    answer = pack(step, index)
+    is_running = row is not None and row.status is BranchStatus.RUNNING
+    earlier = None if is_running else txn.db.answers(step, [index]).get(index)
+    if earlier and not asks_for_retry(earlier):
+        return False
+    answer, is_queued = pack(step, index), row is not None and not is_running and row.due_at >= 0
+    if asks_for_retry(answer) and (earlier or is_queued):
+        return False  # that attempt is already coming
     if row is None or row.due_at < 0:  # a slot has it
         txn.note_handoffs(step)
         txn.db.add_pages(txn.run.family, answer.pages if isinstance(answer, Succeeded) else ())
+        txn.db.delete_handoffs(step, [index] if earlier else ())
         txn.db.add_answer(step, answer)
         return True
-    if row.status is BranchStatus.PENDING:
-        if isinstance(answer, Failed) and not answer.failure.permanent:
-            return False  # it asks for the attempt that is already coming
+    if is_queued:  # it is counted as if its last attempt were still under way
         step.queued, step.retrying, step.in_flight = step.queued - 1, step.retrying - row.was_tried, step.in_flight + 1
     count_answers(txn, step, {index: answer}, [row])
     step.next_due = txn.db.next_due(step) if step.queued else None
@@ -46,8 +52,7 @@ def _is_open(txn: RunTransaction, step: StepRun, index: int, row: BranchRow | No
     run = txn.run
     if row and row.status is not BranchStatus.PENDING:
         return row.status is BranchStatus.RUNNING
-    is_given_up = step.track is Track.MAIN and run.flow.cleanup is not None and not transitions.may_go_on(run)
-    if is_given_up or txn.db.answers(step, [index]):
+    if step.track is Track.MAIN and run.flow.cleanup is not None and not transitions.may_go_on(run):
         return False
     if row or step.keeps_results:  # there, a branch that had ended would have a row
         return row is not None or index < step.cursor

@@ -101,7 +101,7 @@ def _update_stats(txn: RunTransaction) -> None:
 def _set_timer(txn: RunTransaction) -> None:
     """When the run must next be looked at, if no slot does so sooner."""
     run, step, now = txn.run, txn.step, txn.now
-    timers = [txn.look_again_at, step.wake_at if step.hands_off else None]
+    timers = [txn.look_again_at, *(waiting.wake_at for waiting in txn.steps_with_timeouts())]
     has_left_work = txn.reads_old_snapshot or txn.look_again_at == now or (run.has_shares and not txn.may_lock_keys)
     if has_left_work or run.problem:  # in the second case, sweepers look at nothing but its timer
         timers.append(now)

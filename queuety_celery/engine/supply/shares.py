@@ -63,8 +63,12 @@ class Shares:
         if txn.may_lock_keys and (is_asked or is_working or txn.db.has_worker(queue_name(celery_app(), options.route))):
             self._places = self._take_turn(digest("cap", options.concurrency_key), options.max_concurrency)
             return self._places
-        self.is_lacking, txn.look_again_at = True, txn.now if is_working else None
-        return 1
+        outside = places_outside_slots(txn, txn.step)
+        self.is_lacking, txn.look_again_at = (
+            True,
+            txn.now if is_working or (outside and not txn.may_lock_keys) else None,
+        )
+        return min(outside + 1, options.max_concurrency)
 
     def _take_turn(self, key: str, cap: int) -> int:
         txn = self._txn

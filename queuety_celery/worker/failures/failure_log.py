@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from ... import threads
+from ...engine.transaction import Effects
 from ...records.branches import AttemptInfo, Failure
 from . import sentry
 from .exception_reading import Description, original
@@ -113,7 +114,11 @@ class FailureLog:
         kind = entry.kind(failure.traceback)
         if sentry.is_active() and entry.level == logging.ERROR and self._events.admits(kind, entry):
             self._sentry.send_error(error, attempt)
-        if self._lines.admits(kind, entry):
+        self._write(entry, failure, error)
+
+    def _write(self, entry: _Entry, failure: Failure, error: BaseException | None = None) -> None:
+        attempt = entry.attempt
+        if self._lines.admits(entry.kind(failure.traceback), entry):
             _log(
                 entry.level,
                 "Run %s (%s), step %s, %s: attempt %s of %s failed with %s.%s",
@@ -122,6 +127,17 @@ class FailureLog:
                 " It gets no more." if failure.permanent and not (attempt.is_last or attempt.may_be_split) else "",
                 error=error,
             )
+
+    def record_effects(self, effects: Effects) -> None:
+        """Report the attempts that a transaction has failed, and that no slot has seen fail."""
+        for attempts, worker in effects.lost:
+            self.record_lost(attempts, worker)
+        for attempt, failure in effects.failed_outside:
+            entry = _Entry(attempt, failure.error_type, _level(attempt, failure))
+            if sentry.is_active() and entry.level == logging.ERROR and self._events.admits(entry.kind(), entry):
+                where = f"Run {attempt.run_id} ({attempt.workflow}), step {attempt.step}, {attempt.subject}"
+                self._sentry.send_message(f"{where}: failed with {failure.error_type}.", failure.error_type, attempt)
+            self._write(entry, failure)
 
     def record_lost(self, attempts: Sequence[AttemptInfo], worker: str) -> None:
         """Report the attempts of one lease whose worker died, once they have been counted."""
