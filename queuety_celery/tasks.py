@@ -11,7 +11,7 @@ from celery import Task, shared_task
 from . import api
 from .backend import get_backend
 from .canvas.continuation import CONTINUE_TASK, ContinueTask
-from .canvas.sending import RunTask
+from .canvas.sending import send_run_task
 from .canvas.starting import take_place_of
 from .definition.celery_tasks import BRANCH_TASK, RUN_TASK
 from .engine.sweep import Sweeper, Swept
@@ -115,7 +115,7 @@ def start(
         return api.start_workflow(name, state, idempotency_key=key, context=context, tags=tags, overlap=overlap)
 
 
-@shared_task(name=RUN_TASK, base=RunTask, **_DURABLE)
+@shared_task(name=RUN_TASK, apply_async=send_run_task, **_DURABLE)
 def run(task: Any, *earlier_results: Any, **keywords: Any) -> Any:
     with _retried_without_database(task):
         return take_place_of(task, earlier_results, keywords)

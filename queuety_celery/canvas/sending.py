@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 from uuid import uuid4
 
-from celery import Celery, Task
+from celery import Celery
 
 from ..backend import get_backend
 from ..definition import registry
@@ -20,22 +20,20 @@ _ROUTING = ("queue", "exchange", "routing_key")
 _call_ids: ContextVar[Iterator[str] | None] = ContextVar("queuety_call_ids", default=None)
 
 
-class RunTask(Task):  # type: ignore[type-arg]
-    """The class of `queuety.run`."""
+def send_run_task(task: Any, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+    """The `apply_async` of `queuety.run`. A base class of ours would take the place of the project's."""
+    # Celery gives several calls one task id, as in `replace`. A retry and a second delivery keep this header.
+    ids = _call_ids.get()
+    options["headers"] = {_CALL_HEADER: next(ids) if ids else uuid4().hex, **(options.get("headers") or {})}
+    if not (task.app.conf.task_always_eager or _is_routed(task, args, kwargs, options)):
+        with suppress(Exception):  # the default queue remains, and the task reports whatever is wrong with the call
+            options |= _away_from_dead_queue(task.app, kwargs)
+    return super(type(task), task).apply_async(args, kwargs, *more, **options)
 
-    def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:  # type: ignore[override]
-        # Celery gives several calls one task id, as in `replace`. A retry and a second delivery keep this header.
-        ids = _call_ids.get()
-        options["headers"] = {_CALL_HEADER: next(ids) if ids else uuid4().hex, **(options.get("headers") or {})}
-        if not (self.app.conf.task_always_eager or self._is_routed(args, kwargs, options)):
-            with suppress(Exception):  # the default queue remains, and the task reports whatever is wrong with the call
-                options |= _away_from_dead_queue(self.app, kwargs)
-        return super().apply_async(args, kwargs, *more, **options)
 
-    def _is_routed(self, args: Any, kwargs: Any, options: Mapping[str, Any]) -> bool:
-        router: Any = self.app.amqp.router
-        is_named = any(options.get(name) or getattr(self, name, None) for name in _ROUTING)
-        return is_named or bool(router.lookup_route(self.name, args, kwargs, options, self))
+def _is_routed(task: Any, args: Any, kwargs: Any, options: Mapping[str, Any]) -> bool:
+    is_named = any(options.get(name) or getattr(task, name, None) for name in _ROUTING)
+    return is_named or bool(task.app.amqp.router.lookup_route(task.name, args or (), kwargs or {}, options, task))
 
 
 def call_id(request: Any) -> str:

@@ -147,3 +147,16 @@ def test_cancelling_a_failed_chord_calls_no_errback_again(site, ledger):
     cancel_workflow(run_id)
     assert wait_for_end(run_id).status == "cancelled"
     assert len(ledger.entries("errback")) == 1
+
+
+def test_the_task_that_starts_a_run_has_the_projects_base_class(rig):
+    sent = []
+
+    class Noting(celery.Task):
+        def apply_async(self, *args, **options):
+            sent.append(self.name)
+            return super().apply_async(*args, **options)
+
+    with celery.Celery(task_cls=Noting, broker="memory://", set_as_current=False) as app:
+        app.signature(dict(order.s())).delay()
+    assert sent == ["queuety.run"]
