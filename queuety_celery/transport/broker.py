@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from celery import Celery, current_app
 from kombu.exceptions import ChannelError
 
+from ..definition.celery_tasks import BRANCH_TASK
 from .messages import TaskMessage
 from .routing import Destination, destination
 
@@ -99,6 +100,7 @@ class Broker:
             group_id=message.group_id,
             producer=producer,
             retry=False,
+            task_type=self._app.tasks[BRANCH_TASK],  # or Celery would put the task's own queue before the route's
             ignore_result=True,
             add_to_parent=False,
             router=to,  # type: ignore[arg-type]

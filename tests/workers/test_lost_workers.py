@@ -9,8 +9,6 @@ from django.db import connection
 
 from django_queuety.models import Range
 from queuety_celery import ForEachMode, workflow_branches, workflow_result, workflow_status
-from queuety_celery.transport.broker import Broker
-from queuety_celery.transport.messages import WakeUp
 
 from ..support.faults import SABOTAGED, Fault, Switches
 from ..support.handlers import ALWAYS
@@ -112,10 +110,9 @@ def test_a_branch_that_outlasts_several_leases_starts_once_though_its_message_co
     run_id = fan_out([{"wait": "go"}])
     ledger.wait_for("start")
     (branch,) = workflow_branches(run_id)
-    with Broker(rig.app) as broker:
-        for _ in range(3):
-            time.sleep(LEASE)
-            broker.send_tasks([WakeUp(run_id, ":", None, 1).message()._replace(task_id=branch.task_id)])
+    for _ in range(3):
+        time.sleep(LEASE)
+        rig.app.send_task("queuety.branch", (run_id, ":"), {"step": 1}, task_id=branch.task_id)
     wait_until(lambda: worker.log.count(f"[{branch.task_id}] succeeded") == 3)
     ledger.open_gate("go")
     check_unharmed(run_id, ledger, 1)
