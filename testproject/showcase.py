@@ -6,6 +6,8 @@ from collections import Counter
 from datetime import date
 from decimal import Decimal
 
+from django.apps import apps
+
 from queuety_celery import ForEachMode, PermanentError, current, workflow
 
 _calls: Counter[str] = Counter()
@@ -17,6 +19,11 @@ def _outage() -> bool:
     return _calls[current().key] == 1
 
 
+def _has_been_retried() -> bool:
+    """The first failure may stop the run before the others have started, and they must not fail the retry."""
+    return apps.get_model("django_queuety.WorkflowRun").objects.get(pk=current().run_id).retried_at is not None
+
+
 def find_pages(state):
     time.sleep(0.2)
     return {"pages": [f"https://{state['site']}/articles/{number}" for number in range(1000)]}
@@ -24,7 +31,7 @@ def find_pages(state):
 
 def index_page(state, item, index):
     time.sleep(0.002)
-    if index in (411, 412, 413) and _outage():
+    if index in (411, 412, 413) and not _has_been_retried():
         time.sleep(1)
         raise TimeoutError("no answer in time") if index == 411 else ConnectionError("the search cluster hung up")
     return {"title": f"Article {index}", "words": 300 + index * 7 % 900}
