@@ -131,7 +131,7 @@ def test_a_workflow_goes_where_its_first_step_does_if_the_default_queue_has_no_w
 def test_a_retried_workflow_still_completes_celerys_own_chord(make_rig, ledger, backend):
     make_rig(CELERY_RESULT_BACKEND=backend).worker(*CANVAS_TASKS)
     header = [tasks.doubling.s({"numbers": numbers}) for numbers in (["broken"], [1], ["broken"])]
-    with pytest.raises(ChordError, match="broken"):
+    with pytest.raises((ChordError, WorkflowFailed), match="broken"):  # Celery raises whichever it sees first
         got(celery.chord(header)(tasks.same.s().on_error(tasks.errback.s())))
     failed = [run_id for run_id in run_ids("doubling", 3) if wait_for_end(run_id).status == "failed"]
     ledger.open_gate("fixed")
