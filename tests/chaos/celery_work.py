@@ -99,7 +99,7 @@ class Chord(Tasks):
 
 
 class Chained(Tasks):
-    """A workflow between two tasks. The chain is sent again, with the same ids, until its run exists."""
+    """A workflow between two tasks. The chain is sent again until its run exists, each time as the same call."""
 
     def start(self, flow):
         self.resend_at = 0
@@ -111,7 +111,7 @@ class Chained(Tasks):
         self.run_id = self.run_id or self.runs().first()
         if not self.run_id and time.monotonic() > self.resend_at:
             self.resend_at = time.monotonic() + _RESEND_SECONDS
-            middle = chained.s({"gate": self.gate}).set(task_id=self.gate)
+            middle = chained.s({"gate": self.gate}).set(task_id=self.gate, headers={"queuety_call": self.gate})
             with (
                 suppress(OperationalError, OSError),
                 current_app.connection_for_write(transport_options={"max_retries": 0}) as broker,
