@@ -32,7 +32,7 @@ def test_the_example_with_a_provider_that_answers_early_twice_late_and_never(rig
     rig.worker(slots=2)
     with MockProvider() as provider:
         videos = ["early", "twice", "late", "never", "broken"]
-        state = {"videos": videos, "provider": provider.url, "site": live_server.url, "patience": 3}
+        state = {"videos": videos, "provider": provider.url, "site": live_server.url, "patience": 6}
         run_id = transcode_videos.dispatch(state)
         wait_until(lambda: provider.submissions["late"] == 2, PATIENCE, "the first timeout")
         provider.answer("late")
