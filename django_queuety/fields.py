@@ -9,7 +9,7 @@ from queuety_celery.records import tracebacks
 from .databases import database_of
 
 
-class InstantField(models.Field):  # type: ignore[type-arg]
+class InstantField(models.Field):
     """An aware datetime, stored as seconds since 1970 so that no time zone setting can shift a timer."""
 
     def get_internal_type(self) -> str:
@@ -48,7 +48,7 @@ class _TracebackColumn(Col):
         return f"(CASE WHEN SUBSTR({column}, 1, 1) = {shared} THEN {whole} ELSE {column} END)", ()
 
 
-class TracebackField(models.TextField):  # type: ignore[type-arg]
+class TracebackField(models.TextField):
     """Reads as a whole traceback, whether the row holds one or refers to a template that it shares."""
 
     def get_col(self, alias: str, output_field: Any = None) -> Col:

@@ -118,7 +118,7 @@ def _check_encoding(app: Celery, following: Iterable[Any], result: Any) -> None:
             tasks = list(signature.tasks)  # type: ignore[attr-defined]
             _check_encoding(app, tasks[:1] if signature.subtask_type == "chain" else tasks, result)
         elif not signature.immutable:
-            own = signature.options.get("serializer") or getattr(app.tasks.get(signature.task), "serializer", None)
+            own = signature.options.get("serializer") or getattr(app.tasks.get(str(signature.task)), "serializer", None)
             serialization.dumps(result, own or app.conf.task_serializer)
 
 
@@ -145,7 +145,7 @@ def cancel_canvas(text: str, state: Mapping[str, Any]) -> None:
 def _fail_enclosing_chord(app: Celery, request: dict[str, Any], cause: Exception) -> None:
     """A chord of Celery's own is failed without counting this member, so that it can still count a retry's success."""
     backend: Any = app.backend
-    if backend.apply_chord.__func__ is Backend.apply_chord:  # type: ignore[attr-defined]
+    if backend.apply_chord.__func__ is Backend.apply_chord:
         return  # it counts nothing: a task polls for the members' results
     for options in (request, *(later["options"] for later in request.get("chain") or ())):
         if stored := options.pop("chord", None):

@@ -58,7 +58,7 @@ class Engine:
     deliver: Callable[[Effects], None]
     enforces_limits: bool = True  # in eager mode and `drain()`, rate limits and shared caps take no time
 
-    def transact(self, work: Callable[[Transaction, Effects], T], on_commit: Callable[[T], None] | None = None) -> T:
+    def transact(self, work: Callable[[Transaction, Effects], T], on_commit: Callable[[T], object] | None = None) -> T:
         """`on_commit` is called before the effects, which may run the project's receivers and so take any time."""
 
         def with_effects(db: Transaction) -> tuple[T, Effects]:
@@ -105,7 +105,7 @@ class Engine:
         request: LeaseRequest | None = None,
         action: Callable[[RunTransaction], None] | None = None,
         resend: Callable[[Run], bool] | None = None,
-        on_commit: Callable[[Decision], None] | None = None,
+        on_commit: Callable[[Decision], object] | None = None,
     ) -> Decision:
         """Count what slots have reported, act on the run's events and timers, and supply its step. Safe to repeat.
 
@@ -148,7 +148,9 @@ class Engine:
         if isinstance(error, DatabaseUnavailable | SetupError):
             raise error  # no run is to blame
         is_expected = isinstance(error, UnreadableRun)
-        if is_expected and self.transact(partial(follow_abandoned_parent, run_id=run_id, problem=error)):
+        if isinstance(error, UnreadableRun) and self.transact(
+            partial(follow_abandoned_parent, run_id=run_id, problem=error)
+        ):
             return
         summary = str(error).partition("\n")[0][:500]
         problem = summary if is_expected else f"A worker failed to process it: {type(error).__name__}: {summary}"

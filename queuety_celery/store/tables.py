@@ -61,17 +61,24 @@ def unreadable(name: str, error: Exception) -> UnreadableRun:
     return UnreadableRun(f"Its stored {name} cannot be read ({type(error).__name__}).")
 
 
+def _column_names(record: Any) -> dict[str, str]:
+    return {field.name: f'"{_RENAMED.get(field.name, field.name)}"' for field in fields(record)}
+
+
+def _plain_columns(record: Any) -> dict[str, Column]:
+    """Drivers give enums and booleans back as plain texts and numbers."""
+    kinds = {field.name: (*get_args(field.type), field.type)[0] for field in fields(record)}
+    return {name: Column(str, kind) for name, kind in kinds.items() if isinstance(kind, EnumType) or kind is bool}
+
+
 class Table(Generic[R]):
     """Maps one kind of record to the table that has a column for each of its fields."""
 
     def __init__(self, name: str, record: type[R], key: Sequence[str], **converted: Column) -> None:
         self.name = name
         self._record: type[R] = record
-        self._columns = {field.name: f'"{_RENAMED.get(field.name, field.name)}"' for field in fields(record)}
-        kinds = {field.name: (*get_args(field.type), field.type)[0] for field in fields(record)}
-        # Drivers give these back as plain texts and numbers.
-        plain = {name: kind for name, kind in kinds.items() if isinstance(kind, EnumType) or kind is bool}
-        self._converted = {name: Column(str, kind) for name, kind in plain.items()} | converted
+        self._columns: dict[str, str] = _column_names(record)
+        self._converted: dict[str, Column] = _plain_columns(record) | converted
         self._key = key
         self._where = " AND ".join(f"{self._columns[name]} = %s" for name in key)
         self.snapshot: Callable[[R], tuple[Any, ...]] = attrgetter(*self._columns)
