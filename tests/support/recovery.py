@@ -34,6 +34,10 @@ def revoked_groups(rig):
     return sum(answer["revoked_groups"] for reply in replies for answer in reply.values())
 
 
+def got(result):
+    return result.get(timeout=PATIENCE, interval=0.01)
+
+
 def outputs(run_id):
     return [result["output"] for result in workflow_result(run_id, timeout=PATIENCE)["items_results"]["results"]]
 

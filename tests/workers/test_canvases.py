@@ -26,7 +26,7 @@ from testproject.environment import service_url
 from ..support import celery_tasks as tasks
 from ..support.celery_tasks import CELERY_TASKS
 from ..support.ledger import wait_until
-from ..support.recovery import PATIENCE, SHORT_LEASE, let_workers_catch_up, wait_for_end
+from ..support.recovery import SHORT_LEASE, got, let_workers_catch_up, wait_for_end
 
 
 @pytest.fixture
@@ -34,10 +34,6 @@ def site(make_rig):
     rig = make_rig(CELERY_RESULT_BACKEND=service_url("redis"))
     rig.worker(*CELERY_TASKS)
     return rig
-
-
-def got(result):
-    return result.get(timeout=PATIENCE, interval=0.01)
 
 
 def scaled(count):

@@ -12,7 +12,7 @@ from testproject.environment import service_url
 from ..support import celery_tasks as tasks
 from ..support.canvas_tasks import CANVAS_TASKS, order, rounds
 from ..support.ledger import wait_until
-from ..support.recovery import PATIENCE, let_workers_catch_up, wait_for_end
+from ..support.recovery import PATIENCE, got, let_workers_catch_up, wait_for_end
 from ..support.servers import Redis, private
 
 
@@ -21,10 +21,6 @@ def site(make_rig):
     rig = make_rig(CELERY_RESULT_BACKEND=service_url("redis"))
     rig.worker(*CANVAS_TASKS)
     return rig
-
-
-def got(result):
-    return result.get(timeout=PATIENCE, interval=0.01)
 
 
 def run_ids(name, count=1):

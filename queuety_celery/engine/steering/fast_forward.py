@@ -29,9 +29,10 @@ def pass_time(txn: RunTransaction, seconds: float, is_due: bool) -> None:
     """Bring the run's deadline and timeouts nearer. If its timer `is_due`, end its earliest backoff."""
     if txn.run.deadline is not None:
         txn.run.deadline -= seconds
+    if txn.step.wake_at is not None and not txn.step.hands_off:
+        txn.step.wake_at -= seconds
     for step in txn.steps_with_timeouts():
         txn.db.hasten_timeouts(step, seconds)
-    for step in {step.number: step for step in (txn.step, *txn.steps_with_timeouts())}.values():
         step.wake_at = step.wake_at and step.wake_at - seconds
     if is_due and txn.run.status is RunStatus.RUNNING:
         skip_waiting(txn)

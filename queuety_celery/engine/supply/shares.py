@@ -64,10 +64,8 @@ class Shares:
             self._places = self._take_turn(digest("cap", options.concurrency_key), options.max_concurrency)
             return self._places
         outside = places_outside_slots(txn, txn.step)
-        self.is_lacking, txn.look_again_at = (
-            True,
-            txn.now if is_working or (outside and not txn.may_lock_keys) else None,
-        )
+        self.is_lacking = True
+        txn.look_again_at = txn.now if is_working or (outside and not txn.may_lock_keys) else None
         return min(outside + 1, options.max_concurrency)
 
     def _take_turn(self, key: str, cap: int) -> int:
