@@ -20,7 +20,7 @@ def _outage() -> bool:
 
 
 def _has_been_retried() -> bool:
-    """The first failure may stop the run before the others have started, and they must not fail the retry."""
+    """The first failure may stop the run before the others have ended, and they must not fail the retry."""
     return apps.get_model("django_queuety.WorkflowRun").objects.get(pk=current().run_id).retried_at is not None
 
 
@@ -30,9 +30,8 @@ def find_pages(state):
 
 
 def index_page(state, item, index):
-    time.sleep(0.002)
+    time.sleep(1 if index in (411, 412, 413) else 0.002)
     if index in (411, 412, 413) and not _has_been_retried():
-        time.sleep(1)
         raise TimeoutError("no answer in time") if index == 411 else ConnectionError("the search cluster hung up")
     return {"title": f"Article {index}", "words": 300 + index * 7 % 900}
 

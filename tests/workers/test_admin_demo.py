@@ -33,8 +33,14 @@ def test_the_demo_serves_live_and_failed_runs_that_can_be_retried(tmp_path):
         assert re.search(r"resize_photos #\d+ running", words(get("")))
         page = get(f"{failed}/change/")
         assert ".q-bar" in get(re.search(r'href="([^"]*django_queuety/admin.css)"', page)[1])
-        post(f"{failed}/retry/", page)
-        wait_until(lambda: f"#{failed} completed" in words(get("")), 120, "the retried run to complete")
+
+        def retry_if_failed():
+            """A branch that was failing at the moment of the first retry fails the run again."""
+            if f"#{failed} failed" in (runs := words(get(""))):
+                post(f"{failed}/retry/", page)
+            return f"#{failed} completed" in runs
+
+        wait_until(retry_if_failed, 120, "the retried run to complete")
         assert "Import contacts" in get(re.search(r"JSON Lines file at (\S+)", demo.log)[1])
 
         demo.shut_down(timeout=90)
