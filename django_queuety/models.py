@@ -189,6 +189,7 @@ class Branch(PrimaryModel):
     error_message = models.TextField(null=True)
     details = models.TextField(null=True)
     call_error = models.TextField(null=True)
+    message = models.TextField(null=True)
 
     class Meta:
         db_table = "queuety_branch"
@@ -290,6 +291,7 @@ class Range(PrimaryModel):
     succeeded = models.IntegerField()
     report = models.TextField(null=True)
     max_attempts = models.IntegerField(null=True)
+    is_message = models.BooleanField(db_default=False)
 
     class Meta(_WithoutPermissions):
         db_table = "queuety_range"
@@ -408,6 +410,7 @@ class Consumer(PrimaryModel):
     queue = models.CharField(max_length=40)
     worker = models.CharField(max_length=40)
     expires_at = InstantField()
+    reads_tickets = models.BooleanField(db_default=False)  # a worker of 0.2.0 does not
 
     class Meta(_WithoutPermissions):
         db_table = "queuety_consumer"

@@ -17,7 +17,7 @@ from .api import (
 )
 from .builder import Workflow, workflow
 from .callbacks import complete_branch, fail_branch
-from .canvas import chord
+from .canvas import chord, group
 from .definition.completion import ForEachMode
 from .definition.handlers import ChunkHandler, ForEachHandler, ForEachReducer, Source, Step, paged
 from .definition.options import StepOptions
@@ -120,6 +120,7 @@ __all__ = [
     "current",
     "fail_branch",
     "find_workflows",
+    "group",
     "paged",
     "pause_workflow",
     "resume_workflow",

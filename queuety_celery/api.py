@@ -13,7 +13,7 @@ from .definition.overrides import UpdateOptions
 from .definition.tags import checked_tags
 from .definition.workflow import Definition
 from .engine.branch_actions import RETRY, SKIP
-from .engine.dispatch import Overlap, dispatch, dispatch_rerun
+from .engine.dispatch import Overlap, dispatch, dispatch_rerun, new_run
 from .engine.flow import waits
 from .engine.steering import control, updates
 from .engine.steering.branches import Selection
@@ -47,7 +47,10 @@ def dispatch_definition(
     if idempotency_key == "" or not isinstance(idempotency_key, str | int | UUID | None):
         raise UsageError("An idempotency key is a str that is not empty, an int or a UUID.")
     state, context = mapping(state, "state"), mapping(context, "context")
-    return dispatch(caller_engine(), definition, state, context, checked_tags(tags), idempotency_key, skip_overlap)
+    engine = caller_engine()
+    return dispatch(
+        engine, new_run(engine.store, definition, state, context, checked_tags(tags)), idempotency_key, skip_overlap
+    )
 
 
 def start_workflow(

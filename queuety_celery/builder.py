@@ -11,7 +11,14 @@ from celery.canvas import Signature
 
 from . import api
 from .definition import registry
-from .definition.celery_tasks import HIDDEN_ARGUMENTS, RUN_TASK, check_attempts, describe_task, is_task
+from .definition.celery_tasks import (
+    HIDDEN_ARGUMENTS,
+    RUN_TASK,
+    check_attempts,
+    check_task_options,
+    describe_task,
+    is_task,
+)
 from .definition.completion import ForEachMode, Rule, checked_rule
 from .definition.handlers import ChunkHandlerLike, ForEachHandlerLike, ForEachReducerLike, Source, StepLike, describe
 from .definition.options import (
@@ -279,6 +286,8 @@ class Workflow:
             check_attempts(handler.path, config, given)
         own = config | given
         merged = Options(**{**self._defaults, **own})
+        if handler.is_task:
+            check_task_options(handler.path, vars(merged))
         if handler.is_async and merged.atomic:
             raise DefinitionError(
                 f"{handler.name} is async, so it cannot be atomic: Django has no async transactions. "

@@ -8,7 +8,6 @@ from .engine.engine import Engine
 from .engine.transaction import MAX_RECIPIENTS, Effects
 from .errors import DatabaseUnavailable
 from .transport.broker import celery_app
-from .transport.publisher import publisher
 from .worker import inline
 from .worker.failures.failure_log import FailureLog
 
@@ -34,7 +33,7 @@ def _deliver_to_workers(effects: Effects) -> None:
     recipients: deque[int] = deque()
 
     def deliver(effects: Effects) -> None:
-        publisher.publish([wake_up.message() for wake_up in effects.wake_ups], effects.revoked_groups, wait=True)
+        effects.publish(wait=True)
         FailureLog().record_effects(effects)
         get_backend().notify(*effects.notifications)
         recipients.extend(effects.recipients)

@@ -22,6 +22,11 @@ class Settings:
     def renewal_seconds(self) -> float:
         return self.lease_seconds / 4
 
+    @property
+    def message_seconds(self) -> float:
+        """How long a task's message may go unseen by any worker before it is suspected of being lost."""
+        return max(min(self.renewal_seconds, 5), self.sweep_seconds)
+
     @classmethod
     def parse(cls, given: object) -> "Settings":
         if not isinstance(given, Mapping):

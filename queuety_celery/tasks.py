@@ -10,18 +10,19 @@ from celery import Task, shared_task
 
 from . import api
 from .backend import get_backend
+from .canvas import relaying
 from .canvas.continuation import CONTINUE_TASK, ContinueTask
 from .canvas.sending import send_run_task
 from .canvas.starting import take_place_of
-from .definition.celery_tasks import BRANCH_TASK, RUN_TASK
+from .definition.celery_tasks import BRANCH_TASK, FAIL_TASK, RELAY_TASK, RUN_TASK
 from .engine.sweep import Sweeper, Swept
-from .errors import DatabaseUnavailable
+from .errors import DatabaseUnavailable, WorkflowCancelled, WorkflowFailed
 from .records.runs import Notification, NotificationKind
 from .store import Reader
 from .transport import messages
 from .transport.messages import BACKLOG_TASK, NOTIFY_TASK, PROBE_TASK, WakeUp
 from .transport.publisher import publisher
-from .worker import lifecycle  # noqa: F401 (it connects to the worker's signals)
+from .worker import lifecycle, ticketed_requests  # noqa: F401 (they connect to the worker's signals)
 from .worker.pool.request import BranchRequest
 from .worker.process import this_process
 
@@ -34,11 +35,13 @@ QUIET: dict[str, Any] = {
     "track_started": False,
     "trail": False,
 }
+# tenant-schemas-celery asks this of every task, and leaves the schema alone if there are none.
+_WITHOUT_TENANT: dict[str, Any] = {"get_tenant_databases": staticmethod(tuple)}
 
 
 # A project's base class could wrap many attempts in one transaction or tenant; MIDDLEWARE wraps each.
 # Leases recover lost work, so a late acknowledgement would only bring redeliveries.
-@shared_task(name=BRANCH_TASK, base=Task, bind=True, acks_late=False, Request=BranchRequest, **QUIET)
+@shared_task(name=BRANCH_TASK, base=Task, bind=True, acks_late=False, Request=BranchRequest, **QUIET, **_WITHOUT_TENANT)
 def branch(task: Any, run_id: int, route: str, step: int | None = None, sent_at: float | None = None) -> None:
     conf, request = task.app.conf, task.request
     limits = (task.soft_time_limit, task.time_limit, conf.task_soft_time_limit, conf.task_time_limit)
@@ -121,7 +124,24 @@ def run(task: Any, *earlier_results: Any, **keywords: Any) -> Any:
         return take_place_of(task, earlier_results, keywords)
 
 
-@shared_task(name=CONTINUE_TASK, base=ContinueTask, bind=True, ignore_result=True)
+@shared_task(name=RELAY_TASK, bind=True, acks_late=True, throws=(WorkflowFailed, WorkflowCancelled), **QUIET)
+def relay(task: Any, *args: Any, signature: Any, kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
+    return relaying.relay(task, args, signature, kwargs, options)
+
+
+@shared_task(
+    name=FAIL_TASK,
+    base=Task,
+    bind=True,
+    acks_late=True,
+    ignore_result=True,
+    **_WITHOUT_TENANT,
+)
+def fail(task: Any, /, *args: Any, **keywords: Any) -> None:
+    relaying.fail_in_place(task, keywords)
+
+
+@shared_task(name=CONTINUE_TASK, base=ContinueTask, bind=True, ignore_result=True, **_WITHOUT_TENANT)
 def continue_with(task: Any, result: Any, body: Any) -> Any:
     return result if body is None else task.replace(body)
 

@@ -15,7 +15,7 @@ from functools import cache, partial
 from types import SimpleNamespace, TracebackType
 from typing import Any
 
-from .records.branches import AttemptInfo, Deferred, Failed, Failure, HandedOff, Outcome, Skipped
+from .records.branches import AttemptInfo, Continued, Deferred, Failed, Failure, HandedOff, Outcome, Skipped
 from .records.limits import Backlog
 from .records.runs import Notification, NotificationKind
 
@@ -23,7 +23,13 @@ logger = logging.getLogger("queuety")
 
 _SCOPE = "queuety_celery"
 _DURATION_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
-_OUTCOMES: dict[type, str] = {Failed: "failed", Deferred: "deferred", Skipped: "skipped", HandedOff: "pending"}
+_OUTCOMES: dict[type, str] = {
+    Failed: "failed",
+    Deferred: "deferred",
+    Skipped: "skipped",
+    HandedOff: "pending",
+    Continued: "continued",
+}
 
 
 class Harmless:
@@ -160,6 +166,8 @@ class AttemptObserver:
 
 
 def _name_of(outcome: Outcome) -> str:
+    if type(outcome) is Continued and outcome.failure:  # the task has asked for a retry
+        return "failed"
     return _OUTCOMES.get(type(outcome), "succeeded")
 
 

@@ -1,5 +1,5 @@
-"""Runs that take the place of a task in a Celery canvas: `chord`, and `Workflow.s()`."""
+"""Runs that take the place of a part of a Celery canvas: `chord`, `group` and `Workflow.s()`."""
 
-from .chords import chord
+from .signatures import chord, group
 
-__all__ = ["chord"]
+__all__ = ["chord", "group"]

@@ -11,11 +11,10 @@ from celery import Celery
 
 from ..backend import get_backend
 from ..definition import registry
-from ..definition.celery_tasks import route_of
 from ..definition.options import Options
+from ..transport.headers import CALL_HEADER
 from ..transport.routing import queue_name
 
-_CALL_HEADER = "queuety_call"
 _ROUTING = ("queue", "exchange", "routing_key")
 _call_ids: ContextVar[Iterator[str] | None] = ContextVar("queuety_call_ids", default=None)
 
@@ -24,7 +23,7 @@ def send_run_task(task: Any, args: Any = None, kwargs: Any = None, *more: Any, *
     """The `apply_async` of `queuety.run`. A base class of ours would take the place of the project's."""
     # Celery gives several calls one task id, as in `replace`. A retry and a second delivery keep this header.
     ids = _call_ids.get()
-    options["headers"] = {_CALL_HEADER: next(ids) if ids else uuid4().hex, **(options.get("headers") or {})}
+    options["headers"] = {CALL_HEADER: next(ids) if ids else uuid4().hex, **(options.get("headers") or {})}
     if not (task.app.conf.task_always_eager or _is_routed(task, args, kwargs, options)):
         with suppress(Exception):  # the default queue remains, and the task reports whatever is wrong with the call
             options |= _away_from_dead_queue(task.app, kwargs)
@@ -38,7 +37,7 @@ def _is_routed(task: Any, args: Any, kwargs: Any, options: Mapping[str, Any]) ->
 
 def call_id(request: Any) -> str:
     """A sender without this package, or with 0.2.0, leaves only the task's id to go by."""
-    return str((request.headers or {}).get(_CALL_HEADER) or request.id)
+    return str((request.headers or {}).get(CALL_HEADER) or request.id)
 
 
 @contextmanager
@@ -53,15 +52,12 @@ def repeatable_calls(key: str) -> Iterator[None]:
 
 def _away_from_dead_queue(app: Celery, keywords: Mapping[str, Any]) -> dict[str, str]:
     """If no worker has the default queue, the option for that of the run's first work."""
-    default, queue = app.conf.task_default_queue, queue_name(app, _first_route(app, keywords))
+    default, queue = app.conf.task_default_queue, queue_name(app, _first_route(keywords))
     if queue in (None, default) or get_backend().shared_store.read(lambda reader: reader.has_worker(default)):
         return {}
     return {"queue": str(queue)}
 
 
-def _first_route(app: Celery, keywords: Mapping[str, Any]) -> str:
-    if "workflow" in keywords:
-        steps = registry.lookup(keywords["workflow"]).steps
-        return next((options for step in steps for options in step.all_options), Options()).route
-    first: Any = app.signature(next(iter(keywords["header"]), keywords["body"]))
-    return Options(queue=keywords["options"].get("queue") or route_of(first.type, first, first.args).get("queue")).route
+def _first_route(keywords: Mapping[str, Any]) -> str:
+    steps = registry.lookup(keywords["workflow"]).steps
+    return next((options for step in steps for options in step.all_options), Options()).route

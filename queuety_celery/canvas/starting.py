@@ -1,24 +1,28 @@
-"""What the task behind `Workflow.s()` and `chord` does: it starts a run, which then takes its place."""
+"""What the task behind `Workflow.s()` does: it starts a run, which then takes its place."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from celery.exceptions import ChordError, Ignore
-from celery.result import allow_join_result
+from celery.exceptions import Ignore
 
 from .. import api
+from ..backend import get_backend
 from ..definition import registry
-from ..errors import IdempotencyConflict, UsageError, WorkflowFailed
+from ..definition.workflow import Definition
+from ..engine.dispatch import new_run
+from ..errors import IdempotencyConflict, UsageError
 from ..status.runs import workflow_result, workflow_status
+from ..values.state import without_aggregates
+from ..worker.delivery.delivery import delivery_of
 from ..worker.inline import Inline
-from .continuation import Continuation, result_of, with_continuation
-from .members import Plan, plan_chord
+from .continuation import Continuation, with_continuation
+from .relaying import through_child
 from .sending import call_id
+from .signatures import SETTINGS, chord
 
 
-def plan_workflow(name: str, state: Mapping[str, Any], earlier_results: Sequence[Any]) -> Plan:
+def _start_state(name: str, state: Mapping[str, Any], earlier_results: Sequence[Any]) -> Mapping[str, Any]:
     for result in earlier_results:
         if not isinstance(result, Mapping | None):
             raise UsageError(
@@ -26,42 +30,41 @@ def plan_workflow(name: str, state: Mapping[str, Any], earlier_results: Sequence
                 "can join the state. Return a dict or None, or use .si() to ignore it."
             )
         state = {**state, **(result or {})}
-    return Plan(registry.lookup(name), state)
-
-
-def dispatch(plan: Plan, continuation: Continuation, key: str | None, tags: Mapping[str, object] | None) -> int:
-    return api.dispatch_definition(with_continuation(plan.definition, continuation), plan.state, key, None, tags)
+    return state
 
 
 def take_place_of(task: Any, earlier_results: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    body, tags, request = None, None, task.request
-    if "workflow" in keywords:
-        plan = plan_workflow(keywords["workflow"], keywords["state"], earlier_results)
-    else:
-        if keywords["body"] is None:
-            raise UsageError("A chord needs a body: chord(header, body).")
-        body, tags = task.app.signature(keywords["body"]), keywords["tags"]
-        plan = plan_chord([task.app.signature(member) for member in keywords["header"]], earlier_results, keywords)
+    request = task.request
+    if "workflow" not in keywords:  # as 0.2.0 sent a chord that was part of a canvas
+        settings = {name: keywords[name] for name in ("mode", "quorum", "name", "tags", "options")}
+        return task.replace(
+            chord(keywords["header"], keywords["body"], args=earlier_results, kwargs={SETTINGS: settings})
+        )
+    state = _start_state(keywords["workflow"], keywords["state"], earlier_results)
+    definition = registry.lookup(keywords["workflow"])
     if request.is_eager or request.called_directly:
-        return _run_here(plan, body, tags)
+        return _final_state(_run_here(definition, state))
+    if delivery := delivery_of(task):
+
+        def start() -> None:
+            delivery.start_child(call_id(request), new_run(get_backend().shared_store, definition, state, {}, {}))
+
+        return _final_state(through_child(delivery, call_id(request), start).id)
     # With this key, a second delivery finds the run that the first has made.
     with suppress(IdempotencyConflict):
-        dispatch(plan, Continuation.of_task(request, body), f"task:{call_id(request)}", tags)
+        continued = with_continuation(definition, Continuation.of_task(request))
+        api.dispatch_definition(continued, state, f"task:{call_id(request)}", None, None)
     raise Ignore
 
 
-def _run_here(plan: Plan, body: Any, tags: Mapping[str, object] | None) -> Any:
-    """An eager canvas goes on with what its task returns."""
+def _run_here(definition: Definition, state: Mapping[str, Any]) -> int:
     inline = Inline(raises_assertions=False)
     with inline.activated():
-        run_id = api.dispatch_definition(*plan, None, None, tags)
+        run_id = api.dispatch_definition(definition, state, None, None, None)
         inline.work([run_id])
-    try:
-        workflow_result(run_id, timeout=0)
-    except WorkflowFailed as error:
-        if body is None:
-            raise
-        raise ChordError(str(error)) from error
-    result = result_of(workflow_status(run_id).state, is_chord=body is not None)
-    with allow_join_result():
-        return result if body is None else body.apply((copy.deepcopy(result),)).get()
+    workflow_result(run_id, timeout=0)  # which raises if it has failed
+    return run_id
+
+
+def _final_state(run_id: int) -> dict[str, Any]:
+    return without_aggregates(workflow_status(run_id).state)

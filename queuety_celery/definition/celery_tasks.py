@@ -1,12 +1,10 @@
 """Celery tasks as handlers: the stored form of a signature, and the options that a task brings."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from celery import Task
 from celery.canvas import Signature
-from celery.exceptions import NotRegistered
 from celery.utils.functional import maybe_list
 from celery.utils.time import rate
 from kombu.utils import json
@@ -18,13 +16,14 @@ from .options import MAX_NAME_LENGTH, checked, is_rate
 
 BRANCH_TASK = "queuety.branch"
 RUN_TASK = "queuety.run"
+RELAY_TASK = "queuety.relay"
+FAIL_TASK = "queuety.fail"
 HIDDEN_ARGUMENTS = {"argsrepr": "(...)", "kwargsrepr": "{...}"}  # what logs and events show
-MEMBER = "member"  # in place of a method, for a handler that makes the call which its item describes
+# In place of a handler's method: the members of a chord or group, a chord's body, and the news that it will not run.
+MEMBER, BODY, NOTICE = "member", "body", "notice"
+RESULT_IDS = "result_ids"  # in a member's item, those of the tasks that end it
 _ROUTING = ("queue", "exchange", "routing_key", "priority")
-_LIMITS = {"soft_time_limit": "soft_timeout", "time_limit": "timeout"}
 _CALLBACKS = ("link", "link_error")
-# The last two are what `freeze()` leaves, and concern a result that is never stored.
-_HONOURED = {*_ROUTING, *_LIMITS, *_CALLBACKS, "task_id", "reply_to", "ignore_result"}
 _MAX_BOUND_BYTES = 1024 * 1024
 
 
@@ -33,16 +32,47 @@ def is_task(target: object) -> bool:
 
 
 def task_of(signature: Any) -> Any:
-    """The task that a signature calls. What we could not honour is refused here."""
-    if signature.subtask_type or signature.task == RUN_TASK:
-        kind = signature.subtask_type or "workflow or chord"
-        raise DefinitionError(f"A {kind} cannot be a branch: only a single task can. Use a child workflow for more.")
-    if refused := [name for name, value in signature.options.items() if name not in _HONOURED and value is not None]:
-        raise DefinitionError(f"{signature.task} has the option {refused[0]!r}, which a branch cannot honour.")
+    """The task that a signature calls, or None if it is known here only by its name."""
     try:
         return signature.type
-    except NotRegistered:
-        raise DefinitionError(f"The task {signature.task} is not registered here. Import its module first.") from None
+    except KeyError:
+        return None
+
+
+def parts_of(canvas: Any) -> list[Any]:
+    """A chord's body is the last."""
+    parts = list(getattr(canvas.tasks, "tasks", canvas.tasks))  # a frozen chord's header is a group
+    return [
+        canvas.app.signature(part)
+        for part in [*parts, *([canvas.body] if canvas.subtask_type == "chord" else [])]
+        if part is not None
+    ]
+
+
+def all_tasks(signature: Any) -> Iterator[Any]:
+    """The signatures of single tasks in a canvas, in order."""
+    for part in parts_of(signature) if signature.subtask_type else ():
+        yield from all_tasks(part)
+    if not signature.subtask_type:
+        yield signature
+
+
+def first_task(signature: Any) -> Any:
+    """The one in a canvas that is sent first, or an empty canvas itself."""
+    return next(all_tasks(signature), signature)
+
+
+def last_tasks(signature: Any) -> list[Any]:
+    """Those whose results are the canvas's."""
+    if not signature.subtask_type:
+        return [signature]
+    parts = parts_of(signature)[0 if signature.subtask_type == "group" else -1 :]
+    return [last for part in parts for last in last_tasks(part)]
+
+
+def may_restart(task: Any) -> bool:
+    """Whether its author allows it to start again after a crash."""
+    return bool(task and (task.acks_late or getattr(task, "retry_on_worker_lost", False)))
 
 
 def as_json(value: Any, what: str) -> str:
@@ -53,60 +83,74 @@ def as_json(value: Any, what: str) -> str:
         raise DefinitionError(f"{what} cannot be stored as JSON: {error}") from None
 
 
-def stored_call(signature: Any, first: Sequence[Any] = ()) -> dict[str, Any]:
-    """What `TaskRunner` needs of a signature, with `first` before its own arguments unless it is immutable."""
-    call = {"task": signature.task, "args": [*(() if signature.immutable else first), *signature.args]}
+def _stored_call(signature: Any) -> dict[str, Any]:
+    call = {"task": signature.task, "args": list(signature.args)}
     if signature.kwargs:
         call["kwargs"] = signature.kwargs
-    if signature.id:
-        call["id"] = signature.id
+    if signature.immutable:
+        call["immutable"] = True
     for name in _CALLBACKS:
         if callbacks := maybe_list(signature.options.get(name)):
             call[name] = as_json(callbacks, f"The {name} of {signature.task}")
+    # The queue and the priority become the step's, and `reply_to` is of the process that has frozen the signature.
+    elsewhere = (*_CALLBACKS, "queue", "priority", "reply_to")
+    if options := {name: value for name, value in signature.options.items() if name not in elsewhere}:
+        call["options"] = as_json(options, f"The options of {signature.task}")
     return call
 
 
-def check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Raises TypeError, as `apply_async` would."""
-    if task.typing and (header := getattr(task, "__header__", None)):
-        header(*args, **kwargs)
+def signature_of(app: Any, call: Mapping[str, Any]) -> Any:
+    """For a handler's stored call, or for a chord's member as format 2 stored it."""
+    options = json.loads(call.get("options", "{}")) | {
+        name: json.loads(call[name]) for name in _CALLBACKS if name in call
+    }
+    if "id" in call:
+        options["task_id"] = call["id"]
+    return app.signature(
+        call["task"], call["args"], call.get("kwargs"), options, immutable=call.get("immutable", False)
+    )
 
 
-def options_of(task: Any, signature: Any, args: Sequence[Any]) -> dict[str, Any]:
+def options_of(task: Any) -> dict[str, Any]:
     """As arguments for `Options`. Only the task itself can ask for a retry, and only `acks_late` for a restart."""
-    found: dict[str, Any] = {"retry_on": (), **route_of(task, signature, args)}
-    if not task.acks_late:
+    found: dict[str, Any] = {"retry_on": ()}
+    if task and not may_restart(task):
         found["max_attempts"] = 1
-    if rate(task.rate_limit) and not task.app.conf.worker_disable_rate_limits:
+    if task and rate(task.rate_limit) and not task.app.conf.worker_disable_rate_limits:
         found["rate_limit"] = task.rate_limit if is_rate(task.rate_limit) else f"{rate(task.rate_limit) * 3600:f}/h"
         found["rate_key"] = f"task:{task.name}"[:MAX_NAME_LENGTH]
-    for name, option in _LIMITS.items():
-        if seconds := signature.options.get(name) or getattr(task, name):
-            _check_limit(task, name, seconds)
-            found[option] = seconds
     return found
 
 
-def route_of(task: Any, signature: Any, args: Sequence[Any]) -> dict[str, Any]:
+def _routing(signature: Any) -> dict[str, Any]:
     """Not by Celery's `route`, which would add the queue to those that a worker consumes."""
+    task = task_of(signature)
     own = {name: signature.options.get(name, getattr(task, name, None)) for name in _ROUTING}
     own = {name: value for name, value in own.items() if value is not None}
-    routed = task.app.amqp.router.lookup_route(task.name, args, signature.kwargs, own, task) or {}
-    route = ({"queue": routed} if isinstance(routed, str) else routed) | own
-    queue = getattr(route.get("queue"), "name", route.get("queue"))
-    if not queue and (route.get("exchange") or route.get("routing_key")):
-        raise DefinitionError(f"{task.name} is routed by exchange or routing key. Name its queue with .set(queue=...).")
-    found = {"queue": queue, "priority": route.get("priority")}
-    return checked({name: value for name, value in found.items() if value is not None}, task.name)
+    routed = signature.app.amqp.router.lookup_route(signature.task, signature.args, signature.kwargs, own, task) or {}
+    return ({"queue": routed} if isinstance(routed, str) else routed) | own
 
 
-def _check_limit(task: Any, name: str, seconds: float) -> None:
-    slot = task.app.tasks[BRANCH_TASK]
-    if seconds > (most := getattr(slot, name) or task.app.conf[f"task_{name}"] or math.inf):
-        raise DefinitionError(
-            f"{task.name} has a {name} of {seconds:g} s, but it would run inside {BRANCH_TASK}, which has {most:g} s. "
-            f'Raise that with task_annotations = {{"{BRANCH_TASK}": {{"{name}": ...}}}}.'
-        )
+def route_of(signature: Any) -> dict[str, Any]:
+    """Its queue and priority, as far as it has any."""
+    route = _routing(signature)
+    found = {"queue": getattr(route.get("queue"), "name", route.get("queue")), "priority": route.get("priority")}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def is_routed_by_exchange(signature: Any) -> bool:
+    route = _routing(signature)
+    return bool(route.get("exchange") or route.get("routing_key"))
+
+
+def check_task_options(name: str, options: Mapping[str, Any]) -> None:
+    """Refuse what cannot be done for a task that Celery runs."""
+    for option in ("atomic", "interrupt"):
+        if options.get(option):
+            raise DefinitionError(
+                f"{name} is a Celery task, which cannot have {option}=True, since Celery runs it and we do not. "
+                f"Make the handler a plain function, or set {option}=False."
+            )
 
 
 def check_attempts(name: str, own: Mapping[str, Any], given: Mapping[str, Any]) -> None:
@@ -120,21 +164,29 @@ def check_attempts(name: str, own: Mapping[str, Any], given: Mapping[str, Any]) 
 def describe_task(target: Any, method: str) -> tuple[Handler, dict[str, Any]]:
     """As `describe`, for a task or its signature."""
     signature = target if isinstance(target, Signature) else target.s()
-    task = task_of(signature)
+    task, name = task_of(signature), str(signature.task)
+    if signature.subtask_type or name == RUN_TASK:
+        kind = signature.subtask_type or "workflow's signature"
+        raise DefinitionError(f"A {kind} cannot be a handler: only a single task can. Use a child workflow for more.")
     if method not in ("handle", "handle_item"):
-        raise DefinitionError(f"{task.name} is a Celery task, which cannot be a reducer or take chunks.")
+        raise DefinitionError(f"{name} is a Celery task, which cannot be a reducer or take chunks.")
     if signature.id:
-        raise DefinitionError(f"{task.name} has a task_id, but each of its branches needs an id of its own.")
+        raise DefinitionError(f"{name} has a task_id, but each of its branches needs an id of its own.")
     if signature.immutable and method == "handle_item":
-        raise DefinitionError(f"{task.name} is immutable, so it would never get its item. Use .s() in place of .si().")
-    call = stored_call(signature) | ({"immutable": True} if signature.immutable else {})
+        raise DefinitionError(f"{name} is immutable, so it would never get its item. Use .s() in place of .si().")
     try:
-        check_arguments(task, stored_call(signature, [None])["args"], signature.kwargs)
-        bound = codec.encode(call, task.name, _MAX_BOUND_BYTES)
+        _check_arguments(task, [*([] if signature.immutable else [None]), *signature.args], signature.kwargs)
+        bound = codec.encode(_stored_call(signature), name, _MAX_BOUND_BYTES)
     except PermanentError as error:
         raise DefinitionError(str(error)) from None
     except TypeError as error:
         first = "" if signature.immutable else f" with the {'state' if method == 'handle' else 'item'} first"
-        raise DefinitionError(f"{task.name} cannot be called{first}: {error}.") from None
-    handler = Handler(path=task.name, method=method, is_class=False, is_async=False, is_task=True, bound=bound)
-    return handler, options_of(task, signature, signature.args)
+        raise DefinitionError(f"{name} cannot be called{first}: {error}.") from None
+    handler = Handler(path=name, method=method, is_class=False, is_async=False, is_task=True, bound=bound)
+    return handler, options_of(task) | checked(route_of(signature), name)
+
+
+def _check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Raises TypeError, as `apply_async` would."""
+    if task and task.typing and (header := getattr(task, "__header__", None)):
+        header(*args, **kwargs)

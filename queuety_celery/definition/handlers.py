@@ -74,6 +74,7 @@ class Handler:
     is_async: bool
     is_task: bool = False
     bound: str | None = None  # what a task's signature adds to the call, or a function's first argument
+    is_recorded: bool = False  # its messages were made with the run, and `bound` is the digest of their pages
 
     @property
     def name(self) -> str:
@@ -90,13 +91,14 @@ class Handler:
         if inspect.isclass(target) or (self.is_class and not inspect.isfunction(target)):
             method = self.method
             return lambda *arguments: getattr(target(), method)(*arguments)
-        return target if self.bound is None or self.is_task else partial(target, self.bound)
+        return target if self.bound is None else partial(target, self.bound)
 
     def _target(self) -> Any:
         return current_app.tasks[self.path] if self.is_task else pkgutil.resolve_name(self.path)
 
     def item_rebuilder(self) -> Rebuild | None:
-        if self.method not in ("handle_item", "handle_items"):
+        is_known = not self.is_task or self.path in current_app.tasks
+        if not (is_known and self.method in ("handle_item", "handle_items")):
             return None
         function = target = self._target()
         position = 1

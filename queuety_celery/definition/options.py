@@ -66,7 +66,7 @@ class Options:
     rate_limit: str | None = None
     rate_key: str | None = None
     timeout: float | None = None
-    soft_timeout: float | None = None  # a task's soft_time_limit
+    soft_timeout: float | None = None  # in format 2, a task's soft_time_limit
     interrupt: bool = False
     atomic: bool = False
     per_slot: int = 1

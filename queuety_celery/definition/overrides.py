@@ -18,7 +18,7 @@ from ..errors import DefinitionError, UnreadableRun
 from ..records.refs import OPTIONS
 from ..records.runs import Run, Track
 from ..store import Reader
-from .celery_tasks import check_attempts
+from .celery_tasks import check_attempts, may_restart
 from .completion import ForEachMode
 from .options import (
     CHILD_OPTIONS,
@@ -102,7 +102,7 @@ def overrides_for(targets: Sequence[Target], given: Mapping[str, Any], where: st
         is_reduced = target.track is Track.MAIN and following.position < len(target.definition.steps)
         if is_reduced and following.spec.continues:
             overrides[following.address] = {key: value for key, value in given.items() if key in REDUCER_OPTIONS}
-        if target.definition.is_in_canvas:
+        if target.definition.is_in_canvas and not target.spec.is_recorded:
             overrides |= _for_the_canvas(target.definition, overrides)
     return {address: options for address, options in overrides.items() if options}
 
@@ -141,7 +141,7 @@ def _started_at_most_once(spec: StepSpec) -> list[str]:
     """Its Celery tasks that lack acks_late, or may, if they are not imported here."""
     tasks = [work for work in spec.works if isinstance(work, Call) and work.handler.is_task]
     names = [work.handler.path for work in tasks if work.options.max_attempts == 1]
-    return [name for name in names if not getattr(current_app.tasks.get(name), "acks_late", False)]
+    return [name for name in names if not may_restart(current_app.tasks.get(name))]
 
 
 def changeable(spec: StepSpec) -> dict[str, Any]:

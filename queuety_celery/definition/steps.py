@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Final, NamedTuple, TypeAlias
 from uuid import uuid4
 
 from ..errors import DefinitionError, InvalidOutput
-from ..records.branches import Attempt, Stored, Succeeded
+from ..records.branches import Stored, Succeeded
 from ..records.ranges import RangeKind
 from ..records.refs import NEXT_STEP, OPTIONS, OVERRIDES_OF, list_length, output_to_writes, writes_to_output
 from ..records.runs import StepRun
@@ -37,10 +37,21 @@ class Call:
     handler: Handler
     options: Options
 
-    def max_attempts(self, attempt: Attempt) -> int:
-        """The retries that a task has asked for are limited by its own `max_retries`, and so come on top."""
-        retries = min(attempt.deferrals, attempt.number - 1) if self.handler.is_task else 0
-        return self.options.max_attempts + retries
+    @cached_property
+    def in_slot(self) -> "Call":
+        """What a slot does for it. For a task that is only to record the message, which is safe to repeat."""
+        if not self.handler.is_task:
+            return self
+        options = self.options
+        repeatable = Options(
+            max_attempts=max(options.max_attempts, Options.max_attempts),
+            backoff=options.backoff,
+            retry_on=options.retry_on,
+            queue=options.queue,
+            priority=options.priority,
+            max_batch=options.max_batch,
+        )
+        return Call(handler=self.handler, options=repeatable)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,11 +128,20 @@ class StepSpec:
         """
         if not (self.fans_out and self.keep_results and isinstance(call := self.works[0], Call)):
             return False
-        options = call.options
+        options = call.in_slot.options
         is_batched = not (
             self.has_several_handlers or call.handler.is_async or options.chunk_size or options.max_batch == 1
         )
         return options.max_attempts == 1 and is_batched and not (options.atomic or self.rule.is_race)
+
+    @cached_property
+    def sends_tasks(self) -> bool:
+        return any(handler.is_task for handler in self.handlers)
+
+    @cached_property
+    def is_recorded(self) -> bool:
+        """Whether all its branches are messages that were made with the run, so that it needs no slot."""
+        return any(handler.is_recorded for handler in self.handlers)
 
     @property
     def can_leave_rows_half_done(self) -> bool:
@@ -137,8 +157,11 @@ class StepSpec:
         return self.works[index if self.has_several_handlers else 0]
 
     def call_for(self, kind: RangeKind, first: int) -> Call:
-        """What runs a range of this kind that begins at that index."""
-        call = self._read if kind is RangeKind.READ else self.work(first)
+        """What a slot does with a range of this kind that begins at that index."""
+        return self._read if kind is RangeKind.READ else self.call(first).in_slot
+
+    def call(self, index: int) -> Call:
+        call = self.work(index)
         assert isinstance(call, Call)
         return call
 

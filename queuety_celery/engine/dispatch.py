@@ -1,7 +1,8 @@
 """Making runs."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from .. import telemetry
 from ..backend import packer_for
@@ -10,7 +11,7 @@ from ..errors import DatabaseUnavailable, IdempotencyConflict
 from ..records import refs
 from ..records.runs import FlowState, Run
 from ..records.values import Page
-from ..store import DuplicateKey, Transaction
+from ..store import DuplicateKey, Store, Transaction
 from ..values import packing
 from .engine import Engine
 from .flow import reruns
@@ -25,23 +26,46 @@ class Overlap(Exception):
         self.run_id = run_id
 
 
-def dispatch(
-    engine: Engine,
+class NewRun(NamedTuple):
+    """A run that is ready to be stored, with the pages that it needs."""
+
+    run: Run
+    definition: Definition
+    pages: list[Page]
+    start: str  # the start of its fingerprint, which leaves the context out
+
+
+def new_run(
+    store: Store,
     definition: Definition,
     start_state: Mapping[str, Any],
     given_context: Mapping[str, Any],
     tags: dict[str, str],
-    idempotency_key: object = None,
-    skip_overlap: bool = False,
-) -> int:
-    """The new run's id, or that of the run with the same key. Raises `Overlap` if asked to."""
-    packer = packer_for(engine.store)
+    more_pages: Sequence[Page] = (),
+) -> NewRun:
+    packer = packer_for(store)
     state, pages = packer.mapping(start_state)
     context, context_pages = packer.value(given_context, "context")
     start = refs.digest(definition.name, packing.fingerprint(state, pages))
-    fingerprint = start + packing.fingerprint({"": context}, context_pages)
-    key = None if idempotency_key is None else refs.digest(definition.name, str(idempotency_key))
+    run = Run(
+        name=definition.name,
+        definition=definition.digest,
+        state=state,
+        context=context,
+        tags=tags or None,
+        trace=telemetry.current_trace(),
+        fingerprint=start + packing.fingerprint({"": context}, context_pages),
+    )
+    for page in more_pages:
+        packer.fitting(page.text, "A task's message")
     stored_definition = Page(definition.digest, 0, 0, packer.fitting(definition.text, "The definition"))
+    return NewRun(run, definition, [stored_definition, *pages, *context_pages, *more_pages], start)
+
+
+def dispatch(engine: Engine, new: NewRun, idempotency_key: object = None, skip_overlap: bool = False) -> int:
+    """The new run's id, or that of the run with the same key. Raises `Overlap` if asked to."""
+    definition, start = new.definition, new.start
+    key = None if idempotency_key is None else refs.digest(definition.name, str(idempotency_key))
 
     def create(db: Transaction, effects: Effects) -> int:
         if skip_overlap:
@@ -51,19 +75,9 @@ def dispatch(
             twin = db.unfinished_twin(definition.name, start)
             if twin and not (key and db.run_with_key(key)):
                 raise Overlap(twin)
-        run = Run(
-            name=definition.name,
-            definition=definition.digest,
-            state=state,
-            context=context,
-            tags=tags or None,
-            trace=telemetry.current_trace(),
-            fingerprint=fingerprint,
-            idempotency=key,
-            created_at=db.now(),
-        )
+        run = replace(new.run, idempotency=key, created_at=db.now())
         db.add_run(run)
-        db.add_pages(run.id, [stored_definition, *pages, *context_pages])
+        db.add_pages(run.id, new.pages)
         begin(RunTransaction(db, run, definition, effects, engine.enforces_limits, run.created_at))
         return run.id
 
@@ -75,7 +89,7 @@ def dispatch(
         existing = engine.store.write(lambda db: db.run_with_key(key))
     if existing is None:
         raise DatabaseUnavailable("Another transaction has just used this idempotency key. Try again in a new one.")
-    if existing.fingerprint != fingerprint:
+    if existing.fingerprint != new.run.fingerprint:
         raise IdempotencyConflict(
             f"Run {existing.id} of {definition.name!r} has this idempotency key, with another state or context."
         )

@@ -14,6 +14,8 @@ from ..records.runs import Notification, Run, RunEvent, RunEventKind, RunStatus,
 from ..settings import Settings
 from ..store import Transaction
 from ..transport.messages import WakeUp
+from ..transport.publisher import publisher
+from ..transport.task_messages import RecordedMessage
 
 # Events for more runs than this are left for the sweeper to deliver.
 MAX_RECIPIENTS = 200
@@ -27,12 +29,17 @@ class Effects:
     """
 
     wake_ups: list[WakeUp] = field(default_factory=list)
+    task_messages: list[RecordedMessage] = field(default_factory=list)
     revoked_groups: list[str] = field(default_factory=list)
     notifications: list[Notification] = field(default_factory=list)
     recipients: list[int] = field(default_factory=list)  # runs that should be processed now
     timers: dict[int, float] = field(default_factory=dict)  # seconds until each run is due
     failed_outside: list[tuple[AttemptInfo, Failure]] = field(default_factory=list)  # by an answer or its absence
     lost: list[tuple[list[AttemptInfo], str]] = field(default_factory=list)  # each with the process that held them
+
+    def publish(self, *, wait: bool) -> None:
+        publisher.publish([wake_up.message() for wake_up in self.wake_ups], self.revoked_groups, wait=wait)
+        publisher.publish_recorded(self.task_messages, wait=wait)
 
 
 @dataclass(slots=True)
@@ -58,6 +65,12 @@ class RunTransaction:
     known_ranges: dict[int, list[Range]] = field(default_factory=dict)  # by step number
     # By step number, the output that this transaction has written last. For a step of one branch it saves a round trip.
     last_outputs: dict[int, str] = field(default_factory=dict)
+    lost_tasks: list[tuple[StepRun, int]] = field(default_factory=list)  # the branches that have failed by that
+
+    @property
+    def may_have_children(self) -> bool:
+        """A task that is a branch can start one too."""
+        return bool(self.definition.children or self.run.flow.hands_off)
 
     @property
     def spec(self) -> StepSpec:
@@ -133,7 +146,7 @@ class RunTransaction:
     def tell_children(
         self, kind: RunEventKind, statuses: Collection[BranchStatus], overrides: str | None = None
     ) -> None:
-        if self.definition.children:
+        if self.may_have_children:
             self.db.send_to_children(RunEvent(kind, self.run.id, None, overrides), self.step, statuses)
             self.effects.recipients += self.db.recipients(self.run.id, MAX_RECIPIENTS)
 

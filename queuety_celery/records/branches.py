@@ -84,6 +84,7 @@ class BranchRow:
     details: str | None = field(default=None, repr=False)
     # The type and message, as JSON, from the last call that raised and may have left the project's row half changed.
     call_error: str | None = field(default=None, repr=False)
+    message: str | None = field(default=None, repr=False)  # what its next attempt sends, as a `RecordedMessage`
     id: int | None = None
 
     @property
@@ -153,7 +154,7 @@ class Failure:
     details: str | None = field(default=None, repr=False)
     permanent: bool = False
     traceback_messages: Sequence[str] = ()  # what fills the template
-    retry_in: float | None = None  # the seconds after which a task has asked to be run again
+    retry_in: float | None = None  # in a report of format 2, the seconds after which a task has asked to be run again
 
     def __str__(self) -> str:
         return f"{self.error_type}: {self.message}"
@@ -215,5 +216,14 @@ class HandedOff(NamedTuple):
     timeout: float
 
 
-Outcome: TypeAlias = Succeeded | Stored | Superseded | Skipped | Failed | Deferred | HandedOff | PageRead
+class Continued(NamedTuple):
+    """The branch goes on with this message of a Celery task, after some seconds."""
+
+    branch: int
+    message: str
+    seconds: float
+    failure: Failure | None = None  # for which the task has asked to be retried
+
+
+Outcome: TypeAlias = Succeeded | Stored | Superseded | Skipped | Failed | Deferred | HandedOff | Continued | PageRead
 Answer: TypeAlias = Succeeded | Failed

@@ -10,10 +10,11 @@ from .runs import RunStatus, StepId, StepStatus
 
 
 class RangeState(StrEnum):
-    """A range goes through these in order, once. The first two are free."""
+    """A range goes through these in order, once. The first three are free."""
 
     READY = "ready"
     OFFERED = "offered"  # a slot may take it, and a wake-up for it is on its way
+    SENT = "sent"  # in place of those two: the message of its one branch, a Celery task, is on its way
     LEASED = "leased"
     REPORTED = "reported"  # its outcomes wait to be counted, and it is then deleted
 
@@ -65,6 +66,7 @@ class Range:
     overdue: bool = False
     succeeded: int = 0  # the successes that its report has stored
     max_attempts: int | None = None  # the option when it was cut; None in format 2
+    is_message: bool = False  # it began as sent
     report: Report | None = None  # of a reported range, unless all its branches are stored successes
 
     @property
@@ -73,7 +75,7 @@ class Range:
 
     @property
     def is_free(self) -> bool:
-        return self.state is RangeState.READY or self.state is RangeState.OFFERED
+        return self.state is not RangeState.LEASED and self.state is not RangeState.REPORTED
 
     @property
     def is_read(self) -> bool:

@@ -83,7 +83,7 @@ class FlowState:
     cancel_next: bool = False
     has_told_canvas: bool = False  # of its failure, before it was cancelled
     rerun: Rerun | None = None
-    hands_off: bool = False  # 0.2.0 cannot read this, and so leaves a run with pending branches to newer workers
+    hands_off: bool = False  # it has had pending branches or sent tasks; 0.2.0 cannot read this, and so sets it aside
 
 
 @dataclass(slots=True, kw_only=True)
@@ -145,6 +145,7 @@ class RunOutcome(NamedTuple):
     error: str | None
     task_id: str
     result_sync_due: int
+    hands_off: bool  # as in its `FlowState`
 
 
 class StepId(NamedTuple):

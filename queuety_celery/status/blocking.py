@@ -86,7 +86,7 @@ class _Diagnosis:
             return _blocked(BlockReason.MISSING_HANDLER, message)
         if (step.in_flight or step.source) and step.oldest_range < step.next_range and self.reader.live_leases(step)[0]:
             return None
-        has_children = isinstance(work, Child) or step.status is not StepStatus.OPEN
+        has_children = isinstance(work, Child) or step.status is not StepStatus.OPEN or self.spec.sends_tasks
         if has_children and (children := self.reader.some_children(run.id, self.children_asked)):
             return self._waiting_for_children(children)
         if run.route:
@@ -159,6 +159,9 @@ class _Diagnosis:
             return None
         if row.waits_for is BlockReason.RATE_LIMIT:
             return self._rate_limited(row.due_at, row.index)
+        if row.waits_for is BlockReason.DELAY:
+            message = f"Step {step.name!r} will send its next task at {_clock(row.due_at, now)}."
+            return _blocked(BlockReason.DELAY, message, row.due_at)
         again = f"Step {step.name!r} will try again at {_clock(row.due_at, now)}."
         if row.waits_for is BlockReason.RETRY_AFTER:
             return _blocked(BlockReason.RETRY_AFTER, f"{again} Its handler raised RetryAfter.", row.due_at)

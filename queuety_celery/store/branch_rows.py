@@ -13,7 +13,7 @@ from .session import DuplicateKey, Session
 
 BRANCH = 'queuety_branch (run_id, visit, status, deferrals, isolated, due_at, task_id, "index", attempts'
 _ERROR_COLUMNS = ("error_type", "error_message", "details")
-_KEPT_COLUMNS = ("task_id", "child_id", "started_at", "call_error")
+_KEPT_COLUMNS = ("task_id", "child_id", "started_at", "call_error", "message")
 _KEY = 'run_id, visit, "index"'
 
 
@@ -48,7 +48,7 @@ class BranchRows:
         ]
         replaced = ("status", "attempts", "due_at", "task_id", "output", "started_at", "duration")
         assignments = [f"{name} = {self._db.incoming.format(name)}" for name in replaced]
-        assignments += [f"{name} = NULL" for name in _ERROR_COLUMNS]
+        assignments += [f"{name} = NULL" for name in (*_ERROR_COLUMNS, "message")]
         self._db.insert_columns(
             f"{BRANCH}, output, started_at, duration)",
             ("%s, %s, 'succeeded', 0, FALSE, 0, %s, {}, {}, {}, {} / 1e9, {} / 1e9", [*step, task_id]),
@@ -81,7 +81,7 @@ class BranchRows:
         return None
 
     def put_branches(self, step: StepId, rows: Sequence[BranchRow]) -> None:
-        """Those that have not succeeded. A row keeps its task, child, times and errors until it is given others."""
+        """Not for successes. A row keeps its task, child, times, errors and message until it is given others."""
         if not rows:
             return
         new, kept = self._db.incoming.format, "queuety_branch.{}".format
@@ -97,12 +97,13 @@ class BranchRows:
         ]
         self._db.insert_rows(
             f"{BRANCH}, chunk_limit, child_id, waits_for, started_at, duration, "
-            "error_type, error_message, details, call_error)",
+            "error_type, error_message, details, call_error, message)",
             [
                 (
                     *(*step, row.status.value, row.deferrals, row.isolated, row.due_at, row.task_id, row.index),
                     *(row.attempts, row.chunk_limit, row.child_id, row.waits_for and row.waits_for.value),
                     *(row.started_at, row.duration, row.error_type, row.error_message, row.details, row.call_error),
+                    row.message,
                 )
                 for row in rows
             ],

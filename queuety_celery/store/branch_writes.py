@@ -114,13 +114,14 @@ class BranchWrites(Reader, BranchRows):
     def copy_branches(self, source: StepRun, target: StepRun, statuses: Collection[BranchStatus]) -> int:
         """Queue a row in `target` for each row of `source` with one of these statuses; say how many.
 
-        Each keeps its child and its `call_error`, unless it succeeded.
+        Each keeps its child, its `call_error` and its message, unless it succeeded.
         """
         listed = [status.value for status in statuses]
         return self._db.count(
-            f"INSERT INTO {BRANCH}, child_id, call_error) "
+            f"INSERT INTO {BRANCH}, child_id, call_error, message) "
             "SELECT %s, %s, 'pending', 0, isolated, 0, NULL, \"index\", 0, "
-            "CASE WHEN status <> 'succeeded' THEN child_id END, CASE WHEN status <> 'succeeded' THEN call_error END "
+            "CASE WHEN status <> 'succeeded' THEN child_id END, CASE WHEN status <> 'succeeded' THEN call_error END, "
+            "message "
             f"FROM queuety_branch WHERE {OF_STEP} AND status IN ({marks(listed)})",
             [*target.id, *source.id, *listed],
         )

@@ -68,6 +68,12 @@ class Overview:
             self._has_worker[queue] = bool(self._db.rows(sql, params))
         return self._has_worker[queue]
 
+    def has_older_worker(self, queue: str | None) -> bool:
+        """Whether a worker of 0.2.0 consumes it. That would run a task without looking at its ticket."""
+        which, params = ("", []) if queue is None else ("AND queue = %s", [digest(queue)])
+        sql = f"SELECT 1 FROM queuety_consumer WHERE expires_at > {self._now} AND NOT reads_tickets {which} LIMIT 1"
+        return bool(self._db.rows(sql, params))
+
     @property
     def _is_live(self) -> str:
         return f"g.state = 'leased' AND NOT g.overdue AND g.expires_at > {self._now}"
@@ -95,7 +101,7 @@ class Overview:
     def backlogs(self, default_route: str) -> dict[str, Backlog]:
         """By route."""
         now, greatest = f"(SELECT {self._now})", self._db.greatest
-        is_free = "g.state IN ('ready', 'offered')"
+        is_free = "g.state IN ('ready', 'offered', 'sent')"
         due_rows = (
             'SELECT COUNT(*) FROM queuety_branch b WHERE b.run_id = s.run_id AND b.visit = s."number" '
             f"AND b.status = 'pending' AND b.due_at BETWEEN 0 AND {now}"
@@ -124,7 +130,7 @@ class Overview:
             (
                 "SELECT g.route, "
                 f"""SUM(CASE WHEN g.state = 'leased' AND NOT {IS_READ} THEN g."size" - {RUNNING_IN_G} """
-                f"""WHEN g.state = 'offered' OR ({is_free} AND NOT s.is_limited) THEN g."size" ELSE 0 END), """
+                f"""WHEN {is_free} AND NOT (g.state = 'ready' AND s.is_limited) THEN g."size" ELSE 0 END), """
                 f"SUM(CASE WHEN g.state = 'leased' THEN {RUNNING_IN_G} ELSE 0 END), "
                 """SUM(CASE WHEN g.state = 'ready' AND s.is_limited THEN g."size" ELSE 0 END), """
                 f"{now} - MIN(CASE WHEN {is_free} THEN s.due_since END) FROM queuety_range g "

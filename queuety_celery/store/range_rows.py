@@ -10,6 +10,7 @@ from typing import Any
 
 from ..records.branches import (
     Attempt,
+    Continued,
     Deferred,
     Failed,
     Failure,
@@ -29,7 +30,7 @@ from .tables import DAMAGE, to_json, unreadable
 RANGES_OF_STEP = "run_id = %s AND step_number = %s"
 IS_READ = 'g."first" < 0'  # of the range `g`
 _CONTENTS = '"number", route, "first", "size", listed'
-_LEASE = "token, task_id, holder, leased_at, expires_at, overdue, succeeded, max_attempts"
+_LEASE = "token, task_id, holder, leased_at, expires_at, overdue, succeeded, max_attempts, is_message"
 _COLUMNS = f"run_id, step_number, state, {_CONTENTS}, {_LEASE}"
 SELECT_RANGES = f"SELECT {_COLUMNS}, report FROM queuety_range"
 
@@ -61,6 +62,8 @@ def dump_report(range_: Range, report: Report) -> str:
             outputs.append(outcome.output)
         elif isinstance(outcome, Failed):
             kind, rest = "chunkfailed" if outcome.of_chunk else kind, (astuple(outcome.failure), outcome.lost)
+        elif isinstance(outcome, Continued):
+            rest = outcome.message, outcome.seconds, outcome.failure and astuple(outcome.failure)
         outcomes.append([kind, index(outcome.branch), *rest])
     # A stored success has its times in its row, or is to have none.
     timed = [end.branch for end in report.outcomes if type(end) is not Stored and end.branch in report.timings]
@@ -75,6 +78,7 @@ def _load_report(text: str, index: Callable[[int], int]) -> Report:
         "succeeded": lambda branch: Succeeded(branch, next(lines)),
         "failed": lambda branch, failure, lost: Failed(branch, Failure(*failure), lost),
         "chunkfailed": lambda branch, failure, lost: Failed(branch, Failure(*failure), lost, of_chunk=True),
+        "continued": lambda branch, text, seconds, why: Continued(branch, text, seconds, why and Failure(*why)),
         **{kind.__name__.lower(): kind for kind in (PageRead, Skipped, Stored, Superseded, Deferred, HandedOff)},
     }
     loaded = tuple([readers[kind](index(branch), *rest) for kind, branch, *rest in outcomes])
@@ -102,7 +106,7 @@ def insert_ranges(session: Session, ranges: Sequence[Range]) -> None:
     for new in ranges:
         contents = new.number, new.route, _translation(new.is_read)(new.first), new.size, dump_attempts(new)
         lease = new.token, new.task_id, new.holder, new.leased_at, new.expires_at, False, 0, new.max_attempts
-        rows.append((*new.step_id, new.state.value, *contents, *lease))
+        rows.append((*new.step_id, new.state.value, *contents, *lease, new.is_message))
     session.insert_rows(f"queuety_range ({_COLUMNS})", rows)
 
 
@@ -128,9 +132,21 @@ def take_offered(
     where, params = f"state = 'offered' AND \"number\" >= {floor[0]}", list(floor[1])
     if route is not None:
         where, params = f"{where} AND route = %s", [*params, route]
+    return lease_ranges(session, step, holder, seconds, count, (where, params), extra)
+
+
+def lease_ranges(
+    session: Session,
+    step: StepId,
+    holder: Holder,
+    seconds: float,
+    count: int,
+    where: Statement,
+    extra: Statement,
+    also: str = "",
+) -> tuple[list[Range], Sequence[Any]]:
+    """`also` has further assignments, each with a comma after it."""
     times = f"leased_at = {session.now}, expires_at = {session.now} + {seconds}"
-    leasing = f"state = 'leased', {times}, token = %s, task_id = %s, holder = %s", holder
-    rows = update_ranges(
-        session, step, (where, params), leasing, limit=count, returning=(f"{_CONTENTS}, {extra[0]}", extra[1])
-    )
+    leasing = f"{also}state = 'leased', {times}, token = %s, task_id = %s, holder = %s", holder
+    rows = update_ranges(session, step, where, leasing, limit=count, returning=(f"{_CONTENTS}, {extra[0]}", extra[1]))
     return [load_range((*step, "leased", *row[:5], *holder)) for row in sorted(rows)], rows[0][5:] if rows else ()

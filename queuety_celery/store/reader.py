@@ -175,13 +175,21 @@ class Reader(Overview):
         return self._select_branches(where, (), cut) if indexes else []
 
     def _select_branches(self, where: str, params: Sequence[Any], cut: int) -> list[BranchRow]:
-        select = re.sub('"(output|details)"', rf"SUBSTR(\1, 1, {cut:d})", BRANCHES.select) if cut else BRANCHES.select
+        select = (
+            re.sub('"(output|details|message)"', rf"SUBSTR(\1, 1, {cut:d})", BRANCHES.select)
+            if cut
+            else BRANCHES.select
+        )
         return list(map(BRANCHES.load, self._rows(f"{select} WHERE {where}", params)))
 
-    def due_branches(self, step: StepRun, now: float | None, limit: int) -> list[BranchRow]:
+    def due_branches(
+        self, step: StepRun, now: float | None, limit: int, *, has_message: bool | None = None
+    ) -> list[BranchRow]:
         """Queued rows, earliest first: those due by `now`, or all."""
-        where = f"{OF_STEP} AND status = 'pending' AND due_at BETWEEN 0 AND %s ORDER BY due_at, \"index\" LIMIT %s"
-        return self._select(BRANCHES, where, step.run_id, step.number, 1e300 if now is None else now, limit)
+        which = {None: "", True: "AND message IS NOT NULL", False: "AND message IS NULL"}[has_message]
+        where = f"{OF_STEP} AND status = 'pending' AND due_at BETWEEN 0 AND %s {which}"
+        latest = 1e300 if now is None else now
+        return self._select(BRANCHES, f'{where} ORDER BY due_at, "index" LIMIT %s', *step.id, latest, limit)
 
     def troubled_branches(self, step: StepRun, error_type: str | None) -> list[int]:
         """The indexes of the failed rows, and then of the pending ones that have failed or been deferred."""
@@ -231,6 +239,9 @@ class Reader(Overview):
     def leases(self) -> list[Range]:
         """Those of all runs, newest first. There are no more of them than slots hold."""
         return self._select_ranges("state = 'leased' ORDER BY leased_at DESC")
+
+    def runs_with_sent_ranges(self) -> list[int]:
+        return self._db.column("SELECT DISTINCT run_id FROM queuety_range WHERE state = 'sent' ORDER BY run_id")
 
     def lease_statuses(self, leased: Collection[Range]) -> dict[tuple[StepId, int], LeaseStatus]:
         """By step and number, for those that are still leased."""
@@ -306,7 +317,7 @@ class Reader(Overview):
     def unreported_runs(self, limit: int) -> list[RunOutcome]:
         microseconds = f"CAST({self._now} * 1e6 AS {self._db.big_integer})"  # whole, so that an index can serve
         rows = self._db.rows(
-            "SELECT id, name, status, error, task_id, report_due FROM queuety_run "
+            "SELECT id, name, status, error, task_id, report_due, flow LIKE '%%hands_off%%' FROM queuety_run "
             f"WHERE report_due <= (SELECT {microseconds}) ORDER BY report_due LIMIT %s",
             [limit],
         )

@@ -150,7 +150,8 @@ class Transaction(BranchWrites, Handoffs, RunEvents, SharedLimits):
 
     def lock_free_ranges(self, step: StepRun, known: Sequence[Range]) -> set[int]:
         """Those that are still free. It waits for a slot that is taking one, so that the lease is seen afterwards."""
-        free = f"SELECT \"number\" FROM queuety_range WHERE state IN ('ready', 'offered') AND {{}}{self._db.for_delete}"
+        is_free = "state IN ('ready', 'offered', 'sent')"
+        free = f'SELECT "number" FROM queuety_range WHERE {is_free} AND {{}}{self._db.for_delete}'
         return {number for query in self._naming(free, step, known) for number in self._db.column(*query)}
 
     def lock_range(self, known: Range) -> Range | None:

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..records.branches import Succeeded, Timings
-from ..records.ranges import Holder, Range, Report
+from ..records.branches import Failed, Succeeded, Timings
+from ..records.ranges import Holder, Range, RangeKind, RangeState, Report
 from ..records.refs import digest
 from ..records.runs import RunEventKind, RunOutcome, StepId
+from ..records.tickets import Ticket
 from .branch_rows import BranchRows
-from .range_rows import RANGES_OF_STEP, dump_report, take_offered, update_ranges
+from .range_rows import RANGES_OF_STEP, dump_report, lease_ranges, take_offered, update_ranges
 from .run_events import EVENT
 from .session import Session, Statement, numbers
 from .shared_limits import HAS_NEW_TURN
@@ -24,6 +25,7 @@ class Taken(NamedTuple):
     ranges: Sequence[Range] = ()
     wants_refill: bool = False  # one of them is the step's `refill_at`
     generation: str | None = None  # the step's
+    ranges_behind: int = 0  # for a task's message, how many the step has cut since
 
 
 class UnlockedWrites(BranchRows):
@@ -71,6 +73,41 @@ class UnlockedWrites(BranchRows):
         columns = f"{_IN_STEP_ROW.format('refill_at', '')}, {_IN_STEP_ROW.format('group_id', '')}", [*step, *step]
         leased, values = take_offered(self._db, step, holder, self._lease_seconds, count, route, floor, columns)
         return Taken(leased, any(own.number == values[0] for own in leased), values[1]) if leased else Taken()
+
+    def take_sent(self, ticket: Ticket, holder: Holder, *, is_last_attempt: bool) -> Taken:
+        """Lease the range of a task's message, if it is still wanted and no other delivery has taken it."""
+        step = ticket.step_id
+        is_wanted = _IN_STEP_ROW.format("1", " AND status = 'open'")
+        is_running = "(SELECT 1 FROM queuety_run WHERE id = %s AND status = 'running')"
+        # The holder's own token finds a lease whose reply was lost.
+        where = (
+            f"\"number\" = %s AND (token = %s OR (token = %s AND state = 'sent' AND EXISTS {is_wanted} "
+            f"AND EXISTS {is_running}))",
+            [ticket.number, holder.token, ticket.token, *step, step.run_id],
+        )
+        columns = f"{_IN_STEP_ROW.format('group_id', '')}, {_IN_STEP_ROW.format('next_range', '')}", [*step, *step]
+        also = "max_attempts = 1, " if is_last_attempt else ""
+        leased, values = lease_ranges(self._db, step, holder, self._lease_seconds, 1, where, columns, also)
+        for range_ in leased:
+            range_.is_message = True
+        return Taken(leased, generation=values[0], ranges_behind=values[1] - ticket.number) if leased else Taken()
+
+    def fail_message(self, ticket: Ticket, failed: Failed, process: str | None) -> None:
+        """Report for a task that cannot: one that this process had leased, or with None one that has not started."""
+        range_ = Range(*ticket.step_id, ticket.number, RangeState.SENT, "", RangeKind.FRESH, ticket.branch, 1)
+        which = "state = 'leased' AND holder = %s" if process else "state = 'sent' AND token = %s"
+        self._db.write(
+            f"UPDATE queuety_range SET state = 'reported', expires_at = {self._now}, report = %s "
+            f'WHERE {RANGES_OF_STEP} AND "number" = %s AND {which}',
+            [
+                dump_report(range_, Report(ticket.number, ticket.token, (failed,))),
+                *(*ticket.step_id, ticket.number, process or ticket.token),
+            ],
+        )
+
+    def postpone_staleness(self, run_ids: Collection[int], seconds: float) -> None:
+        later = f"{self._now} + {seconds!r}"
+        self._update_runs(f"id IN ({numbers(run_ids)}) AND stale_at < {later}", (f"stale_at = {later}", ()))
 
     def _update_leases(self, step: StepId, where: Statement, assignments: str) -> None:
         update_ranges(self._db, step, (f"state = 'leased' AND {where[0]}", where[1]), (assignments, ()))
@@ -132,7 +169,8 @@ class UnlockedWrites(BranchRows):
         self._db.write("DELETE FROM queuety_consumer WHERE worker = %s", [worker])
         for queue in sorted(queues):
             self._db.write(
-                f"INSERT INTO queuety_consumer (queue, worker, expires_at) VALUES (%s, %s, {self._now} + %s)",
+                "INSERT INTO queuety_consumer (queue, worker, expires_at, reads_tickets) "
+                f"VALUES (%s, %s, {self._now} + %s, TRUE)",
                 [digest(queue), worker, seconds],
             )
 

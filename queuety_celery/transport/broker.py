@@ -10,6 +10,7 @@ from kombu.exceptions import ChannelError
 from ..definition.celery_tasks import BRANCH_TASK
 from .messages import TaskMessage
 from .routing import Destination, destination
+from .task_messages import RecordedMessage
 
 T = TypeVar("T")
 
@@ -33,6 +34,10 @@ def celery_app() -> Celery:
     return app
 
 
+def _batch(producer: Any, count: int) -> Any:
+    return producer.batch() if count > 1 and hasattr(producer, "batch") else contextlib.nullcontext()  # kombu 5.7
+
+
 class Broker:
     """One thread's own connection to the broker, with timeouts."""
 
@@ -52,10 +57,17 @@ class Broker:
         destinations = [destination(self._app, message.route) for message in messages]
 
         def publish(producer: Any) -> None:
-            batches = len(messages) > 1 and hasattr(producer, "batch")  # kombu 5.7
-            with producer.batch() if batches else contextlib.nullcontext():
+            with _batch(producer, len(messages)):
                 for message, to in zip(messages, destinations, strict=True):
                     self._publish(producer, message, to)
+
+        self._connected(publish)
+
+    def send_recorded(self, messages: Sequence[RecordedMessage]) -> None:
+        def publish(producer: Any) -> None:
+            with _batch(producer, len(messages)):
+                for message in messages:
+                    message.publish(producer)
 
         self._connected(publish)
 

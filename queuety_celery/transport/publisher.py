@@ -13,6 +13,7 @@ from celery import Celery
 from .. import threads
 from .broker import Broker, celery_app
 from .messages import TaskMessage
+from .task_messages import RecordedMessage
 
 logger = logging.getLogger("queuety")
 
@@ -48,8 +49,6 @@ class Publisher:
         self._loop = threads.Loop("publisher", self._do_jobs)
 
     def publish(self, messages: Sequence[TaskMessage], revoked_groups: Sequence[str] = (), *, wait: bool) -> None:
-        """Waiting a moment lets a short-lived script get its messages out before it exits."""
-
         def send(broker: Broker) -> None:
             if messages:
                 broker.send_tasks(messages)
@@ -57,9 +56,17 @@ class Publisher:
                 broker.revoke(revoked_groups)
 
         if messages or revoked_groups:
-            done = self.submit(send)
-            if wait and self._healthy and not done.wait(_CALLER_SECONDS):
-                self._healthy = False
+            self._send(send, wait=wait)
+
+    def publish_recorded(self, messages: Sequence[RecordedMessage], *, wait: bool) -> None:
+        if messages:
+            self._send(lambda broker: broker.send_recorded(messages), wait=wait)
+
+    def _send(self, work: Callable[[Broker], object], *, wait: bool) -> None:
+        """Waiting a moment lets a short-lived script get its messages out before it exits."""
+        done = self.submit(work)
+        if wait and self._healthy and not done.wait(_CALLER_SECONDS):
+            self._healthy = False
 
     def submit(self, work: Callable[[Broker], object]) -> threads.AutoResetEvent:
         job = _Job(celery_app(), contextvars.copy_context(), work, threads.AutoResetEvent())

@@ -1,14 +1,20 @@
 """Copying each run's outcome to the project's Celery result backend, if it has one."""
 
+from contextlib import suppress
 from operator import methodcaller
 
 from celery import Celery, states
 from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 
-from ..errors import WorkflowCancelled, WorkflowFailed
-from ..records.runs import RunOutcome, RunStatus
+from ..definition.celery_tasks import RESULT_IDS
+from ..definition.overrides import definition_of
+from ..errors import RunNotFound, UnreadableRun, WorkflowCancelled, WorkflowFailed
+from ..records.branches import BranchStatus
+from ..records.runs import RunOutcome, RunStatus, StepId
 from ..store import Store
+from ..values import codec
+from ..values.loading import ValueLoader
 
 _CHUNK = 200
 
@@ -24,6 +30,8 @@ def report_outcomes(app: Celery, store: Store) -> bool:
         for run in runs:
             if not isinstance(app.backend, DisabledBackend):
                 _store_result(app, run)
+                if run.hands_off and run.status in (RunStatus.COMPLETED, RunStatus.CANCELLED):
+                    _revoke_unfinished_members(app, store, run.id)
             done.append(run)
     except Exception:
         # If it is this entry that the backend refuses, the others must not wait behind it.
@@ -47,3 +55,22 @@ def _store_result(app: Celery, run: RunOutcome) -> None:
         result, state = WorkflowCancelled(run.id), states.REVOKED
     request = Context(id=run.task_id, task=run.name, args=[run.id], kwargs={})
     app.backend.store_result(run.task_id, result, state, request=request)
+
+
+def _revoke_unfinished_members(app: Celery, store: Store, run_id: int) -> None:
+    """Those of a chord or group that were skipped, cancelled or beaten in a race. `get()` would wait for them."""
+    with suppress(UnreadableRun, RunNotFound):
+        run, step = store.read(lambda reader: reader.run_and_step(StepId(run_id, 1))) or (None, None)
+        if not (run and step) or step.succeeded + step.failed == step.total or run.retried_run_id:
+            return
+        if not store.read(lambda reader: definition_of(run, reader)).steps[0].is_recorded:
+            return
+        item_text = ValueLoader(store.read, run.family).item_texts(step.items)
+        for start in range(0, step.total, _CHUNK):
+            indexes = range(start, min(start + _CHUNK, step.total))
+            rows = store.read(methodcaller("branches_at", step, indexes, 1))
+            ended = {row.index for row in rows if row.status in (BranchStatus.SUCCEEDED, BranchStatus.FAILED)}
+            for index in set(indexes) - ended:
+                for task_id in codec.decode(item_text(index))[RESULT_IDS]:
+                    if app.backend.get_state(task_id) not in states.READY_STATES:
+                        app.backend.mark_as_revoked(task_id, "its branch was called off")

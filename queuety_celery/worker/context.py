@@ -30,6 +30,7 @@ class WorkerContext:
     pool_size = 1  # the slots of its worker
     missing_handler_patience: float = 0  # seconds for which a handler may be missing before its step fails
     loads_in_any_thread = False  # False if only the slot's own thread can see the stored values
+    stores_results = True  # whether a task that is a branch writes to the result backend
 
     def __init__(self, engine: Engine, batch_sizer: BatchSizer) -> None:
         self.engine = engine

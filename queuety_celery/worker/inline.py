@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -13,11 +14,14 @@ from ..engine.engine import Engine
 from ..engine.steering.fast_forward import pass_time, skip_waiting
 from ..engine.transaction import Effects
 from ..errors import RunNotFound, UnreadableRun
+from ..records.tickets import TICKET_HEADER, Ticket
 from ..transport.broker import celery_app
 from ..transport.messages import WakeUp
 from ..transport.results import backend_is_the_database, report_outcomes
+from ..transport.task_messages import RecordedMessage
 from .batch_sizing import BatchSizer
 from .context import WorkerContext
+from .delivery.arrival import receive
 from .failures.exception_reading import is_a
 from .lease import Lease
 from .slot.slices import OneLease, Slice
@@ -44,6 +48,10 @@ class Inline(WorkerContext):
         super().__init__(Engine(self._store, self.collect, enforces_limits=False), BatchSizer(warm_up=warm_up))
         self._raises_assertions = raises_assertions
         self._assertion: BaseException | None = None
+        app = celery_app()
+        # Any other backend is a server, which a test without a broker may not have either.
+        self.stores_results = backend_is_the_database(app) or bool(app.conf.task_store_eager_result)
+        self._messages: deque[RecordedMessage] = deque()
         self._ready: dict[int, None] = {}
         # The seconds that have been skipped, and by that clock each run's earliest timer.
         self._clock = 0.0
@@ -55,6 +63,8 @@ class Inline(WorkerContext):
         self.failure_log.record_effects(effects)
         get_backend().notify(*effects.notifications)
         self._activity += len(effects.wake_ups) + len(effects.notifications) + len(effects.recipients)
+        self._activity += len(effects.task_messages)
+        self._messages += effects.task_messages
         self._ready |= dict.fromkeys([wake_up.run_id for wake_up in effects.wake_ups] + effects.recipients)
         for run_id, seconds in effects.timers.items():
             if seconds <= 0:
@@ -76,16 +86,16 @@ class Inline(WorkerContext):
             active.reset(token)
             self.watchdog.stop()
             self.failure_log.flush(force=True)
-        app = celery_app()
-        # Any other backend is a server, which a test without a broker may not have either.
-        while (backend_is_the_database(app) or app.conf.task_store_eager_result) and report_outcomes(app, self._store):
+        while self.stores_results and report_outcomes(celery_app(), self._store):
             pass
 
     def work(self, run_ids: Iterable[int] = (), *, skip_waits: bool = True) -> None:
         """Do what is due, and then end the earliest backoff or delay, until nothing is left."""
         self._ready |= dict.fromkeys(run_ids)
-        while not self._must_stop() and (self._ready or (skip_waits and self._timers)):
-            if self._ready:
+        while not self._must_stop() and (self._ready or self._messages or (skip_waits and self._timers)):
+            if self._messages:
+                self._deliver(self._messages.popleft())
+            elif self._ready:
                 run_id = next(iter(self._ready))
                 del self._ready[run_id]
                 slice_ = OneLease() if self._until else Slice()
@@ -94,10 +104,18 @@ class Inline(WorkerContext):
                 if has_worked and self._until:
                     self.engine.process(run_id)  # so that the condition sees it counted
                     self._ready[run_id] = None
-                if self._assertion is not None:
-                    raise self._assertion
             elif not self._find_new_runs():
                 self._skip_earliest_wait()
+            if self._assertion is not None:
+                raise self._assertion
+
+    def _deliver(self, message: RecordedMessage) -> None:
+        if ticket := message.headers.get(TICKET_HEADER):
+            receive(self, celery_app(), message.as_request(), message.body, *message.encoding)
+            run_id = Ticket.parse(ticket).run_id
+            self._ready[run_id] = None
+            if self._until:
+                self.engine.process(run_id)
 
     def _must_stop(self) -> bool:
         self.has_stopped = self.has_stopped or bool(self._until and self._until())
@@ -120,6 +138,8 @@ class Inline(WorkerContext):
 
     def work_on_everything(self, *, skip_waits: bool) -> None:
         before = None
+        for run_id in self._store.read(lambda reader: reader.runs_with_sent_ranges()) if not self._messages else ():
+            self.engine.process(run_id, resend=lambda run: True)  # their messages have gone to the broker
         while before != self._activity:
             before = self._activity
             outstanding = self._store.read(lambda reader: reader.unsettled_runs() + reader.due_runs(_ALL, newest=False))

@@ -29,7 +29,8 @@ class Lease:
 
     @property
     def call(self) -> Call:
-        return self.assignment.spec.call_for(self.range.kind, self.range.first)
+        spec, range_ = self.assignment.spec, self.range
+        return spec.call(range_.first) if range_.is_message else spec.call_for(range_.kind, range_.first)
 
     def report(
         self,

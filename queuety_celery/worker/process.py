@@ -77,7 +77,7 @@ class WorkerProcess(WorkerContext):
         get_backend().close_idle(_IDLE_CONNECTION_SECONDS)
 
     def _deliver(self, effects: Effects) -> None:
-        publisher.publish([wake_up.message() for wake_up in effects.wake_ups], effects.revoked_groups, wait=False)
+        effects.publish(wait=False)
         self.failure_log.record_effects(effects)
         # The sweeper would find these too, but up to a sweep late.
         for run_id, seconds in (effects.timers | dict.fromkeys(effects.recipients, 0.0)).items():

@@ -4,17 +4,18 @@ The broker may lose a task that has been handed to it, so what must hold for the
 """
 
 import time
+from collections import Counter
 from contextlib import suppress
 
 from celery import chain, current_app, shared_task, signals
 from kombu.exceptions import OperationalError
 
 from django_queuety.models import WorkflowRun
-from queuety_celery import RunStatus, chord, retry_workflow, workflow, workflow_branches
+from queuety_celery import RunStatus, chord, retry_workflow, workflow
 
 from ..support.handlers import follow, scripted
 from ..support.ledger import Ledger
-from .scenarios import ATTEMPTS, LOSSES, Scenario
+from .scenarios import ATTEMPTS, Scenario
 
 _RESEND_SECONDS = 3
 
@@ -29,10 +30,14 @@ def late(task, item):
     return item["number"]
 
 
-@shared_task(name="chaos.early")
-def early(item):
-    follow(item)
-    return item["number"]
+def _be_a_member(value, gate, part):
+    Ledger().note("member", gate=gate, part=part, value=value)
+    time.sleep(0.01)
+    return value
+
+
+early_member = shared_task(name="chaos.early_member")(_be_a_member)
+late_member = shared_task(name="chaos.late_member", acks_late=True)(_be_a_member)
 
 
 @shared_task(name="chaos.prepare")
@@ -81,21 +86,34 @@ class Tasks(Scenario):
 
 
 class Chord(Tasks):
-    """Without acks_late a crash fails a member, and the operator retries until none has failed."""
+    """Members are tasks, chains and chords. A crash fails one without acks_late, and the operator then retries."""
 
     def start(self, flow):
-        member, options = self.rng.choice([(early, {}), (late, {"max_attempts": ATTEMPTS})])
-        return chord([member.s(item) for item in self.state["items"]], **options)(finish.s()).run_id
+        self.task = self.rng.choice([early_member, late_member])
+        members, self.results = zip(*map(self.member, self.indexes()), strict=True)
+        return chord(members, max_concurrency=self.rng.choice([None, 3]))(self.task.s(self.gate, "body")).run_id
+
+    def member(self, index):
+        """With its result."""
+        first, then = self.task.s(index, self.gate, f"{index}"), self.task.s(self.gate, f"after {index}")
+        shapes = [(first, index), (first | then, index), (chord([first], then), [index])]
+        return self.rng.choices(shapes, [8, 2, 1])[0]
 
     def steer(self, status):
         if status.status is RunStatus.FAILED:
-            assert {branch.error_type for branch in workflow_branches(self.run_id, status="failed")} <= LOSSES
+            assert "worker lost" in status.error
             self.act(retry_workflow)
             return False
         return status.status.finished
 
     def check(self, noted):
-        self.check_sent(noted, self.indexes())
+        entries = self.ledger.entries("member", gate=self.gate)
+        bodies = [entry for entry in entries if entry.part == "body"]
+        assert bodies and all(body.value == list(self.results) for body in bodies)
+        assert entries[-len(bodies) :] == bodies, "the body starts only when all have ended"
+        if self.task is early_member:
+            starts = Counter(entry.part for entry in entries)
+            assert max(starts.values()) <= 1 + self.actions["retry_workflow"], "only a retry starts a task again"
 
 
 class Chained(Tasks):

@@ -1,4 +1,4 @@
-"""A project's own Celery tasks. They note their calls in the ledger, whether Celery runs them or a branch does."""
+"""A project's own Celery tasks. They note their calls in the ledger, whether or not they are branches."""
 
 import os
 import signal
@@ -172,9 +172,9 @@ def unusual(task, how):
     if how == "replace":
         return task.replace(echo.s())
     if how == "other arguments":
-        raise task.retry(args=["other"])
+        raise task.retry(args=["other"], countdown=0)
     if how == "queue":
-        raise task.retry(queue="elsewhere")
+        raise task.retry(queue=task.app.conf.task_default_queue, countdown=0)
     if how == "ignore":
         raise Ignore
     task.retry(countdown=0, throw=False)

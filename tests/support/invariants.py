@@ -98,7 +98,7 @@ def _counters_equal_rows():
         without_rows = sum(one.size - one.succeeded for one in own if one.listed is None) + step.end - step.cursor
         without_rows -= len(json.loads(step.skipped_ahead or "[]"))
         assert step.retrying == retrying[step.run_id, step.number], f"retrying branches are counted: {where}"
-        if all(one.state in ("ready", "offered") or one.listed is None for one in own):
+        if all(one.state in ("ready", "offered", "sent") or one.listed is None for one in own):
             assert counted.total() + without_rows == step.total, f"no branch is lost: {where}"
         assert step.in_flight == counted["running"], f"every branch outside a slot is counted out: {where}"
         if step.hands_off:
@@ -197,6 +197,8 @@ def _hold_against_ledger(ledger, retries, strict, terminated):
         step, (run, definition) = steps[run_id, step_key], load(run_id)
         work = definition.spec(Track(step.track), step.position).work(int(index))
         if not isinstance(work, Call) or work.handler.path.startswith("queuety_celery."):  # ours note nothing
+            continue
+        if work.handler.is_recorded:  # one branch may be several tasks
             continue
         where = f"run {run_id}, step {step.name}, branch {index}"
         rounds = 1 + (retries if isinstance(retries, int) else retries.get(run.family, 0))

@@ -14,12 +14,15 @@ PACKAGES = ("queuety_celery", "django_queuety")
 UNAVOIDABLE = {
     "_configure_connection": "How Django's pool sets a new connection's time zone and role, which a reset takes away.",
     "_db": "The only way for a queryset to tell whether `using()` has named its database.",
+    "_freeze_group_tasks": "Celery's public `freeze` subscribes to every member of a group in the result backend.",
     "_should_have_exited": "billiard's record of a SIGTERM has a public name only in its newest versions.",
     "_target": "The only way from a pool process to billiard's loop, which holds the limits for each child.",
 }
 # These have no underscore, but are not documented either. Each is given with the module that defines it.
 UNDOCUMENTED = {
     "wait_for_job": "billiard.pool",  # wrapped, to end a pool process between two tasks
+    "prepare_steps": "celery.canvas",  # wrapped, to catch the first call that a chain makes
+    "signature_from_request": "celery.app.task",  # wrapped, to catch a retry's message
     "executors": "asgiref.sync",  # to run an async handler's queries in its slot's thread
     "single_thread_executor": "asgiref.sync",  # for those that outlive the slot
     "closed_in_transaction": "django.db.backends.base.base",  # reset, so that a broken connection can be opened again

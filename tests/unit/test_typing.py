@@ -100,7 +100,6 @@ def resize(photo: str, width: int = 800) -> str:
 typed = workflow("typed").then(plan_site, retry_on=(OSError, KeyError)).for_each("pages", Visit).then(resize)
 typed.for_each(paged(list_pages, total=count_site), resize.s(width=100))
 chain(typed.s({"pages": []}), chord([resize.s("a")], resize.s(), max_concurrency=2))
-chord([resize.s("a")], quorom=2)  # wrong
 typed.then(plan_site, retry_on="OSError")  # wrong
 
 source: Source = paged(list_pages, total=count_pages)

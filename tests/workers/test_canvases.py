@@ -71,7 +71,7 @@ def test_a_chord_needs_no_result_backend(rig_on_each_broker, ledger):
 @pytest.mark.parametrize("other", [tasks.echo, tasks.echo_late], ids=["alike", "different"])
 def test_retry_runs_only_what_failed_and_then_the_body(site, ledger, other):
     result = chord([other.s(0), tasks.failing.s(), other.s(2)])(tasks.same.s().on_error(tasks.errback.s()))
-    with pytest.raises(ChordError, match="it has failed"):
+    with pytest.raises((ChordError, ValueError), match="it has failed"):  # Celery raises whichever it sees first
         got(result)
     assert wait_for_end(result.run_id).status == "failed"
     ledger.open_gate("fixed")

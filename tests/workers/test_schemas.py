@@ -7,11 +7,11 @@ from django.conf import settings
 from django.db import connection
 from django_tenants.utils import schema_context
 
-from queuety_celery import current, workflow, workflow_result
+from queuety_celery import current, find_workflows, workflow, workflow_result
 from testproject.backfill.models import Account
 
 from ..support.ledger import Ledger
-from ..support.recovery import ENDLESS_LEASE, PATIENCE, failed_attempts, outputs
+from ..support.recovery import ENDLESS_LEASE, PATIENCE, failed_attempts, outputs, wait_for_end
 
 TENANTS = ("acme", "globex")
 
@@ -120,3 +120,14 @@ def test_the_system_check_finds_our_app_among_the_tenant_apps(rig):
     check = rig.start("django", "check", **tenant_settings("django_queuety"))
     assert check.popen.wait(PATIENCE) != 0
     assert "queuety.E005" in check.log
+
+
+def test_tasks_stay_in_their_tenants_schema_under_tenant_schemas_celery(rig, request):
+    request.addfinalizer(lambda: connection.cursor().execute("DROP TABLE IF EXISTS tenant_site_customer"))
+    site = "tests.support.tenant_site.celery"
+    caller = rig.start("django", "shell", "-c", f"from {site} import dispatch; dispatch()", **tenant_settings())
+    assert caller.popen.wait(PATIENCE) == 0, caller.log
+    worker = rig.start("celery", "-A", site, "worker", "-c", "2", "-l", "INFO", "--without-mingle", **tenant_settings())
+    assert {wait_for_end(run.id).status for run in find_workflows()} == {"completed"}
+    assert points_by_schema() == {"public": [], "acme": [1, 2, 3, 4, 5], "globex": [6]}
+    assert "ERROR" not in worker.log

@@ -99,16 +99,20 @@ def test_a_tasks_rate_limit_holds_across_runs(rig, ledger):
 
 def test_a_task_may_clean_up_at_its_soft_limit_and_is_stopped_at_its_hard_one(rig, ledger):
     rig.worker(*CELERY_TASKS, slots=1)
-    assert endings(fan_out(tasks.slow, ["stubborn", "polite"])) == ["AttemptTimeout", "cleaned up"]
+    assert endings(fan_out(tasks.slow, ["stubborn", "polite"])) == ["TimeLimitExceeded", "cleaned up"]
     assert len(ledger.entries("soft")) == 2
 
 
-def test_what_a_branch_cannot_honour_fails_it_by_name(rig):
+def test_a_task_may_replace_itself_or_retry_in_any_way_but_must_have_a_result(rig):
     rig.worker(*CELERY_TASKS)
-    run_id = fan_out(tasks.unusual, ["replace", "other arguments", "queue", "ignore", "without raising"])
-    assert endings(run_id) == ["PermanentError"] * 4 + ["retried"]
-    named = ["self.replace", "self.retry with other arguments", "self.retry with queue", "Ignore"]
-    assert all(name in branch.error_message for name, branch in zip(named, workflow_branches(run_id), strict=False))
+    run_id = fan_out(tasks.unusual, ["replace", "other arguments", "queue", "without raising", "ignore"])
+    assert endings(run_id) == [[[], {}], *["retried"] * 3, "PermanentError"]
+    assert "Ignore" in next(workflow_branches(run_id, status="failed")).error_message
+
+
+def test_a_steps_timeout_is_the_tasks_time_limit(rig):
+    rig.worker(*CELERY_TASKS)
+    assert endings(fan_out(tasks.gated, ["slow"], timeout=0.5)) == ["TimeLimitExceeded"]
 
 
 def test_a_signatures_callbacks_go_for_each_branch(rig, ledger):

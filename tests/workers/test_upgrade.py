@@ -8,15 +8,17 @@ import pytest
 from django.core.management import call_command
 from django.db import OperationalError, connection
 
-from django_queuety.models import Branch, FailedAttempt, StepRun, WorkflowRun
-from queuety_celery import workflow_result
+from django_queuety.models import Branch, Consumer, FailedAttempt, StepRun, WorkflowRun
+from queuety_celery import chord, workflow, workflow_result
 from testproject.backfill.models import Account
 
 from ..formats.restore import APP, CHECKOUT, RELEASE_0_1_0, RELEASE_0_2_0
 from ..formats.traffic import ITEMS, MIX, PLANNED_FAILURE, RELEASE_HELD, STOP
+from ..support import celery_tasks as tasks
+from ..support.celery_tasks import CELERY_TASKS
 from ..support.invariants import check_invariants
 from ..support.ledger import wait_until
-from ..support.recovery import LEASE, PATIENCE, SHORT_LEASE, check_at_rest, outputs
+from ..support.recovery import LEASE, PATIENCE, SHORT_LEASE, check_at_rest, outputs, wait_for_end
 
 DISPATCH = """
 from queuety_celery import workflow
@@ -161,3 +163,17 @@ def test_processes_of_0_2_0_work_on_through_the_migration_and_beside_a_new_worke
     atomic_runs = sum(run.kind == "atomic" for run in runs)
     assert list(Account.objects.values_list("points", flat=True)) == [atomic_runs] * len(ITEMS)
     assert [complaints(process) for process in rig.processes] == [[], [], []]
+
+
+def test_no_task_is_lost_or_repeated_on_a_queue_that_a_worker_of_0_2_0_still_consumes(format_2_rig, ledger):
+    rig = format_2_rig
+    call_command("migrate", APP, verbosity=0)
+    old = rig.worker(*CELERY_TASKS)
+    wait_until(Consumer.objects.exists)
+    rig.checkout = CHECKOUT
+    rig.worker(*CELERY_TASKS)
+    members = chord(tasks.echo.s(number) for number in range(8))(tasks.same.s()).run_id
+    handlers = workflow("w").for_each("items", tasks.echo).dispatch({"items": range(8, 16)})
+    assert [wait_for_end(run_id).status for run_id in (members, handlers)] == ["completed"] * 2
+    assert sorted(entry.args for entry in ledger.entries("echo")) == [[number] for number in range(16)]
+    assert len(ledger.entries("same")) == 1 and "ERROR" not in old.log

@@ -4,6 +4,7 @@ from ...definition.steps import Call
 from ...records.branches import (
     Attempt,
     BlockReason,
+    Continued,
     Deferred,
     Failed,
     HandedOff,
@@ -13,18 +14,18 @@ from ...records.branches import (
     Succeeded,
     Superseded,
 )
+from ...records.ranges import Range
 from .tally import Tally
 
 
 class AttemptCounter:
     """Turns the outcomes of one handler's attempts into changes to their branches, which it leaves in a `Tally`."""
 
-    def __init__(self, tally: Tally, call: Call, leased_under: int | None = None) -> None:
-        """`leased_under` is what `max_attempts` was when the attempts were handed out."""
+    def __init__(self, tally: Tally, call: Call, range_: Range | None = None) -> None:
         self._tally = tally
-        self._call = call
         self._options = call.options
-        self._leased_under = leased_under
+        self._leased_under = range_.max_attempts if range_ else None
+        self._is_message = bool(range_ and range_.is_message)
 
     def count_outcome(self, attempt: Attempt, outcome: Outcome) -> None:
         tally = self._tally
@@ -40,6 +41,8 @@ class AttemptCounter:
             tally.skip(attempt)
         elif isinstance(outcome, HandedOff):
             tally.await_answer(attempt, outcome.timeout)
+        elif isinstance(outcome, Continued):
+            self._count_continued(attempt, outcome)
         elif isinstance(outcome, Deferred):
             tally.queue(attempt.deferred(), outcome.seconds, BlockReason.RETRY_AFTER)
         elif isinstance(outcome, Failed):
@@ -51,16 +54,26 @@ class AttemptCounter:
                 attempt = attempt._replace(isolated=True)
             tally.fail(attempt, outcome.failure, retry_in)
 
+    def _count_continued(self, attempt: Attempt, outcome: Continued) -> None:
+        self._tally.messages[attempt.branch] = outcome.message
+        if outcome.failure:
+            self._tally.fail(attempt, outcome.failure, outcome.seconds)
+        else:  # the next task of a chain has attempts of its own
+            latest = Attempt(attempt.branch, 0) if self._is_message else attempt.unstarted()
+            self._tally.queue(latest, outcome.seconds, BlockReason.DELAY if outcome.seconds else None)
+
     def retry_delay(self, attempt: Attempt, failed: Failed) -> float | None:
         """None if this attempt was the last."""
         if failed.failure.retry_in is not None:
             return failed.failure.retry_in
-        if failed.failure.permanent or attempt.number >= self.max_attempts(attempt, is_lost=failed.lost):
+        if failed.failure.permanent or attempt.number >= self.max_attempts(is_lost=failed.lost):
             return None
         if failed.lost:
             return 0
         return (self._tally.shared_backoff if self._options.chunk_size else self._options.delay_after)(attempt.number)
 
-    def max_attempts(self, attempt: Attempt, *, is_lost: bool) -> int:
+    def max_attempts(self, *, is_lost: bool) -> int:
         """A lost lease is charged to branches that may never have started, which a lower limit since must not fail."""
-        return max(self._call.max_attempts(attempt), (is_lost and self._leased_under) or 0)
+        if self._is_message:  # its range allows for the task's own retries, and for its `acks_late`
+            return self._leased_under or 1
+        return max(self._options.max_attempts, (is_lost and self._leased_under) or 0)

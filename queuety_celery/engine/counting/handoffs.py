@@ -21,7 +21,6 @@ from ...records.branches import (
     Stored,
     Succeeded,
 )
-from ...records.ranges import RangeKind
 from ...records.runs import StepRun, StepStatus
 from ..transaction import RunTransaction
 from .attempts import AttemptCounter
@@ -39,7 +38,7 @@ def count_answers(txn: RunTransaction, step: StepRun, answers: Mapping[int, Answ
         _note_failure(txn, step, attempt, answer)
         if isinstance(answer, Failed) and spec.can_leave_rows_half_done:
             tally.call_errors[row.index] = json.dumps([answer.failure.error_type, answer.failure.message])
-        AttemptCounter(tally, spec.call_for(RangeKind.LISTED, row.index)).count_outcome(attempt, answer)
+        AttemptCounter(tally, spec.call(row.index)).count_outcome(attempt, answer)
     tally.save()
     txn.db.delete_handoffs(step, answers)
     if not step.in_flight:

@@ -81,8 +81,11 @@ class _RangeCounter:
         self._range = range_
         self._spec = txn.spec_of(step)
         call = self._spec.call_for(range_.kind, range_.first)
+        # In format 2, a slot ran a task itself.
+        if not range_.is_read and (range_.is_message or range_.max_attempts is None):
+            call = self._spec.call(range_.first)
         self._options = call.options
-        self._attempts = AttemptCounter(tally, call, range_.max_attempts)
+        self._attempts = AttemptCounter(tally, call, range_)
 
     def count_reported(self) -> bool:
         """False if it must wait, for a transaction that may yet commit one of its branches."""
@@ -104,10 +107,13 @@ class _RangeCounter:
             stored = dict.fromkeys(self._committed(branches) if range_.size > 1 else ())
             in_doubt = [branch for branch in branches if branch not in stored]
             # Only a slot that commits between branches is given several that have one attempt.
-            in_order = range_.max_attempts == 1 if range_.max_attempts else self._spec.commits_between_branches
+            in_order = (range_.max_attempts or self._options.max_attempts) == 1
             charged = in_doubt[:1] if in_order else in_doubt
             outcomes = [*map(Stored, stored), *(Failed(branch, WORKER_LOST, lost=True) for branch in charged)]
+        failed_before = self._step.failed
         self.count(Report(range_.number, range_.token or "", tuple(outcomes)))
+        if range_.is_message and self._step.failed > failed_before:
+            self._txn.lost_tasks.append((self._step, range_.first))
 
     def count(self, report: Report) -> bool:
         range_ = self._range
@@ -191,7 +197,7 @@ class _RangeCounter:
             tally.hand_back(attempt._replace(isolated=True) if stalled and position < _SPREAD_AFTER_STALL else attempt)
 
     def _count_failed_chunk(self, attempts: list[Attempt], failed: Failed) -> None:
-        max_attempts = self._attempts.max_attempts(attempts[0], is_lost=failed.lost)
+        max_attempts = self._attempts.max_attempts(is_lost=failed.lost)
         if parts := chunks.split(self._step, attempts, failed, max_attempts):
             for attempt in parts:
                 self._tally.hand_back(attempt)
@@ -202,8 +208,8 @@ class _RangeCounter:
 
     def _note_loss(self, lost: list[Attempt]) -> None:
         where, infos = (self._txn.run.id, self._txn.run.name, self._step.name), []
+        max_attempts = self._attempts.max_attempts(is_lost=True)
         for attempt in lost:
-            max_attempts = self._attempts.max_attempts(attempt, is_lost=True)
             chunk_size = len(lost) if self._options.chunk_size and max_attempts > 1 else 1
             infos.append(AttemptInfo(*where, *attempt[:2], max_attempts, self._range.is_read, chunk_size))
         self._txn.effects.lost.append((infos, self._range.holder or ""))

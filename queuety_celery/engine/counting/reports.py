@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...definition.steps import StepSpec
-from ...records.branches import Failed, Stored, Succeeded
+from ...records.branches import Continued, Failed, Stored, Succeeded
 from ...records.ranges import Range, Report
 from ...records.sources import PageRead
 from ...store import UnlockedWrites
@@ -21,6 +21,8 @@ def is_too_large_to_wait(spec: StepSpec, report: Report) -> bool:
     for outcome in report.outcomes:
         if isinstance(outcome, PageRead):
             texts += outcome.items
+        elif isinstance(outcome, Continued):
+            texts.append(outcome.message)
         elif isinstance(outcome, Failed):
             failure = outcome.failure
             texts += failure.message, failure.traceback, failure.details or "", *failure.traceback_messages

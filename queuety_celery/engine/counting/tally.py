@@ -36,6 +36,7 @@ class Tally:
         self.task_id: str | None = None
         self.timings: Timings = {}
         self.call_errors: dict[int, str] = {}
+        self.messages: dict[int, str] = {}
         self._txn = txn
         self._step = step
         self._done_before = step.done
@@ -181,6 +182,7 @@ class Tally:
             chunk_limit=attempt.chunk_limit,
             task_id=self.task_id,
             call_error=self.call_errors.get(attempt.branch),
+            message=self.messages.get(attempt.branch),
         )
         row.started_at, row.duration = in_seconds(self.timings.get(attempt.branch))
         self._rows.append(row)

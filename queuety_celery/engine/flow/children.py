@@ -8,7 +8,7 @@ from ...definition.overrides import merged, of_child
 from ...definition.steps import Child
 from ...records.branches import Attempt, BranchRow, BranchStatus, Failure, Succeeded, timing_of
 from ...records.refs import writes_to_output
-from ...records.runs import Run, RunEventKind, RunStatus
+from ...records.runs import Run, RunEventKind, RunStatus, StepStatus
 from ...records.values import Refs
 from ...values import codec
 from ...values.loading import ValueLoader
@@ -34,7 +34,7 @@ def start_children(txn: RunTransaction, branches: Sequence[Attempt]) -> None:
             tally.timings = {attempt.branch: timing_of(child.created_at, child.finished_at or txn.now)}
             tally.succeed(attempt, _success_of(attempt.branch, child))  # by a retry of its own
             continue
-        if child and _can_resume(txn, child):
+        if child and can_resume(txn, child):
             # One that is on its way out only finishes that. The branch's attempt will be the child after it.
             attempts = int(_may_succeed(child))
             txn.tell(child.id, RunEventKind.RETRY)
@@ -53,7 +53,7 @@ def _success_of(index: int, child: Run) -> Succeeded:
     return Succeeded(index, writes_to_output({key: child.state[key] for key in child.flow.written}))
 
 
-def _can_resume(txn: RunTransaction, child: Run) -> bool:
+def can_resume(txn: RunTransaction, child: Run) -> bool:
     """If it cannot, a retry starts another child in its place."""
     is_called_off = child.status.finished and not (_may_succeed(child) or transitions.cleanup_failed(child))
     return child.parent_id == txn.run.id and not is_called_off
@@ -110,8 +110,12 @@ def count_children(txn: RunTransaction, children: Sequence[Run]) -> None:
         for child in own:
             if row := awaited.get(child.id):
                 unfinished = step.unfinished
-                _count_child(tally, row, child)
-                is_left_out = step.unfinished == unfinished
+                if txn.spec_of(step).sends_tasks:  # the task that started it is sent again, and passes its outcome on
+                    tally.queue(tally.take_back(row, child.finished_at).deferred())
+                    is_left_out = step.status is StepStatus.SUCCEEDED
+                else:
+                    _count_child(tally, row, child)
+                    is_left_out = step.unfinished == unfinished
                 can_undo = child.status is RunStatus.COMPLETED and child.flow.undo
                 if is_left_out and (can_undo or transitions.may_go_on(child)):
                     txn.tell(child.id, RunEventKind.CANCEL)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...definition.completion import Verdict
 from ...definition.overrides import definition_of
-from ...definition.steps import Child
+from ...definition.steps import Child, Then
 from ...records.branches import BlockReason, BranchStatus, Hold
 from ...records.runs import Run, RunEvent, RunEventKind, RunStatus, StepStatus, Track
 from ..counting import handoffs
@@ -45,7 +45,7 @@ def tell_all_children(txn: RunTransaction, kind: RunEventKind) -> None:
     They may have done steps that they can undo, and their own children may still be running.
     """
     statuses = [BranchStatus.RUNNING]
-    if txn.definition.children and (kind is RunEventKind.CANCEL or txn.definition.depth > 1):
+    if txn.may_have_children and (kind is RunEventKind.CANCEL or txn.definition.depth != 1):
         statuses += [*_GIVEN_UP, BranchStatus.PENDING]
         for step in txn.db.steps(txn.run.id):
             has_given_up = step.number != txn.step.number and (step.failed or step.skipped)
@@ -107,6 +107,8 @@ def begin_cleanup(txn: RunTransaction) -> bool:
             return True
         if spec.undo and step.status is not StepStatus.SUCCEEDED and spec.left_a_mark(step):
             merge_writes(txn, settled=spec.verdict(step) is Verdict.SUCCEEDED)
+    if spec.is_recorded and step.kind == Then.kind and step.done:  # a chord's body has ended, so Celery knows how
+        txn.update_flow(has_told_canvas=True)
     run.flow = transitions.plan_cleanup(run.flow, txn.definition)
     continue_cleanup(txn)
     return True

@@ -99,6 +99,7 @@ def _rows(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection:
 
 
 def skip(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: Selection) -> int:
+    # In format 2, a chord's members went to several child runs if they differed in their options.
     if (spec := txn.spec_of(step)).has_several_handlers and isinstance(spec.work(0), Child):
         raise InvalidTransition(
             f"Each branch of run {txn.run.id} is a child run with several members of the chord, whose results would "

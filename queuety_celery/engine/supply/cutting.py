@@ -52,10 +52,10 @@ def cutter_for(
     if isinstance(work, Child):
         return ChildCutter(txn, start if request and request.route in (None, work.options.route) else None)
     assert isinstance(work, Call)
-    return HandlerCutter(txn) if txn.spec.has_several_handlers else ItemCutter(txn, work, request, batch_sizes)
+    return HandlerCutter(txn) if txn.spec.has_several_handlers else ItemCutter(txn, work.in_slot, request, batch_sizes)
 
 
-def _next_attempt(row: BranchRow) -> Attempt:
+def next_attempt(row: BranchRow) -> Attempt:
     return Attempt(row.index, row.attempts + 1, row.deferrals, row.isolated, True, row.chunk_limit)
 
 
@@ -89,8 +89,20 @@ class Cutter(ABC):
         return bool(self._step.uncut or self._txn.has_due_rows or sources.is_read_due(self._txn, 1))
 
     def _due_attempts(self, limit: int) -> list[Attempt]:
-        txn = self._txn
-        return list(map(_next_attempt, txn.db.due_branches(self._step, txn.now, limit))) if txn.has_due_rows else []
+        """But for those that have a task's message, which the outbox sends."""
+        txn, has_message = self._txn, False if self._txn.spec.sends_tasks else None
+        rows = txn.db.due_branches(self._step, txn.now, limit, has_message=has_message) if txn.has_due_rows else []
+        return list(map(next_attempt, rows))
+
+    def _waits_for_own_rate(self, index: int) -> bool:
+        """In a parallel step each handler has a rate limit of its own, and waits for it on its row."""
+        txn, step, options = self._txn, self._step, self._txn.spec.call_options(index)
+        interval = rate_limits.interval(options, txn.enforces_limits)
+        next_start = rate_limits.next_start(txn.db, step, options, interval)
+        if hold := Budget(now=txn.now, interval=interval, next_start=next_start).hold(in_use=0):
+            txn.db.set_due(step, [index], hold.until or 0, hold.reason)
+            step.next_due = txn.db.next_due(step)
+        return hold is not None
 
     def _dequeue(self, attempts: list[Attempt]) -> list[Attempt]:
         """Take their rows out of the step's queue."""
@@ -102,14 +114,18 @@ class Cutter(ABC):
             step.next_due = db.next_due(step) if step.queued else None
         return attempts
 
-    def _add(self, kind: RangeKind, first: int, size: int, listed: tuple[Attempt, ...] = ()) -> None:
+    def _add(self, kind: RangeKind, first: int, size: int, listed: tuple[Attempt, ...] = ()) -> Range:
         step, known = self._step, self._txn.ranges(self._step)
         options = self._txn.spec.call_options(first)  # a read has the route and the attempts of the branches
         new = Range(*step.id, step.next_range, RangeState.READY, options.route, kind, first, size, listed)
-        new.max_attempts = options.max_attempts
+        work = self._txn.spec.work(first)
+        new.max_attempts = (
+            work.in_slot.options if isinstance(work, Call) and kind is not RangeKind.READ else options
+        ).max_attempts
         step.next_range += 1
         known.append(new)
         self._txn.db.add_range(new)
+        return new
 
     def _add_listed(self, attempts: list[Attempt]) -> None:
         self._add(RangeKind.LISTED, attempts[0].branch, len(attempts), tuple(attempts))
@@ -229,16 +245,7 @@ class HandlerCutter(Cutter):
     knows_range_size = True
 
     def cut(self, budget: Budget) -> None:
-        txn, step, due = self._txn, self._step, []
-        for attempt in self._due_attempts(step.total):
-            options = txn.spec.call_options(attempt.branch)
-            interval = rate_limits.interval(options, txn.enforces_limits)
-            next_start = rate_limits.next_start(txn.db, step, options, interval)
-            if hold := Budget(now=txn.now, interval=interval, next_start=next_start).hold(in_use=0):
-                txn.db.set_due(step, [attempt.branch], hold.until or 0, hold.reason)
-                step.next_due = txn.db.next_due(step)
-            else:
-                due.append(attempt)
+        due = [due for due in self._due_attempts(self._step.total) if not self._waits_for_own_rate(due.branch)]
         for attempt in self._dequeue(due):
             self._add_listed([attempt])
 

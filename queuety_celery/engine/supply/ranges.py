@@ -42,7 +42,8 @@ def is_misfit(size: float, right_size: float) -> bool:
 
 def places_in_use(txn: RunTransaction) -> int:
     """What counts towards the current step's cap."""
-    return places_outside_slots(txn, txn.step) + len(txn.ranges_in(RangeState.OFFERED, RangeState.LEASED))
+    under_way = txn.ranges_in(RangeState.OFFERED, RangeState.SENT, RangeState.LEASED)
+    return places_outside_slots(txn, txn.step) + len(under_way)
 
 
 def places_outside_slots(txn: RunTransaction, step: StepRun) -> int:
@@ -57,17 +58,24 @@ def withdraw_any_of(txn: RunTransaction, step: StepRun, indexes: Collection[int]
         free = (attempt.branch for range_ in txn.free_ranges() if not range_.is_read for attempt in range_.attempts)
         if not set(indexes).isdisjoint(free):
             withdraw(txn)
+        named = set(indexes)
+        _withdraw(txn, [range_ for range_ in txn.ranges_in(RangeState.SENT) if range_.first in named])
 
 
 def withdraw(txn: RunTransaction) -> list[Range]:
-    """Delete the current step's free ranges, and hand their branches back. After this none of them can start."""
-    if not (free := txn.free_ranges()):
+    """Delete the current step's ranges that slots could take, and hand their branches back."""
+    return _withdraw(txn, txn.free_ranges())
+
+
+def _withdraw(txn: RunTransaction, free: list[Range]) -> list[Range]:
+    """After this none of them can start. It gives those that had not been taken meanwhile."""
+    if not free:
         return []
     still_free = txn.db.lock_free_ranges(txn.step, free)
     for range_ in free:
         if range_.number not in still_free:
             range_.state = RangeState.LEASED
-    free = txn.free_ranges()
+    free = [range_ for range_ in free if range_.is_free]
     tally = Tally(txn, txn.step)
     tally.hand_back_ranges(free)
     tally.save()
@@ -81,7 +89,8 @@ def stop_supply(txn: RunTransaction, *, revoke: bool = False) -> None:
     step.take_from = step.refill_at = step.due_since = None
     if txn.reads_old_snapshot:
         return
-    if any(range_.state is RangeState.OFFERED for range_ in withdraw(txn)):
+    free = [range_ for range_ in txn.ranges(step) if range_.is_free]
+    if any(range_.state is RangeState.OFFERED for range_ in _withdraw(txn, free)):
         if revoke:
             txn.effects.revoked_groups.append(step.generation)
         step.generation = uuid4().hex

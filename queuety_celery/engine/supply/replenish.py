@@ -10,6 +10,7 @@ from . import holds, ranges, rate_limits
 from .budget import Budget
 from .cutting import BatchSizes, Cutter, LeaseRequest, StartChildren, cutter_for
 from .offers import Offers
+from .outbox import Outbox, report_lost_tasks
 from .shares import Shares
 
 
@@ -29,20 +30,27 @@ def supply(
         Shares(txn).settle()
     elif not txn.reads_old_snapshot:
         request = request if request and request.only_step in (None, txn.step.number) else None
-        leased = _replenish(txn, cutter_for(txn, request, batch_sizes, start_children), request, resend=resend)
+        outbox = Outbox(txn) if txn.spec.sends_tasks else None
+        cutter = outbox if outbox and txn.spec.is_recorded else cutter_for(txn, request, batch_sizes, start_children)
+        leased = _replenish(txn, cutter, outbox, request, resend=resend)
         _update_stats(txn)
+    report_lost_tasks(txn)
     _set_timer(txn)
     return leased
 
 
-def _replenish(txn: RunTransaction, cutter: Cutter, request: LeaseRequest | None, *, resend: bool) -> list[Range]:
+def _replenish(
+    txn: RunTransaction, cutter: Cutter, outbox: Outbox | None, request: LeaseRequest | None, *, resend: bool
+) -> list[Range]:
     step, is_woken, leased = txn.step, bool(request and request.woken), []
     offers, shares = Offers(txn, cutter, request), Shares(txn)
     if resend or offers.are_too_many():
         offers.start_afresh()
+    if resend and outbox:
+        outbox.resend(txn.run.route if txn.enforces_limits else None)
 
     # May anything start, and how much?
-    cap = shares.claim(is_asked=request is not None)
+    cap = shares.claim(is_asked=request is not None or outbox is not None)
     # With no range ready, a slot that reports cannot pass on a place that a lowered cap has taken away.
     # What was offered without a share may have lost its wake-up.
     if cap < ranges.places_in_use(txn) or (shares.has_claimed and not (step.is_accepting or is_woken)):
@@ -52,16 +60,25 @@ def _replenish(txn: RunTransaction, cutter: Cutter, request: LeaseRequest | None
 
     if hold is None:
         # What is next, and who is told?
-        cutter.cut(budget)
+        if outbox and shares.is_lacking:  # no slot will come with the lock, to get it a share
+            txn.look_again_at = txn.now
+        elif outbox:
+            outbox.cut(budget)
+        if cutter is not outbox and not (outbox and outbox.is_backed_up):
+            cutter.cut(budget)
         if request and cutter.may_lease():
             leased = offers.lease(request, budget)
             options = txn.spec.call_options(0)
-            budget = budget.after_starts(sum(options.calls_for(own.size) for own in leased if not own.is_read))
+            budget = budget.after_starts(
+                sum(options.calls_for(own.size) for own in leased if not (own.is_read or outbox))
+            )
         offers.offer_more(budget)
     elif is_woken:  # or its offer would be left without a wake-up
         ranges.withdraw(txn)
     _keep_hold(txn, budget, cutter)
     offers.announce(needs_lock=cutter.needs_lock or shares.is_lacking, resend=resend)
+    if outbox:
+        outbox.mark_staleness()
     shares.settle(has_uncut_work=cutter.has_uncut_work())
     return leased
 
@@ -92,7 +109,7 @@ def _update_stats(txn: RunTransaction) -> None:
     starts = [lease.leased_at or txn.now for lease in txn.ranges_in(RangeState.LEASED)]
     pace.begin(step, min(starts, default=txn.now if step.in_flight else None))
     pace.move_along(step, pace.LeaseStats(len(starts), sum(starts) / (len(starts) or 1)), txn.now)
-    if not (txn.ranges_in(RangeState.OFFERED) if step.is_limited else txn.free_ranges()):
+    if not (txn.ranges_in(RangeState.OFFERED, RangeState.SENT) or (txn.free_ranges() and not step.is_limited)):
         step.due_since = None
     elif step.due_since is None or (step.is_limited and txn.report_times):
         step.due_since = txn.now

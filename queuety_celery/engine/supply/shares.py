@@ -107,7 +107,7 @@ class Shares:
             is_replaced = own is not None and own.step_number == share.step_number
             share.held = share.wanted = 0 if is_replaced else self._held(share, RangeState.LEASED)
         if own:
-            own.held = self._held(own, RangeState.LEASED, RangeState.OFFERED)
+            own.held = self._held(own, RangeState.LEASED, RangeState.OFFERED, RangeState.SENT)
             own.wanted = min(own.held + self._more_wanted(has_uncut_work), own.cap)
             self._time_turn(own)
         shares = [*others, own] if own else others

@@ -4,10 +4,16 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache, partial
 from typing import Any
 
+from ...backend import get_backend
+from ...engine.engine import Assignment
 from ...errors import UsageError
 from ...records.refs import digest
+from ...records.tokens import Address
+from ...values.loading import ValueLoader
+from ...values.pages import Read
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -62,6 +68,22 @@ class Current:
 
     def __repr__(self) -> str:
         return f"<Current run={self.run_id} step={self.step!r} index={self.index} attempt={self.attempt}>"
+
+
+class CurrentFactory:
+    """Makes the `Current` of each attempt in one step run. It owns what they share, which is read when first needed."""
+
+    def __init__(self, assignment: Assignment, read: Read, values: ValueLoader) -> None:
+        run, step = assignment.run, assignment.step
+        self._context = context = cache(lambda: values.shared(run.context))
+        self._secret = secret = cache(lambda: read(lambda reader: reader.secret_of(run)))
+        about = run.id, run.name, get_backend().as_datetime(run.created_at), step.name, run.flow.cause
+        lookups = lambda: context().get(), step.branch_key, lambda index: Address(*step.id, index).token(secret())
+        self.make = partial(Current, *about, *lookups)  # it takes the rest of the fields
+
+    def load(self) -> None:
+        self._context().get()
+        self._secret()
 
 
 running: ContextVar[Current] = ContextVar("queuety_current")

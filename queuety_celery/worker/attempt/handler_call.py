@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from types import CoroutineType
 from typing import Any, TypeVar
 
@@ -16,7 +16,6 @@ from ...definition.completion import ForEachMode
 from ...errors import Interrupted, PermanentError, RunNotFound
 from ...records.branches import Attempt, AttemptInfo, Deferred, Failed, Outcome, Stored, Succeeded, Timing
 from ...records.sources import read_index
-from ...records.tokens import Address
 from ...store import Reader
 from ...store.branch_rows import BranchRows
 from ...values.loading import ValueLoader
@@ -28,7 +27,7 @@ from ..lease import Lease
 from ..pool import interrupts
 from ..pool.interrupts import Guard
 from ..pool.pool_process import child_limits, interruptible, is_shutting_down
-from .current import Current, running
+from .current import Current, CurrentFactory, running
 from .event_loop import LoopBridge, no_running_loop, running_loop, set_running_loop
 from .forks import ForkBarrier
 from .handler_loading import Callee, load_middleware
@@ -70,17 +69,13 @@ class HandlerCall:
         self._state = State(step.state, values.shared)
         item_text = values.item_texts(step.items)
         self._callee = Callee(lease, read, self._packer, item_text, self._outcome_of_error)
-        self._run_context = run_context = cache(lambda: values.shared(run.context))
-        created_at = get_backend().as_datetime(run.created_at)
-        about = run.id, run.name, created_at, step.name, run.flow.cause
-        self._secret = secret = cache(lambda: read(lambda reader: reader.secret_of(run)))
-        lookups = lambda: run_context().get(), step.branch_key, lambda index: Address(*step.id, index).token(secret())
-        self._new_current = partial(Current, *about, *lookups)
+        self._currents = CurrentFactory(assignment, read, values)
         # An atomic handler has a transaction of its own, which must see its errors as it does on a worker.
         self._savepoint = None if call.options.atomic else care.savepoint
         self._outermost = get_backend().refusing_rollback if call.options.atomic else self._savepoint
         self._uses_sentry = sentry.is_active()
-        is_observed = telemetry.has_tracing() or telemetry.has_metrics()
+        # The attempt of a task is its delivery, and not the recording of its message.
+        is_observed = (telemetry.has_tracing() or telemetry.has_metrics()) and not call.handler.is_task
         self._observer = telemetry.AttemptObserver(run.name, step.name, run.trace) if is_observed else None
         # Calls a plain handler once. Run it in a copy of the thread's context.
         self.attempt = self._attempt_reported if self._uses_sentry or self._observer else self._attempt
@@ -104,8 +99,7 @@ class HandlerCall:
     def _prepare_for_loop(self) -> None:
         if not self._context.loads_in_any_thread:
             self._state.copy()
-            self._run_context().get()
-            self._secret()
+            self._currents.load()
 
     def invocations(self, lease: Lease) -> Iterator[Invocation]:
         """The calls that a lease takes, in order. Making one may read items, which is no part of its attempt."""
@@ -213,7 +207,7 @@ class HandlerCall:
         attempts = invocation.attempts
         first, has_index = attempts[0], self._spec.fans_out and type(invocation) is ItemInvocation
         indexes = [read_index(first.branch)] if self._is_read else [attempt.branch for attempt in attempts]
-        current = self._new_current(
+        current = self._currents.make(
             is_cancelled, first.branch if has_index else None, indexes, first.number, first.deferrals
         )
         running.set(current)
@@ -250,7 +244,7 @@ class HandlerCall:
     def attempt_info(self, attempts: Sequence[Attempt]) -> AttemptInfo:
         run, step, first = self._assignment.run, self._assignment.step, attempts[0]
         is_tolerant = self._spec.rule.mode == ForEachMode.ALL_SETTLED and self.spare_failures > 0 and not self._is_read
-        which = first.branch, first.number, self._call.max_attempts(first)
+        which = first.branch, first.number, self._call.options.max_attempts
         return AttemptInfo(run.id, run.name, step.name, *which, self._is_read, len(attempts), is_tolerant)
 
     def failed(self, error: BaseException, invocation: Invocation, guard: Guard | None = None) -> Sequence[Outcome]:
@@ -270,8 +264,6 @@ class HandlerCall:
             )
         if isinstance(outcome, Failed) and logs and not is_a(error, Interrupted):
             info = self.attempt_info(attempts)
-            if outcome.failure.retry_in is not None:
-                info = info._replace(max_attempts=info.max_attempts + 1)
             self._context.failure_log.record(error, outcome.failure, info)
             self.spare_failures -= (outcome.failure.permanent and not info.may_be_split) or info.is_last
         return outcome

@@ -12,12 +12,12 @@ from ...definition.handlers import Handler
 from ...definition.overrides import steering_of
 from ...definition.pending import Pending
 from ...errors import InvalidOutput
-from ...records.branches import Attempt, Deferred, Failed, HandedOff, Outcome
+from ...records.branches import Attempt, Continued, Deferred, Failed, HandedOff, Outcome
 from ...values.packing import Packer
 from ...values.pages import Read
 from ..failures.exception_reading import message_of, storable
 from ..lease import Lease
-from .task_runner import TaskRunner
+from .task_calls import TaskCalls
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def _load(handler: Handler) -> Callable[..., Any]:
     return _import(handler.dotted_path, handler.load)
 
 
-def _rows_of(handler: Handler, atomic: bool) -> Callable[[Any], Rows]:
+def rows_of(handler: Handler, atomic: bool) -> Callable[[Any], Rows]:
     function = _load(handler)
     return lambda state: get_backend().rows(function(state), handler.name, atomic=atomic)
 
@@ -71,18 +71,22 @@ class Callee:
     def __post_init__(self) -> None:
         assignment, self.call = self.lease.assignment, self.lease.call
         self.step, self.family, self.spec = assignment.step, assignment.run.family, assignment.spec
-        function, source = _load(handler := self.call.handler), self.spec.source
-        self.handler = TaskRunner(handler, self.spec) if handler.is_task else function
+        handler, source = self.call.handler, self.spec.source
         self._steering = steering_of(assignment.definition)
-        self.rows = _rows_of(source.read, self.spec.call_options(0).atomic) if source and source.of_rows else None
+        self.rows = rows_of(source.read, self.spec.call_options(0).atomic) if source and source.of_rows else None
         self.rebuild = None if self.rows else _import(handler.dotted_path, handler.item_rebuilder)  # for typed items
+        if handler.is_task:  # its message has the item as it is stored, and its delivery makes the row or the object
+            self.handler: Callable[..., Any] = TaskCalls(self.call, is_filled=bool(self.rows or self.rebuild))
+            self.rows = self.rebuild = None
+        else:
+            self.handler = _load(handler)
         self.total = _load(source.total) if source and source.total else None
 
     def outcome_of(self, index: int, returned: Any) -> Outcome:
+        if type(returned) is Continued:
+            return returned
         if type(returned) is not Pending:
             return self.spec.pack(index, returned, self.packer, self._steering)
         if self.call.options.atomic:
             raise InvalidOutput("An atomic handler cannot return Pending, since its writes commit with its success.")
-        if self.call.handler.is_task:
-            raise InvalidOutput("A Celery task cannot return Pending. Make the handler a plain function.")
         return HandedOff(index, returned.seconds)

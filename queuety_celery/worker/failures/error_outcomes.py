@@ -20,15 +20,6 @@ _FREE_SHUTDOWNS = 10
 _LARGE_OUTPUT_BYTES = 100_000
 
 
-class TaskRetry(Exception):
-    """A task has called `self.retry`, for that reason."""
-
-    def __init__(self, reason: BaseException, seconds: float) -> None:
-        super().__init__(f"the task asked for a retry in {seconds:g} s")
-        self.reason = reason
-        self.seconds = seconds
-
-
 def timed_out(seconds: float | None) -> AttemptTimeout:
     return AttemptTimeout(f"timed out: the attempt passed its timeout of {seconds:g} s")
 
@@ -49,8 +40,6 @@ def outcome_of(
 ) -> Failed | Deferred:
     """A group, such as a TaskGroup raises, counts as `RetryAfter` or `PermanentError` if all its members do."""
     error = original(error)
-    if type(error) is TaskRetry:
-        return Failed(branch, replace(_described(error.reason), retry_in=error.seconds))
     raised = leaves(error)
     delay = _delay_asked_by(raised)
     if delay is not None and deferrals < MAX_DEFERRALS:
@@ -58,7 +47,7 @@ def outcome_of(
     if is_a(error, PermanentError):
         raised = [error]
     permanent = all(is_a(leaf, PermanentError) for leaf in raised)
-    failure = _described(error)
+    failure = described(error)
     if delay is not None:
         message = f"{failure.message}, but the branch has already been put off {MAX_DEFERRALS} times"
         failure = replace(failure, message=message)
@@ -70,7 +59,7 @@ def outcome_of(
     return Failed(branch, failure)
 
 
-def _described(error: BaseException) -> Failure:
+def described(error: BaseException) -> Failure:
     found = Description(error)
     return Failure(found.type_name, found.message, traceback=found.template(), traceback_messages=found.messages())
 

@@ -4,7 +4,6 @@ The signal carries no target. Its handler raises only while an attempt is armed,
 exception, once; so a late signal is harmless, and the sender simply repeats it until it lands.
 """
 
-import math
 import signal
 import sys
 from _thread import LockType
@@ -15,7 +14,6 @@ from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
 from billiard.pool import SIG_SOFT_TIMEOUT, soft_timeout_sighandler
-from celery.exceptions import SoftTimeLimitExceeded
 
 from ... import threads
 from ...errors import Stopped
@@ -43,8 +41,7 @@ class Guard:
     deadline: float
     can_raise: bool
     thread: int
-    soft_deadline: float = math.inf
-    stop: Stopped | SoftTimeLimitExceeded | None = None
+    stop: Stopped | None = None
     raised: bool = False
     # Taken by whichever of the slot and the watchdog records the attempt's failure.
     reporting: LockType = field(default_factory=threads.new_lock)
@@ -67,11 +64,7 @@ def _raise_if_armed(signal_number: int, frame: FrameType | None) -> None:
     if guard is None or (stop := guard.stop) is None:
         return
     if _is_handlers_own(frame):
-        guard.raised = True
-        if isinstance(stop, Stopped):
-            _armed = None
-        else:  # a task may clean up after its soft limit, and still be stopped at its hard one
-            guard.stop = None
+        guard.raised, _armed = True, None
         raise stop
     # The sender gets Python's GIL mostly when this thread waits, so every signal may find it in the same query.
     if sys.getprofile() is None:

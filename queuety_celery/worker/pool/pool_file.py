@@ -17,20 +17,21 @@ from ... import threads
 
 _PATH_VARIABLE = "QUEUETY_POOL_FILE"
 
-# Three numbers and a pair, each with one writer, then a ring of tasks, and then the names of the queues.
+# Three numbers and a pair, each with one writer, then a ring of tasks, and then the queues and the runs.
 _NUMBER = struct.Struct("q")
 _WRITTEN, _HANDLED, _LAST_SWEEP, _WAITING = (position * _NUMBER.size for position in range(4))
 _PAIR = struct.Struct("qd")
 _RING = _WAITING + _PAIR.size
-_RECORD = struct.Struct("q120p")
+_RECORD = struct.Struct("qb120p")
 _RING_SIZE = 1024
 _QUEUES = _RING + _RING_SIZE * _RECORD.size
 _QUEUES_BYTES = 1024 * 1024
 
 
 class LostTask(NamedTuple):
-    task_id: str
-    pid: int
+    task_id: str  # of a branch task, or the ticket of a task that is a branch
+    pid: int  # 0 if it had not started
+    loss: int = 0  # with a ticket, a `TaskLoss`
 
 
 def _remove(path: str, owner: int) -> None:
@@ -90,22 +91,22 @@ class PoolFile:
         only_run, seen_at = _PAIR.unpack(self._read(_WAITING, _PAIR.size))
         return only_run, seen_at
 
-    def note_queues(self, names: Collection[str]) -> None:
+    def note_work(self, queues: Collection[str], run_ids: Collection[int]) -> None:
         with contextlib.suppress(OSError):
-            self._write(_QUEUES, json.dumps(sorted(names)).encode() + b"\n")
+            self._write(_QUEUES, json.dumps([sorted(queues), sorted(run_ids)]).encode() + b"\n")
 
-    def queues(self) -> list[str] | None:
-        """Those that the worker consumes now, if its main process has said."""
+    def work(self) -> tuple[list[str] | None, list[int]]:
+        """The queues that the worker consumes, if its main process has said, and the runs whose tasks wait in it."""
         with contextlib.suppress(ValueError):
-            names: list[str] = json.loads(self._read(_QUEUES, _QUEUES_BYTES).partition(b"\n")[0])
-            return names
-        return None
+            queues, run_ids = json.loads(self._read(_QUEUES, _QUEUES_BYTES).partition(b"\n")[0])
+            return queues, run_ids
+        return None, []
 
     def add_lost_task(self, task: LostTask) -> None:
         # On a full disk the task's leases run out instead.
         with self._writing, contextlib.suppress(OSError):
             count = self._number(_WRITTEN)
-            self._write(self._offset(count), _RECORD.pack(task.pid, task.task_id.encode()))
+            self._write(self._offset(count), _RECORD.pack(task.pid, task.loss, task.task_id.encode()))
             self._write(_WRITTEN, _NUMBER.pack(count + 1))
 
     def lost_tasks(self) -> Iterator[LostTask]:
@@ -121,8 +122,8 @@ class PoolFile:
     def _tasks_from(self, first: int) -> Iterator[tuple[int, LostTask]]:
         written = self._number(_WRITTEN)
         for number in range(max(first, written - _RING_SIZE), written):
-            pid, task_id = _RECORD.unpack(self._read(self._offset(number), _RECORD.size))
-            yield number, LostTask(task_id.decode(errors="replace"), pid)
+            pid, loss, task_id = _RECORD.unpack(self._read(self._offset(number), _RECORD.size))
+            yield number, LostTask(task_id.decode(errors="replace"), pid, loss)
 
     @staticmethod
     def _offset(number: int) -> int:

@@ -7,12 +7,10 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 
-from celery.exceptions import SoftTimeLimitExceeded
-
 from ... import threads
 from ...backend import get_backend
-from ...errors import AttemptTimeout, Interrupted, LimitExceeded, StatementFailed, Stopped
-from ...records.branches import Deferred, Failed, HandedOff, Outcome, Stored, Succeeded, Superseded, Timing
+from ...errors import AttemptTimeout, Interrupted, LimitExceeded, StatementFailed
+from ...records.branches import Continued, Deferred, Failed, HandedOff, Outcome, Stored, Succeeded, Superseded, Timing
 from ...records.ranges import Report
 from ..attempt.handler_call import HandlerCall
 from ..attempt.invocations import Invocation
@@ -47,7 +45,7 @@ class SyncExecutor:
         self._context = context
         self._call = call
         self._options = options = lease.call.options
-        self._is_guarded = bool(options.timeout or options.soft_timeout or options.interrupt)
+        self._is_guarded = bool(options.timeout or options.interrupt)
         self._can_raise = self._is_guarded and interrupts.prepare()
         self._start_by = max(lease.confirmed_at, lease.booking.first if lease.booking else 0) + START_WINDOW
         self._slept = 0.0
@@ -94,6 +92,8 @@ class SyncExecutor:
             outcome = outcomes[0] if (outcomes := attempt_once(invocation)) else None
             if type(outcome) is Succeeded:
                 size += len(outcome.output)
+            elif isinstance(outcome, Continued):
+                size += len(outcome.message)
             elif isinstance(outcome, Failed):
                 failure = outcome.failure
                 size += len(failure.message) + len(failure.details or "") + len(failure.traceback)
@@ -159,8 +159,7 @@ class SyncExecutor:
             return False
         if self._is_guarded:
             deadline = now + (self._options.timeout or math.inf)
-            soft_deadline = now + (self._options.soft_timeout or math.inf)
-            self._guard = Guard(deadline, self._can_raise, threading.get_ident(), soft_deadline)
+            self._guard = Guard(deadline, self._can_raise, threading.get_ident())
         self._began_ns = time.time_ns()
         self._running = invocation
         return True
@@ -239,13 +238,11 @@ class SyncExecutor:
                 return math.inf
             has_stalled = self._is_batch and not self._stalled and now > self._running_since + START_WINDOW
             self._stalled |= has_stalled
-            if guard and not isinstance(guard.stop, Stopped):
+            if guard and guard.stop is None:
                 if now > guard.deadline:
                     guard.stop = error_outcomes.timed_out(self._options.timeout)
                 elif self.lease.cannot_count and self._options.interrupt:
                     guard.stop = Interrupted("another branch has decided the step")
-                elif now > guard.soft_deadline:
-                    guard.stop, guard.soft_deadline = SoftTimeLimitExceeded(), math.inf
         if has_stalled:
             self._context.report_interim(self.lease, self._interim_report)
         if guard and guard.stop is not None:

@@ -1,0 +1,7 @@
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+    dependencies = [("django_queuety", "0015_range_is_message")]
+
+    operations = [migrations.AddField("consumer", "reads_tickets", models.BooleanField(db_default=False))]
