@@ -8,7 +8,7 @@ from .database import scratch_database
 from .revision import CHECKOUT, exported, run_module
 from .turns import run_in_turns
 
-PARTS = ("peers", "shapes", "scale", "variants", "interfaces", "snapshot", "soak", "pending")
+PARTS = ("peers", "shapes", "scale", "variants", "interfaces", "snapshot", "soak", "pending", "members")
 # These set up a database for themselves, and take options of their own.
 MODULES = ("controls", "composition", "admin", "cluster", "ceiling", "big-inputs", "steering")
 DATABASES = {"mariadb": "MariaDB", "sqlite": "SQLite"}

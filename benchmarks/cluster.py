@@ -16,7 +16,7 @@ from .revision import CHECKOUT, exported, run_module
 from .stage import print_heading, print_row, shown
 from .turns import run_in_turns
 
-_HEADINGS = {OURS: "queuety-celery", CHORD: "Redis chord or chain", PGQUEUER: "pgqueuer"}
+_HEADINGS = {OURS: "queuety-celery", CHORD: "Celery's chord or chain", PGQUEUER: "pgqueuer"}
 
 
 class Timing(NamedTuple):

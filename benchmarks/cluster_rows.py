@@ -12,7 +12,7 @@ from queuety_celery import workflow, workflow_result
 
 from . import composition, peers, work
 from .contenders import TIMEOUT
-from .stage import check, seconds, wait_for
+from .stage import DJANGO_BACKEND, REDIS_BACKEND, check, seconds, wait_for
 
 OURS, CHORD, PGQUEUER = "ours", "chord", "pgqueuer"
 _UNRELATED_DELAY = 2
@@ -25,6 +25,7 @@ class Row:
     count: int
     peers: tuple[str, ...] = ()
     options: dict[str, object] = field(default_factory=dict)
+    backend: dict[str, object] = field(default_factory=REDIS_BACKEND.copy)
     distant: bool = False
     pool: str = "prefork"
     workers: int = 1
@@ -121,7 +122,7 @@ def rows(*, small: bool, ideal_seconds: float) -> dict[str, Row]:
     }
     atomic = partial(Row, job=_updates, options={"atomic": True}, distant=True, repeats=3)
     drop_in = partial(Row, job=_no_ops, peers=(CHORD,), is_drop_in=True)
-    threads = filling["threads-100ms"]
+    prefork = filling["prefork-100ms"]
     return {
         **filling,
         "gevent-2s": _filling(2, "gevent", 500 // fewer_slots, 2 * ideal_seconds),
@@ -157,10 +158,13 @@ def rows(*, small: bool, ideal_seconds: float) -> dict[str, Row]:
             count=5000 // fewer,
             is_latency=True,
         ),
-        "chord-late": drop_in(
-            title="our `chord`: no-op tasks with `acks_late`", count=10_000 // fewer, options={"acks_late": True}
+        "chord": drop_in(title="our `chord`: no-op tasks", count=5000 // fewer, repeats=5),
+        "chord-django-db": drop_in(
+            title="our `chord`: no-op tasks, both with django-db",
+            count=1000 // fewer,
+            repeats=5,
+            backend=DJANGO_BACKEND,
         ),
-        "chord": drop_in(title="our `chord`: no-op tasks", count=10_000 // fewer),
         "chord-of-ten": drop_in(title="our `chord`: ten no-op tasks", count=10, repeats=101 // fewer),
-        "chord-threads": replace(threads, title=f"our `chord`: {threads.title}", is_drop_in=True),
+        "chord-prefork": replace(prefork, title=f"our `chord`: {prefork.title}", is_drop_in=True, repeats=5),
     }

@@ -12,7 +12,7 @@ from .cluster_rows import CHORD, OURS, PGQUEUER, Row, rows
 from .contenders import Chord, Queuety
 from .database import scratch_database
 from .distant import distant_servers
-from .stage import REDIS_BACKEND, rounds, stage
+from .stage import rounds, stage
 
 # A contender gets fewer items if it would take longer than this, and no more repeats once it has.
 _MOST_SECONDS = 40
@@ -55,7 +55,7 @@ def measure(row: Row, names: list[str]) -> dict[str, object]:
     with ExitStack() as stack:
         stack.enter_context(scratch_database())
         distance = stack.enter_context(distant_servers()) if row.distant else None
-        settings = REDIS_BACKEND
+        settings = row.backend
         if distance:
             settings = settings | dict.fromkeys(("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND"), distance.redis_url)
         rig = stack.enter_context(stage(settings, workers=row.workers, slots=row.slots, pool=row.pool))
@@ -64,7 +64,7 @@ def measure(row: Row, names: list[str]) -> dict[str, object]:
         if row.is_drop_in:
             from queuety_celery import chord  # an older revision has none
 
-            contenders = {OURS: Chord(chord, **row.options), CHORD: Chord(**row.options)}
+            contenders = {OURS: Chord(chord), CHORD: Chord()}
         if PGQUEUER in names:
             from . import pgqueuer_peer  # installed only with the bench extra
 

@@ -45,12 +45,11 @@ class Queuety:
 class Chord:
     """Celery's, unless it is given ours."""
 
-    def __init__(self, make_chord=chord, *, acks_late: bool = False) -> None:
+    def __init__(self, make_chord=chord) -> None:
         self._chord = make_chord
-        self._noop = work.late_noop_task if acks_late else work.noop_task
 
     def start_fan_out(self, items: Sequence) -> Result:
-        return celery_result(self._chord([self._noop.s(item) for item in items])(work.add_up_task.s()))
+        return celery_result(self._chord([work.noop_task.s(item) for item in items])(work.add_up_task.s()))
 
     def start_naps(self, naps: Sequence[float]) -> Result:
         header = [work.nap_task.s(nap, index) for index, nap in enumerate(naps)]

@@ -90,11 +90,6 @@ def noop_task(item):
     return item
 
 
-@shared_task(acks_late=True)
-def late_noop_task(item):
-    return item
-
-
 @shared_task
 def nap_task(item, index):
     if item:
