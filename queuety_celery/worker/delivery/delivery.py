@@ -86,6 +86,8 @@ class Delivery:
         if self.is_handed_off:
             return []
         if self._next and not self._own_error:
+            if self._next.headers["retries"] > request["retries"] and not isinstance(error, Retry):
+                error = Retry("The task asked to be retried.")  # with throw=False, or it has caught that
             failure = error_outcomes.described(error.exc or error) if isinstance(error, Retry) else None
             return [Continued(index, self._next.dumps(), self._next.seconds_until_due(time.time()), failure)]
         if self._lease.call.handler.method == NOTICE and trace.state == states.IGNORED:
