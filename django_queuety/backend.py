@@ -30,6 +30,7 @@ _SIGNALS = {
     NotificationKind.COMPLETED: signals.workflow_completed,
     NotificationKind.FAILED: signals.workflow_failed,
     NotificationKind.CANCELLED: signals.workflow_cancelled,
+    NotificationKind.LATE: signals.workflow_late,
     NotificationKind.BRANCH_FAILED: signals.branch_failed,
 }
 

@@ -64,6 +64,8 @@ class WorkflowRun(PrimaryModel):
     finished_at = InstantField(null=True)
     retried_at = InstantField(null=True)
     deadline = InstantField(null=True)
+    late_at = InstantField(null=True)
+    is_late = models.BooleanField(db_default=False)
     due_at = InstantField(null=True, db_index=True)
     route = models.CharField(max_length=204, null=True)
     stale_at = InstantField(null=True)
@@ -123,7 +125,11 @@ class StepRun(PrimaryModel):
     skipped = models.IntegerField(db_default=0)
     skipped_ahead = models.TextField(null=True)
     failed_calls = models.IntegerField(db_default=0)
-    failed_probes = models.IntegerField(db_default=0)
+    failed_probes = models.IntegerField(db_default=0)  # only 0.2.0 uses it
+    streak = models.TextField(null=True)
+    outage_seconds = models.FloatField(null=True)
+    checked_at = InstantField(null=True)
+    hold_message = models.TextField(null=True)
     queued = models.IntegerField()
     retrying = models.IntegerField(db_default=0)
     in_flight = models.IntegerField()
@@ -333,6 +339,7 @@ class RateLimit(PrimaryModel):
     key = models.CharField(max_length=40)
     last_start = InstantField()
     held_until = InstantField()
+    spending = models.TextField(null=True)  # a `cost_limit` has a row of its own, which is needed up to `held_until`
 
     class Meta(_WithoutPermissions):
         db_table = "queuety_rate_limit"

@@ -8,4 +8,5 @@ from django.dispatch import Signal
 workflow_completed = Signal()
 workflow_failed = Signal()
 workflow_cancelled = Signal()
+workflow_late = Signal()
 branch_failed = Signal()

@@ -14,8 +14,8 @@ from queuety_celery.worker.inline import Inline
 def drain(advance: timedelta | None = None, *, until: Callable[[], object] | None = None) -> None:
     """Run all outstanding work in this thread and transaction, on the real engine, with no broker.
 
-    Backoff, rate limits and delays are skipped. Only `advance` reaches a deadline or a timeout: that much time
-    passes first, with the work done as it comes due.
+    Backoff, rate limits, holds and delays are skipped. Only `advance` reaches a deadline or a timeout: that much
+    time passes first, with the work done as it comes due.
 
     `until` is called before each call of a handler, and ends the drain by returning true. If the work runs out first,
     this raises `AssertionError`.

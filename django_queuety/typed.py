@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-_TEXT_OPTIONS = ("queue", "concurrency_key", "rate_limit", "rate_key")
+_TEXT_OPTIONS = ("queue", "concurrency_key", "rate_limit", "rate_key", "cost_limit")
 
 
 def strict_json(text: str | bytes) -> Any:

@@ -23,6 +23,7 @@ from .definition.completion import ForEachMode, Rule, checked_rule
 from .definition.handlers import ChunkHandlerLike, ForEachHandlerLike, ForEachReducerLike, Source, StepLike, describe
 from .definition.options import (
     CHILD_OPTIONS,
+    COST_OPTIONS,
     MAX_NAME_LENGTH,
     MAX_SECONDS,
     REDUCER_OPTIONS,
@@ -30,6 +31,7 @@ from .definition.options import (
     StepOptions,
     check_chunk_size,
     check_concurrency_key,
+    check_cost,
     check_for_child,
     checked,
     is_name,
@@ -91,10 +93,11 @@ class Workflow:
             raise DefinitionError("parallel() needs at least one handler.")
         # The cap is on the fan-out, so one handler's binds them all.
         cap = min((call.options.max_concurrency for call in calls if call.options.max_concurrency), default=None)
-        key, *other_keys = {call.options.concurrency_key for call in calls} - {None} or {None}
-        if other_keys:
-            raise DefinitionError("The handlers of parallel() share one cap, so they cannot differ in concurrency_key.")
-        shared: dict[str, Any] = {"max_concurrency": cap, "concurrency_key": key}
+        shared: dict[str, Any] = {"max_concurrency": cap}
+        for option in ("concurrency_key", "hold_while"):
+            shared[option], *others = {getattr(call.options, option) for call in calls} - {None} or {None}
+            if others:
+                raise DefinitionError(f"The handlers of parallel() are one step, so they cannot differ in {option}.")
         calls = tuple(replace(call, options=replace(call.options, **shared)) for call in calls)
         default_name = "+".join(call.handler.name for call in calls)
         return self._add(name, default_name, Parallel(name="", works=calls))
@@ -176,7 +179,7 @@ class Workflow:
             raise DefinitionError("compensate_with() undoes the step before it, so add that step first.")
         if steps[-1].undo:
             raise DefinitionError(f"Step {steps[-1].name!r} already has a compensation. Combine them in one handler.")
-        undo = self._call(handler, "handle", checked(options, "compensate_with()"))
+        undo = self._cleanup(handler, options, "compensate_with()")
         last = steps[-1].name
         return self._with(steps=tuple(replace(step, undo=undo) if step.name == last else step for step in steps))
 
@@ -190,6 +193,12 @@ class Workflow:
         if not limit:
             raise DefinitionError("must_complete_within() needs a time above 0, such as hours=2.")
         return self._with(deadline_seconds=limit)
+
+    def warn_after(self, seconds: float = 0, minutes: float = 0, hours: float = 0, days: float = 0) -> "Workflow":
+        """Mark a run that is unfinished by then as late, and let it go on."""
+        if not (limit := _duration("warn_after()", seconds, minutes, hours, days)):
+            raise DefinitionError("warn_after() needs a time above 0, such as hours=2.")
+        return self._with(warning_seconds=limit)
 
     def on_failure(self, handler: StepLike, **options: Unpack[StepOptions]) -> "Workflow":
         return self._with(on_failure=(*self._definition.on_failure, self._hook(handler, options, "on_failure()")))
@@ -259,8 +268,13 @@ class Workflow:
         return self._with(steps=(*self._definition.steps, *(replace(spec, name=name) for spec in specs)))
 
     def _hook(self, handler: StepLike, given: Mapping[str, Any], where: str) -> StepSpec:
-        call = self._call(handler, "handle", checked(given, where))
+        call = self._cleanup(handler, given, where)
         return Then(name=call.handler.name, works=(call,))
+
+    def _cleanup(self, handler: StepLike, given: Mapping[str, Any], where: str) -> Call:
+        """The workflow's `hold_while` must not keep a run from ending."""
+        unheld = replace(self, _defaults={**self._defaults, "hold_while": None})
+        return unheld._call(handler, "handle", checked(given, where))
 
     def _work(self, target: Any, method: str, given: dict[str, Any]) -> tuple["Workflow", Call | Child, str]:
         if not isinstance(target, Workflow):
@@ -286,6 +300,11 @@ class Workflow:
             check_attempts(handler.path, config, given)
         own = config | given
         merged = Options(**{**self._defaults, **own})
+        if method not in ("handle_item", "handle_items"):
+            if any(map(own.get, COST_OPTIONS)):
+                raise DefinitionError("cost and cost_limit weigh items, so they apply only to for_each().")
+            merged = replace(merged, cost=None, cost_limit=None)
+        check_cost(merged)
         if handler.is_task:
             check_task_options(handler.path, vars(merged))
         if handler.is_async and merged.atomic:

@@ -1,11 +1,13 @@
 """Every exception that the package raises, or that a handler raises to steer it."""
 
-from datetime import UTC, datetime
+import time
+from contextlib import suppress
+from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-# Anything longer is a timestamp that was taken for a delay.
 _LONGEST_DEFERRAL = 366 * 24 * 3600
+_EARLIEST_UNIX_TIME = 1e9  # in 2001
 
 
 class QueuetyError(Exception):
@@ -126,35 +128,42 @@ class ReadOnlyState(PermanentError, TypeError):
 
 def _seconds_in(delay: float | str) -> float:
     try:
-        return float(delay)
+        seconds = float(delay)
     except ValueError:
         moment = parsedate_to_datetime(delay.decode("latin-1") if isinstance(delay, bytes) else str(delay))
-    # HTTP dates are in GMT, though the oldest of their three forms does not say so.
-    return max((moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds(), 0)
+        # HTTP dates are in GMT, though the oldest of their three forms does not say so.
+        return max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time(), 0)
+    return max(seconds - time.time(), 0) if seconds >= _EARLIEST_UNIX_TIME else seconds
+
+
+def _usable_seconds(delay: float | str | None) -> float | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        if delay is not None and 0 <= (seconds := _seconds_in(delay)) <= _LONGEST_DEFERRAL:
+            return seconds
+    return None
 
 
 class RetryAfter(QueuetyError):
     """Raise from a handler to run its branch again later, at no cost in attempts.
 
-    It takes seconds, or the text of a Retry-After header, which may be an HTTP date.
+    It takes seconds, a Unix time, or the text of a Retry-After header. Without a usable time the wait is 1 s, and
+    twice as long each time, up to a minute.
     """
 
-    seconds: float = 0
+    seconds: float | None = 0
 
-    def __init__(self, seconds: float | str) -> None:
-        try:
-            delay = _seconds_in(seconds)
-        except (TypeError, ValueError, OverflowError):
-            delay = -1
-        if not 0 <= delay <= _LONGEST_DEFERRAL:
+    def __init__(self, seconds: float | str | None = None) -> None:
+        delay = _usable_seconds(seconds)
+        # A header may hold anything, but a wrong number is a mistake in the handler.
+        if delay is None and not isinstance(seconds, str | bytes | None):
             raise UsageError(
-                f"RetryAfter needs a number of seconds from 0 to a year, or an HTTP date within one, not {seconds!r}."
+                f"RetryAfter needs a number of seconds up to a year, a Unix time, a header or None, not {seconds!r}."
             )
         object.__setattr__(self, "seconds", delay)  # a subclass may be a frozen dataclass
         super().__init__(delay)
 
     def __str__(self) -> str:
-        return f"asked to run again after {self.seconds:g} s"
+        return "asked to run again " + ("later" if self.seconds is None else f"after {self.seconds:g} s")
 
 
 class Stopped(BaseException):

@@ -188,7 +188,7 @@ def count_effects(
         return
     with _harmless:
         for change in notifications:
-            if change.kind is not NotificationKind.BRANCH_FAILED:
+            if change.kind not in (NotificationKind.BRANCH_FAILED, NotificationKind.LATE):
                 _instruments().runs.add(1, {"workflow": change.name, "status": change.kind.value})
         for attempts, _ in lost:
             labels = {"workflow": attempts[0].workflow, "step": attempts[0].step, "outcome": "lost"}

@@ -35,6 +35,7 @@ INSTALLED_APPS = [
     "testproject.linkcheck",
     "testproject.providers",
     "testproject.review",
+    "testproject.summaries",
     "testproject.videos",
 ]
 MIDDLEWARE = [

@@ -77,6 +77,12 @@ def ledger(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def a_worker(db):
+    """For a test that plays the slots itself. Without it, a run's status would say that it has no worker."""
+    get_backend().shared_store.write_unlocked(lambda writes: writes.note_worker("worker", ["celery"], 3600))
+
+
+@pytest.fixture
 def make_rig(request, transactional_db, ledger, tmp_path):
     """make_rig("redis" | "rabbitmq" | a broker URL, **settings) gives a `Rig` that ends with the test."""
     request.node.worker_processes = processes = []

@@ -11,6 +11,7 @@ from django.http import HttpRequest
 
 from queuety_celery.backend import get_backend
 from queuety_celery.definition.completion import ForEachMode
+from queuety_celery.engine.counting.outages import NEEDS_PERSON_SECONDS
 from queuety_celery.records.branches import BranchStatus
 from queuety_celery.records.ranges import RangeState
 from queuety_celery.records.runs import FINISHED, RunStatus, StepStatus
@@ -20,7 +21,7 @@ from queuety_celery.transport.routing import queue_name
 
 from ..models import Branch, Range, StepRun, WorkflowRun
 
-KINDS = {"failed": "Failed", "tolerated": "Completed with failed items", "stuck": "Stuck"}
+KINDS = {"failed": "Failed", "tolerated": "Completed with failed items", "stuck": "Stuck", "late": "Late"}
 _MOST_LISTED = 5000
 _REMEMBERED = "queuety_needs"
 _TOLERATED = Q(mode=ForEachMode.ALL_SETTLED, status=StepStatus.SUCCEEDED)
@@ -32,7 +33,8 @@ def needing_a_person(request: HttpRequest) -> dict[str, Q]:
         vars(request)[_REMEMBERED] = {
             "failed": Q(status=RunStatus.FAILED),
             "tolerated": Q(status=RunStatus.COMPLETED) & _among(_unresolved_steps().values_list("run_id", flat=True)),
-            "stuck": _stuck(),
+            "stuck": (stuck := _stuck(now := get_backend().shared_store.read(Reader.now))),
+            "late": _with_their_roots(Q(late_at__lte=now)) & ~stuck,
         }
     conditions: dict[str, Q] = vars(request)[_REMEMBERED]
     return conditions
@@ -65,31 +67,35 @@ def _unresolved_steps() -> QuerySet[StepRun]:
     return steps.filter(IsNull(Subquery(standing.values("index")[:1]), False))
 
 
-def _stuck() -> Q:
-    """`Blocked.needs_person` as a filter, since asking would take queries for each of the unfinished runs.
+def _stuck(now: float) -> Q:
+    """`Blocked.needs_person` as a filter, since asking would take queries for each of the unfinished runs."""
 
-    A root counts if any of its descendants does.
-    """
-
-    def read(reader: Reader) -> tuple[list[str], bool, float]:
+    def read(reader: Reader) -> tuple[list[str], bool]:
         dead = [route for route in reader.routes() if not reader.has_worker(queue_name(celery_app(), route))]
-        return dead, reader.has_worker(None), reader.now()
+        return dead, reader.has_worker(None)
 
-    dead_routes, has_any_worker, now = get_backend().shared_store.read(read)
+    dead_routes, has_any_worker = get_backend().shared_store.read(read)
     leases = Range.objects.filter(run=OuterRef("pk"), state=RangeState.LEASED, overdue=False, expires_at__gt=now)
-    lacks_handler = StepRun.objects.filter(run=OuterRef("pk"), number=OuterRef("step_number"), missing_since__gt=0)
+    in_long_outage = Q(outage_seconds__gte=NEEDS_PERSON_SECONDS, hold_message=None, status=StepStatus.OPEN)
+    troubled = StepRun.objects.filter(
+        Q(missing_since__gt=0) | in_long_outage, run=OuterRef("pk"), number=OuterRef("step_number")
+    )
     lacks_worker = Q(route__in=dead_routes) if has_any_worker else Q(status=RunStatus.RUNNING) | Q(due_at__lte=now)
-    is_stuck = (
+    return _with_their_roots(
         Q(problem__isnull=False)
-        | Q(Exists(lacks_handler), status=RunStatus.RUNNING)
+        | Q(Exists(troubled), status=RunStatus.RUNNING)
         | (lacks_worker & ~Exists(leases) & ~Q(status=RunStatus.PAUSED))
     )
+
+
+def _with_their_roots(condition: Q) -> Q:
+    """The unfinished runs that meet it, or have an unfinished descendant that does."""
     unfinished = Q(status__in=[status for status in RunStatus if status not in FINISHED])
-    stuck = WorkflowRun.objects.filter(unfinished, is_stuck)
-    if not stuck.exists():
+    found = WorkflowRun.objects.filter(unfinished, condition)
+    if not found.exists():
         return Q(pk__in=[])
-    roots = stuck.exclude(parent=None).values_list(Coalesce("root_id", "pk"), flat=True)
-    return unfinished & (_among(stuck.values_list("pk", flat=True)) | _among(roots))
+    roots = found.exclude(parent=None).values_list(Coalesce("root_id", "pk"), flat=True)
+    return unfinished & (_among(found.values_list("pk", flat=True)) | _among(roots))
 
 
 def recovered_children(run_ids: Collection[int]) -> Counter[tuple[int, int]]:

@@ -60,7 +60,7 @@ class BranchChangeList(ChangeList):
         branches = (
             Branch(run_id=lease.run_id, visit=lease.step_number, index=index, attempts=number, status=_RUNNING)
             for lease in leases
-            if lease.run_id in visible and not lease.is_read
+            if lease.run_id in visible and lease.has_branches
             for index, number, *_ in lease.attempts
         )
         return list(islice(branches, NEWEST_LISTED))

@@ -31,6 +31,9 @@ _HELP = {
     "rate_key": "Runs with the same key share that rate.",
     "timeout": "Seconds for each attempt.",
     "backoff": "fixed, linear, exponential, or seconds such as 1, 30, 300.",
+    "outage_timeout": "The most seconds for which to wait out an outage. 0 never waits.",
+    "hold_while": "Empty this to stop asking the function.",
+    "cost_limit": "Such as 90000/m.",
 }
 
 
@@ -102,6 +105,15 @@ class ControlsAdmin(ReadOnlyAdmin):
             return self._refuse(request, run, number, "None of those branches is failed or waiting any longer.")
         step = Subject(run.pk).step(number).name
         self._record(request, run, sentence(RETRY.name, step, {"count": count}))
+        return self._back(request, run, number)
+
+    def look_again(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
+        """Run now, for a step that is held."""
+        try:
+            RETRY.apply(caller_engine(), run.pk, Selection(indexes=[], error_type=None, step_number=number))
+        except QueuetyError as error:
+            return self._refuse(request, run, number, str(error))
+        self._record(request, run, "Asked the step to look at once whether it can go on.")
         return self._back(request, run, number)
 
     def skip(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:

@@ -58,6 +58,7 @@ class WorkflowRunAdmin(BulkActionsAdmin, ControlsAdmin, RunListAdmin):
             ("signal", "signal", self._signal),
             (f"{step}/skip", "skip", self.skip),
             (f"{step}/run_now", "retry", self.run_now),
+            (f"{step}/look_again", "retry", self.look_again),
         ]
         routes = [(route, name, require_safe(self._of_run(view, "view"))) for route, name, view in pages]
         for route, permission, view in buttons:

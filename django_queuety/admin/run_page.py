@@ -19,6 +19,7 @@ from queuety_celery.engine.flow.advance import why_failed
 from queuety_celery.engine.flow.reruns import is_given_up
 from queuety_celery.engine.steering.control import retry_obstacle
 from queuety_celery.records import refs
+from queuety_celery.records.branches import BlockReason
 from queuety_celery.records.runs import FINISHED, Run, RunStatus, StepStatus
 from queuety_celery.records.runs import StepRun as StepRecord
 from queuety_celery.records.values import Aggregate, Ref
@@ -32,6 +33,7 @@ from .operations import OPERATIONS, Operation
 from .subject import Subject
 from .timeline import STEPS_SHOWN, Timeline
 
+_HOLDS = (BlockReason.OUTAGE, BlockReason.HELD)
 _KEYS_SHOWN = 100
 
 
@@ -96,6 +98,7 @@ def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str,
         "refresh_ms": refresh_ms(run, step_run),
         "error": _error(subject, step_run),
         "may_change_limits": "update" in permissions and run.status not in (RunStatus.COMPLETED, RunStatus.CANCELLED),
+        "may_look_again": "retry" in permissions and status.blocked and status.blocked.reason in _HOLDS,
         "permissions": permissions,
         "offers": offers,
         "seen": repr(run.finished_at),

@@ -134,3 +134,8 @@ class Database(Session):
     @classmethod
     def concatenation(cls, parts: Sequence[str]) -> str:
         return " || ".join(parts)
+
+    @classmethod
+    def replica_lag(cls, connection: Any) -> float | None:
+        """In seconds, or None if this kind of database cannot say."""
+        return None

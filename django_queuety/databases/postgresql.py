@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from django import db
 
+from queuety_celery.errors import DatabaseUnavailable, SetupError
 from queuety_celery.records.runs import StepId
 from queuety_celery.store.session import Frequent, Rows, Statement, Writes, numbers, of_step
 
@@ -24,6 +25,14 @@ _ERRORS = {
     "read only": ("25006",),
     "lost": ("08", "57P", "53300", "25P03"),
 }
+# `replay_lag` is as of a replica's last reply, and stands still if that stops answering. It is NULL after an idle
+# spell. A backup replays nothing, and a user without the privilege sees no state.
+_REPLICA_LAGS = """
+SELECT state, CASE WHEN replay_lsn >= pg_current_wal_flush_lsn() THEN 0 ELSE EXTRACT(EPOCH FROM
+    COALESCE(replay_lag, CASE WHEN state = 'streaming' THEN INTERVAL '0' END)
+    + GREATEST(clock_timestamp() - reply_time, INTERVAL '0')) END
+FROM pg_stat_replication WHERE replay_lsn IS NOT NULL OR state IS NULL
+"""
 # Names, and whether only writing to them runs the code. PostgreSQL's own objects have ids below 16384.
 _RISKY_NAMES = """
 SET LOCAL jit = off; -- the planner expects millions of rows, and would spend seconds compiling
@@ -248,3 +257,17 @@ class PostgreSQL(Database):
             process, date_style = cursor.fetchone()
         is_direct = process == connection.connection.info.backend_pid
         return "DISCARD ALL" if is_direct and date_style.startswith("ISO") else None
+
+    @classmethod
+    def replica_lag(cls, connection: Any) -> float:
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT pg_is_in_recovery()")
+            if cursor.fetchone()[0]:
+                raise SetupError(f"The database {connection.alias!r} is a replica. Ask its primary for the lag.")
+            cursor.execute(_REPLICA_LAGS)
+            replicas = cursor.fetchall()
+        if any(state is None for state, _ in replicas):
+            raise SetupError("The database's user may not see how far its replicas are. Grant it pg_read_all_stats.")
+        if any(lag is None for _, lag in replicas):
+            raise DatabaseUnavailable("A replica is catching up, and has yet to say how far behind it is.")
+        return max((float(lag) for _, lag in replicas), default=0.0)

@@ -125,6 +125,7 @@ def description(
         ("running", run.progress and run.progress.running and f"{run.progress.running:,} branch(es)"),
         ("tags", ", ".join(f"{name}={value}" for name, value in run.tags.items())),
         ("started", clock(run.created_at)),
+        ("late", run.is_late and "it has taken longer than its warn_after"),
         ("moved", not run.finished_at and clock(run.last_progress_at)),
         ("finished", run.finished_at and clock(run.finished_at)),
         ("parent", run.parent_id and f"run {run.parent_id}"),
@@ -149,6 +150,7 @@ def table(runs: Sequence[WorkflowStatus]) -> Iterator[str]:
     for run in runs:
         progress = _counts(run.progress) if run.progress else "-"
         status = f"{run.status} ({run.blocked.cause})" if run.blocked and run.blocked.needs_person else run.status
+        status += " (late)" * (run.is_late and not run.finished_at)
         rows.append([str(run.id), run.name, status, run.current_step, progress, clock(run.created_at)])
     return _aligned(rows)
 
@@ -160,6 +162,9 @@ def stats_tables(stats: Stats) -> Iterator[str]:
     workflows = [["WORKFLOW", *(status.upper() for status in RunStatus)]]
     workflows += [[name, *(f"{count:,}" for count in counts.values())] for name, counts in stats.workflows.items()]
     yield from (*_aligned(queues), "", *_aligned(workflows))
+    delayed = [[name, reason, f"{count:,}"] for name, held in stats.held.items() for reason, count in held.items()]
+    if delayed := delayed + [[name, "late", f"{count:,}"] for name, count in stats.late.items()]:
+        yield from ("", *_aligned([["WORKFLOW", "HELD OR LATE", "RUNS"], *sorted(delayed)]))
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:

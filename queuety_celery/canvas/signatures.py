@@ -17,7 +17,7 @@ from celery.states import SUCCESS
 
 from ..definition.celery_tasks import parts_of
 from ..definition.completion import ForEachMode, checked_rule
-from ..definition.options import MAX_NAME_LENGTH, StepOptions, checked, is_name
+from ..definition.options import COST_OPTIONS, MAX_NAME_LENGTH, StepOptions, checked, is_name
 from ..definition.tags import checked_tags
 from ..errors import DefinitionError, UsageError
 from .fan_out import FanOut, Start, start_run
@@ -45,6 +45,8 @@ def _settings(keywords: dict[str, Any], where: str) -> dict[str, Any]:
     given = checked(mistyped | own, where, "mode", "quorum", "name", "tags")
     if "per_slot" in given:
         raise DefinitionError(f"per_slot needs an `async def` handler, and the members of {where} are tasks.")
+    if refused := [key for key in ("hold_while", "outage_timeout", *COST_OPTIONS) if given.get(key)]:
+        raise DefinitionError(f"{refused[0]} does not apply to {where}. Use a workflow with a for_each step.")
     if not (name is None or is_name(name)):
         raise DefinitionError(f"{where}: name must be a str of 1 to {MAX_NAME_LENGTH} printable characters.")
     rule = checked_rule(mode, quorum)
@@ -84,7 +86,6 @@ def _flattened(members: Iterable[Any], app: Any) -> Iterator[Any]:
             copy.options.pop(SETTINGS, None)
 
 
-@Signature.register_type(name="group")
 class group(_CeleryGroup):  # type: ignore[misc]
     """Runs its members as the branches of a durable run. With a task after it, it is a durable chord."""
 
@@ -189,7 +190,6 @@ def _without_chord(member: Any) -> Any:
     return member
 
 
-@Signature.register_type(name="chord")
 class chord(_CeleryChord):  # type: ignore[misc]
     """Runs the header's members as the branches of a durable run, and then the body with their results."""
 
@@ -300,3 +300,8 @@ def _allowing_ours(refuse: Callable[[Any], None]) -> Callable[[Any], None]:
 
 for _backend in (DisabledBackend, RPCBackend):
     _backend.ensure_chords_allowed = _allowing_ours(_backend.ensure_chords_allowed)  # type: ignore
+
+
+# Not as decorators, which would hide the classes' own keywords from a type checker.
+Signature.register_type(name="group")(group)
+Signature.register_type(name="chord")(chord)

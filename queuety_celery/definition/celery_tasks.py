@@ -151,6 +151,8 @@ def check_task_options(name: str, options: Mapping[str, Any]) -> None:
                 f"{name} is a Celery task, which cannot have {option}=True, since Celery runs it and we do not. "
                 f"Make the handler a plain function, or set {option}=False."
             )
+    if options.get("cost"):
+        raise DefinitionError(f"{name} is a Celery task, which cannot have a cost. Make the handler a plain function.")
 
 
 def check_attempts(name: str, own: Mapping[str, Any], given: Mapping[str, Any]) -> None:

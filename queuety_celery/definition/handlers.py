@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
-from celery import Task, current_app
-from celery.canvas import Signature
+from celery import current_app
 
 from ..errors import DefinitionError
 from . import options
+from .functions import function_path, import_path, require_shape, require_signature
 from .item_types import Rebuild, rebuilder
 
 Output: TypeAlias = Mapping[str, Any] | Awaitable[Mapping[str, Any] | None] | None
@@ -138,26 +138,28 @@ def paged(
 
     The first cursor is None. `total(state)` may estimate the number of items.
     """
-    return Source(
-        read=_describe_function(fn, "state", "cursor"), total=None if total is None else plain_function(total)
+    read = function_at(
+        function_path(fn, "state", "cursor", may_be_async=True), is_async=inspect.iscoroutinefunction(fn)
     )
+    return Source(read=read, total=None if total is None else plain_function(total))
 
 
 def plain_function(fn: Callable[[Any], object]) -> Handler:
-    handler = _describe_function(fn, "state")
-    if handler.is_async:
-        raise DefinitionError(f"{handler.name} must be a plain def, not an async one.")
-    return handler
+    return function_at(function_path(fn, "state"))
+
+
+def function_at(path: str, *, is_async: bool = False) -> Handler:
+    return Handler(path=path, method="", is_class=False, is_async=is_async)
 
 
 def describe(target: Any, method: str) -> tuple[Handler, dict[str, Any]]:
     """Check a user's class or function, and give its description and its `config()`."""
-    path = _import_path(target)
+    path = import_path(target)
     name = target.__qualname__
     is_class = inspect.isclass(target)
     function, config = target, {}
     if is_class:
-        _require_signature(target, (), f"{name} is made anew for each call, so __init__ must need no arguments.")
+        require_signature(target, (), f"{name} is made anew for each call, so __init__ must need no arguments.")
         if getattr(target, method, None) in (None, *_UNIMPLEMENTED):
             raise DefinitionError(f"{name} needs a method {method}(self, {', '.join(_PARAMETERS[method])}).")
         function = getattr(target, method)
@@ -165,68 +167,8 @@ def describe(target: Any, method: str) -> tuple[Handler, dict[str, Any]]:
     takes_self = is_class and inspect.isfunction(inspect.getattr_static(target, method))
     parameters = ("self",) * takes_self + _PARAMETERS[method]
     shown = f"{name}.{method}" if is_class else name
-    _require_shape(function, parameters, shown, _ADVICE.get(method, ""))
+    require_shape(function, parameters, shown, _ADVICE.get(method, ""))
     return Handler(path=path, method=method, is_class=is_class, is_async=inspect.iscoroutinefunction(function)), config
-
-
-def _describe_function(target: Any, *parameters: str) -> Handler:
-    """Check a function of the user's that has no form as a class."""
-    path = _import_path(target)
-    if inspect.isclass(target):
-        raise DefinitionError(f"{target.__qualname__} is a class. Pass a function of ({', '.join(parameters)}).")
-    _require_shape(target, parameters, target.__qualname__)
-    return Handler(path=path, method="", is_class=False, is_async=inspect.iscoroutinefunction(target))
-
-
-def _require_shape(function: Callable[..., Any], parameters: tuple[str, ...], name: str, advice: str = "") -> None:
-    _require_signature(function, parameters, f"{name} must take ({', '.join(parameters)}){advice}.")
-    if inspect.isasyncgenfunction(function):
-        raise DefinitionError(f"{name} is an async generator: collect its values and return them.")
-
-
-def _import_path(target: Any) -> str:
-    if isinstance(target, Task | Signature):
-        raise DefinitionError(f"{target.name} is a Celery task, and a source takes a plain function.")
-    if inspect.ismethod(target) or not (callable(target) and hasattr(target, "__qualname__")):
-        raise DefinitionError(
-            f"A handler is a module-level class or function, not a value of type {type(target).__name__}. "
-            "Pass the class or function itself, and put its arguments in the state."
-        )
-    name = target.__qualname__
-    if "<" in name:
-        what = "A lambda" if name.endswith("<lambda>") else f"{name} is nested in a function, and so"
-        raise DefinitionError(f"{what} cannot be imported by a worker. Define the handler at module level.")
-    path = f"{target.__module__}:{name}"
-    try:
-        if target.__module__ in ("__main__", "__mp_main__"):
-            raise ImportError("a worker has another main module")
-        found = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise DefinitionError(
-            f"A worker cannot import {name} from {target.__module__ or 'a shell'}. Define it under that name at the "
-            "top level of a module such as yourapp/workflows.py, not in a script or a shell."
-        ) from error
-    if found is not target and inspect.unwrap(target, stop=lambda inner: inner is found) is found:
-        raise DefinitionError(
-            f"This is a wrapper around {name}, and a worker would import {name} without it. "
-            "Put the decorator on the handler where it is defined."
-        )
-    return path
-
-
-def _require_signature(function: Callable[..., Any], parameters: tuple[str, ...], complaint: str) -> None:
-    try:
-        # A decorator may supply arguments, so what counts is what the outermost function takes...
-        signature = inspect.signature(function, follow_wrapped=False)
-        # ...unless it only passes them on.
-        if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in signature.parameters.values()):
-            signature = inspect.signature(function)
-    except ValueError:
-        signature = inspect.signature(function)
-    try:
-        signature.bind(*parameters)
-    except TypeError:
-        raise DefinitionError(f"{complaint} It takes {signature}.") from None
 
 
 def _config(handler_class: Any) -> dict[str, Any]:

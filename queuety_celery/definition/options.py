@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from ..errors import DefinitionError
+from .functions import function_path
 
 MAX_CHUNK_SIZE = 100_000
 MAX_DEFERRALS = 100
@@ -24,7 +25,22 @@ _BACKOFFS: dict[str, Callable[[int], float]] = {
     "linear": lambda failures: 60 * failures,
     "exponential": lambda failures: min(30 * 2 ** min(failures, 10), 3600),
 }
+COST_OPTIONS = ("cost", "cost_limit")
+_FUNCTIONS = {"hold_while": ("state",), "cost": ("state", "item")}
 _RENAMED = {"handler_class": "handler", "reducer_class": "reducer"}
+
+
+class Rate(NamedTuple):
+    """So much in so many seconds."""
+
+    amount: float
+    seconds: float
+
+    @classmethod
+    def parse(cls, text: str) -> "Rate":
+        match = _RATE.fullmatch(text)
+        assert match
+        return cls(float(match[1]), _PERIODS[match[2]])
 
 
 class ChangeableOptions(TypedDict, total=False):
@@ -39,6 +55,9 @@ class ChangeableOptions(TypedDict, total=False):
     timeout: float | None
     max_attempts: int
     backoff: Literal["fixed", "linear", "exponential"] | Sequence[float]
+    outage_timeout: float
+    hold_while: Callable[[Any], str | None] | None
+    cost_limit: str | None
 
 
 class StepOptions(ChangeableOptions, total=False):
@@ -49,6 +68,7 @@ class StepOptions(ChangeableOptions, total=False):
     interrupt: bool
     atomic: bool
     per_slot: int
+    cost: Callable[[Any, Any], float] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +90,10 @@ class Options:
     interrupt: bool = False
     atomic: bool = False
     per_slot: int = 1
+    outage_timeout: float = 3600
+    hold_while: str | None = None  # these two are import paths
+    cost: str | None = None
+    cost_limit: str | None = None
     chunk_size: int | None = None  # only for_each() sets it, since it changes the handler's arguments
     # Once `rate_limit` has been changed in flight, the first one as text. It still names the step run's own limit.
     defined_rate: str | None = None
@@ -82,9 +106,10 @@ class Options:
     @cached_property
     def start_interval(self) -> float | None:
         """Seconds from one start to the next, or None if starts are not paced."""
-        if match := _RATE.fullmatch(self.rate_limit or ""):
-            return _PERIODS[match[2]] / float(match[1])
-        return 0 if self.rate_key else None
+        if self.rate_limit:
+            rate = Rate.parse(self.rate_limit)
+            return rate.seconds / rate.amount
+        return 0 if self.rate_key or self.cost_limit else None
 
     def calls_for(self, branches: int) -> int:
         """How many calls of the handler a range of that many branches takes."""
@@ -155,6 +180,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "interrupt": _FLAG,
     "atomic": _FLAG,
     "per_slot": _COUNT,
+    "outage_timeout": (is_seconds, "a number of seconds, or 0 never to wait"),
+    "hold_while": (callable, "a module-level function of (state), or None"),
+    "cost": (callable, "a module-level function of (state, item)"),
+    "cost_limit": (is_rate, 'an amount in a time, such as "90000/m"'),
 }
 
 
@@ -168,7 +197,8 @@ def checked(given: Mapping[str, Any], where: str, *other_keywords: str) -> dict[
             raise DefinitionError(f"{where}: {key} must be {expected}, not {value!r}.")
     if given.get("retry_on") is not None:
         given = {**given, "retry_on": [*map(class_name, _as_tuple(given["retry_on"]))]}
-    return with_tuples(given)
+    paths = {key: function_path(given[key], *takes) for key, takes in _FUNCTIONS.items() if given.get(key)}
+    return with_tuples(given) | paths
 
 
 def with_tuples(members: Mapping[str, Any]) -> dict[str, Any]:
@@ -190,6 +220,13 @@ def check_for_child(given: Mapping[str, Any], child_name: str) -> None:
 def check_concurrency_key(given: Mapping[str, Any], merged: Options) -> None:
     if given.get("concurrency_key") and not merged.max_concurrency:
         raise DefinitionError("concurrency_key names a cap that steps share, so it needs max_concurrency too.")
+
+
+def check_cost(merged: Options) -> None:
+    if bool(merged.cost) != bool(merged.cost_limit):
+        raise DefinitionError(
+            'cost and cost_limit go together: a function of (state, item), and a limit on its sum such as "90000/m".'
+        )
 
 
 def _suggestion(key: str, other_keywords: Sequence[str]) -> str:

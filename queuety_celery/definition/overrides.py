@@ -87,9 +87,15 @@ def named(definition: Definition, name: object) -> list[Target]:
     return targets
 
 
+def as_stored(given: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """With the import path of any function."""
+    of_handler = {key: value for key, value in given.items() if key not in _OF_FOR_EACH}
+    return {**given, **checked(of_handler, where, *_OF_FOR_EACH)}
+
+
 def overrides_for(targets: Sequence[Target], given: Mapping[str, Any], where: str) -> Overrides:
     """Check `given` as the builder would. A reducer follows its for_each in the options that it took from it."""
-    checked({key: value for key, value in given.items() if key not in _OF_FOR_EACH}, where, *_OF_FOR_EACH)
+    given = as_stored(given, where)
     if fixed := [key for key in given if key not in CHANGEABLE]:
         raise DefinitionError(
             f"{where}: {fixed[0]} cannot be changed once a run has begun. These can: {', '.join(CHANGEABLE)}."
@@ -130,11 +136,24 @@ def _check(target: Target, given: Mapping[str, Any]) -> None:
         if not work.options.chunk_size:
             raise DefinitionError(f"Step {spec.name!r} has no chunk_size, and its handler would not take chunks.")
         check_chunk_size(given["chunk_size"])
+    for key, reason in _without_effect(spec).items():
+        if given.get(key):
+            raise DefinitionError(f"{key} does not apply to step {spec.name!r}, {reason}.")
     for name in _started_at_most_once(spec):
         check_attempts(name, {"max_attempts": 1}, given)
     changed = _changed_spec(spec, given)
     changed.rule.check_tolerance()
     check_concurrency_key(given, changed.call_options(0))
+
+
+def _without_effect(spec: StepSpec) -> dict[str, str]:
+    """The options that would change nothing on this step, each with the reason."""
+    obstacles = {
+        "outage_timeout": (not spec.can_wait_out_outages, "which is a race, sends Celery tasks or is no for_each"),
+        "hold_while": (spec.is_recorded, "which is part of a chord"),
+        "cost_limit": (not spec.call_options(0).cost, "which has no cost function"),
+    }
+    return {key: reason for key, (applies, reason) in obstacles.items() if applies}
 
 
 def _started_at_most_once(spec: StepSpec) -> list[str]:
@@ -155,6 +174,9 @@ def changeable(spec: StepSpec) -> dict[str, Any]:
     values = {name: getattr(work.options, name) for name in names + ["chunk_size"] * bool(work.options.chunk_size)}
     if _started_at_most_once(spec):
         del values["max_attempts"]
+    # A form can lift a `hold_while`, but must not name code to run.
+    for name in (*_without_effect(spec), *["hold_while"] * (not spec.hold_while)):
+        values.pop(name, None)
     if spec.rule.mode == ForEachMode.ALL_SETTLED:
         values |= {name: getattr(spec.rule, name) for name in _OF_THE_RULE}
     return values

@@ -19,7 +19,7 @@ from ..settings import Settings
 from ..values import codec
 from ..values.packing import Packer
 from .completion import Rule, Verdict
-from .handlers import Handler, Source
+from .handlers import Handler, Source, function_at
 from .options import Options
 
 END: Final = "__end__"
@@ -28,6 +28,10 @@ END: Final = "__end__"
 def jump_to(name: str) -> Refs:
     """Inline whatever its length, because it is read under the run's lock."""
     return {NEXT_STEP: codec.encode(name, NEXT_STEP, sys.maxsize)}
+
+
+def never_hold(state: object) -> None:
+    """Stands for a `hold_while` that was lifted just as a slot took its check."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,13 +155,30 @@ class StepSpec:
     @property
     def handlers(self) -> list[Handler]:
         own = [work.handler for work in self.works if isinstance(work, Call)]
-        return own + (self.source.handlers if self.source else [])
+        paths = [path for options in self.all_options for path in (options.hold_while, options.cost) if path]
+        return own + (self.source.handlers if self.source else []) + list(map(function_at, dict.fromkeys(paths)))
+
+    @cached_property
+    def can_wait_out_outages(self) -> bool:
+        is_plain = isinstance(self.works[0], Call) and not self.sends_tasks
+        return self.kind == ForEach.kind and is_plain and not self.rule.is_race
+
+    @cached_property
+    def outage_timeout(self) -> float:
+        return self.call_options(0).outage_timeout if self.can_wait_out_outages else 0
+
+    @cached_property
+    def hold_while(self) -> str | None:
+        """All its handlers have the same."""
+        return next((options.hold_while for options in self.all_options), None)
 
     def work(self, index: int) -> Work:
         return self.works[index if self.has_several_handlers else 0]
 
     def call_for(self, kind: RangeKind, first: int) -> Call:
         """What a slot does with a range of this kind that begins at that index."""
+        if kind is RangeKind.CHECK:
+            return self._check
         return self._read if kind is RangeKind.READ else self.call(first).in_slot
 
     def call(self, index: int) -> Call:
@@ -179,6 +200,14 @@ class StepSpec:
                 priority=options.priority,
                 timeout=None if self.source.of_rows else options.timeout,
             ),
+        )
+
+    @cached_property
+    def _check(self) -> Call:
+        options = self.call_options(0)
+        return Call(
+            handler=function_at(self.hold_while or f"{__name__}:{never_hold.__name__}"),
+            options=Options(queue=options.queue, priority=options.priority, timeout=options.timeout),
         )
 
     def call_options(self, index: int) -> Options:

@@ -30,6 +30,7 @@ class Definition:
     on_cancel: tuple[StepSpec, ...] = ()
     compensate_on_failure: bool = False
     deadline_seconds: float | None = None
+    warning_seconds: float | None = None
     # If so, its last step and the last of each kind of hook tell a Celery canvas how the run has ended.
     is_in_canvas: bool = False
 

@@ -36,6 +36,7 @@ class Effects:
     timers: dict[int, float] = field(default_factory=dict)  # seconds until each run is due
     failed_outside: list[tuple[AttemptInfo, Failure]] = field(default_factory=list)  # by an answer or its absence
     lost: list[tuple[list[AttemptInfo], str]] = field(default_factory=list)  # each with the process that held them
+    log_lines: list[tuple[int, str]] = field(default_factory=list)  # each with its level
 
     def publish(self, *, wait: bool) -> None:
         publisher.publish([wake_up.message() for wake_up in self.wake_ups], self.revoked_groups, wait=wait)
@@ -134,6 +135,10 @@ class RunTransaction:
         if flow.hands_off and flow.stopped_at and flow.stopped_at != self.step.number:
             steps.append(self.step_numbered(flow.stopped_at))
         return [step for step in steps if step.hands_off and step.wake_at is not None]
+
+    def log(self, level: int, message: str) -> None:
+        """Once the transaction has committed."""
+        self.effects.log_lines.append((level, f"Run {self.run.id} ({self.run.name}): {message}"))
 
     def tell(self, run_id: int, kind: RunEventKind, time: float | None = None) -> None:
         self.db.send(run_id, RunEvent(kind, self.run.id, time))

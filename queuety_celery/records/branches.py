@@ -31,6 +31,8 @@ class BlockReason(StrEnum):
     BACKOFF = "backoff"
     RETRY_AFTER = "retry_after"
     RATE_LIMIT = "rate_limit"
+    OUTAGE = "outage"
+    HELD = "held"  # by its `hold_while`
     CONCURRENCY = "concurrency"
     CHILDREN = "children"
     CALLBACK = "callback"
@@ -92,6 +94,9 @@ class BranchRow:
         """Whether an attempt has ended since it was last given fresh ones."""
         return self.attempts > 0 or self.deferrals > 0
 
+    def set_error(self, failure: "Failure") -> None:
+        self.error_type, self.error_message, self.details = failure.error_type, failure.message, failure.details
+
 
 class Attempt(NamedTuple):
     """The next try at a branch. In the range of a read, `branch` is the number of pages before its own."""
@@ -128,6 +133,7 @@ class AttemptInfo(NamedTuple):
     is_read: bool = False
     chunk_size: int = 1  # the branches of the call, of which `branch` is the first
     tolerates_failure: bool = False  # the step is ALL_SETTLED, and one more failure would not pass its limit
+    is_check: bool = False  # the call is of the step's `hold_while`
 
     @property
     def may_be_split(self) -> bool:
@@ -139,6 +145,8 @@ class AttemptInfo(NamedTuple):
 
     @property
     def subject(self) -> str:
+        if self.is_check:
+            return "hold_while"
         if self.is_read:
             return f"page {self.branch + 1} of its source"
         return f"branch {self.branch}" if self.chunk_size == 1 else f"{self.chunk_size} branches from {self.branch}"
@@ -194,6 +202,7 @@ class Failed(NamedTuple):
     failure: Failure
     lost: bool = False
     of_chunk: bool = False  # the call for its range has raised, so it stands for all that have no outcome of their own
+    may_be_outage: bool = False  # its error does not speak of the item or the code
 
 
 class Skipped(NamedTuple):
@@ -207,6 +216,20 @@ class Deferred(NamedTuple):
 
     branch: int
     seconds: float
+
+
+class HeldBack(NamedTuple):
+    """The attempt has not been made, since the step's `cost_limit` has no room for it before this time."""
+
+    branch: int
+    until: float
+
+
+class Checked(NamedTuple):
+    """The outcome of a call of `hold_while`: why the step must wait, if it must."""
+
+    branch: int
+    sentence: str | None
 
 
 class HandedOff(NamedTuple):
@@ -225,5 +248,8 @@ class Continued(NamedTuple):
     failure: Failure | None = None  # for which the task has asked to be retried
 
 
-Outcome: TypeAlias = Succeeded | Stored | Superseded | Skipped | Failed | Deferred | HandedOff | Continued | PageRead
+BranchOutcome: TypeAlias = (
+    Succeeded | Stored | Superseded | Skipped | Failed | Deferred | HeldBack | HandedOff | Continued
+)
+Outcome: TypeAlias = BranchOutcome | PageRead | Checked
 Answer: TypeAlias = Succeeded | Failed

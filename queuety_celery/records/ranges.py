@@ -23,6 +23,7 @@ class RangeKind(StrEnum):
     FRESH = "fresh"  # first attempts at `size` branches in a row, which have no rows yet
     LISTED = "listed"  # the attempts that it lists
     READ = "read"  # the read of a source's next page
+    CHECK = "check"  # a call of the step's `hold_while`
 
 
 class Holder(NamedTuple):
@@ -80,6 +81,14 @@ class Range:
     @property
     def is_read(self) -> bool:
         return self.kind is RangeKind.READ
+
+    @property
+    def is_check(self) -> bool:
+        return self.kind is RangeKind.CHECK
+
+    @property
+    def has_branches(self) -> bool:
+        return self.kind is RangeKind.FRESH or self.kind is RangeKind.LISTED
 
     @property
     def attempts(self) -> Sequence[Attempt]:

@@ -1,11 +1,13 @@
 """Runs, their steps, and what runs tell each other and the project."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 from .branches import BlockReason, Hold
+from .outages import Streak
 from .sources import SourceState
 from .values import Items, Ref, Refs
 
@@ -120,6 +122,8 @@ class Run:
     finished_at: float | None = None
     retried_at: float | None = None
     deadline: float | None = None
+    late_at: float | None = None  # by `warn_after`
+    is_late: bool = False  # it was unfinished then, and the project has been told
     due_at: float | None = None  # its earliest timer
     route: str | None = None  # where its unanswered wake-ups went
     stale_at: float | None = None  # when to suspect that they are lost
@@ -191,9 +195,12 @@ class StepRun:
     succeeded: int = 0
     failed: int = 0
     skipped: int = 0
-    skipped_ahead: tuple[int, ...] | None = None  # the skipped indexes beyond `cursor`, in order
-    failed_calls: int = 0  # the chunks that have been split since the last success
-    failed_probes: int = 0  # the items that have then failed alone
+    taken_ahead: tuple[int, ...] | None = None  # the indexes beyond `cursor` that were skipped or probed, in order
+    failed_calls: int = 0  # those since the last success that are evidence of an outage
+    streak: Streak | None = None
+    outage_seconds: float | None = None  # while it waits out an outage, how long it had waited by the last probe
+    checked_at: float | None = None  # when its `hold_while` last answered
+    hold_message: str | None = field(default=None, repr=False)  # the answer, if that was to wait
     queued: int = 0  # pending rows that are in no range
     retrying: int = 0  # those of them that have been tried
     in_flight: int = 0  # branches that run outside a slot; `Reader.live_steps` adds those that slots are running
@@ -250,7 +257,7 @@ class StepRun:
 
     @property
     def uncut(self) -> int:
-        return self.end - self.cursor - len(self.skipped_ahead or ())
+        return self.end - self.cursor - len(self.taken_ahead or ())
 
     @property
     def is_accepting(self) -> bool:
@@ -269,16 +276,20 @@ class StepRun:
         self.hold_reason, self.held_until = hold or (None, None)
 
     def take_from_cursor(self, count: int) -> range:
-        taken = range(self.cursor, min(self.cursor + count, self.end, *(self.skipped_ahead or ())[:1]))
+        taken = range(self.cursor, min(self.cursor + count, self.end, *(self.taken_ahead or ())[:1]))
         self.cursor = taken.stop
-        self.pass_skipped()
+        self._pass_taken()
         return taken
 
-    def pass_skipped(self) -> None:
-        """Keep the cursor off the branches that were skipped before their turn."""
-        if ahead := self.skipped_ahead:
+    def take_ahead(self, indexes: Iterable[int]) -> None:
+        self.taken_ahead = tuple(sorted({*indexes, *(self.taken_ahead or ())})) or None
+        self._pass_taken()
+
+    def _pass_taken(self) -> None:
+        """Keep the cursor off the branches that were taken before their turn."""
+        if ahead := self.taken_ahead:
             passed = next((count for count, index in enumerate(ahead) if index != self.cursor + count), len(ahead))
-            self.cursor, self.skipped_ahead = self.cursor + passed, ahead[passed:] or None
+            self.cursor, self.taken_ahead = self.cursor + passed, ahead[passed:] or None
 
     def branch_key(self, index: int) -> str:
         return f"{self.key}-{index}"
@@ -320,6 +331,7 @@ class NotificationKind(StrEnum):
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    LATE = "late"
     BRANCH_FAILED = "branch_failed"
 
 

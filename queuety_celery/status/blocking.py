@@ -5,6 +5,7 @@ from datetime import datetime
 
 from ..definition.overrides import definition_of
 from ..definition.steps import Child, StepSpec, Wait
+from ..engine.counting import outages
 from ..engine.supply import rate_limits
 from ..errors import UnreadableRun
 from ..records.branches import BlockReason
@@ -20,7 +21,14 @@ _PATIENCE_WITH_A_WORKER = 1
 _CHILDREN_ASKED = 3
 _LONGEST_LOOK = 5
 _WILL_NOT_PASS = (BlockReason.NO_WORKER, BlockReason.MISSING_HANDLER, BlockReason.UNREADABLE)
-_WORTH_A_NOTICE = (*_WILL_NOT_PASS, BlockReason.BACKOFF, BlockReason.RETRY_AFTER, BlockReason.RATE_LIMIT)
+_WORTH_A_NOTICE = (
+    *_WILL_NOT_PASS,
+    BlockReason.BACKOFF,
+    BlockReason.RETRY_AFTER,
+    BlockReason.RATE_LIMIT,
+    BlockReason.OUTAGE,
+    BlockReason.HELD,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +39,7 @@ class Blocked:
     message: str
     until: datetime | None = None
     cause: BlockReason  # for `children`, their own reason; otherwise the same as `reason`
-
-    @property
-    def needs_person(self) -> bool:
-        """Whether it is a fault that will not pass by itself."""
-        return self.cause in _WILL_NOT_PASS
+    needs_person: bool  # it is a fault that will not pass by itself, or an outage that has lasted five minutes
 
     @property
     def notice(self) -> str | None:
@@ -43,7 +47,9 @@ class Blocked:
 
 
 def _blocked(reason: BlockReason, message: str, until: float | None = None) -> Blocked:
-    return Blocked(reason=reason, message=message, until=moment(until), cause=reason)
+    return Blocked(
+        reason=reason, message=message, until=moment(until), cause=reason, needs_person=reason in _WILL_NOT_PASS
+    )
 
 
 def _clock(time: float, now: float) -> str:
@@ -84,6 +90,9 @@ class _Diagnosis:
             paths = " or ".join(handler.dotted_path for handler in self.spec.handlers)
             message = f"Workers cannot import {paths}. Restart them with the code that has it; their logs say more."
             return _blocked(BlockReason.MISSING_HANDLER, message)
+        if held := self._held():
+            unserved = self._in_queue(run.route) if run.route else self._unattended()
+            return unserved if unserved and unserved.needs_person else held
         if (step.in_flight or step.source) and step.oldest_range < step.next_range and self.reader.live_leases(step)[0]:
             return None
         has_children = isinstance(work, Child) or step.status is not StepStatus.OPEN or self.spec.sends_tasks
@@ -104,6 +113,24 @@ class _Diagnosis:
         if wait.signal:
             return _blocked(BlockReason.SIGNAL, f"The run waits for the signal {wait.signal!r}{ending}.", until)
         return _blocked(BlockReason.DELAY, f"Step {self.step.name!r} waits{ending}.", until)
+
+    def _held(self) -> Blocked | None:
+        """By its `hold_while` or an outage, even while branches finish or a probe runs."""
+        step = self.step
+        if step.status is not StepStatus.OPEN:
+            return None
+        is_long = (step.outage_seconds or 0) >= outages.NEEDS_PERSON_SECONDS
+        if step.hold_message:
+            return _blocked(BlockReason.HELD, f"Step {step.name!r} is held: {step.hold_message}", step.held_until)
+        if outage := outages.current(step):
+            until = outage.due_at if outage.due_at > self.now else None
+            message = (
+                f"Step {step.name!r} waits out an outage{', which has lasted over five minutes' * is_long}, and "
+                f"{f'will try one item at {_clock(until, self.now)}' if until else 'is trying one item'}. "
+                f"The last call failed with {step.last_error}"
+            )
+            return replace(_blocked(BlockReason.OUTAGE, message, until), needs_person=is_long)
+        return None
 
     def _unattended(self) -> Blocked | None:
         """Any worker would have seen to the run's timer."""
@@ -180,8 +207,9 @@ class _Diagnosis:
             return _blocked(BlockReason.RETRY_AFTER, message, held_until)
         if until < self._moved_at() + _MOMENT:
             return None
-        rate = f" of {options.rate_limit}" if options.rate_limit else ""
-        message = f"Step {step.name!r} waits for its rate limit{rate}{key} until {_clock(until, self.now)}."
+        limits = {"rate limit": options.rate_limit, "cost limit": options.cost_limit}
+        which = " or ".join(f"{name} of {limit}" for name, limit in limits.items() if limit) or "rate limit"
+        message = f"Step {step.name!r} waits for its {which}{key} until {_clock(until, self.now)}."
         return _blocked(BlockReason.RATE_LIMIT, message, until)
 
     def _awaiting_answers(self) -> Blocked | None:

@@ -114,7 +114,7 @@ def branch_rows(
 
     # Ranges are read before rows, so a branch that ends in between is seen twice rather than never.
     in_ranges = store.read(lambda reader: reader.ranges(step)) if step.oldest_range < step.next_range else []
-    in_ranges = [range_ for range_ in in_ranges if not range_.is_read]
+    in_ranges = [range_ for range_ in in_ranges if range_.has_branches]
     held = {
         attempt.branch: (attempt.number, range_.task_id, range_.leased_at)
         for range_ in in_ranges
@@ -139,7 +139,7 @@ def branch_rows(
         uncut = range(max(step.cursor, start), step.end if status is not BranchStatus.RUNNING else 0)
         ranged = ranged if among is None else sorted(set(ranged).intersection(among))
         wanted = uncut if among is None else filter(uncut.__contains__, among)
-        ahead = filterfalse(set(step.skipped_ahead or ()).__contains__, wanted)
+        ahead = filterfalse(set(step.taken_ahead or ()).__contains__, wanted)
         sources += [(BranchRow(index=index, status=BranchStatus.PENDING) for index in each) for each in (ranged, ahead)]
         if status is not None and ranged:  # any of them may have ended since, and its row then has the last word
             sources.insert(0, store.read(lambda reader: reader.branches_at(step, ranged, cut)))

@@ -50,6 +50,7 @@ class WorkflowStatus:
     wait_token: str | None
     wakes_at: datetime | None  # the end of a delay, or a signal's timeout
     unclaimed_queue: str | None  # where its work waits, if no worker has picked it up
+    is_late: bool  # it was unfinished at the time that `warn_after` names
     blocked: Blocked | None
     notice: str | None  # the message of `blocked`, if a person may need to act
     _run: Run = field(repr=False, compare=False)
@@ -128,6 +129,7 @@ def _status(run: Run, step: StepRun, fan_out: StepRun | None, reader: Reader, no
         wait_token=step.key if wait and wait.signal else None,
         wakes_at=moment(step.wake_at) if wait else None,
         unclaimed_queue=shown_queue(celery_app(), run.route) if run.route and not step.in_flight else None,
+        is_late=run.is_late or (not run.status.finished and run.late_at is not None and run.late_at <= now),
         blocked=blocked,
         notice=blocked.notice if blocked else None,
         _run=run,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ..backend import get_backend
 from ..definition.options import Options
+from ..records.branches import BlockReason
 from ..records.limits import Backlog
 from ..records.runs import RunStatus
 from ..store import Reader
@@ -17,6 +18,8 @@ class Stats:
 
     queues: dict[str, Backlog]
     workflows: dict[str, dict[RunStatus, int]]  # the number of runs
+    held: dict[str, dict[BlockReason, int]]  # of those that are running, for the workflows that have any
+    late: dict[str, int]  # of those that are unfinished, likewise
 
 
 def workflow_stats() -> Stats:
@@ -24,9 +27,14 @@ def workflow_stats() -> Stats:
 
     def read(reader: Reader) -> Stats:
         counts = sorted(reader.run_counts().items())
+        held: dict[str, dict[BlockReason, int]] = {}
+        for name, reason, count in sorted(reader.hold_counts()):
+            held.setdefault(name, {})[BlockReason(reason)] = count
         return Stats(
             queues=backlog_by_queue(app, reader, [shown_queue(app, Options().route)]),
             workflows={name: dict.fromkeys(RunStatus, 0) | by_status for name, by_status in counts},
+            held=held,
+            late=reader.late_counts(),
         )
 
     return get_backend().shared_store.read(read)

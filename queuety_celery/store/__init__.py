@@ -26,7 +26,10 @@ class Store(Protocol):
 
     def read(self, work: Callable[[Reader], T]) -> T: ...
     def write_unlocked(self, work: Callable[[UnlockedWrites], T], *, autocommit: bool = False) -> T:
-        """With `autocommit`, its statements need not commit together, which may save the round trip of a COMMIT."""
+        """`work` must read nothing before its last statement, since a read may commit what has gone before.
+
+        With `autocommit`, its statements need not commit together, which may save the round trip of a COMMIT.
+        """
 
     def write(self, work: Callable[[Transaction], T], after_commit: Callable[[T], None] | None = None) -> T: ...
     def in_transaction(self) -> bool: ...

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Sequence
 
 from ..records import refs, tracebacks
-from ..records.branches import BlockReason, BranchStatus, FailedAttempt
+from ..records.branches import BlockReason, BranchRow, BranchStatus, FailedAttempt
 from ..records.runs import StepRun
 from ..records.values import Page
 from .branch_rows import BRANCH, BranchRows
 from .reader import OF_STEP, Reader, cursors_digest
 from .session import marks, numbers
+from .tables import BRANCHES
 
 _SEARCHED_LENGTH = 500
 
@@ -31,6 +32,19 @@ class BranchWrites(Reader, BranchRows):
         queued = f"{OF_STEP} AND status = 'pending' AND due_at >= 0"
         rows = self._rows(f"SELECT due_at FROM queuety_branch WHERE {queued} ORDER BY due_at LIMIT 1", step.id)
         return rows[0][0] if rows else None
+
+    def due_branch_at(self, step: StepRun, now: float, fraction: float) -> BranchRow | None:
+        """The one that lies this far through the rows that are due."""
+        where = f"{OF_STEP} AND status = 'pending' AND due_at BETWEEN 0 AND %s"
+        (count,) = self._db.column(f"SELECT COUNT(*) FROM queuety_branch WHERE {where}", [*step.id, now])
+        place = f'ORDER BY due_at, "index" LIMIT 1 OFFSET {int(fraction * max(count - 1, 0))}'
+        return next(iter(self._select(BRANCHES, f"{where} {place}", *step.id, now)), None)
+
+    def attempts_before(self, step: StepRun, since: float, error_types: Sequence[str]) -> dict[int, int]:
+        """For each branch that has failed with one of these errors since then, the attempts that it had used before."""
+        where = f'{OF_STEP} AND "index" >= 0 AND failed_at >= %s AND error_type IN ({marks(error_types)})'
+        sql = f'SELECT "index", MIN("number") - 1 FROM queuety_failed_attempt WHERE {where} GROUP BY "index"'
+        return dict(self._db.rows(sql, [*step.id, since, *error_types]))
 
     def delete_branches(self, step: StepRun, spans: Sequence[range]) -> None:
         for span in spans:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ..records.limits import Backlog
 from ..records.refs import digest
 from ..records.runs import Intervention, Run, RunStatus, StepRun
-from .range_rows import IS_READ
-from .session import Session, marks
+from .range_rows import HAS_BRANCHES
+from .session import Rows, Session, marks
 from .tables import RUNS
 
 UNFINISHED = "status IN ('running', 'waiting', 'paused')"
@@ -17,8 +17,8 @@ UNFINISHED = "status IN ('running', 'waiting', 'paused')"
 RANGES_OF_S = (
     'FROM queuety_range g WHERE g.run_id = s.run_id AND g.step_number = s."number" AND g."number" >= s.oldest_range'
 )
-# The branches that run in the leased range `g`: a whole chunk, one of a batch, and none in the read of a page.
-RUNNING_IN_G = f'CASE WHEN {IS_READ} THEN 0 WHEN s.in_chunks THEN g."size" ELSE 1 END'
+# The branches that run in the leased range `g`: a whole chunk, one of a batch, and none in a read or a check.
+RUNNING_IN_G = f'CASE WHEN NOT {HAS_BRANCHES} THEN 0 WHEN s.in_chunks THEN g."size" ELSE 1 END'
 
 
 class RunFilter(NamedTuple):
@@ -129,7 +129,7 @@ class Overview:
             ),
             (
                 "SELECT g.route, "
-                f"""SUM(CASE WHEN g.state = 'leased' AND NOT {IS_READ} THEN g."size" - {RUNNING_IN_G} """
+                f"""SUM(CASE WHEN g.state = 'leased' AND {HAS_BRANCHES} THEN g."size" - {RUNNING_IN_G} """
                 f"""WHEN {is_free} AND NOT (g.state = 'ready' AND s.is_limited) THEN g."size" ELSE 0 END), """
                 f"SUM(CASE WHEN g.state = 'leased' THEN {RUNNING_IN_G} ELSE 0 END), "
                 """SUM(CASE WHEN g.state = 'ready' AND s.is_limited THEN g."size" ELSE 0 END), """
@@ -152,6 +152,25 @@ class Overview:
             if not is_pruned:
                 counts[name][RunStatus(status)] = count
         return dict(counts)
+
+    def hold_counts(self) -> Rows:
+        """The name of a workflow, a reason, and how many of its running runs are held for that."""
+        reason = (
+            "CASE WHEN s.hold_message IS NOT NULL THEN 'held' WHEN s.outage_seconds IS NOT NULL THEN 'outage' "
+            f"WHEN s.hold_reason = 'rate_limit' AND s.quiet_until > {self._now} THEN 'rate_limit' END"
+        )
+        steps = (
+            f"SELECT r.name, {reason} AS reason FROM queuety_run r JOIN queuety_step s ON s.run_id = r.id "
+            "AND s.\"number\" = r.step_number WHERE r.status = 'running' AND s.status = 'open'"
+        )
+        return self._db.rows(
+            f"SELECT name, reason, COUNT(*) FROM ({steps}) steps WHERE reason IS NOT NULL GROUP BY 1, 2"
+        )
+
+    def late_counts(self) -> dict[str, int]:
+        """By the workflow's name, the unfinished runs that are past their `warn_after`."""
+        sql = f"SELECT name, COUNT(*) FROM queuety_run WHERE {UNFINISHED} AND late_at <= {self._now} GROUP BY name"
+        return dict(self._db.rows(sql))
 
     def failure_ages(self) -> dict[str, float]:
         """By the workflow's name, the seconds since the end of its latest run that is still failed."""

@@ -1,6 +1,7 @@
 """Ranges and their reports to rows and back, and leasing them.
 
-A row does not name its kind. That of a read has its `read_index` for an index, and that of a fresh range lists nothing.
+A row does not name its kind. That of a read has its `read_index` for an index, that of a check has the lowest index
+of all, and that of a fresh range lists nothing.
 """
 
 import json
@@ -10,11 +11,13 @@ from typing import Any
 
 from ..records.branches import (
     Attempt,
+    Checked,
     Continued,
     Deferred,
     Failed,
     Failure,
     HandedOff,
+    HeldBack,
     Outcome,
     Skipped,
     Stored,
@@ -28,7 +31,9 @@ from .session import Frequent, Session, Statement
 from .tables import DAMAGE, to_json, unreadable
 
 RANGES_OF_STEP = "run_id = %s AND step_number = %s"
-IS_READ = 'g."first" < 0'  # of the range `g`
+HAS_BRANCHES = 'g."first" >= 0'  # of the range `g`
+_CHECK_INDEX = -(2**31)
+_PLAIN_OUTCOMES = (PageRead, Checked, Skipped, Stored, Superseded, Deferred, HeldBack, HandedOff)
 _CONTENTS = '"number", route, "first", "size", listed'
 _LEASE = "token, task_id, holder, leased_at, expires_at, overdue, succeeded, max_attempts, is_message"
 _COLUMNS = f"run_id, step_number, state, {_CONTENTS}, {_LEASE}"
@@ -42,19 +47,24 @@ def ranges_query(step_number: str = "%s", oldest: str = "%s") -> str:
     )
 
 
-def _translation(is_read: bool) -> Callable[[int], int]:
+def _translation(kind: RangeKind) -> Callable[[int], int]:
     """From a range's indexes to its row's, or back."""
-    return read_index if is_read else int
+    if kind is RangeKind.CHECK:
+        return lambda index: _CHECK_INDEX - index
+    return read_index if kind is RangeKind.READ else int
 
 
 def dump_attempts(range_: Range) -> str | None:
-    listed = [(_translation(range_.is_read)(branch), *rest) for branch, *rest in range_.listed]
+    listed = [(_translation(range_.kind)(branch), *rest) for branch, *rest in range_.listed]
     return None if range_.kind is RangeKind.FRESH else to_json(listed)
 
 
 def dump_report(range_: Range, report: Report) -> str:
-    """A line of JSON, and then a line for each output, which would grow if it were quoted."""
-    index, outcomes, outputs = _translation(range_.is_read), [], []
+    """A line of JSON, and then a line for each output, which would grow if it were quoted.
+
+    A last line lists the failures that may be an outage's. 0.2.0 does not read that far.
+    """
+    index, outcomes, outputs = _translation(range_.kind), [], []
     for outcome in report.outcomes:
         kind, rest = type(outcome).__name__.lower(), tuple[Any, ...](outcome[1:])
         if isinstance(outcome, Succeeded):
@@ -68,7 +78,8 @@ def dump_report(range_: Range, report: Report) -> str:
     # A stored success has its times in its row, or is to have none.
     timed = [end.branch for end in report.outcomes if type(end) is not Stored and end.branch in report.timings]
     timings = [(index(branch), *report.timings[branch]) for branch in timed]
-    return "\n".join([to_json([report.number, report.token, report.stalled, outcomes, timings]), *outputs])
+    suspects = to_json([end.branch for end in report.outcomes if type(end) is Failed and end.may_be_outage])
+    return "\n".join([to_json([report.number, report.token, report.stalled, outcomes, timings]), *outputs, suspects])
 
 
 def _load_report(text: str, index: Callable[[int], int]) -> Report:
@@ -79,17 +90,24 @@ def _load_report(text: str, index: Callable[[int], int]) -> Report:
         "failed": lambda branch, failure, lost: Failed(branch, Failure(*failure), lost),
         "chunkfailed": lambda branch, failure, lost: Failed(branch, Failure(*failure), lost, of_chunk=True),
         "continued": lambda branch, text, seconds, why: Continued(branch, text, seconds, why and Failure(*why)),
-        **{kind.__name__.lower(): kind for kind in (PageRead, Skipped, Stored, Superseded, Deferred, HandedOff)},
+        **{kind.__name__.lower(): kind for kind in _PLAIN_OUTCOMES},
     }
     loaded = tuple([readers[kind](index(branch), *rest) for kind, branch, *rest in outcomes])
+    if suspects := set(json.loads(next(lines, "[]"))):
+        loaded = tuple(
+            [end._replace(may_be_outage=end.branch in suspects) if type(end) is Failed else end for end in loaded]
+        )
     return Report(number, token, loaded, stalled, timings={index(at): (began, took) for at, began, took in timings})
 
 
 def load_range(row: Sequence[Any]) -> Range:
     """From the columns of `SELECT_RANGES`. Those after the holder's may be left out."""
     run_id, step_number, state, number, route, first, size, listed, *lease = row
-    kind = RangeKind.READ if first < 0 else RangeKind.FRESH if listed is None else RangeKind.LISTED
-    index, report = _translation(kind is RangeKind.READ), lease.pop() if len(lease) > len(Holder._fields) else None
+    if first < 0:
+        kind = RangeKind.CHECK if first == _CHECK_INDEX else RangeKind.READ
+    else:
+        kind = RangeKind.FRESH if listed is None else RangeKind.LISTED
+    index, report = _translation(kind), lease.pop() if len(lease) > len(Holder._fields) else None
     try:
         attempts = tuple([Attempt(index(branch), *rest) for branch, *rest in json.loads(listed)]) if listed else ()
         loaded = Range(
@@ -104,7 +122,7 @@ def load_range(row: Sequence[Any]) -> Range:
 def insert_ranges(session: Session, ranges: Sequence[Range]) -> None:
     rows = []
     for new in ranges:
-        contents = new.number, new.route, _translation(new.is_read)(new.first), new.size, dump_attempts(new)
+        contents = new.number, new.route, _translation(new.kind)(new.first), new.size, dump_attempts(new)
         lease = new.token, new.task_id, new.holder, new.leased_at, new.expires_at, False, 0, new.max_attempts
         rows.append((*new.step_id, new.state.value, *contents, *lease, new.is_message))
     session.insert_rows(f"queuety_range ({_COLUMNS})", rows)

@@ -6,10 +6,15 @@ from ..records.limits import Share
 from ..records.runs import RunEvent, StepRun
 from .reader import Reader
 from .run_events import EVENT
+from .session import Session
 from .tables import SHARES
 
 # Whether a run has yet to read that its turn at a rate limit has moved.
 HAS_NEW_TURN = "EXISTS (SELECT 1 FROM queuety_run_event e WHERE e.run_id = {} AND e.kind = 'turn' AND e.time >= 0)"
+
+
+def add_rate_limit(session: Session, key: str) -> None:
+    session.insert_rows('queuety_rate_limit ("key", last_start, held_until)', [(key, 0, 0)], session.ignore_duplicate)
 
 
 class SharedLimits(Reader):
@@ -33,6 +38,17 @@ class SharedLimits(Reader):
             f"INSERT INTO {EVENT} SELECT run_id, %s, %s, %s, NULL FROM queuety_step WHERE rate_queue BETWEEN %s AND %s",
             [event.kind.value, event.sender_id, event.time, prefix, f"{prefix}g"],  # names are hexadecimal
         )
+
+    def lock_spending(self, key: str) -> str | None:
+        """What `put_spending` last stored for a `cost_limit`. A transaction that takes this lock takes no other."""
+        sql = f'SELECT spending FROM queuety_rate_limit WHERE "key" = %s{self._db.for_update}'
+        while not (found := self._db.column(sql, [key])):
+            add_rate_limit(self._db, key)
+        return found[0] or None
+
+    def put_spending(self, key: str, spending: str, needed_until: float) -> None:
+        sql = 'UPDATE queuety_rate_limit SET spending = %s, held_until = %s WHERE "key" = %s'
+        self._db.write(sql, [spending, needed_until, key])
 
     def shares_of(self, run_id: int) -> list[Share]:
         return self._select(SHARES, "run_id = %s", run_id)

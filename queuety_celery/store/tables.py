@@ -12,6 +12,7 @@ from ..errors import UnreadableRun
 from ..records import refs
 from ..records.branches import BranchRow
 from ..records.limits import Share
+from ..records.outages import Streak
 from ..records.runs import FlowState, Hook, Pass, ProgressSample, Rerun, Run, RunStatus, StepRun, Track
 from ..records.sources import SourceState
 from .session import Frequent, Statement
@@ -32,6 +33,7 @@ _RENAMED = {
     "result_sync_due": "report_due",
     "generation": "group_id",
     "held_until": "quiet_until",
+    "taken_ahead": "skipped_ahead",
 }
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError)  # what reading a damaged or newer value may raise
 to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -55,6 +57,11 @@ def _load_flow_state(text: str) -> FlowState:
     parts["written"] = tuple(parts.get("written", ()))
     parts["ending"] = parts.get("ending") and RunStatus(parts["ending"])
     return FlowState(**parts)
+
+
+def _load_streak(text: str) -> Streak:
+    parts = json.loads(text)
+    return Streak(**parts | {"suspects": tuple(map(tuple, parts["suspects"])), "error_types": (*parts["error_types"],)})
 
 
 def unreadable(name: str, error: Exception) -> UnreadableRun:
@@ -141,7 +148,8 @@ STEPS = Table(
     writes=_REFS,
     items=_REFS,
     source=Column(lambda source: to_json(asdict(source)), lambda text: SourceState(**json.loads(text))),
-    skipped_ahead=Column(to_json, lambda text: tuple(json.loads(text))),
+    streak=Column(lambda streak: to_json(asdict(streak)), _load_streak),
+    taken_ahead=Column(to_json, lambda text: tuple(json.loads(text))),
     checkpoints=Column(to_json, lambda text: tuple(map(ProgressSample._make, json.loads(text)))),
 )
 BRANCHES = Table("queuety_branch", BranchRow, ["id"])

@@ -13,7 +13,7 @@ from .branch_rows import BranchRows
 from .range_rows import RANGES_OF_STEP, dump_report, lease_ranges, take_offered, update_ranges
 from .run_events import EVENT
 from .session import Session, Statement, numbers
-from .shared_limits import HAS_NEW_TURN
+from .shared_limits import HAS_NEW_TURN, add_rate_limit
 
 _HEARD_FROM = 10  # within this long, a live worker says again which queues it consumes
 _IN_STEP_ROW = '(SELECT {} FROM queuety_step WHERE run_id = %s AND "number" = %s{})'
@@ -130,11 +130,6 @@ class UnlockedWrites(BranchRows):
         for step in self._db.rows(sql, held[1]):
             self._update_leases(StepId(*step), held, f"overdue = TRUE, expires_at = {self._now}")
 
-    def _add_rate_limit(self, key: str) -> None:
-        self._db.insert_rows(
-            'queuety_rate_limit ("key", last_start, held_until)', [(key, 0, 0)], self._db.ignore_duplicate
-        )
-
     def book_starts(self, key: str, interval: float, count: int, lookahead: float) -> float | None:
         """Seconds until the first of `count` evenly spaced starts; None, and no booking, if that is too far off.
 
@@ -156,10 +151,10 @@ class UnlockedWrites(BranchRows):
             )
             if wait is not None or db.rows(read, [key]):
                 return wait
-            self._add_rate_limit(key)
+            add_rate_limit(self._db, key)
 
     def hold_starts(self, key: str, seconds: float) -> None:
-        self._add_rate_limit(key)
+        add_rate_limit(self._db, key)
         until = f"{self._db.greatest}(held_until, {self._now} + {seconds!r})"
         self._db.write(f'UPDATE queuety_rate_limit SET held_until = {until} WHERE "key" = %s', [key])
 

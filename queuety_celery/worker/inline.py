@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -12,7 +12,7 @@ from uuid import uuid4
 from ..backend import get_backend
 from ..engine.engine import Engine
 from ..engine.steering.fast_forward import pass_time, skip_waiting
-from ..engine.transaction import Effects
+from ..engine.transaction import Effects, RunTransaction
 from ..errors import RunNotFound, UnreadableRun
 from ..records.tickets import TICKET_HEADER, Ticket
 from ..transport.broker import celery_app
@@ -33,6 +33,7 @@ _UNBATCHED_BRANCHES = 200
 _ALL = 2**31 - 1
 # Each leap in time goes through every run, so timers that lie this close share one.
 _SHORTEST_LEAP = 1
+_MOST_CHECKS = 20
 active: ContextVar["Inline | None"] = ContextVar("queuety_inline", default=None)
 
 
@@ -58,6 +59,7 @@ class Inline(WorkerContext):
         self._due: dict[int, float] = {}
         self._timers: list[tuple[float, int]] = []  # a heap, with entries that `_due` has since replaced
         self._activity = 0
+        self._checks = Counter[object]()  # the answers to wait that each step has had since a branch last ended
 
     def collect(self, effects: Effects) -> None:
         self.failure_log.record_effects(effects)
@@ -131,10 +133,18 @@ class Inline(WorkerContext):
             return
         self._due[run_id] = -math.inf  # or a timeout, which is not skipped, would come round for ever
         with suppress(RunNotFound, UnreadableRun):
-            if self.engine.steer(run_id, skip_waiting):
+            if self.engine.steer(run_id, self._skip_waiting):
                 self._clock = max(self._clock, due)
                 self._ready[run_id] = None
         del self._due[run_id]
+
+    def _skip_waiting(self, txn: RunTransaction) -> bool:
+        return not self._is_held_for_good(txn) and skip_waiting(txn)
+
+    def _is_held_for_good(self, txn: RunTransaction) -> bool:
+        """A `hold_while` may never let go, and then the run is left held."""
+        self._checks[place := (txn.step.id, txn.step.done)] += bool(txn.step.hold_message)
+        return bool(txn.step.hold_message) and self._checks[place] >= _MOST_CHECKS
 
     def work_on_everything(self, *, skip_waits: bool) -> None:
         before = None
@@ -147,22 +157,23 @@ class Inline(WorkerContext):
 
     def pass_time(self, seconds: float) -> None:
         """Go from timer to timer, doing the work that each brings, as workers would in that time."""
-        end = self._clock + seconds
+        end, left_held = self._clock + seconds, set[int]()
         while self._clock < end:
             self.work_on_everything(skip_waits=False)
             if self.has_stopped:
                 return
-            earliest = self._timers[0][0] if self._timers else end
+            earliest = min((due for run_id, due in self._due.items() if run_id not in left_held), default=end)
             before, self._clock = self._clock, min(max(earliest, self._clock + _SHORTEST_LEAP), end)
-            rung = set()
-            while self._timers and self._timers[0][0] <= self._clock:
-                due, run_id = heapq.heappop(self._timers)
-                if self._due.get(run_id) == due:
-                    del self._due[run_id]
-                    rung.add(run_id)
+            # Each run's transaction sets its timer again.
+            self._due, self._timers, left_held = {}, [], set()
             for run_id in self._store.read(lambda reader: reader.unsettled_runs()):
                 with suppress(UnreadableRun):
-                    self.engine.steer(run_id, partial(pass_time, seconds=self._clock - before, is_due=run_id in rung))
+                    if self.engine.steer(run_id, partial(self._pass_time, seconds=self._clock - before)):
+                        left_held.add(run_id)
+
+    def _pass_time(self, txn: RunTransaction, seconds: float) -> bool:
+        pass_time(txn, seconds)
+        return self._is_held_for_good(txn)
 
     def release(self, lease: Lease) -> None:
         super().release(lease)

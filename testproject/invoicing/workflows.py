@@ -28,7 +28,7 @@ class ChargeInvoice:
             headers={"Idempotency-Key": f"invoice-{invoice.pk}"},
         )
         if response.status == 429:
-            raise RetryAfter(response.headers["Retry-After"])
+            raise RetryAfter(response.headers.get("Retry-After"))
         if response.status == 402:
             raise PermanentError("The card was declined.", details=response.json())
         if response.status != 200:

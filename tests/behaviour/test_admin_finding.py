@@ -53,7 +53,7 @@ def test_what_needs_a_person_is_counted_listed_and_explained(admin_client):
     healthy = [fan_out([1], run=False) for _ in range(13)]
     pause_workflow(workflow("paused").then(handlers.step, queue="typo").dispatch())
 
-    assert needs(admin_client) == {"failed": 1, "tolerated": 1, "stuck": 3}
+    assert needs(admin_client) == {"failed": 1, "tolerated": 1, "stuck": 3, "late": 0}
     assert listed(admin_client, needs="stuck") == [missing.run_id, parent, dead]
     assert listed(admin_client, needs="any") == [missing.run_id, parent, dead, tolerated, failed]
     page = text(admin_client, url("changelist"))

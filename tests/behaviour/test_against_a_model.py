@@ -5,7 +5,6 @@ from collections import Counter
 
 import pytest
 
-from django_queuety.models import FailedAttempt
 from queuety_celery import (
     InvalidTransition,
     pause_workflow,
@@ -236,7 +235,6 @@ class SourcePlay:
             outcomes = [outcome._replace(branch=leased.first) for outcome in outcomes]
         if is_chunk and ending == "raises":
             outcomes = [Failed(leased.first, Failure("E", "e"), of_chunk=True)]
-        failed_before = FailedAttempt.objects.count()
         if ending == "is lost":
             if model.max_attempts == 1 and self.keeps and not (self.chunk_size or model.needed):
                 kinds = self.store_some(leased, indexes)
@@ -245,10 +243,7 @@ class SourcePlay:
             slots.leave(leased, *outcomes)
         slots.report(leased, *outcomes)
         if is_chunk and ending != "returns" and len(indexes) > 1 and model.max_attempts > 1:
-            if FailedAttempt.objects.count() == failed_before:  # it has been split
-                kinds = dict.fromkeys(indexes)
-            else:  # it has been taken for an outage
-                assert ending == "raises" and leased.attempts[0].number < model.max_attempts
+            kinds = dict.fromkeys(indexes)  # it has been split
         for index, kind in kinds.items():
             model.end(index, kind)
         self.reported.append((leased, outcomes))

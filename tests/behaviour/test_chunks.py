@@ -88,12 +88,6 @@ async def hangs_async(state, items):
         await asyncio.Event().wait()
 
 
-def is_down_at_first(state, items):
-    Ledger().note("start", items=items)
-    if current().attempt == 1:
-        raise ConnectionError("down")
-
-
 def steers(state, items):
     if items == list(range(8)):
         {"pause": pause_workflow, "cancel": cancel_workflow}[state["action"]](current().run_id)
@@ -218,23 +212,6 @@ def test_however_many_are_bad_only_they_fail_and_each_in_a_call_of_its_own(ledge
     last_calls = {item: items for items in calls(ledger) for item in items}
     assert [last_calls[item] for item in bad] == [[item] for item in bad]
     check_invariants(ledger)
-
-
-def test_in_an_outage_splitting_stops_and_chunks_wait_out_their_backoff_whole():
-    slots, sizes = Slots(chunked(chunk_size=1000, backoff=[600]).dispatch({"items": range(12_000)})), []
-    while leased := slots.claim():
-        sizes.append(leased.size)
-        slots.report(leased, Failed(leased.first, Failure("ConnectionError", "down"), of_chunk=True))
-    assert len(sizes) <= 12 + 100 and sizes[-3:] == [1000] * 3
-    assert FailedAttempt.objects.count() == 12_000
-    assert counts(workflow_status(slots.run_id)) == ("running", 12_000, 0, 0, 0)
-
-
-def test_after_an_outage_the_items_make_chunks_again(ledger):
-    ended = run(chunked(is_down_at_first, 100, backoff=[600]), {"items": range(2000)})
-    assert counts(ended) == ("completed", 2000, 2000, 0, 0)
-    assert len(calls(ledger, attempt=1)) <= 20 + 100
-    assert len(calls(ledger, attempt=2)) <= 2 * 20
 
 
 def test_with_one_attempt_a_chunk_is_never_called_twice(ledger):

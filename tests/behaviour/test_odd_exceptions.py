@@ -1,4 +1,6 @@
+import pickle
 import sys
+import time
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
@@ -7,6 +9,7 @@ import pytest
 
 from django_queuety.models import FailedAttempt
 from queuety_celery import ForEachMode, PermanentError, RetryAfter, UsageError, workflow, workflow_branches
+from queuety_celery.worker.failures.error_outcomes import outcome_of
 
 from ..support import odd_errors
 from ..support.ledger import Ledger
@@ -136,7 +139,19 @@ def test_retry_after_takes_each_form_of_http_date(settings, written):
     assert RetryAfter(written(now - timedelta(hours=2))).seconds == 0
 
 
-@pytest.mark.parametrize("value", ["soon", "", None, "nan", -1, 10**400, "Wed, 21 Oct 9015 07:28:00 GMT"])
+@pytest.mark.parametrize("written", [int, float, str])
+def test_retry_after_takes_a_unix_time(written):
+    assert RetryAfter(written(time.time() + 7200)).seconds == pytest.approx(7200, abs=600)
+    assert RetryAfter(written(time.time() - 7200)).seconds == 0
+
+
+@pytest.mark.parametrize("header", [None, "", b"", "soon", "nan", "-1", "1" * 400, "Wed, 21 Oct 9015 07:28:00 GMT"])
+def test_without_a_usable_time_retry_after_doubles_from_a_second_to_a_minute(header):
+    error = pickle.loads(pickle.dumps(RetryAfter(header)))
+    assert [outcome_of(error, 0, deferrals).seconds for deferrals in range(8)] == [1, 2, 4, 8, 16, 32, 60, 60]
+
+
+@pytest.mark.parametrize("value", [-1, 10**400, 10**8, [5]])
 def test_retry_after_explains_anything_else(value):
     with pytest.raises(UsageError, match="RetryAfter needs a number of seconds"):
         RetryAfter(value)

@@ -60,7 +60,8 @@ def saying(state, item, index):
 
 
 def settled(handler, items, **options):
-    flow = workflow("w").for_each("items", handler, mode=ForEachMode.ALL_SETTLED, **{"max_attempts": 1, **options})
+    options = {"max_attempts": 1, "outage_timeout": 0, **options}
+    flow = workflow("w").for_each("items", handler, mode=ForEachMode.ALL_SETTLED, **options)
     return run(flow, {"items": list(items)})
 
 

@@ -16,7 +16,7 @@ from ..support.faults import Fault, Switches
 from ..support.invariants import check_invariants
 from ..support.ledger import Ledger
 from ..support.servers import LOOPBACK
-from . import big_inputs, celery_work, handlers, scenarios, steering
+from . import big_inputs, celery_work, handlers, holds, scenarios, steering
 from .storm import LEASE, Storm, deck
 
 _SECONDS_BETWEEN_FAULTS = 0.6
@@ -51,7 +51,7 @@ class Chaos:
     def _drive(self, storm, deadline):
         options = self._options
         rng = random.Random(f"runs {options.seed}")
-        kinds = deck(rng, Counter(scenarios.MIX + big_inputs.MIX + steering.MIX + celery_work.MIX))
+        kinds = deck(rng, Counter(scenarios.MIX + big_inputs.MIX + steering.MIX + celery_work.MIX + holds.MIX))
         next_fault = next_word = 0
         while (now := time.monotonic()) < deadline:
             faults = storm.struck.total()

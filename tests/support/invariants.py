@@ -98,6 +98,8 @@ def _counters_equal_rows():
         without_rows = sum(one.size - one.succeeded for one in own if one.listed is None) + step.end - step.cursor
         without_rows -= len(json.loads(step.skipped_ahead or "[]"))
         assert step.retrying == retrying[step.run_id, step.number], f"retrying branches are counted: {where}"
+        # The item of a probe may be listed with no row.
+        without_rows += sum(not attempt[4] for one in own if one.listed for attempt in json.loads(one.listed))
         if all(one.state in ("ready", "offered", "sent") or one.listed is None for one in own):
             assert counted.total() + without_rows == step.total, f"no branch is lost: {where}"
         assert step.in_flight == counted["running"], f"every branch outside a slot is counted out: {where}"
@@ -112,7 +114,7 @@ def _counters_equal_rows():
             ended = step.succeeded + step.failed + step.skipped
             assert ended == step.total, f"a settled step has no unfinished branch: {where}"
         if step.source:
-            _source_is_in_order(step, [one.first for one in every_range if one.first < 0], where)
+            _source_is_in_order(step, [one.first for one in every_range if -(2**31) < one.first < 0], where)
 
 
 def _timeouts_equal_rows(step, where):
@@ -138,7 +140,10 @@ def _source_is_in_order(step, reads, where):
         assert stored == list(range(step.total)), f"each item is stored once: {where}"
         return
     branches = Branch.objects.filter(run=step.run_id, visit=step.number).exclude(status="succeeded")
-    needed = {*branches.values_list("index", flat=True), *range(step.cursor, step.end)}
+    needed = {
+        *branches.values_list("index", flat=True),
+        *set(range(step.cursor, step.end)).difference(record.taken_ahead or ()),
+    }
     assert not needed.difference(stored), f"an item is kept until it has succeeded: {where}"
 
 
@@ -185,6 +190,9 @@ def _hold_against_ledger(ledger, retries, strict, terminated):
     for run_id, visit, index, number in FailedAttempt.objects.values_list("run_id", "visit", "index", "number"):
         failures[run_id, f"{keys[run_id, visit]}-{index}"].append(number)
 
+    refusals = FailedAttempt.objects.filter(error_type="ServiceDown").values_list("run_id", "visit", "index")
+    in_outages = {(run_id, f"{keys[run_id, visit]}-{index}") for run_id, visit, index in refusals}
+
     @cache
     def load(run_id):
         run = load_run(run_id)
@@ -216,4 +224,7 @@ def _hold_against_ledger(ledger, retries, strict, terminated):
         if rounds == 1:
             # Attempts are numbered as they are claimed, so a start after the recorded success would show here.
             assert max(events["start"]) == winning, f"no success runs again: {where}"
-            assert sorted(failures[branch]) == list(range(1, winning)), f"each failed attempt is on record: {where}"
+            on_record = sorted(failures[branch])
+            if branch in in_outages:  # attempts that were given back are on record too
+                on_record = sorted(set(on_record).intersection(range(winning)))
+            assert on_record == list(range(1, winning)), f"each failed attempt is on record: {where}"

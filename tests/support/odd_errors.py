@@ -85,7 +85,7 @@ ERRORS = {
         "Details",
         1,
     ),
-    "seconds": (lambda: _odd("Seconds", RetryAfter, __init__=lambda *_: None, seconds=None), "Seconds", 2),
+    "seconds": (lambda: _odd("Seconds", RetryAfter, __init__=lambda *_: None, seconds=object()), "Seconds", 2),
     "group": (lambda: ExceptionGroup("odd", [Frozen("a"), _odd("Getattr", __getattr__=_refuse)]), "ExceptionGroup", 2),
     "deep group": (lambda: _nested(200), "ExceptionGroup", 2),
     "base group": (lambda: BaseExceptionGroup("odd", [asyncio.CancelledError()]), "BaseExceptionGroup", 2),

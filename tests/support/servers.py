@@ -228,6 +228,20 @@ class Postgres(_Server):
         self.execute(f"ALTER DATABASE postgres SET default_transaction_read_only = {is_on}")
 
 
+class PostgresReplica(Postgres):
+    """It streams from a running primary."""
+
+    def __init__(self, primary):
+        super().__init__()
+        self._primary = primary
+
+    def _prepare(self):
+        if self.user:
+            shutil.chown(self.directory, self.user)
+        command = [_program("pg_basebackup"), "-d", self._primary.url, "-D", "data", "-R", "-c", "fast", "--no-sync"]
+        subprocess.run(command, cwd=self.directory, user=self.user, check=True, capture_output=True)
+
+
 class MariaDB(_Server):
     """It offers TLS. `url` logs in as an ordinary user, whom `read_only` binds; `execute` runs as root."""
 

@@ -168,7 +168,7 @@ class Command(BaseCommand):
     def _stats(self) -> None:
         stats = workflow_stats()
         queues = {queue: backlog._asdict() for queue, backlog in stats.queues.items()}
-        self._print({"queues": queues, "workflows": stats.workflows}, display.stats_tables(stats))
+        self._print(vars(stats) | {"queues": queues}, display.stats_tables(stats))
 
     def _signal(self) -> None:
         options = self._options

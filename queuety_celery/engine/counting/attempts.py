@@ -8,6 +8,7 @@ from ...records.branches import (
     Deferred,
     Failed,
     HandedOff,
+    HeldBack,
     Outcome,
     Skipped,
     Stored,
@@ -43,6 +44,8 @@ class AttemptCounter:
             tally.await_answer(attempt, outcome.timeout)
         elif isinstance(outcome, Continued):
             self._count_continued(attempt, outcome)
+        elif isinstance(outcome, HeldBack):
+            tally.hold_back(attempt, outcome.until)
         elif isinstance(outcome, Deferred):
             tally.queue(attempt.deferred(), outcome.seconds, BlockReason.RETRY_AFTER)
         elif isinstance(outcome, Failed):

@@ -6,6 +6,7 @@ from ...records.branches import (
     Attempt,
     AttemptInfo,
     BranchStatus,
+    Checked,
     Deferred,
     Failed,
     Failure,
@@ -17,7 +18,7 @@ from ...records.runs import StepRun, StepStatus
 from ...records.sources import PageRead
 from ...store import RunBusy
 from ..transaction import RunTransaction
-from . import chunks, handoffs, pace, sources
+from . import chunks, handoffs, outages, pace, sources
 from .attempts import AttemptCounter
 from .tally import Tally
 
@@ -37,7 +38,7 @@ def count_ranges(txn: RunTransaction, step: StepRun, brought: Report | None = No
     lost = [range_ for range_ in overdue if range_ and _has_run_out(txn, range_)]
     if not (reported or lost or held):
         return
-    tally = Tally(txn, step)
+    tally, outage_before = Tally(txn, step), outages.current(step)
     pace.begin(step, min(filter(None, (range_.leased_at for range_ in known)), default=None))
     counted = [range_ for range_ in reported if _RangeCounter(txn, step, tally, range_).count_reported()]
     for range_ in lost:
@@ -52,6 +53,9 @@ def count_ranges(txn: RunTransaction, step: StepRun, brought: Report | None = No
         txn.report_times += times
     tally.save(max(times, default=None))
     txn.drop_ranges(step, counted + lost)
+    outages.review(txn, step, has_probed=any(outages.is_probe(step, range_) for range_ in counted))
+    if outages.current(step) and not outage_before:
+        outages.give_back(txn, step)
 
 
 def _report_time(range_: Range) -> float:
@@ -82,7 +86,7 @@ class _RangeCounter:
         self._spec = txn.spec_of(step)
         call = self._spec.call_for(range_.kind, range_.first)
         # In format 2, a slot ran a task itself.
-        if not range_.is_read and (range_.is_message or range_.max_attempts is None):
+        if range_.has_branches and (range_.is_message or range_.max_attempts is None):
             call = self._spec.call(range_.first)
         self._options = call.options
         self._attempts = AttemptCounter(tally, call, range_)
@@ -125,21 +129,24 @@ class _RangeCounter:
         kept = [holding.pop(branch) for branch in report.keep or () if branch in holding]
         if self._options.atomic and not self._find_commits(report, holding, outcomes):
             return False
-        if self._step.hands_off and not range_.is_read:
+        if self._step.hands_off and range_.has_branches:
             outcomes |= handoffs.take_early_answers(self._txn, self._step, holding, outcomes)
         self._tally.task_id, self._tally.timings = range_.task_id, report.timings
-        if outcomes or failed_chunk:
+        if (outcomes or failed_chunk) and not range_.is_check:
             self._step.missing_since = None
         if range_.is_read:
             for attempt in holding.values():
                 self._count_read(attempt, outcomes.get(attempt.branch))
+        elif range_.is_check:
+            for outcome in outcomes.values():
+                self._count_check(outcome)
         elif outcomes or failed_chunk or report.stalled:
             self._count_branches(holding, outcomes, failed_chunk, report.stalled)
         else:
             self._tally.hand_back_ranges([range_])
         if report.keep is not None:
             range_.listed, range_.size = tuple(kept), len(kept)
-            range_.kind = range_.kind if range_.is_read else RangeKind.LISTED
+            range_.kind = RangeKind.LISTED if range_.has_branches else range_.kind
             self._txn.db.shrink_range(range_)
         return True
 
@@ -170,12 +177,31 @@ class _RangeCounter:
             sources.queue_read(step, attempt.deferred(), txn.now + outcome.seconds, is_deferred=True)
         elif isinstance(outcome, Failed):
             self._tally.record_failed_read(attempt, outcome.failure)
-            if (delay := self._attempts.retry_delay(attempt, outcome)) is None:
+            if outcome.may_be_outage and (outage := outages.current(step)):
+                sources.queue_read(step, attempt.unstarted(), txn.now + outage.interval)
+                if not (step.uncut or txn.has_due_rows):  # no item is left to probe with
+                    outages.wait_longer(txn, step, self._range)
+            elif (delay := self._attempts.retry_delay(attempt, outcome)) is None:
                 sources.fail(step, outcome.failure)
             else:
                 sources.queue_read(step, attempt, txn.now + delay)
         else:
             sources.queue_read(step, attempt.unstarted(), 0)
+
+    def _count_check(self, outcome: Outcome) -> None:
+        step = self._step
+        if step.hold_message:
+            pace.restart(step)
+        if isinstance(outcome, Checked):
+            step.hold_message = outcome.sentence
+        else:
+            error = outcome.failure if isinstance(outcome, Failed) else "RetryAfter"
+            step.hold_message = f"Its hold_while failed with {error}"
+        step.checked_at = self._txn.now
+        if step.hold_message:  # otherwise the handler's next call shows whether it is missing
+            step.missing_since = None
+        if not self._spec.hold_while:  # it has been lifted meanwhile
+            step.checked_at = step.hold_message = None
 
     def _count_branches(
         self, holding: dict[int, Attempt], outcomes: dict[int, Outcome], failed_chunk: Failed | None, stalled: bool
@@ -186,23 +212,28 @@ class _RangeCounter:
             tally.call_errors |= {branch: error for branch, end in ends.items() if (error := _call_error(end))}
         if lost := [holding[branch] for branch, end in ends.items() if getattr(end, "lost", False)]:
             self._note_loss(lost)
+        watch = outages.OutageWatch(self._txn, self._step, tally, self._range, ends)
+        if outages.is_probe(self._step, self._range) and any(map(outages.is_in_vain, ends.values())):
+            outages.wait_longer(self._txn, self._step, self._range)
         for branch, outcome in outcomes.items():
-            self._attempts.count_outcome(holding.pop(branch), outcome)
-        if failed_chunk and holding:
+            if not watch.excuses((attempt := holding.pop(branch),), outcome):
+                self._attempts.count_outcome(attempt, outcome)
+        if failed_chunk and (attempts := list(holding.values())):
             if timing := tally.timings.get(failed_chunk.branch):
                 tally.timings = dict.fromkeys(holding, timing)
-            self._count_failed_chunk(list(holding.values()), failed_chunk)
+            if not watch.excuses(attempts, failed_chunk):
+                self._count_failed_chunk(attempts, failed_chunk)
             return
         for position, attempt in enumerate(holding.values()):
             tally.hand_back(attempt._replace(isolated=True) if stalled and position < _SPREAD_AFTER_STALL else attempt)
 
     def _count_failed_chunk(self, attempts: list[Attempt], failed: Failed) -> None:
         max_attempts = self._attempts.max_attempts(is_lost=failed.lost)
-        if parts := chunks.split(self._step, attempts, failed, max_attempts):
+        if parts := chunks.split(attempts, max_attempts):
             for attempt in parts:
                 self._tally.hand_back(attempt)
             return
-        is_at_fault = len(attempts) == 1 and not chunks.is_outage(self._step)  # so it must not spoil another chunk
+        is_at_fault = len(attempts) == 1  # so it must not spoil another chunk
         for attempt in attempts:
             self._attempts.count_outcome(attempt._replace(isolated=is_at_fault), failed)
 

@@ -70,7 +70,7 @@ def add_page(txn: RunTransaction, step: StepRun, page: PageRead) -> None:
 def trim_items(txn: RunTransaction, step: StepRun, start: int = 0) -> None:
     """If the step keeps no results, delete the stored pages from `start` whose items have all succeeded."""
     if step.source and isinstance(step.items, SourceItems) and not step.keeps_results:
-        stop = min([step.cursor, *(range_.first for range_ in txn.ranges(step) if not range_.is_read)])
+        stop = min([step.cursor, *(range_.first for range_ in txn.ranges(step) if range_.has_branches)])
         if stop > start:
             txn.db.delete_items_without_rows(txn.run.family, step, step.items.digest, range(start, stop))
             update(step, trimmed=stop)

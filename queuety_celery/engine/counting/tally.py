@@ -12,6 +12,7 @@ from ...records.branches import (
     BranchStatus,
     FailedAttempt,
     Failure,
+    Hold,
     Succeeded,
     Timing,
     Timings,
@@ -61,7 +62,7 @@ class Tally:
 
     def count_stored(self, first: int, count: int = 1) -> None:
         self._step.succeeded += count
-        self._step.failed_calls = self._step.failed_probes = 0
+        self._step.failed_calls = 0
         if self._step.winner is None:
             self._step.winner = first
 
@@ -101,7 +102,13 @@ class Tally:
             self._notify_of_failure(attempt, failure)
         else:
             row = self._queue(attempt, retry_in)
-        row.error_type, row.error_message, row.details = failure.error_type, failure.message, failure.details
+        row.set_error(failure)
+
+    def excuse(self, attempt: Attempt, failure: Failure) -> None:
+        """The attempt has failed, and is to be made again as if it had not."""
+        if not self._is_too_late(attempt):
+            self._record_failure(attempt.branch, attempt.number, failure)
+            self._queue(attempt.unstarted(), 0).set_error(failure)
 
     def record_failed_read(self, attempt: Attempt, failure: Failure) -> None:
         self._record_failure(read_index(attempt.branch), attempt.number, failure)
@@ -139,7 +146,7 @@ class Tally:
     def await_answer(self, attempt: Attempt, timeout: float) -> None:
         if not self._is_too_late(attempt):
             self.hand_off(attempt)
-            self._step.failed_calls = self._step.failed_probes = 0
+            self._step.failed_calls = 0
             self._timeouts[attempt.branch] = self._txn.now + timeout
 
     def take_back(self, row: BranchRow, ended_at: float | None = None) -> Attempt:
@@ -157,6 +164,13 @@ class Tally:
         self.queue(attempt.unstarted())
         self.task_id = task_id
 
+    def hold_back(self, attempt: Attempt, until: float) -> None:
+        """Its `cost_limit` has no room for it before then. The step looks again when the first such branch fits."""
+        self.hand_back(attempt)
+        hold, now = self._step.hold, self._txn.now
+        if until > now and not (hold and now < (hold.until or 0) < until):
+            self._step.hold, self._step.rate_queue = Hold(BlockReason.RATE_LIMIT, until), None
+
     def hand_back_ranges(self, unstarted: Sequence[Range]) -> None:
         self._unstarted += unstarted
 
@@ -168,7 +182,7 @@ class Tally:
                 sources.queue_read(step, range_.listed[0].unstarted(), 0)
             elif range_.kind is RangeKind.FRESH and range_.first + range_.size == step.cursor:
                 step.cursor = range_.first
-            else:
+            elif range_.has_branches:
                 for attempt in range_.attempts:
                     self.hand_back(attempt)
 

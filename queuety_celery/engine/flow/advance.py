@@ -1,9 +1,11 @@
 """Moving a run on as far as it can go without a handler."""
 
+import logging
+
 from ...definition.completion import Verdict
 from ...definition.steps import StepSpec
 from ...records.branches import BranchStatus
-from ...records.runs import RunStatus, StepRun, StepStatus, Track
+from ...records.runs import Notification, NotificationKind, RunStatus, StepRun, StepStatus, Track
 from ...store import Reader
 from ..counting.handoffs import count_timeouts
 from ..supply.replenish import supply
@@ -25,6 +27,16 @@ def begin(txn: RunTransaction) -> None:
 def start_clock(txn: RunTransaction) -> None:
     if txn.definition.deadline_seconds is not None:
         txn.run.deadline = txn.now + txn.definition.deadline_seconds
+    if txn.definition.warning_seconds is not None:
+        txn.run.late_at, txn.run.is_late = txn.now + txn.definition.warning_seconds, False
+
+
+def _mark_if_late(txn: RunTransaction) -> None:
+    run = txn.run
+    if run.late_at is not None and run.late_at <= txn.now and not (run.is_late or run.status.finished):
+        run.is_late = True
+        txn.log(logging.ERROR, f"It is late: it has not finished within {txn.definition.warning_seconds:g} s.")
+        txn.effects.notifications.append(Notification(NotificationKind.LATE, run.id, run.name, None))
 
 
 def enter_step(txn: RunTransaction, position: int | None) -> None:
@@ -37,6 +49,7 @@ def enter_step(txn: RunTransaction, position: int | None) -> None:
 
 
 def advance(txn: RunTransaction) -> None:
+    _mark_if_late(txn)
     count_timeouts(txn)
     while not txn.run.status.finished and _move(txn):
         pass

@@ -55,6 +55,6 @@ def _is_open(txn: RunTransaction, step: StepRun, index: int, row: BranchRow | No
     if step.track is Track.MAIN and run.flow.cleanup is not None and not transitions.may_go_on(run):
         return False
     if row or step.keeps_results:  # there, a branch that had ended would have a row
-        return row is not None or index < step.cursor
-    held = (range_ for range_ in txn.db.latest_ranges(step) if not range_.is_read and range_.succeeded < range_.size)
+        return row is not None or index < step.cursor or index in (step.taken_ahead or ())
+    held = (range_ for range_ in txn.db.latest_ranges(step) if range_.has_branches and range_.succeeded < range_.size)
     return any(attempt.branch == index for range_ in held for attempt in range_.attempts)

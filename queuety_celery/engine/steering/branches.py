@@ -9,7 +9,7 @@ from ...definition.steps import Child
 from ...errors import InvalidTransition, UsageError
 from ...records.branches import BlockReason, BranchRow, BranchStatus
 from ...records.runs import Intervention, Run, RunEventKind, RunStatus, StepRun, StepStatus
-from ..counting import pace, sources
+from ..counting import outages, pace, sources
 from ..flow import transitions
 from ..supply import holds, ranges, rate_limits
 from ..transaction import MAX_RECIPIENTS, RunTransaction
@@ -84,7 +84,7 @@ def check_skips(step: StepRun, selection: Selection) -> None:
     check_indexes(step, selection)
     # These are kept on the step's row, which every transaction reads.
     named = [index for index in selection.indexes or () if step.cursor <= index < step.end]
-    if selection.error_type is None and len({*named, *(step.skipped_ahead or ())}) > _MAX_SKIPPED_AHEAD:
+    if selection.error_type is None and len({*named, *(step.taken_ahead or ())}) > _MAX_SKIPPED_AHEAD:
         raise UsageError(f"At most {_MAX_SKIPPED_AHEAD:,} branches of a step can be skipped before their turn.")
 
 
@@ -115,10 +115,9 @@ def skip(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: 
             step.retrying -= row.was_tried
         row.status, row.due_at = BranchStatus.SKIPPED, 0
     if selection.error_type is None:
-        ahead = {index for index in indexes if step.cursor <= index < step.end}.difference(step.skipped_ahead or ())
+        ahead = {index for index in indexes if step.cursor <= index < step.end}.difference(step.taken_ahead or ())
         rows += [BranchRow(index=index, status=BranchStatus.SKIPPED) for index in sorted(ahead)]
-        step.skipped_ahead = tuple(sorted(ahead.union(step.skipped_ahead or ()))) or None
-        step.pass_skipped()
+        step.take_ahead(ahead)
     step.skipped += len(rows)
     return _save(txn, step, rows)
 
@@ -126,17 +125,19 @@ def skip(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: 
 def retry(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: Selection) -> int:
     rows = _rows(txn, step, indexes, selection)
     rows = [row for row in rows if row.status is BranchStatus.FAILED or (row.was_tried and row.due_at > txn.now)]
-    if holds := [row.due_at for row in rows if row.waits_for is BlockReason.RETRY_AFTER]:
+    if waits := [row.due_at for row in rows if row.waits_for is BlockReason.RETRY_AFTER]:
         # After the commit, since the slots of other runs would wait for the rate limit's row until then.
-        txn.tell(txn.run.id, RunEventKind.LIFT_HOLD, max(holds))
+        txn.tell(txn.run.id, RunEventKind.LIFT_HOLD, max(waits))
     for row in rows:
         if row.status is BranchStatus.FAILED:
             row.attempts, row.deferrals, row.chunk_limit = 0, 0, None
             step.failed -= 1
             step.queued += 1
         row.status, row.due_at, row.waits_for = BranchStatus.PENDING, 0, None
-    if rows:
-        step.failed_calls = step.failed_probes = 0
+    if step.hold_message or outages.current(step):
+        holds.shorten(txn, txn.now)
+    elif rows:
+        outages.watch_afresh(step)
     if step.source and selection.indexes is None and selection.error_type is None:
         sources.update(step, due_at=0)
     return _save(txn, step, rows)

@@ -4,7 +4,7 @@ from ...definition.steps import Wait
 from ...errors import InvalidTransition, UnreadableRun
 from ...records.runs import FlowState, Run, RunEvent, RunEventKind, RunStatus, StepRun, StepStatus, Track
 from ...store import Transaction
-from ..counting import pace, sources
+from ..counting import outages, pace, sources
 from ..flow import stopping, transitions
 from ..flow.advance import start_clock
 from ..flow.steps import open_step
@@ -58,7 +58,8 @@ def _reopen(step: StepRun, now: float) -> None:
     step.seconds_failed += now - (step.finished_at or now)
     step.status, step.finished_at, step.reviving = StepStatus.OPEN, None, True
     step.missing_since = step.hold = step.deciding_error = None
-    step.failed_calls = step.failed_probes = 0
+    step.checked_at = step.hold_message = None
+    outages.watch_afresh(step)
     sources.revive(step)
     pace.restart(step)
 

@@ -11,7 +11,7 @@ from ...definition.steps import Child
 from ...errors import InvalidTransition
 from ...records.branches import BranchStatus
 from ...records.runs import Intervention, RunEvent, RunEventKind, RunStatus, StepStatus
-from ..counting import pace, sources
+from ..counting import outages, pace, sources
 from ..supply import holds
 from ..supply.ranges import stop_supply
 from ..transaction import RunTransaction
@@ -27,7 +27,8 @@ def update(txn: RunTransaction, name: str | None, given: Mapping[str, Any], by: 
     current = [Target(txn.definition, step.track, step.position)]
     targets = current if name is None else overrides.named(txn.definition, name)
     changes = overrides.overrides_for(targets, given, "update_workflow()")
-    txn.db.put_intervention(run.id, Intervention(uuid4().hex, txn.now, "update", name or step.name, by, dict(given)))
+    details = overrides.as_stored(given, "update_workflow()")
+    txn.db.put_intervention(run.id, Intervention(uuid4().hex, txn.now, "update", name or step.name, by, details))
     apply(txn, changes)
 
 
@@ -56,6 +57,10 @@ def _resupply(txn: RunTransaction, changed: Mapping[str, Any]) -> None:
     step.resends = 0
     pace.restart(step)
     holds.lift_from_handlers(txn)
+    if "hold_while" in changed:
+        step.checked_at = step.hold_message = None
+    if "outage_timeout" in changed and step.streak and step.streak.has_timed_out:
+        outages.watch_afresh(step)
     if "backoff" in changed:
         options = txn.spec.call_options(0)
         latest = [txn.now + options.delay_after(failures) for failures in range(1, _BACKOFF_STEPS + 1)]

@@ -12,7 +12,7 @@ from ...records.branches import IN_A_RANGE, Attempt, BranchRow
 from ...records.ranges import Holder, Range, RangeKind, RangeState
 from ..counting import sources
 from ..transaction import RunTransaction
-from . import ranges, rate_limits
+from . import holds, ranges, rate_limits
 from .budget import Budget
 
 # Up to this many branches, each range is offered at once. A larger fan-out begins with enough wake-ups to fill one
@@ -76,6 +76,10 @@ class Cutter(ABC):
     def offers_wanted(self) -> int:
         """How many ranges should be on offer, if the budget allows."""
 
+    def must_withdraw(self) -> bool:
+        """Whether some range that no slot has taken may no longer start."""
+        return False
+
     def may_lease(self) -> bool:
         """Whether the first free range is for the asking slot to run."""
         return True
@@ -120,7 +124,7 @@ class Cutter(ABC):
         new = Range(*step.id, step.next_range, RangeState.READY, options.route, kind, first, size, listed)
         work = self._txn.spec.work(first)
         new.max_attempts = (
-            work.in_slot.options if isinstance(work, Call) and kind is not RangeKind.READ else options
+            work.in_slot.options if isinstance(work, Call) and new.has_branches else options
         ).max_attempts
         step.next_range += 1
         known.append(new)
@@ -133,6 +137,19 @@ class Cutter(ABC):
     def _add_fresh(self, size: int) -> None:
         indexes = self._step.take_from_cursor(size)
         self._add(RangeKind.FRESH, indexes.start, len(indexes))
+
+    def _is_check_due(self) -> bool:
+        """A step that has nothing to start does not ask its `hold_while`, unless its status shows the last answer."""
+        txn, step = self._txn, self._step
+        if not holds.is_check_due(txn):
+            return False
+        return bool(step.hold_message) or self.has_uncut_work() or any(own.is_free for own in txn.ranges(step))
+
+    def _add_check(self) -> None:
+        """Ahead of all else, so that busy slots come to it before the last answer is too old."""
+        if self._is_check_due():
+            ranges.withdraw(self._txn)
+            self._add(RangeKind.CHECK, 0, 1, (Attempt(0),))
 
     def _add_read(self, items_wanted: int = 1) -> None:
         """For the source's next page, if fewer items than that, or than a page, are left to cut."""
@@ -162,6 +179,7 @@ class ItemCutter(Cutter):
         holds_up_retries = txn.has_due_rows and any(range_.kind is RangeKind.FRESH for range_ in free)
         if is_misfit or (holds_up_retries and len(free) <= SMALL_FAN_OUT):
             ranges.withdraw(txn)
+        self._add_check()
         wanted, held = self._ranges_ahead(), len(txn.free_ranges())
         # A read goes before the ranges that it must overlap with, but nothing may hold up the first branches.
         if step.source and step.source.pages > 1:
@@ -245,12 +263,15 @@ class HandlerCutter(Cutter):
     knows_range_size = True
 
     def cut(self, budget: Budget) -> None:
+        self._add_check()
         due = [due for due in self._due_attempts(self._step.total) if not self._waits_for_own_rate(due.branch)]
         for attempt in self._dequeue(due):
             self._add_listed([attempt])
 
     def offers_wanted(self) -> int:
-        return self._step.total  # each may be on a queue of its own, and none may keep another waiting
+        return (
+            self._step.total + 1
+        )  # with a check; each may be on a queue of its own, and none may keep another waiting
 
 
 class ChildCutter(Cutter):

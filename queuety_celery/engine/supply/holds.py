@@ -6,8 +6,37 @@ or the read of a source that waits by itself has the same two facts on its own r
 
 from ...records.branches import BlockReason, Hold
 from ...records.runs import RunEventKind, StepRun
+from ..counting import outages
 from ..transaction import RunTransaction
 from . import rate_limits
+
+# `hold_while` is asked again this long after its answer, and no work is handed out on a stale answer.
+_CHECK_SECONDS = 4.5
+_STALE_SECONDS = 5.75
+
+
+def is_check_due(txn: RunTransaction) -> bool:
+    if not txn.spec.hold_while or any(range_.is_check and range_.size for range_ in txn.ranges(txn.step)):
+        return False
+    return (txn.step.checked_at or 0) + _CHECK_SECONDS <= txn.now
+
+
+def awaits_check(txn: RunTransaction) -> bool:
+    """Whether no branch may start until the step's `hold_while` has answered None."""
+    step = txn.step
+    return bool(txn.spec.hold_while and (step.hold_message or (step.checked_at or 0) + _STALE_SECONDS <= txn.now))
+
+
+def standing(txn: RunTransaction) -> Hold | None:
+    """The hold that earlier transactions have left on the current step, if it has not ended."""
+    step, outage = txn.step, outages.current(txn.step)
+    is_derived = step.hold_reason in (BlockReason.HELD, BlockReason.OUTAGE)
+    found = (
+        Hold(BlockReason.HELD, (step.checked_at or 0) + _CHECK_SECONDS) if step.hold_message else None,
+        Hold(BlockReason.OUTAGE, outage.due_at) if outage else None,
+        None if is_derived else step.hold,
+    )
+    return next((hold for hold in found if hold and hold.lasts_past(txn.now)), None)
 
 
 def place(txn: RunTransaction, hold: Hold) -> None:
@@ -27,6 +56,9 @@ def lift(step: StepRun) -> None:
 def shorten(txn: RunTransaction, until: float) -> None:
     step = txn.step
     step.held_until = step.held_until and min(step.held_until, until)
+    step.checked_at = step.checked_at and min(step.checked_at, until - (_CHECK_SECONDS if step.hold_message else 0))
+    if outage := outages.current(step):
+        outages.update(step, due_at=min(outage.due_at, until))
     lift_from_handlers(txn)
 
 
@@ -48,6 +80,13 @@ def leave_rate_queue(txn: RunTransaction) -> None:
 
 
 def ends(step: StepRun, now: float) -> list[float]:
-    """When the holds on the step, on its first waiting branch and on the read of its source will end."""
-    times = (step.held_until, step.next_due, step.source.due_at if step.source else None)
+    """When the holds on the step, on its first waiting branch and on the read of its source will end.
+
+    An answer of its `hold_while` ends too.
+    """
+    times = [step.held_until, step.next_due, step.source.due_at if step.source else None]
+    if step.checked_at:
+        times += step.checked_at + _CHECK_SECONDS, step.checked_at + _STALE_SECONDS
+    if outage := outages.current(step):
+        times.append(outage.due_at)
     return [time for time in times if time is not None and time > now]

@@ -48,7 +48,7 @@ class Offers:
 
     def lease(self, request: LeaseRequest, budget: Budget) -> list[Range]:
         txn, per_slot = self._txn, self._cutter.ranges_per_slot
-        at_once = rate_limits.starts_in_a_booking(budget.interval)
+        at_once = rate_limits.starts_at_once(self._options, budget.interval)
         count = int(min(request.room or per_slot, per_slot, at_once, self._ranges_in_reach(budget)))
         own = [range_ for range_ in txn.free_ranges() if request.route in (None, range_.route)]
         self._offer_up_to(count, own, budget)

@@ -23,7 +23,7 @@ from ..counting.tally import Tally
 from ..transaction import RunTransaction
 from . import ranges
 from .budget import Budget
-from .cutting import Cutter, next_attempt
+from .cutting import SMALL_FAN_OUT, Cutter, next_attempt
 
 # The most messages that a step has on their way, and that one transaction sends.
 WINDOW = 1000
@@ -125,8 +125,12 @@ class Outbox(Cutter):
 
     def cut(self, budget: Budget) -> None:
         txn, step, sent = self._txn, self._step, len(self._txn.ranges_in(RangeState.SENT))
+        window = WINDOW
+        if txn.spec.hold_while:  # its check queues behind the messages
+            self._add_check()
+            window = min(len(txn.ranges_in(RangeState.LEASED)) + SMALL_FAN_OUT, WINDOW)
         # A task books its start only when it is delivered.
-        limits = WINDOW - sent, budget.starts - sent, budget.places(ranges.places_in_use(txn))
+        limits = window - sent, budget.starts - sent, budget.places(ranges.places_in_use(txn))
         room, has_message = int(max(min(_PER_TRANSACTION, *limits), 0)), None if txn.spec.is_recorded else True
         rows = txn.db.due_branches(step, txn.now, room + 1, has_message=has_message) if txn.has_due_rows else []
         self.is_backed_up, rows = len(rows) > room, rows[:room]

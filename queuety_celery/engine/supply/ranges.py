@@ -22,7 +22,7 @@ def longest_range(spec: StepSpec, step: StepRun, call: Call, interval: float | N
         return options.chunk_size
     if step.hands_off and (options.max_concurrency or spec.commits_between_branches):
         return 1  # a pending branch would end its batch
-    longest = min(options.max_batch or 2**31, rate_limits.starts_in_a_booking(interval))
+    longest = min(options.max_batch or 2**31, rate_limits.starts_at_once(options, interval))
     if spec.commits_between_branches:
         return min(longest, _LONGEST_WITH_COMMITS)
     is_single = spec.has_several_handlers or not spec.fans_out or call.handler.is_async or options.max_attempts == 1
@@ -55,7 +55,7 @@ def places_outside_slots(txn: RunTransaction, step: StepRun) -> int:
 def withdraw_any_of(txn: RunTransaction, step: StepRun, indexes: Collection[int]) -> None:
     """See that none of these branches is in a free range, where it could not be changed."""
     if step is txn.step and not txn.reads_old_snapshot:
-        free = (attempt.branch for range_ in txn.free_ranges() if not range_.is_read for attempt in range_.attempts)
+        free = (attempt.branch for range_ in txn.free_ranges() if range_.has_branches for attempt in range_.attempts)
         if not set(indexes).isdisjoint(free):
             withdraw(txn)
         named = set(indexes)
@@ -65,6 +65,11 @@ def withdraw_any_of(txn: RunTransaction, step: StepRun, indexes: Collection[int]
 def withdraw(txn: RunTransaction) -> list[Range]:
     """Delete the current step's ranges that slots could take, and hand their branches back."""
     return _withdraw(txn, txn.free_ranges())
+
+
+def withdraw_messages(txn: RunTransaction) -> None:
+    """The tasks that have been sent then do nothing when they are delivered."""
+    _withdraw(txn, txn.ranges_in(RangeState.SENT))
 
 
 def _withdraw(txn: RunTransaction, free: list[Range]) -> list[Range]:

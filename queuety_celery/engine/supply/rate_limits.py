@@ -48,6 +48,11 @@ def starts_in_a_booking(interval: float | None) -> float:
     return int(_BOOKING_SECONDS / interval) + 1 if interval else math.inf
 
 
+def starts_at_once(options: Options, interval: float | None) -> float:
+    """The most calls that a slot may take together. One that has a cost is paid for just before it starts."""
+    return 1 if options.cost else starts_in_a_booking(interval)
+
+
 def starts_in_reach(wait: float, interval: float) -> float:
     """How many starts could be booked now, if the first can be made in `wait` seconds."""
     if wait > LOOKAHEAD:

@@ -4,11 +4,12 @@ from ...definition.completion import Verdict
 from ...definition.steps import Wait
 from ...records.ranges import Range, RangeState
 from ...records.runs import StepStatus
-from ..counting import pace
+from ..counting import outages, pace
 from ..transaction import RunTransaction
 from . import holds, ranges, rate_limits
 from .budget import Budget
 from .cutting import BatchSizes, Cutter, LeaseRequest, StartChildren, cutter_for
+from .held_cutting import held_cutter
 from .offers import Offers
 from .outbox import Outbox, report_lost_tasks
 from .shares import Shares
@@ -30,8 +31,12 @@ def supply(
         Shares(txn).settle()
     elif not txn.reads_old_snapshot:
         request = request if request and request.only_step in (None, txn.step.number) else None
-        outbox = Outbox(txn) if txn.spec.sends_tasks else None
-        cutter = outbox if outbox and txn.spec.is_recorded else cutter_for(txn, request, batch_sizes, start_children)
+        outages.review(txn, txn.step)
+        cutter = held_cutter(txn)
+        outbox = Outbox(txn) if txn.spec.sends_tasks and not cutter else None
+        if txn.spec.is_recorded:
+            cutter = outbox
+        cutter = cutter or cutter_for(txn, request, batch_sizes, start_children)
         leased = _replenish(txn, cutter, outbox, request, resend=resend)
         _update_stats(txn)
     report_lost_tasks(txn)
@@ -46,6 +51,11 @@ def _replenish(
     offers, shares = Offers(txn, cutter, request), Shares(txn)
     if resend or offers.are_too_many():
         offers.start_afresh()
+    if cutter.must_withdraw():
+        offers.withdraw()
+    # Not for an answer that is only stale: on a long queue, no task would ever be reached in time.
+    if step.hold_message:
+        ranges.withdraw_messages(txn)
     if resend and outbox:
         outbox.resend(txn.run.route if txn.enforces_limits else None)
 
@@ -70,10 +80,11 @@ def _replenish(
             leased = offers.lease(request, budget)
             options = txn.spec.call_options(0)
             budget = budget.after_starts(
-                sum(options.calls_for(own.size) for own in leased if not (own.is_read or outbox))
+                sum(options.calls_for(own.size) for own in leased if own.has_branches and not outbox)
             )
         offers.offer_more(budget)
-    elif is_woken:  # or its offer would be left without a wake-up
+    # The first would leave its offer without a wake-up. With the second, cheap branches would overtake a dear one.
+    elif is_woken or txn.spec.call_options(0).cost_limit:
         ranges.withdraw(txn)
     _keep_hold(txn, budget, cutter)
     offers.announce(needs_lock=cutter.needs_lock or shares.is_lacking, resend=resend)
@@ -88,7 +99,7 @@ def _budget(txn: RunTransaction, cap: float, cutter: Cutter) -> Budget:
     interval = None if txn.spec.has_several_handlers else rate_limits.interval(options, txn.enforces_limits)
     has_work = interval is not None and (cutter.has_uncut_work() or txn.free_ranges())
     next_start = rate_limits.next_start(txn.db, step, options, interval) if has_work else 0
-    return Budget(now=txn.now, cap=cap, placed_hold=step.hold, interval=interval, next_start=next_start)
+    return Budget(now=txn.now, cap=cap, placed_hold=holds.standing(txn), interval=interval, next_start=next_start)
 
 
 def _keep_hold(txn: RunTransaction, budget: Budget, cutter: Cutter) -> None:
@@ -105,7 +116,8 @@ def _update_stats(txn: RunTransaction) -> None:
     """Keep up what the status and the stats read from the step's row."""
     step, options = txn.step, txn.spec.call_options(0)
     step.route, step.in_chunks = options.route, bool(options.chunk_size)
-    step.is_limited = bool(options.max_concurrency or options.start_interval or step.hold)
+    is_held = step.hold or step.hold_message or outages.current(step)
+    step.is_limited = bool(options.max_concurrency or options.start_interval or options.cost_limit or is_held)
     starts = [lease.leased_at or txn.now for lease in txn.ranges_in(RangeState.LEASED)]
     pace.begin(step, min(starts, default=txn.now if step.in_flight else None))
     pace.move_along(step, pace.LeaseStats(len(starts), sum(starts) / (len(starts) or 1)), txn.now)
@@ -125,6 +137,7 @@ def _set_timer(txn: RunTransaction) -> None:
         txn.effects.recipients.append(run.id)
     if not run.status.finished:
         timers.append(None if run.flow.ending else run.deadline)
+        timers.append(None if run.is_late else run.late_at)
         if step.status is StepStatus.OPEN:
             timers += [step.wake_at, now if step.reviving else None]
     if txn.may_start_branches:

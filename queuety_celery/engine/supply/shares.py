@@ -133,7 +133,8 @@ class Shares:
     def _time_turn(self, own: Share) -> None:
         """Its slots can go on taking ranges without the lock, so it must come back to look at the line."""
         txn, is_working = self._txn, self._count(own, RangeState.LEASED) > 0
-        if is_working and own.turn_began_at is None:
+        # A slow check would use up every turn, and its answer be stale by the next.
+        if own.turn_began_at is None and not all(lease.is_check for lease in txn.ranges_in(RangeState.LEASED)):
             own.turn_began_at = txn.now
         if own.held and self._count(own, RangeState.READY, RangeState.OFFERED):
             turn_ends = (own.turn_began_at or txn.now) + TURN_SECONDS

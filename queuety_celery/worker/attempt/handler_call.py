@@ -2,6 +2,7 @@
 
 import decimal
 import json
+import math
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -15,6 +16,7 @@ from ...backend import ConnectionCare, get_backend, packer_for
 from ...definition.completion import ForEachMode
 from ...errors import Interrupted, PermanentError, RunNotFound
 from ...records.branches import Attempt, AttemptInfo, Deferred, Failed, Outcome, Stored, Succeeded, Timing
+from ...records.outages import CALLS_OF_AN_OUTAGE
 from ...records.sources import read_index
 from ...store import Reader
 from ...store.branch_rows import BranchRows
@@ -31,8 +33,9 @@ from .current import Current, CurrentFactory, running
 from .event_loop import LoopBridge, no_running_loop, running_loop, set_running_loop
 from .forks import ForkBarrier
 from .handler_loading import Callee, load_middleware
-from .invocations import ChunkInvocation, Invocation, ItemInvocation, PageInvocation
+from .invocations import CheckInvocation, ChunkInvocation, Invocation, ItemInvocation, PageInvocation
 from .middleware import Nested
+from .weighing import CostInvocation
 
 T = TypeVar("T")
 _LOOK_SECONDS = 0.01
@@ -53,13 +56,16 @@ class HandlerCall:
         run, step = assignment.run, assignment.step
         self.care = care
         self.spare_failures = assignment.spec.spare_failures(step)
+        # A batch ends after so many failures in a row that may be an outage's, so that the step can be held.
+        self.failures_to_report = CALLS_OF_AN_OUTAGE if assignment.spec.outage_timeout else math.inf
         # What must reach the pool, such as KeyboardInterrupt, once the attempt is on record.
         self.fatal: BaseException | None = None
         self._context = context
         self._assignment = assignment
         self._spec = assignment.spec
         self._call = call
-        self._is_read = lease.range.is_read
+        self._is_read, self._is_check = lease.range.is_read, lease.range.is_check
+        self._has_index = self._spec.fans_out and lease.range.has_branches and not call.options.chunk_size
         self._task_id = lease.range.task_id or ""
         self._middleware = load_middleware()
         self._packer = context.patiently(lambda: packer_for(context.engine.store, step.state))
@@ -76,6 +82,7 @@ class HandlerCall:
         self._uses_sentry = sentry.is_active()
         # The attempt of a task is its delivery, and not the recording of its message.
         is_observed = (telemetry.has_tracing() or telemetry.has_metrics()) and not call.handler.is_task
+        is_observed &= not self._is_check
         self._observer = telemetry.AttemptObserver(run.name, step.name, run.trace) if is_observed else None
         # Calls a plain handler once. Run it in a copy of the thread's context.
         self.attempt = self._attempt_reported if self._uses_sentry or self._observer else self._attempt
@@ -94,6 +101,7 @@ class HandlerCall:
     def serves(self, lease: Lease) -> bool:
         call, own = lease.call, self._call
         is_same = call == own if self._spec.has_several_handlers else call.handler == own.handler
+        is_same &= bool(call.options.cost_limit) == bool(own.options.cost_limit)
         return is_same and lease.range.step_number == self._assignment.step.number
 
     def _prepare_for_loop(self) -> None:
@@ -109,11 +117,19 @@ class HandlerCall:
             if (step := self._context.read(lambda reader: reader.step(*leased.step_id))) is None:
                 raise RunNotFound(leased.run_id)
             yield PageInvocation(callee, leased.attempts[0], step)
+        elif leased.is_check:
+            yield CheckInvocation(callee, leased.attempts[0])
+        elif not (attempts := lease.attempts_to_start):
+            return
         elif self._call.options.chunk_size:
-            yield ChunkInvocation(callee, leased.attempts)
+            yield ChunkInvocation(callee, attempts)
         else:
-            for attempt in leased.attempts:
+            for attempt in attempts:
                 yield ItemInvocation(callee, attempt)
+
+    def weighing(self, lease: Lease) -> Invocation:
+        """Under a `cost_limit` it must be called first, and its outcomes be put in the lease's `left_out`."""
+        return CostInvocation(self._callee, lease)
 
     def _follow_options(self, lease: Lease) -> None:
         """They may have been changed in flight, while an async handler's earlier branches still run."""
@@ -135,7 +151,7 @@ class HandlerCall:
         with ExitStack() as stack:
             if self._uses_sentry:
                 stack.enter_context(sentry.attempt_scope(self.attempt_info(invocation.attempts)))
-            if self._observer:
+            if self._observer and not isinstance(invocation, CostInvocation):
                 stack.enter_context(self._observer.observing(self.attempt_info(invocation.attempts), outcomes))
             yield outcomes
 
@@ -205,10 +221,10 @@ class HandlerCall:
 
     def _enter(self, invocation: Invocation, is_cancelled: Callable[[], bool]) -> Current:
         attempts = invocation.attempts
-        first, has_index = attempts[0], self._spec.fans_out and type(invocation) is ItemInvocation
+        first = attempts[0]
         indexes = [read_index(first.branch)] if self._is_read else [attempt.branch for attempt in attempts]
         current = self._currents.make(
-            is_cancelled, first.branch if has_index else None, indexes, first.number, first.deferrals
+            is_cancelled, first.branch if self._has_index else None, indexes, first.number, first.deferrals
         )
         running.set(current)
         # Copies of a context share this one object, which handlers change in place.
@@ -245,7 +261,9 @@ class HandlerCall:
         run, step, first = self._assignment.run, self._assignment.step, attempts[0]
         is_tolerant = self._spec.rule.mode == ForEachMode.ALL_SETTLED and self.spare_failures > 0 and not self._is_read
         which = first.branch, first.number, self._call.options.max_attempts
-        return AttemptInfo(run.id, run.name, step.name, *which, self._is_read, len(attempts), is_tolerant)
+        return AttemptInfo(
+            run.id, run.name, step.name, *which, self._is_read, len(attempts), is_tolerant, self._is_check
+        )
 
     def failed(self, error: BaseException, invocation: Invocation, guard: Guard | None = None) -> Sequence[Outcome]:
         is_ours_to_report = guard is None or guard.reporting.acquire(blocking=False)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ... import threads
 from ...backend import Rows, get_backend
-from ...definition.handlers import Handler
+from ...definition.handlers import Handler, function_at
 from ...definition.overrides import steering_of
 from ...definition.pending import Pending
 from ...errors import InvalidOutput
@@ -49,7 +49,7 @@ def runs_on_loop(lease: Lease) -> bool:
     So is any under gevent, which then refuses its coroutine.
     """
     handler = lease.call.handler
-    if lease.range.is_read or threads.is_green():
+    if not lease.range.has_branches or threads.is_green():
         return False
     return handler.is_async and not _import(handler.dotted_path, handler.has_become_plain)
 
@@ -81,6 +81,8 @@ class Callee:
         else:
             self.handler = _load(handler)
         self.total = _load(source.total) if source and source.total else None
+        options = self.call.options
+        self.cost = _load(function_at(options.cost)) if options.cost and options.cost_limit else None
 
     def outcome_of(self, index: int, returned: Any) -> Outcome:
         if type(returned) is Continued:

@@ -1,4 +1,4 @@
-"""One call of the project's code, for an item, a chunk or a page: what it is given, and what its return value means."""
+"""One call of the project's code, such as for an item or a page: what it is given, and what its return value means."""
 
 import json
 from abc import ABC, abstractmethod
@@ -11,16 +11,17 @@ from ...backend import get_backend
 from ...definition.item_types import Rebuild
 from ...definition.options import is_count
 from ...errors import InvalidOutput, LimitExceeded, PermanentError
-from ...records.branches import Attempt, BranchRow, Deferred, Failed, Outcome, Skipped
+from ...records.branches import Attempt, BranchRow, Checked, Deferred, Failed, Outcome, Skipped
 from ...records.runs import StepRun
 from ...records.sources import PageRead
 from ...values import codec
-from ..failures.exception_reading import is_a
+from ..failures.exception_reading import is_a, storable
 from .current import Current, running
 from .handler_loading import Callee
 
 State = Mapping[str, Any]
 
+_LONGEST_SENTENCE = 500
 _LAST_CURSORS = ("null", '""')
 _LEFT_HALF_DONE = (
     "The row has stopped matching since a call that had it raised this error, so its work may be unfinished. "
@@ -29,7 +30,7 @@ _LEFT_HALF_DONE = (
 
 
 class Invocation(ABC):
-    """One call of the project's code, for an item, a chunk or a page of a source.
+    """One call of the project's code, for an item, a chunk, a page of a source or a `hold_while`.
 
     It is made before the attempt begins. `load` and `invoke` then run inside the middleware and the transaction.
     """
@@ -178,6 +179,22 @@ class ChunkInvocation(Invocation):
         if not self._given:  # its middleware has raised
             return (outcome._replace(of_chunk=True),)
         return [outcome._replace(branch=self._given[0].branch, of_chunk=True), *self._left_out]
+
+
+class CheckInvocation(Invocation):
+    """A call of the step's `hold_while`."""
+
+    def __init__(self, callee: Callee, attempt: Attempt) -> None:
+        self.attempts = (attempt,)
+        self._callee = callee
+
+    def invoke(self, state: State) -> Any:
+        return self._callee.handler(state)
+
+    def outcomes(self, returned: Any) -> Sequence[Outcome]:
+        if returned and not isinstance(returned, str):
+            raise InvalidOutput(f"It returned {_kind_of(returned)}. Return a sentence that says why to wait, or None.")
+        return (Checked(self.attempts[0].branch, storable(returned, _LONGEST_SENTENCE) if returned else None),)
 
 
 def _kind_of(returned: Any) -> str:

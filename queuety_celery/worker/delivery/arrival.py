@@ -132,8 +132,8 @@ def _see_to_decision(context: WorkerContext, lease: Lease, outcomes: Sequence[Ou
     """A success among many can wait for the sweep. Anything else may end the step, or let another message go."""
     step, spec, options = lease.assignment.step, lease.assignment.spec, lease.call.options
     is_success = any(type(outcome) in (Succeeded, Stored) for outcome in outcomes)
-    is_limited = options.max_concurrency or options.start_interval or spec.rule.is_race or step.total == 1
-    if not is_limited and (is_success or step.total > _SHORT_STEP):
+    is_limited = options.max_concurrency or options.start_interval or options.hold_while
+    if not (is_limited or spec.rule.is_race or step.total == 1) and (is_success or step.total > _SHORT_STEP):
         if not is_success:
             context.process_soon(*step.id)
             return

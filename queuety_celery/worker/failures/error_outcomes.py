@@ -18,6 +18,16 @@ T = TypeVar("T")
 _FREE_SHUTDOWNS = 10
 # A smaller one was probably refused for another reason, which may pass.
 _LARGE_OUTPUT_BYTES = 100_000
+_LONGEST_GUESSED_DELAY = 60
+# These speak of the item or the code, and so are no sign of an outage.
+_NO_OUTAGE = frozenset(
+    {
+        *map(class_name, (ValueError, TypeError, LookupError, AttributeError, NameError)),
+        *map(class_name, (AssertionError, ArithmeticError)),
+        *(f"django.db.utils.{name}" for name in ("IntegrityError", "DataError")),
+        *(f"django.core.exceptions.{name}" for name in ("ValidationError", "ObjectDoesNotExist")),
+    }
+)
 
 
 def timed_out(seconds: float | None) -> AttemptTimeout:
@@ -41,7 +51,7 @@ def outcome_of(
     """A group, such as a TaskGroup raises, counts as `RetryAfter` or `PermanentError` if all its members do."""
     error = original(error)
     raised = leaves(error)
-    delay = _delay_asked_by(raised)
+    delay = _delay_asked_by(raised, deferrals)
     if delay is not None and deferrals < MAX_DEFERRALS:
         return Deferred(branch, delay)
     if is_a(error, PermanentError):
@@ -56,7 +66,14 @@ def outcome_of(
         failure = replace(failure, details=details, permanent=True)
     elif retry_on is not None and not (_is_among(error, retry_on) or all(_is_among(leaf, retry_on) for leaf in raised)):
         failure = replace(failure, permanent=True)
-    return Failed(branch, failure)
+    may_be_outage = not failure.permanent and all(_may_be_outage(leaf, retry_on or ()) for leaf in raised)
+    return Failed(branch, failure, may_be_outage=may_be_outage)
+
+
+def _may_be_outage(error: BaseException, retry_on: Sequence[str]) -> bool:
+    """The nearest of its classes that is named decides, so `retry_on=Exception` leaves a `KeyError` what it is."""
+    names = (name for name in map(class_name, type(error).__mro__) if name in retry_on or name in _NO_OUTAGE)
+    return (nearest := next(names, None)) is None or nearest in retry_on
 
 
 def described(error: BaseException) -> Failure:
@@ -94,10 +111,12 @@ def _size(success: Succeeded) -> int:
     return len(success.output) + sum(len(page.text) for page in success.pages)
 
 
-def _delay_asked_by(raised: list[BaseException]) -> float | None:
+def _delay_asked_by(raised: list[BaseException], deferrals: int) -> float | None:
     if all(is_a(leaf, RetryAfter) for leaf in raised):
+        guess = min(2 ** min(deferrals, MAX_DEFERRALS), _LONGEST_GUESSED_DELAY)
         with suppress(Exception):  # a subclass may have skipped the check of its seconds
-            return max(RetryAfter(cast(RetryAfter, leaf).seconds).seconds for leaf in raised)
+            asked = [RetryAfter(cast(RetryAfter, leaf).seconds).seconds for leaf in raised]
+            return max(guess if seconds is None else seconds for seconds in asked)
     return None
 
 

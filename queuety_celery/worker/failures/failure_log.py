@@ -85,6 +85,8 @@ class _Entry(NamedTuple):
 
 
 def _level(attempt: AttemptInfo, failure: Failure) -> int:
+    if attempt.is_check:
+        return logging.WARNING
     is_error = not (attempt.tolerates_failure or attempt.may_be_split) if failure.permanent else attempt.is_last
     return logging.ERROR if is_error else logging.WARNING
 
@@ -118,7 +120,12 @@ class FailureLog:
 
     def _write(self, entry: _Entry, failure: Failure, error: BaseException | None = None) -> None:
         attempt = entry.attempt
-        if self._lines.admits(entry.kind(failure.traceback), entry):
+        if not self._lines.admits(entry.kind(failure.traceback), entry):
+            return
+        if attempt.is_check:
+            message = "Run %s (%s), step %s is held, since its hold_while failed with %s."
+            _log(entry.level, message, attempt.run_id, attempt.workflow, attempt.step, failure.error_type, error=error)
+        else:
             _log(
                 entry.level,
                 "Run %s (%s), step %s, %s: attempt %s of %s failed with %s.%s",
@@ -129,7 +136,10 @@ class FailureLog:
             )
 
     def record_effects(self, effects: Effects) -> None:
-        """Report the attempts that a transaction has failed, and that no slot has seen fail."""
+        """Report what a transaction has found: its own lines, and the attempts that no slot has seen fail."""
+        for level, line in effects.log_lines:
+            with suppress(Exception):  # not `_log`, since Sentry hears of these only through the log
+                logger.log(level, "%s", line)
         for attempts, worker in effects.lost:
             self.record_lost(attempts, worker)
         for attempt, failure in effects.failed_outside:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -36,11 +36,17 @@ class AsyncExecutor:
     """Owns one slot's branches on the process's event loop. The slot's thread starts them and reports them."""
 
     def __init__(
-        self, client: RunClient, call: AsyncHandlerCall, slice_: Slice, read_page: Callable[[Lease], Report]
+        self,
+        client: RunClient,
+        call: AsyncHandlerCall,
+        slice_: Slice,
+        invocations: Callable[[Lease], Iterator[Invocation]],
+        run_aside: Callable[[Lease], Report],
     ) -> None:
-        """`read_page` runs the read of a source in the slot's thread, while the branches go on."""
-        self._read_page = read_page
-        self._reads: list[tuple[Lease, Report]] = []
+        """`run_aside` runs a read or a check in the slot's thread, while the branches go on."""
+        self._run_aside = run_aside
+        self._invocations = invocations
+        self._ended_aside: list[tuple[Lease, Report]] = []
         self._client = client
         self._call = call
         self._slice = slice_
@@ -95,8 +101,8 @@ class AsyncExecutor:
         return None if self._in_flight else []
 
     def _wait(self) -> Finished:
-        if self._reads:
-            return [self._reads.pop()]
+        if self._ended_aside:
+            return [self._ended_aside.pop()]
         has_room = len(self._in_flight) < self._width and not self._slice.is_over
         ended = self._bridge.wait(min(self._ask_at - time.monotonic(), _LONGEST_PAUSE) if has_room else _LONGEST_PAUSE)
         if self._in_flight:
@@ -106,14 +112,15 @@ class AsyncExecutor:
 
     def _start(self, leases: list[Lease]) -> bool:
         """False if they must be handed back."""
-        ready = {lease: next(self._call.invocations(lease)) for lease in leases if not lease.range.is_read}
-        if not self._client.clear_to_start(leases):
+        calls = {lease: next(self._invocations(lease), None) for lease in leases if lease.range.has_branches}
+        ready = {lease: invocation for lease, invocation in calls.items() if invocation}
+        if len(ready) < len(calls) or not self._client.clear_to_start(leases):
             return False
         booking = None
         for lease, invocation in ready.items():
             branch, booking = _InFlight(lease, time.monotonic()), lease.booking
             self._in_flight[self._bridge.start(self._attempt(branch, invocation))] = branch
-        self._reads += [(lease, self._read_page(lease)) for lease in leases if lease.range.is_read]
+        self._ended_aside += [(lease, self._run_aside(lease)) for lease in leases if not lease.range.has_branches]
         self._pause = _LOOK_SECONDS
         self._ask_at = time.monotonic() + (booking.seconds_until(1) - rate_limits.WAKE_EARLY if booking else 0)
         return True

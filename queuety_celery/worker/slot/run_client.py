@@ -211,7 +211,7 @@ class RunClient:
     def _ranges_to_take(self, request: LeaseRequest) -> int:
         if (lease := next(iter(self.leases), None)) is None:
             return 1
-        at_once = rate_limits.starts_in_a_booking(clearance.interval(self._context, lease))
+        at_once = rate_limits.starts_at_once(lease.call.options, clearance.interval(self._context, lease))
         return int(min(ranges.ranges_per_slot(lease.assignment.spec, lease.call), request.room or 1, at_once))
 
     def _decide(
@@ -280,7 +280,9 @@ def _is_whole_step(lease: Lease) -> bool:
 def _may_end_step(lease: Lease, report: Report) -> bool:
     spec, range_ = lease.assignment.spec, lease.range
     is_last = range_.first + range_.size == lease.assignment.step.total or _is_whole_step(lease)
-    return is_last or range_.is_read or spec.has_several_handlers or (spec.rule.is_race and bool(report.outcomes))
+    return (
+        is_last or not range_.has_branches or spec.has_several_handlers or (spec.rule.is_race and bool(report.outcomes))
+    )
 
 
 def _is_all_successes(lease: Lease, report: Report) -> bool:

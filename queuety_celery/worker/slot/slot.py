@@ -1,8 +1,8 @@
 """What a branch task does with the slot that Celery gives it: take a range, run it, report it, and again."""
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import chain
 
@@ -10,12 +10,13 @@ from ... import threads
 from ...backend import ConnectionCare
 from ...engine.flow import stopping
 from ...errors import RunNotFound, StatementFailed, UnreadableRun
-from ...records.ranges import Report
+from ...records.ranges import RangeKind, Report
 from ...transport.messages import WakeUp
 from ..attempt.async_handler_call import AsyncHandlerCall
 from ..attempt.event_loop import no_running_loop
 from ..attempt.handler_call import HandlerCall
 from ..attempt.handler_loading import HandlerMissing, runs_on_loop
+from ..attempt.invocations import Invocation
 from ..context import WorkerContext
 from ..lease import Lease
 from .async_executor import AsyncExecutor
@@ -34,7 +35,7 @@ class Slot:
         self._run_id = wake_up.run_id
         self._slice = slice_
         self._client = RunClient(context, wake_up, task_id, slice_)
-        self._calls: dict[bool, HandlerCall] = {}  # the latest for a source's reads, and for anything else
+        self._calls: dict[RangeKind | None, HandlerCall] = {}  # the latest for reads, for checks and for branches
         self._executor: SyncExecutor | None = None
 
     def work(self) -> bool:
@@ -63,7 +64,7 @@ class Slot:
     def _run(self, leases: list[Lease], care: ConnectionCare) -> list[Lease]:
         """Run some leases, and give the next."""
         client = self._client
-        leases = sorted(leases, key=lambda lease: lease.range.is_read)
+        leases = sorted(leases, key=lambda lease: not lease.range.has_branches)
         first = leases[0]
         try:
             call = self._call_for(first, care)
@@ -72,34 +73,44 @@ class Slot:
             return []
         usable = [first]
         if isinstance(call, AsyncHandlerCall):
-            usable = [lease for lease in leases if call.serves(lease) or lease.range.is_read]
+            usable = [lease for lease in leases if call.serves(lease) or not lease.range.has_branches]
         if len(usable) < len(leases):
             client.hand_back([lease for lease in leases if lease not in usable])
         if isinstance(call, AsyncHandlerCall):
-            return AsyncExecutor(client, call, self._slice, partial(self._read_page, care=care)).run(usable)
-        return client.report_and_take([(first, self._run_plain(first, call, client.clear_to_start))])
+            invocations, run_aside = partial(self._invocations, call), partial(self._run_aside, care=care)
+            return AsyncExecutor(client, call, self._slice, invocations, run_aside).run(usable)
+        report = self._run_plain(first, call, client.clear_to_start)
+        # The answer of a slow check would be stale by the time that a wake-up had got through a long queue.
+        with self._slice.without_yielding() if first.range.is_check else nullcontext():
+            return client.report_and_take([(first, report)])
 
     def _call_for(self, lease: Lease, care: ConnectionCare) -> HandlerCall:
-        call = self._calls.get(lease.range.is_read)
+        call = self._calls.get(purpose := None if lease.range.has_branches else lease.range.kind)
         if call is None or not call.serves(lease):
             kind = AsyncHandlerCall if runs_on_loop(lease) else HandlerCall
-            call = self._calls[lease.range.is_read] = kind(self._context, lease, care)
+            call = self._calls[purpose] = kind(self._context, lease, care)
         return call
 
+    def _invocations(self, call: HandlerCall, lease: Lease) -> Iterator[Invocation]:
+        if lease.call.options.cost_limit:
+            SyncExecutor(self._context, call, lease).weigh()
+        return call.invocations(lease)
+
     def _run_plain(self, lease: Lease, call: HandlerCall, is_cleared: Callable[[list[Lease]], bool]) -> Report:
-        invocations = call.invocations(lease)
-        first = next(invocations)  # it may read items, for which a booked start has no time left
-        if not is_cleared([lease]):
+        invocations = self._invocations(call, lease)
+        first = next(invocations, None)  # it may read items, for which a booked start has no time left
+        if not (first and is_cleared([lease])):
+            self._slice.closed |= call.fatal is not None
             return lease.report()
         self._executor = SyncExecutor(self._context, call, lease)
         self._slice.note_batch(self._executor.run(chain([first], invocations)))
         self._slice.closed |= call.fatal is not None
         return self._executor.final_report()
 
-    def _read_page(self, lease: Lease, care: ConnectionCare) -> Report:
+    def _run_aside(self, lease: Lease, care: ConnectionCare) -> Report:
         try:
             return self._run_plain(lease, self._call_for(lease, care), bool)  # it was cleared with the branches
-        except HandlerMissing:  # a slot that takes the read by itself will say so
+        except HandlerMissing:  # a slot that takes the range by itself will say so
             self._slice.closed = True
             return lease.report()
 
@@ -121,7 +132,7 @@ class Slot:
             with suppress(Exception):
                 if executor and executor.lease in client.leases:
                     client.report_and_take([(executor.lease, executor.final_report())])
-                if not isinstance(self._calls.get(False), AsyncHandlerCall):  # else some may still be running
+                if not isinstance(self._calls.get(None), AsyncHandlerCall):  # else some may still be running
                     client.hand_back(list(client.leases))
         finally:
             for lease in client.leases:

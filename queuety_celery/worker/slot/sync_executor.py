@@ -5,7 +5,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from ... import threads
 from ...backend import get_backend
@@ -65,22 +66,36 @@ class SyncExecutor:
 
     def run(self, invocations: Iterable[Invocation]) -> float:
         """Returns the seconds that the branches took."""
-        began, watchdog = time.monotonic(), self._context.watchdog
-        if self._is_guarded or self._is_batch:
-            watchdog.watch(self._inspect, is_guarded=self._is_guarded)
-        try:
+        began = time.monotonic()
+        with self._watched():
             self._run_all(invocations)
-        finally:
-            watchdog.release(self._inspect)
         seconds = time.monotonic() - began - self._slept
         if self._outcomes and not self._options.chunk_size:
             self._context.batch_sizer.observe(self.lease.call, len(self._outcomes), seconds)
         return seconds
 
+    def weigh(self) -> None:
+        """Call the `cost` function as a handler is called: inside the middleware, and within the `timeout`."""
+        with self._watched():
+            self._attempt(self._call.weighing(self.lease))
+        self.lease.left_out += self._outcomes
+        if self._timed_out:
+            self.lease.costs.clear()
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        watchdog = self._context.watchdog
+        if self._is_guarded or self._is_batch:
+            watchdog.watch(self._inspect, is_guarded=self._is_guarded)
+        try:
+            yield
+        finally:
+            watchdog.release(self._inspect)
+
     def _run_all(self, invocations: Iterable[Invocation]) -> None:
         call, booking = self._call, self.lease.booking
         attempt_once = self._attempt_atomically if self._options.atomic else self._attempt
-        size = 0
+        size = suspects = 0
         for invocation in invocations:
             if self._commits_between and self._outcomes and not self._commit_latest():
                 return
@@ -91,7 +106,7 @@ class SyncExecutor:
             # Only a chunk has more than one, and it is the only call of its lease.
             outcome = outcomes[0] if (outcomes := attempt_once(invocation)) else None
             if type(outcome) is Succeeded:
-                size += len(outcome.output)
+                size, suspects = size + len(outcome.output), 0
             elif isinstance(outcome, Continued):
                 size += len(outcome.message)
             elif isinstance(outcome, Failed):
@@ -99,6 +114,11 @@ class SyncExecutor:
                 size += len(failure.message) + len(failure.details or "") + len(failure.traceback)
                 if call.spare_failures < 0:
                     return
+                if (suspects := suspects + outcome.may_be_outage) >= call.failures_to_report:
+                    call.failures_to_report *= 8  # if this slot gets more, it is no outage, and handing back is costly
+                    return
+            elif type(outcome) is Stored:
+                suspects = 0
             elif isinstance(outcome, HandedOff) and self._options.max_concurrency:
                 return  # that branch has taken over the lease's place
             elif outcome is None or isinstance(outcome, Superseded) or (booking and isinstance(outcome, Deferred)):
