@@ -8,12 +8,12 @@ from .database import scratch_database
 from .revision import CHECKOUT, exported, run_module
 from .turns import run_in_turns
 
-PARTS = ("peers", "shapes", "scale", "variants", "interfaces", "snapshot", "soak", "pending", "members")
+PARTS = ("peers", "shapes", "scale", "variants", "interfaces", "snapshot", "soak", "pending", "members", "holds")
 # These set up a database for themselves, and take options of their own.
 MODULES = ("controls", "composition", "admin", "cluster", "ceiling", "big-inputs", "steering")
 DATABASES = {"mariadb": "MariaDB", "sqlite": "SQLite"}
 # These know this checkout's tables or internal names, so they cannot measure another revision.
-THIS_REVISION_ONLY = ("admin", "ceiling", "pending", "steering")
+THIS_REVISION_ONLY = ("admin", "ceiling", "holds", "pending", "steering")
 
 
 def run_here(part: str, chart_path: Path | None, small: bool) -> None:
