@@ -51,6 +51,7 @@ def fake_current(
     token: str = "test-token",
     cancelled: bool = False,
     error: str | None = None,
+    dry_run: bool = False,
 ) -> Iterator[Current]:
     """Make `current()` give these values, for calling a handler directly. `indexes` are those of a chunk."""
     fake = Current(
@@ -59,6 +60,7 @@ def fake_current(
         run_created_at=run_created_at or datetime.now(UTC),
         step=step,
         error=error,
+        dry_run=dry_run,
         _load_context=lambda: context or {},
         _key_of=lambda branch: key if indexes is None else f"{key}-{branch}",
         _token_of=lambda branch: token if indexes is None else f"{token}-{branch}",

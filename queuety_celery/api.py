@@ -9,11 +9,12 @@ from uuid import UUID
 from .backend import packer_for
 from .caller_engine import caller_engine
 from .definition import registry
+from .definition.careful_starts import check_trial, dry_run_obstacle
 from .definition.overrides import UpdateOptions
 from .definition.tags import checked_tags
 from .definition.workflow import Definition
 from .engine.branch_actions import RETRY, SKIP
-from .engine.dispatch import Overlap, dispatch, dispatch_rerun, new_run
+from .engine.dispatch import Overlap, dispatch, dispatch_rerun, new_run, with_care
 from .engine.flow import waits
 from .engine.steering import control, updates
 from .engine.steering.branches import Selection
@@ -43,14 +44,21 @@ def dispatch_definition(
     tags: Mapping[str, object] | None,
     *,
     skip_overlap: bool = False,
+    pause_after: int | None = None,
+    dry_run: bool = False,
 ) -> int:
     if idempotency_key == "" or not isinstance(idempotency_key, str | int | UUID | None):
         raise UsageError("An idempotency key is a str that is not empty, an int or a UUID.")
     state, context = mapping(state, "state"), mapping(context, "context")
+    if pause_after is not None:
+        check_trial(definition, pause_after)
+    if not isinstance(dry_run, bool):
+        raise UsageError(f"dry_run is True or False, not {dry_run!r:.80}.")
+    if dry_run and (obstacle := dry_run_obstacle(definition)):
+        raise UsageError(obstacle)
     engine = caller_engine()
-    return dispatch(
-        engine, new_run(engine.store, definition, state, context, checked_tags(tags)), idempotency_key, skip_overlap
-    )
+    new = with_care(new_run(engine.store, definition, state, context, checked_tags(tags)), pause_after, dry_run)
+    return dispatch(engine, new) if dry_run else dispatch(engine, new, idempotency_key, skip_overlap)
 
 
 def start_workflow(
@@ -61,13 +69,24 @@ def start_workflow(
     context: Mapping[str, Any] | None = None,
     tags: Mapping[str, object] | None = None,
     overlap: Literal["allow", "skip"] = "allow",
+    pause_after: int | None = None,
+    dry_run: bool = False,
 ) -> int | None:
     """Dispatch a registered workflow. Returns None if `overlap="skip"` skipped it."""
     if overlap not in ("allow", "skip"):
         raise UsageError(f'overlap is "allow" or "skip", not {overlap!r}.')
     try:
         definition = registry.lookup(name)
-        return dispatch_definition(definition, state, idempotency_key, context, tags, skip_overlap=overlap == "skip")
+        return dispatch_definition(
+            definition,
+            state,
+            idempotency_key,
+            context,
+            tags,
+            skip_overlap=overlap == "skip",
+            pause_after=pause_after,
+            dry_run=dry_run,
+        )
     except Overlap as overlapping:
         logger.warning("Skipped a start of %s: run %s has not finished.", name, overlapping.run_id)
         return None

@@ -218,9 +218,13 @@ class Workflow:
         idempotency_key: str | int | UUID | None = None,
         context: Mapping[str, Any] | None = None,
         tags: Mapping[str, object] | None = None,
+        pause_after: int | None = None,
+        dry_run: bool = False,
     ) -> int:
         """Start a run, as part of the caller's transaction, and return its id."""
-        return api.dispatch_definition(self._complete(), state, idempotency_key, context, tags)
+        return api.dispatch_definition(
+            self._complete(), state, idempotency_key, context, tags, pause_after=pause_after, dry_run=dry_run
+        )
 
     def s(self, state: Mapping[str, Any] | None = None) -> "Signature[Any]":
         """A Celery signature that runs this workflow in its place. A mapping from the task before joins `state`."""

@@ -150,6 +150,8 @@ class RunListAdmin(ReadOnlyAdmin):
         origin = ""
         if relative := run.parent_id or run.source_id:
             origin = format_html(", {} {}", "child of" if run.parent_id else "linked to", self.run_link(relative))
+        if run.snapshot and run.snapshot.status.dry_run:
+            origin = format_html("{}, <strong>dry run</strong>", origin)
         tags = list(run.snapshot.status.tags.items())[:_TAGS_SHOWN] if run.snapshot else []
         return format_html(
             '<a class="q-name" href="{}">{}</a> <div class="q-aside">#{}{}{}</div>',

@@ -193,6 +193,9 @@ class PostgreSQL(Database):
         row = f'SELECT ctid FROM {table} WHERE {one} ORDER BY "index" LIMIT 1'
         return f"ctid = ANY(ARRAY(SELECT ({row}) FROM unnest('{{{numbers(indexes)}}}'::int[]) i))"
 
+    def check_deferred_constraints(self) -> None:
+        self.write("SET CONSTRAINTS ALL IMMEDIATE")
+
     def schema(self) -> str | None:
         sql = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = 'queuety_run'::regclass"
         return str(self.column(sql)[0])

@@ -38,6 +38,8 @@ def add_actions(parser: ArgumentParser) -> None:
     _add_json(start, "context", "the run's context, a JSON object")
     start.add_argument("--tag", action="append", metavar="NAME=VALUE", help="a tag to find the run by; repeatable")
     start.add_argument("--idempotency-key", metavar="KEY", help="the same key gives the same run")
+    start.add_argument("--pause-after", type=int, metavar="N", help="run only the first N items, and then pause")
+    start.add_argument("--dry-run", action="store_true", help="roll back whatever the handlers write")
     start.add_argument("--overlap", choices=["allow", "skip"], default="allow", help="while a twin is unfinished")
 
     status = action("status", "Show a run.", waits=True)

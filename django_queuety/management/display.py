@@ -116,7 +116,7 @@ def description(
     source: dict[str, Any] | None,
     history: Sequence[HistoryEntry],
 ) -> Iterator[str]:
-    yield f"Run {run.id} ({run.name}): {_standing(run)}"
+    yield f"{'Dry run' if run.dry_run else 'Run'} {run.id} ({run.name}): {_standing(run)}"
     unlisted = run.progress.failed - len(failures) if run.progress else 0
     reruns = WorkflowRun.objects.filter(source_id=run.id, pruned=False).order_by("pk").values_list("pk", "status")
     rows = [
@@ -150,7 +150,7 @@ def table(runs: Sequence[WorkflowStatus]) -> Iterator[str]:
     for run in runs:
         progress = _counts(run.progress) if run.progress else "-"
         status = f"{run.status} ({run.blocked.cause})" if run.blocked and run.blocked.needs_person else run.status
-        status += " (late)" * (run.is_late and not run.finished_at)
+        status += " (late)" * (run.is_late and not run.finished_at) + " (dry run)" * run.dry_run
         rows.append([str(run.id), run.name, status, run.current_step, progress, clock(run.created_at)])
     return _aligned(rows)
 

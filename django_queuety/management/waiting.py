@@ -6,7 +6,7 @@ import time
 
 from django.core.management.base import CommandError, OutputWrapper
 
-from queuety_celery import BlockReason, DatabaseUnavailable, UsageError, WorkflowStatus, workflow_status
+from queuety_celery import BlockReason, DatabaseUnavailable, RunStatus, UsageError, WorkflowStatus, workflow_status
 from queuety_celery.backend import get_backend
 
 from .display import printable, progress_line
@@ -56,17 +56,17 @@ class _Display:
         self._stream.flush()
 
 
-def wait_for(run_id: int, stream: OutputWrapper, deadline: float) -> WorkflowStatus:
+def wait_for(run_id: int, stream: OutputWrapper, deadline: float, *, or_pause: bool) -> WorkflowStatus:
     display = _Display(stream)
     try:
-        return _follow(run_id, display, deadline)
+        return _follow(run_id, display, deadline, or_pause)
     except KeyboardInterrupt:
         raise CommandError(f"Stopped waiting. Run {run_id} keeps running.", returncode=_INTERRUPTED) from None
     finally:
         display.end_line()
 
 
-def _follow(run_id: int, display: _Display, deadline: float) -> WorkflowStatus:
+def _follow(run_id: int, display: _Display, deadline: float, or_pause: bool) -> WorkflowStatus:
     backend = get_backend()
     previous: BlockReason | None = None
     changed_at = 0.0
@@ -79,8 +79,9 @@ def _follow(run_id: int, display: _Display, deadline: float) -> WorkflowStatus:
             display.say_once(f"Waiting for the database: {error}")
             backend.close_thread()
         else:
-            display.show(progress_line(run), last=run.status.finished)
-            if run.status.finished:
+            is_over = run.status.finished or (or_pause and run.status is RunStatus.PAUSED)
+            display.show(progress_line(run), last=is_over)
+            if is_over:
                 return run
             if backend.shared_store.in_transaction():
                 raise UsageError(f"Run {run_id} has not finished, and --wait inside a transaction could last for ever.")

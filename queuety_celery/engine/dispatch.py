@@ -62,6 +62,13 @@ def new_run(
     return NewRun(run, definition, [stored_definition, *pages, *context_pages, *more_pages], start)
 
 
+def with_care(new: NewRun, pause_after: int | None, dry_run: bool) -> NewRun:
+    """A dry run has a fingerprint of its own, so that no real run takes it for its twin."""
+    fingerprint = refs.digest("dry", new.run.fingerprint) if dry_run else new.run.fingerprint
+    flow = FlowState(pause_after=pause_after, dry_run=dry_run)
+    return new._replace(run=replace(new.run, flow=flow, fingerprint=fingerprint))
+
+
 def dispatch(engine: Engine, new: NewRun, idempotency_key: object = None, skip_overlap: bool = False) -> int:
     """The new run's id, or that of the run with the same key. Raises `Overlap` if asked to."""
     definition, start = new.definition, new.start
@@ -108,7 +115,7 @@ def dispatch_rerun(txn: RunTransaction, step: str | None) -> int:
         path=run.path,
         state={},
         context=run.context,
-        flow=FlowState(rerun=rerun),
+        flow=FlowState(rerun=rerun, dry_run=run.flow.dry_run),
         overrides=run.overrides,
         tags=run.tags,
         trace=telemetry.current_trace() or run.trace,

@@ -10,7 +10,7 @@ from ..definition.steps import StepSpec
 from ..definition.workflow import Definition
 from ..records.branches import AttemptInfo, BranchStatus, Failure
 from ..records.ranges import Range, RangeState
-from ..records.runs import Notification, Run, RunEvent, RunEventKind, RunStatus, StepRun, StepStatus
+from ..records.runs import Notification, NotificationKind, Run, RunEvent, RunEventKind, RunStatus, StepRun, StepStatus
 from ..settings import Settings
 from ..store import Transaction
 from ..transport.messages import WakeUp
@@ -135,6 +135,14 @@ class RunTransaction:
         if flow.hands_off and flow.stopped_at and flow.stopped_at != self.step.number:
             steps.append(self.step_numbered(flow.stopped_at))
         return [step for step in steps if step.hands_off and step.wake_at is not None]
+
+    def notify(
+        self, kind: NotificationKind, error: str | None = None, step: StepRun | None = None, branch: int | None = None
+    ) -> None:
+        """Not of a dry run, since what a receiver does would be real."""
+        if not self.run.flow.dry_run:
+            where = (step.name, step.number, branch) if step else (None, None, None)
+            self.effects.notifications.append(Notification(kind, self.run.id, self.run.name, error, *where))
 
     def log(self, level: int, message: str) -> None:
         """Once the transaction has committed."""

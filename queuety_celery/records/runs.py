@@ -85,6 +85,9 @@ class FlowState:
     cancel_next: bool = False
     has_told_canvas: bool = False  # of its failure, before it was cancelled
     rerun: Rerun | None = None
+    dry_run: bool = False
+    pause_after: int | None = None  # the number of items in its trial, until that has ended
+    has_ended_trial: bool = False  # it is paused for that reason
     hands_off: bool = False  # it has had pending branches or sent tasks; 0.2.0 cannot read this, and so sets it aside
 
 
@@ -168,7 +171,7 @@ class ProgressSample(NamedTuple):
 class StepRun:
     """One pass through one step. It changes only under its run's lock.
 
-    Branches from `cursor` to `end` are in no range yet, and have no rows.
+    Branches from `cursor` to `end` are in no range yet, and have no rows. In a trial, `end` stops short of `total`.
     """
 
     run_id: int
@@ -250,6 +253,11 @@ class StepRun:
     def has_more_pages(self) -> bool:
         """Whether `total` may still grow."""
         return self.source is not None and self.source.cursor is not None
+
+    @property
+    def may_get_more_items(self) -> bool:
+        """Not once a trial has all of its own."""
+        return self.has_more_pages and self.end == self.total
 
     @property
     def moved_at(self) -> float:

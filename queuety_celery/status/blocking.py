@@ -83,7 +83,8 @@ class _Diagnosis:
     def find(self) -> Blocked | None:
         run, step, work = self.run, self.step, self.spec.work(0)
         if run.status is RunStatus.PAUSED:
-            return _blocked(BlockReason.PAUSED, "The run is paused. Resume it to go on.")
+            standing = "has ended its trial, and is paused" if run.flow.has_ended_trial else "is paused"
+            return _blocked(BlockReason.PAUSED, f"The run {standing}. Resume it to go on.")
         if isinstance(work, Wait) and run.status is RunStatus.WAITING:
             return self._unattended() or self._waiting(work)
         if step.missing_since is not None and step.status is StepStatus.OPEN:

@@ -50,10 +50,35 @@ class WorkflowStatus:
     wait_token: str | None
     wakes_at: datetime | None  # the end of a delay, or a signal's timeout
     unclaimed_queue: str | None  # where its work waits, if no worker has picked it up
+    dry_run: bool
     is_late: bool  # it was unfinished at the time that `warn_after` names
     blocked: Blocked | None
     notice: str | None  # the message of `blocked`, if a person may need to act
     _run: Run = field(repr=False, compare=False)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain JSON for a progress page. It has no state, context, tags or token, and no text of an error."""
+        progress = None
+        if self.progress:
+            progress = {name: value for name, value in vars(self.progress).items() if name != "last_error"}
+            progress |= {
+                "done": self.progress.done,
+                "eta": None if self.progress.eta is None else self.progress.eta.total_seconds(),
+            }
+        return {
+            "id": self.id,
+            "name": self.name,
+            "status": self.status.value,
+            "finished": self.status.finished,
+            "ending": self.ending and self.ending.value,
+            "current_step": self.current_step,
+            "progress": progress,
+            "blocked": self.blocked and self.blocked.cause.value,
+            "dry_run": self.dry_run,
+            "is_late": self.is_late,
+            "created_at": self.created_at.isoformat(),
+            "finished_at": self.finished_at and self.finished_at.isoformat(),
+        }
 
     @cached_property
     def state(self) -> State:
@@ -129,6 +154,7 @@ def _status(run: Run, step: StepRun, fan_out: StepRun | None, reader: Reader, no
         wait_token=step.key if wait and wait.signal else None,
         wakes_at=moment(step.wake_at) if wait else None,
         unclaimed_queue=shown_queue(celery_app(), run.route) if run.route and not step.in_flight else None,
+        dry_run=run.flow.dry_run,
         is_late=run.is_late or (not run.status.finished and run.late_at is not None and run.late_at <= now),
         blocked=blocked,
         notice=blocked.notice if blocked else None,

@@ -164,6 +164,9 @@ class Session:
         """The condition for the rows of these branches."""
         return f'{of_step(step, table)} AND "index" IN ({numbers(indexes)})'
 
+    def check_deferred_constraints(self) -> None:
+        """On a database that can check them for this transaction's rows alone."""
+
     def schema(self) -> str | None:
         """Where the tables are, on a database on which a handler can change where they are looked for."""
         return None

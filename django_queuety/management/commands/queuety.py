@@ -82,11 +82,13 @@ class Command(BaseCommand):
             tags=tags_in(options["tag"]),
             idempotency_key=options["idempotency_key"],
             overlap=options["overlap"],
+            pause_after=options["pause_after"],
+            dry_run=options["dry_run"],
         )
         if run_id is None:
             self._print({"id": None, "skipped": True}, [f"Skipped: a run of {name} with this state has not finished."])
         else:
-            self._conclude(run_id, f"Started run {run_id} ({name}).")
+            self._conclude(run_id, f"Started {'dry ' * options['dry_run']}run {run_id} ({name}).")
 
     def _status(self) -> None:
         run = self._latest(checked_id(self._options["id"]))
@@ -248,17 +250,20 @@ class Command(BaseCommand):
         return float(time.monotonic() + timeout)
 
     def _latest(self, run_id: int) -> WorkflowStatus:
-        return workflow_status(run_id) if self._deadline is None else wait_for(run_id, self.stderr, self._deadline)
+        if self._deadline is None:
+            return workflow_status(run_id)
+        return wait_for(run_id, self.stderr, self._deadline, or_pause=bool(self._options.get("pause_after")))
 
     def _good_endings(self, runs: Sequence[WorkflowStatus]) -> list[str]:
-        waited = self._deadline is not None
-        return [f"Run {run.id} completed." for run in runs if waited and run.status is RunStatus.COMPLETED]
+        endings = {RunStatus.COMPLETED: "completed.", RunStatus.PAUSED: "is paused. `queuety resume` does the rest."}
+        waited_for = [run for run in runs if self._deadline is not None and run.status in endings]
+        return [f"{'Dry run' if run.dry_run else 'Run'} {run.id} {endings[run.status]}" for run in waited_for]
 
     def _bad_endings(self, runs: Sequence[WorkflowStatus]) -> list[str]:
         return [
             f"Run {run.id} failed. {run.error}" if run.status is RunStatus.FAILED else f"Run {run.id} was cancelled."
             for run in runs
-            if self._deadline is not None and run.status is not RunStatus.COMPLETED
+            if self._deadline is not None and run.status in (RunStatus.FAILED, RunStatus.CANCELLED)
         ]
 
     @staticmethod

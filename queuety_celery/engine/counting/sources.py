@@ -24,7 +24,7 @@ def update(step: StepRun, **changes: Any) -> None:
 def is_read_due(txn: RunTransaction, items_wanted: int) -> bool:
     """Whether to read another page now, to have that many items in hand and at least a page."""
     step, source = txn.step, txn.step.source
-    if source is None or source.cursor is None or source.in_a_range or source.error or source.due_at > txn.now:
+    if source is None or not step.may_get_more_items or source.in_a_range or source.error or source.due_at > txn.now:
         return False
     return step.uncut < max(items_wanted, source.page_size, 1) and step.queued + step.in_flight < _MAX_QUEUED
 

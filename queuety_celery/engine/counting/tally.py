@@ -20,7 +20,7 @@ from ...records.branches import (
     timing_of,
 )
 from ...records.ranges import Range, RangeKind
-from ...records.runs import Notification, NotificationKind, StepRun, StepStatus
+from ...records.runs import NotificationKind, StepRun, StepStatus
 from ...records.sources import read_index
 from ...values.sequences import spans
 from ..transaction import RunTransaction
@@ -99,7 +99,8 @@ class Tally:
         if retry_in is None:
             row = self._row(attempt, BranchStatus.FAILED)
             self._step.failed += 1
-            self._notify_of_failure(attempt, failure)
+            if self._spec.fans_out:
+                self._txn.notify(NotificationKind.BRANCH_FAILED, str(failure), self._step, attempt.branch)
         else:
             row = self._queue(attempt, retry_in)
         row.set_error(failure)
@@ -116,13 +117,6 @@ class Tally:
     def _record_failure(self, index: int, number: int, failure: Failure) -> None:
         self._failed_attempts.append(FailedAttempt(index, number, self.task_id, failure))
         self._step.last_error = str(failure)[:_LAST_ERROR_LENGTH]
-
-    def _notify_of_failure(self, attempt: Attempt, failure: Failure) -> None:
-        run, step = self._txn.run, self._step
-        if self._spec.fans_out:
-            where = (step.name, step.number, attempt.branch)
-            failed = Notification(NotificationKind.BRANCH_FAILED, run.id, run.name, str(failure), *where)
-            self._txn.effects.notifications.append(failed)
 
     def queue(self, attempt: Attempt, delay: float = 0, waits_for: BlockReason | None = None) -> None:
         """`attempt` is the last that the branch has had."""

@@ -5,12 +5,12 @@ import logging
 from ...definition.completion import Verdict
 from ...definition.steps import StepSpec
 from ...records.branches import BranchStatus
-from ...records.runs import Notification, NotificationKind, RunStatus, StepRun, StepStatus, Track
+from ...records.runs import NotificationKind, RunStatus, StepRun, StepStatus, Track
 from ...store import Reader
 from ..counting.handoffs import count_timeouts
 from ..supply.replenish import supply
 from ..transaction import RunTransaction
-from . import reruns, stopping, transitions, waits
+from . import reruns, stopping, transitions, trials, waits
 from .steps import close_step, finish, open_step
 
 _REVIVE_CHUNK = 5000
@@ -36,7 +36,7 @@ def _mark_if_late(txn: RunTransaction) -> None:
     if run.late_at is not None and run.late_at <= txn.now and not (run.is_late or run.status.finished):
         run.is_late = True
         txn.log(logging.ERROR, f"It is late: it has not finished within {txn.definition.warning_seconds:g} s.")
-        txn.effects.notifications.append(Notification(NotificationKind.LATE, run.id, run.name, None))
+        txn.notify(NotificationKind.LATE)
 
 
 def enter_step(txn: RunTransaction, position: int | None) -> None:
@@ -59,6 +59,8 @@ def advance(txn: RunTransaction) -> None:
 
 def _move(txn: RunTransaction) -> bool:
     run, step = txn.run, txn.step
+    if is_trial := trials.is_under_way(txn):
+        trials.limit_items(txn)
     if run.deadline is not None and run.deadline <= txn.now and not run.flow.ending:
         limit = txn.definition.deadline_seconds
         stopping.stop(txn, RunStatus.FAILED, f"The run missed its deadline: it must complete within {limit:g} s.")
@@ -73,6 +75,9 @@ def _move(txn: RunTransaction) -> bool:
     if step.reviving:
         return False
     verdict = txn.spec.verdict(step)
+    if is_trial and verdict is not Verdict.FAILED:
+        trials.pause_if_over(txn, verdict)
+        return False
     if verdict is Verdict.FAILED:
         reason, step.deciding_error = why_failed(step, txn.spec, txn.db)
         stopping.fail_step(txn, reason)

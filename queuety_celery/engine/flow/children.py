@@ -8,7 +8,7 @@ from ...definition.overrides import merged, of_child
 from ...definition.steps import Child
 from ...records.branches import Attempt, BranchRow, BranchStatus, Failure, Succeeded, timing_of
 from ...records.refs import writes_to_output
-from ...records.runs import Run, RunEventKind, RunStatus, StepStatus
+from ...records.runs import FlowState, Run, RunEventKind, RunStatus, StepStatus
 from ...records.values import Refs
 from ...values import codec
 from ...values.loading import ValueLoader
@@ -87,6 +87,7 @@ def _start_child(txn: RunTransaction, index: int, state: Refs, key: str) -> Run:
         path=f"{parent.path}/{work.number}",
         state=state,
         context=parent.context,
+        flow=FlowState(dry_run=parent.flow.dry_run),
         overrides=parent.overrides and merged(None, of_child(json.loads(parent.overrides), work.number)),
         trace=parent.trace,
         root_id=parent.family,

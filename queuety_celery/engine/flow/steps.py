@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ...definition.steps import Opening, Wait
 from ...records.branches import BranchRow, BranchStatus
 from ...records.refs import NEXT_STEP, OVERRIDES_OF, digest, state_writes
-from ...records.runs import Notification, NotificationKind, Pass, RunEventKind, RunStatus, StepRun, StepStatus, Track
+from ...records.runs import NotificationKind, Pass, RunEventKind, RunStatus, StepRun, StepStatus, Track
 from ...records.values import Ref, Refs
 from ..counting import handoffs, sources
 from ..supply.ranges import stop_supply
@@ -133,5 +133,5 @@ def finish(txn: RunTransaction, status: RunStatus) -> None:
     run = txn.run
     run.status, run.finished_at = status, txn.now
     txn.ask_for_result_sync()
-    txn.effects.notifications.append(Notification(NotificationKind(status), run.id, run.name, run.error))
+    txn.notify(NotificationKind(status), run.error)
     txn.tell_parent()

@@ -36,7 +36,9 @@ def stop(txn: RunTransaction, ending: RunStatus, cause: str) -> None:
     run.error = None if cancelling else cause
     if txn.definition.is_in_canvas and run.flow.ending is RunStatus.FAILED and run.flow.cleanup == ():
         txn.update_flow(has_told_canvas=True)
-    txn.update_flow(ending=ending, cause=cause, stopped_at=step.number, cleanup=None, cancel_next=False)
+    txn.update_flow(
+        ending=ending, cause=cause, stopped_at=step.number, cleanup=None, cancel_next=False, has_ended_trial=False
+    )
 
 
 def tell_all_children(txn: RunTransaction, kind: RunEventKind) -> None:

@@ -88,6 +88,7 @@ def resume(txn: RunTransaction) -> bool:
     if txn.run.status is not RunStatus.PAUSED:
         return False
     txn.run.status, txn.step.missing_since = RunStatus.RUNNING, None
+    txn.update_flow(has_ended_trial=False)
     pace.restart(txn.step)
     stopping.tell_all_children(txn, RunEventKind.RESUME)
     return True

@@ -232,7 +232,7 @@ class ItemCutter(Cutter):
         for batch in batches:
             self._add_listed(batch)
         # A chunk is left short only when no page is coming to fill it.
-        least = size if self._call.options.chunk_size and step.has_more_pages else 1
+        least = size if self._call.options.chunk_size and step.may_get_more_items else 1
         for _ in range(count - len(batches)):
             if step.uncut < least:
                 break

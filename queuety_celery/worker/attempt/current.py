@@ -25,6 +25,7 @@ class Current:
     run_created_at: datetime
     step: str
     error: str | None  # in a hook or a compensation, why the run is stopping
+    dry_run: bool  # whatever the handler writes to the database will be rolled back
     _load_context: Callable[[], Mapping[str, Any]]
     _key_of: Callable[[int], str]
     _token_of: Callable[[int], str]
@@ -77,7 +78,7 @@ class CurrentFactory:
         run, step = assignment.run, assignment.step
         self._context = context = cache(lambda: values.shared(run.context))
         self._secret = secret = cache(lambda: read(lambda reader: reader.secret_of(run)))
-        about = run.id, run.name, get_backend().as_datetime(run.created_at), step.name, run.flow.cause
+        about = run.id, run.name, get_backend().as_datetime(run.created_at), step.name, run.flow.cause, run.flow.dry_run
         lookups = lambda: context().get(), step.branch_key, lambda index: Address(*step.id, index).token(secret())
         self.make = partial(Current, *about, *lookups)  # it takes the rest of the fields
 

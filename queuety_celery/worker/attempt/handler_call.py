@@ -257,6 +257,11 @@ class HandlerCall:
         self._next_place = place or self._next_place  # it is free again if this commit fails
         return place is not None
 
+    def check_deferred_constraints(self) -> None:
+        """As a commit of the handler's transaction would."""
+        with get_backend().handlers_session(None) as session:
+            session.check_deferred_constraints()
+
     def attempt_info(self, attempts: Sequence[Attempt]) -> AttemptInfo:
         run, step, first = self._assignment.run, self._assignment.step, attempts[0]
         is_tolerant = self._spec.rule.mode == ForEachMode.ALL_SETTLED and self.spare_failures > 0 and not self._is_read

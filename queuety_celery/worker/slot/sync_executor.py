@@ -206,6 +206,9 @@ class SyncExecutor:
                     outcomes = contextvars.copy_context().run(call.attempt, invocation, self._is_cancelled, self._guard)
                 if not (successes := [outcome for outcome in outcomes if isinstance(outcome, Succeeded | Stored)]):
                     raise _RollBack
+                if self.lease.assignment.run.flow.dry_run:  # its outcomes are reported like those of any handler
+                    call.check_deferred_constraints()
+                    raise _RollBack
                 is_stored = self._store(successes)
                 ended = Stored if is_stored else Superseded
                 outcomes = [ended(end.branch) if isinstance(end, Succeeded | Stored) else end for end in outcomes]
