@@ -81,7 +81,7 @@ class WorkflowRun(PrimaryModel):
         default_permissions = ("view", "delete")
         permissions = [
             (f"{action}_workflowrun", f"Can {action} workflow run")
-            for action in ("retry", "cancel", "pause", "signal", "update", "skip")
+            for action in ("retry", "cancel", "pause", "signal", "update", "skip", "start")
         ]
         constraints = [models.UniqueConstraint(fields=["idempotency"], name="queuety_run_idempotency")]
         indexes = [

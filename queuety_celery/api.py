@@ -46,7 +46,9 @@ def dispatch_definition(
     skip_overlap: bool = False,
     pause_after: int | None = None,
     dry_run: bool = False,
+    request_key: str | None = None,
 ) -> int:
+    """`request_key` stands for one press of a button. Unlike an idempotency key, it holds for a dry run too."""
     if idempotency_key == "" or not isinstance(idempotency_key, str | int | UUID | None):
         raise UsageError("An idempotency key is a str that is not empty, an int or a UUID.")
     state, context = mapping(state, "state"), mapping(context, "context")
@@ -58,7 +60,9 @@ def dispatch_definition(
         raise UsageError(obstacle)
     engine = caller_engine()
     new = with_care(new_run(engine.store, definition, state, context, checked_tags(tags)), pause_after, dry_run)
-    return dispatch(engine, new) if dry_run else dispatch(engine, new, idempotency_key, skip_overlap)
+    if dry_run or request_key:
+        return dispatch(engine, new, request_key)
+    return dispatch(engine, new, idempotency_key, skip_overlap)
 
 
 def start_workflow(

@@ -206,9 +206,11 @@ class Workflow:
     def on_cancel(self, handler: StepLike, **options: Unpack[StepOptions]) -> "Workflow":
         return self._with(on_cancel=(*self._definition.on_cancel, self._hook(handler, options, "on_cancel()")))
 
-    def register(self) -> "Workflow":
-        """Let beat and the command line start it by name."""
-        registry.register(self._complete())
+    def register(self, form: type[Any] | None = None) -> "Workflow":
+        """Let beat and the command line start it by name. With a Django form for its start state, the admin can too."""
+        if form is not None and not (isinstance(form, type) and hasattr(form, "base_fields")):
+            raise DefinitionError(f"form is a Django form's class, not {form!r:.80}.")
+        registry.register(self._complete(), form)
         return self
 
     def dispatch(

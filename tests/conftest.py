@@ -11,6 +11,7 @@ from hypothesis import settings as hypothesis_settings
 pytest.register_assert_rewrite("tests.support")
 
 from queuety_celery.backend import get_backend  # noqa: E402
+from queuety_celery.definition import registry  # noqa: E402
 from testproject.environment import service_url, why_unavailable  # noqa: E402
 from testproject.rig import Rig  # noqa: E402
 
@@ -80,6 +81,16 @@ def ledger(tmp_path, monkeypatch):
 def a_worker(db):
     """For a test that plays the slots itself. Without it, a run's status would say that it has no worker."""
     get_backend().shared_store.write_unlocked(lambda writes: writes.note_worker("worker", ["celery"], 3600))
+
+
+@pytest.fixture
+def startable(monkeypatch):
+    """The name of the one workflow that is registered with a form, while the test lasts."""
+    from .support.start_form import BONUS, BonusForm  # it imports models
+
+    monkeypatch.setattr(registry, "_definitions", registry.registered())
+    monkeypatch.setattr(registry, "_forms", {})
+    return BONUS.register(form=BonusForm).name
 
 
 @pytest.fixture

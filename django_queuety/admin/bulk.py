@@ -113,6 +113,7 @@ class BulkActionsAdmin(ReadOnlyAdmin):
     has_signal_permission = _permission_check("signal")
     has_update_permission = _permission_check("update")
     has_skip_permission = _permission_check("skip")
+    has_start_permission = _permission_check("start")
 
     def may(self, request: HttpRequest, permission: str, run: WorkflowRun) -> bool:
         return bool(getattr(self, f"has_{permission}_permission")(request, run))

@@ -20,24 +20,25 @@ from ..models import WorkflowRun
 from ..typed import strict_json
 from . import downloads
 from .base import id_in
-from .bulk import BulkActionsAdmin, Outcomes
+from .bulk import Outcomes
 from .controls import ControlsAdmin
 from .history import history
 from .operations import OPERATIONS, Operation
 from .run_list import RunListAdmin
 from .run_page import run_page, task_result_url
+from .starting import StartAdmin
 from .step_pages import branch_page, step_page
 from .subject import Subject
 
 View = Callable[..., HttpResponseBase]
-_PERMISSIONS = ("retry", "cancel", "pause", "signal", "update", "skip", "delete")
+_PERMISSIONS = ("retry", "cancel", "pause", "signal", "update", "skip", "start", "delete")
 
 
 def _download(make: View) -> View:
     return lambda request, run, **arguments: make(Subject(run.pk), request.GET, **arguments)
 
 
-class WorkflowRunAdmin(BulkActionsAdmin, ControlsAdmin, RunListAdmin):
+class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
     def get_urls(self) -> list[URLPattern]:
         step, branch = "steps/<int:number>", "steps/<int:number>/branches/<int:index>"
         pages: list[tuple[str, str, View]] = [
@@ -56,6 +57,7 @@ class WorkflowRunAdmin(BulkActionsAdmin, ControlsAdmin, RunListAdmin):
             *((name, each.permission, partial(self._operate, operation=each)) for name, each in OPERATIONS.items()),
             ("retry_failed", "retry", self._retry_failed),
             ("signal", "signal", self._signal),
+            ("start_for_real", "start", self.start_for_real),
             (f"{step}/skip", "skip", self.skip),
             (f"{step}/run_now", "retry", self.run_now),
             (f"{step}/look_again", "retry", self.look_again),
@@ -71,7 +73,9 @@ class WorkflowRunAdmin(BulkActionsAdmin, ControlsAdmin, RunListAdmin):
                 name=f"{self.opts.app_label}_{self.opts.model_name}_{name}",
             )
             for route, name, view in routes
-        ] + super().get_urls()
+        ]
+        start = self.admin_site.admin_view(sensitive_post_parameters()(self.start))
+        urls += [path("start/", start, name=f"{self.opts.app_label}_{self.opts.model_name}_start"), *super().get_urls()]
         # Under ATOMIC_REQUESTS, a bulk action would hold the locks of all its runs at once, and deleting could
         # not commit in chunks. Each change is a transaction of its own instead.
         for url in urls:

@@ -19,7 +19,7 @@ from queuety_celery.engine.flow.advance import why_failed
 from queuety_celery.engine.flow.reruns import is_given_up
 from queuety_celery.engine.steering.control import retry_obstacle
 from queuety_celery.records import refs
-from queuety_celery.records.branches import BlockReason
+from queuety_celery.records.branches import BlockReason, BranchStatus
 from queuety_celery.records.runs import FINISHED, Run, RunStatus, StepStatus
 from queuety_celery.records.runs import StepRun as StepRecord
 from queuety_celery.records.values import Aggregate, Ref
@@ -30,9 +30,12 @@ from ..models import StepRun, WorkflowRun
 from ..templatetags.queuety_admin import counted
 from .attention import linked_steps
 from .operations import OPERATIONS, Operation
+from .previews import LONGEST_START, Preview
+from .starting import can_be_started_for_real
 from .subject import Subject
 from .timeline import STEPS_SHOWN, Timeline
 
+_TRIAL_OUTPUTS = 10
 _HOLDS = (BlockReason.OUTAGE, BlockReason.HELD)
 _KEYS_SHOWN = 100
 
@@ -101,6 +104,8 @@ def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str,
         "may_look_again": "retry" in permissions and status.blocked and status.blocked.reason in _HOLDS,
         "permissions": permissions,
         "offers": offers,
+        "may_start_for_real": "start" in permissions and can_be_started_for_real(run),
+        "trial_outputs": _trial_outputs(subject, step_run) if run.flow.has_ended_trial else [],
         "seen": repr(run.finished_at),
         "retry_obstacle": retry_obstacle(run) if run.status is RunStatus.FAILED else None,
         "tolerated": _tolerated(subject) if run.status is RunStatus.COMPLETED else [],
@@ -109,6 +114,17 @@ def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str,
         "unshown_keys": len(keys[_KEYS_SHOWN:]),
         "run_context": None if run.context == "{}" else subject.previews.value(run.context),
     }
+
+
+def _trial_outputs(subject: Subject, step_run: StepRecord) -> list[tuple[int, Preview | None, Preview]]:
+    """The index, item and output of its first successes."""
+    read, key = get_backend().shared_store.read, subject.outputs_key(step_run)
+    rows = read(lambda reader: reader.branches(step_run, BranchStatus.SUCCEEDED, 0, _TRIAL_OUTPUTS, cut=LONGEST_START))
+    return [
+        (row.index, subject.item(step_run, row.index), subject.previews.output(row.output, key))
+        for row in rows
+        if row.output is not None
+    ]
 
 
 def _error(subject: Subject, step_run: StepRecord) -> str | None:

@@ -35,6 +35,7 @@ def add_actions(parser: ArgumentParser) -> None:
     start = action("start", "Start a registered workflow.", waits=True)
     start.add_argument("name", metavar="NAME")
     _add_json(start, "state", "the start state, a JSON object")
+    start.add_argument("--param", action="append", metavar="NAME=VALUE", help="a field of its form; repeatable")
     _add_json(start, "context", "the run's context, a JSON object")
     start.add_argument("--tag", action="append", metavar="NAME=VALUE", help="a tag to find the run by; repeatable")
     start.add_argument("--idempotency-key", metavar="KEY", help="the same key gives the same run")

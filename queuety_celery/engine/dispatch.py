@@ -69,10 +69,14 @@ def with_care(new: NewRun, pause_after: int | None, dry_run: bool) -> NewRun:
     return new._replace(run=replace(new.run, flow=flow, fingerprint=fingerprint))
 
 
+def stored_key(definition: Definition, idempotency_key: object) -> str:
+    return refs.digest(definition.name, str(idempotency_key))
+
+
 def dispatch(engine: Engine, new: NewRun, idempotency_key: object = None, skip_overlap: bool = False) -> int:
     """The new run's id, or that of the run with the same key. Raises `Overlap` if asked to."""
     definition, start = new.definition, new.start
-    key = None if idempotency_key is None else refs.digest(definition.name, str(idempotency_key))
+    key = None if idempotency_key is None else stored_key(definition, idempotency_key)
 
     def create(db: Transaction, effects: Effects) -> int:
         if skip_overlap:

@@ -6,9 +6,11 @@ from django.db import connection
 
 from django_queuety.pruning import delete_runs
 from queuety_celery import WorkflowFailed, retry_workflow, signal_workflow, workflow, workflow_result, workflow_status
+from testproject.backfill.models import Account
 
 from ..support import handlers
 from ..support.admin import BROKEN, fan_out, url
+from ..support.controlled import points
 from ..support.ledger import wait_until
 from ..support.recovery import SHORT_LEASE, wait_for_end
 from ..support.servers import Redis, private
@@ -207,3 +209,28 @@ def test_a_long_name_hides_neither_the_status_nor_the_error(page, ledger, width)
         assert page.evaluate(
             "[...document.querySelectorAll('.results')].every(e => e.scrollWidth <= e.clientWidth + 1)"
         )
+
+
+def test_an_operator_goes_from_start_through_a_dry_run_and_a_trial_to_the_end(rig, startable, page):
+    rig.worker()
+    Account.objects.bulk_create(Account(points=Account.MAX_POINTS * (number == 1)) for number in range(6))
+    page.reload()
+    page.get_by_role("link", name="Start a workflow").click()
+    page.get_by_role("link", name=startable).click()
+    page.get_by_label("Points").fill("2")
+    page.get_by_label("Dry run").check()
+    page.get_by_role("button", name=f"Start {startable}").click()
+    expect(page.get_by_text("This is a dry run")).to_be_visible()
+    expect(page.locator("#q-status")).to_have_text("completed")
+    assert points() == [*[0] * 5, Account.MAX_POINTS]
+
+    page.get_by_label("pause after").fill("3")
+    page.get_by_role("button", name="Start for real").click()
+    expect(page.get_by_text("The run has ended its trial")).to_be_visible()
+    expect(page.locator("#q-trial")).to_contain_text("none 2")
+    expect(page.locator("summary", has_text="The account is full.")).to_be_visible()
+    assert points() == [0, 0, 0, 2, 2, Account.MAX_POINTS]
+
+    page.get_by_role("button", name="Resume").click()
+    expect(page.locator("#q-status")).to_have_text("completed")
+    assert points() == [*[2] * 5, Account.MAX_POINTS]

@@ -4,6 +4,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from io import TextIOWrapper
@@ -25,11 +26,13 @@ from queuety_celery import (
     workflow_stats,
     workflow_status,
 )
+from queuety_celery.definition import registry
 from queuety_celery.status.lookup import checked_id
 from queuety_celery.status.runs import status_snapshot, workflow_history
 
 from ... import pruning
 from ...managers import database_alias
+from ...start_forms import state_from_params
 from ...store.errors import translated_errors
 from ...typed import assignments, number_in
 from .. import display
@@ -75,20 +78,30 @@ class Command(BaseCommand):
 
     def _start(self) -> None:
         options, name = self._options, self._options["name"]
-        run_id = api.start_workflow(
-            name,
-            json_value(options, "state", object_only=True),
-            context=json_value(options, "context", object_only=True),
-            tags=tags_in(options["tag"]),
-            idempotency_key=options["idempotency_key"],
-            overlap=options["overlap"],
-            pause_after=options["pause_after"],
-            dry_run=options["dry_run"],
-        )
+        with self._start_state() as state:
+            run_id = api.start_workflow(
+                name,
+                state,
+                context=json_value(options, "context", object_only=True),
+                tags=tags_in(options["tag"]),
+                idempotency_key=options["idempotency_key"],
+                overlap=options["overlap"],
+                pause_after=options["pause_after"],
+                dry_run=options["dry_run"],
+            )
         if run_id is None:
             self._print({"id": None, "skipped": True}, [f"Skipped: a run of {name} with this state has not finished."])
         else:
             self._conclude(run_id, f"Started {'dry ' * options['dry_run']}run {run_id} ({name}).")
+
+    def _start_state(self) -> AbstractContextManager[Any]:
+        name, params = self._options["name"], self._options["param"] or []
+        state, form = json_value(self._options, "state", object_only=True), registry.forms().get(name)
+        if params and state is not None:
+            raise UsageError("Give either --param or --state, and not both.")
+        if params and form is None:
+            raise UsageError(f"--param needs a form, and {registry.lookup(name).name!r} has none. Use --state.")
+        return state_from_params(form, params) if form and state is None else nullcontext(state)
 
     def _status(self) -> None:
         run = self._latest(checked_id(self._options["id"]))
