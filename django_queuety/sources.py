@@ -16,10 +16,11 @@ from queuety_celery.definition.handlers import Source, plain_function
 from queuety_celery.errors import InvalidOutput
 from queuety_celery.values import codec
 
+from .csv_source import csv_rows
 from .databases import database_of
 from .managers import database_alias
 
-__all__ = ["rows"]
+__all__ = ["csv_rows", "rows"]
 
 _KEYS_PER_PAGE = 10_000
 _KEYS_PER_QUERY = 30_000  # databases limit a query's parameters

@@ -128,6 +128,10 @@ class Workflow:
         )
         if isinstance(work, Call) and not (source and source.of_rows):
             work.handler.item_rebuilder()  # so that a type which cannot be rebuilt is refused here
+        if source and source.of_csv and not (isinstance(work, Call) and not work.handler.is_task):
+            raise DefinitionError(
+                "csv_rows() needs a function or a class as its handler, and not a task or a workflow."
+            )
         if chunk_size is not None:
             work = _in_chunks(work, chunk_size, rule, given)
         name = self._free_name(name, default_name)

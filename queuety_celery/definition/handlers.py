@@ -123,6 +123,7 @@ class Source:
     read: Handler
     total: Handler | None = None
     of_rows: bool = False
+    of_csv: bool = False  # its items are `CsvRow`s
 
     @property
     def handlers(self) -> list[Handler]:

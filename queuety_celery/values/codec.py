@@ -26,6 +26,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from ..errors import LimitExceeded, UnstorableValue
+from .csv_row import CsvRow
 from .plain import Refused, is_numpy_scalar, plain
 from .shapes import Lost, Shape, describe, field_names
 
@@ -93,6 +94,7 @@ _TAGGED: dict[type, tuple[str, Callable[[Any], Any]]] = {
     timedelta: ("$:timedelta", lambda span: [span.days, span.seconds, span.microseconds]),
     Decimal: ("$:decimal", str),
     UUID: ("$:uuid", str),
+    CsvRow: ("$:row", lambda row: [[*row], [*row.values()], row.line, row.problem]),
 }
 _READERS: dict[str, Callable[[Any], Any]] = {
     "$:datetime": _moment_reader(datetime),
@@ -101,6 +103,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "$:timedelta": lambda parts: timedelta(*parts),
     "$:decimal": Decimal,
     "$:uuid": UUID,
+    "$:row": lambda parts: CsvRow(zip(parts[0], parts[1], strict=True), *parts[2:]),
     "$:bytes": base64.b64decode,
     "$:int": lambda digits: int(digits, 16),
     "$:str": _unpack_str,
@@ -140,6 +143,8 @@ def _text(value: Any, depth: int, room: int) -> str:
         return _tagged("$:bytes", _b64(value))
     if kind is list or _is_stream(value):
         return "[" + ",".join(text for _, text in _elements(value, depth, room)) + "]"
+    if kind is CsvRow and not all(type(part) is str for pair in value.items() for part in pair):
+        return _object(value, depth, room)  # a handler has put other values in it
     if kind in _TAGGED:
         tag, pack = _TAGGED[kind]
         return _tagged(tag, pack(value))

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 from ... import threads
 from ...backend import Rows, get_backend
 from ...definition.handlers import Handler, function_at
+from ...definition.item_types import Rebuild
 from ...definition.overrides import steering_of
 from ...definition.pending import Pending
-from ...errors import InvalidOutput
+from ...errors import InvalidItem, InvalidOutput
 from ...records.branches import Attempt, Continued, Deferred, Failed, HandedOff, Outcome
+from ...values import codec
 from ...values.packing import Packer
 from ...values.pages import Read
 from ..failures.exception_reading import message_of, storable
@@ -41,6 +43,12 @@ def _load(handler: Handler) -> Callable[..., Any]:
 def rows_of(handler: Handler, atomic: bool) -> Callable[[Any], Rows]:
     function = _load(handler)
     return lambda state: get_backend().rows(function(state), handler.name, atomic=atomic)
+
+
+def _checked_row(typed: Rebuild | None, text: str) -> Any:
+    if (row := codec.decode(text)).problem:
+        raise InvalidItem(row.problem)
+    return typed(text) if typed else row
 
 
 def runs_on_loop(lease: Lease) -> bool:
@@ -75,6 +83,8 @@ class Callee:
         self._steering = steering_of(assignment.definition)
         self.rows = rows_of(source.read, self.spec.call_options(0).atomic) if source and source.of_rows else None
         self.rebuild = None if self.rows else _import(handler.dotted_path, handler.item_rebuilder)  # for typed items
+        if source and source.of_csv:
+            self.rebuild = partial(_checked_row, self.rebuild)
         if handler.is_task:  # its message has the item as it is stored, and its delivery makes the row or the object
             self.handler: Callable[..., Any] = TaskCalls(self.call, is_filled=bool(self.rows or self.rebuild))
             self.rows = self.rebuild = None
