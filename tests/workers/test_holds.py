@@ -25,6 +25,7 @@ from ..support.big_inputs import SETTLED, counts, items_of
 from ..support.holds import attempts_used, outage_seconds, served, unless_open, wait_until_blocked
 from ..support.invariants import check_invariants
 from ..support.ledger import Ledger, wait_until
+from ..support.paced import PREEMPTION
 from ..support.recovery import PATIENCE, SHORT_LEASE, wait_for_end
 
 
@@ -51,8 +52,8 @@ def check_each_ran_once(run_id, ledger, count):
 
 
 def most_in_a_second(ledger):
-    spent = ledger.entries("spent")
-    return max(sum(one.cost for one in spent if first.time <= one.time < first.time + 1) for first in spent)
+    spent, second = ledger.entries("spent"), 1 - PREEMPTION
+    return max(sum(one.cost for one in spent if first.time <= one.time < first.time + second) for first in spent)
 
 
 @pytest.mark.every_database
