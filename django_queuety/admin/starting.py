@@ -12,8 +12,7 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
 from queuety_celery import api, workflow_status
 from queuety_celery.definition import registry
-from queuety_celery.definition.careful_starts import dry_run_obstacle
-from queuety_celery.definition.steps import ForEach
+from queuety_celery.definition.careful_starts import allows_trial, dry_run_obstacle
 from queuety_celery.definition.workflow import Definition
 from queuety_celery.engine.dispatch import stored_key
 from queuety_celery.errors import IdempotencyConflict, QueuetyError
@@ -41,7 +40,7 @@ class CareForm(forms.Form):
 
     def __init__(self, definition: Definition, data: Any = None) -> None:
         super().__init__(data, label_suffix="")
-        if not any(isinstance(step, ForEach) for step in definition.steps):
+        if not allows_trial(definition):
             del self.fields["pause_after"]
         # A tick that a deploy has made impossible must be refused, and not dropped.
         if dry_run_obstacle(definition) and not self["dry_run"].data:

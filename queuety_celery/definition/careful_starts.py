@@ -6,10 +6,14 @@ from .steps import Call, ForEach
 from .workflow import Definition
 
 
+def allows_trial(definition: Definition) -> bool:
+    return any(isinstance(step, ForEach) for step in definition.steps)
+
+
 def check_trial(definition: Definition, pause_after: object) -> None:
     if not is_count(pause_after):
         raise UsageError(f"pause_after is a number of items, 1 or more, not {pause_after!r:.80}.")
-    if not any(isinstance(step, ForEach) for step in definition.steps):
+    if not allows_trial(definition):
         raise UsageError(f"pause_after needs a for_each, and workflow {definition.name!r} has none of its own.")
 
 

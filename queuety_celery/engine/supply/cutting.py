@@ -269,9 +269,8 @@ class HandlerCutter(Cutter):
             self._add_listed([attempt])
 
     def offers_wanted(self) -> int:
-        return (
-            self._step.total + 1
-        )  # with a check; each may be on a queue of its own, and none may keep another waiting
+        # Each may be on a queue of its own, and none may keep another waiting. One more is for a check.
+        return self._step.total + 1
 
 
 class ChildCutter(Cutter):
