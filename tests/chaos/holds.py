@@ -5,7 +5,18 @@ from contextlib import suppress
 from django.db.models import Q
 
 from django_queuety.models import FailedAttempt, StepRun
-from queuety_celery import InvalidTransition, RunStatus, paged, retry_branches, workflow, workflow_status
+from queuety_celery import (
+    InvalidTransition,
+    RunStatus,
+    cancel_workflow,
+    paged,
+    pause_workflow,
+    resume_workflow,
+    retry_branches,
+    retry_workflow,
+    workflow,
+    workflow_status,
+)
 
 from ..support.handlers import follow
 from ..support.holds import ServiceDown, its_value
@@ -46,7 +57,7 @@ def spend(state, cost, index):
 
 
 class Held(Scenario):
-    """Its step has any shape, may share a cap and may be a child's. The operator ends the hold once it shows."""
+    """Its step has any shape, may share a cap and may be a child's. It may be paused, cancelled or late while held."""
 
     def define(self, flow):
         shape = self.rng.choice(
@@ -58,23 +69,42 @@ class Held(Scenario):
         )
         cap = self.rng.choice([{}, {"max_concurrency": 3, "concurrency_key": "held"}])
         items, self.is_nested = self.rng.choice(["items", paged(read_items)]), self.rng.random() < 0.3
+        self.fate = self.rng.choice([None, None, "pause", "cancel", "deadline"])
+        self.ending = RunStatus.CANCELLED if self.fate == "cancel" else RunStatus.COMPLETED
+        flow = flow.must_complete_within(4) if self.fate == "deadline" else flow
         own = workflow("held", max_attempts=ATTEMPTS, backoff=[0.5]) if self.is_nested else flow
         own = own.for_each(items, result_key="items_results", **shape, **cap, **self.options)
         return flow.then(own) if self.is_nested else own, {"items": list(range(self.rng.randint(40, 150)))}
 
     def steer(self, status):
-        if not self.ledger.is_open(self.gate) and self.is_held():
+        if self.fate == "deadline" and status.status is RunStatus.FAILED:
             self.ledger.open_gate(self.gate)
-            if status.status is RunStatus.RUNNING and not self.is_nested and self.rng.random() < 0.5:
-                with suppress(InvalidTransition):  # it may have just completed
-                    self.act(retry_branches)
+            self.act(retry_workflow)
+            return False
+        if status.status is RunStatus.PAUSED:
+            self.ledger.open_gate(self.gate)
+            self.act(resume_workflow)
+        elif self.fate != "deadline" and not (self.actions or self.ledger.is_open(self.gate)) and self.is_held():
+            self._act_on_hold()
         return status.status.finished
+
+    def _act_on_hold(self):
+        if self.fate:
+            assert self.act(pause_workflow if self.fate == "pause" else cancel_workflow)
+            return
+        self.ledger.open_gate(self.gate)
+        if not self.is_nested and self.rng.random() < 0.5:
+            with suppress(InvalidTransition):  # it may have just completed
+                self.act(retry_branches)
 
     def steps(self):
         return StepRun.objects.filter(Q(run=self.run_id) | Q(run__parent=self.run_id))
 
     def check(self, noted):
-        self.check_all_succeeded()
+        if self.fate == "cancel":
+            assert not self.steps().filter(succeeded__gt=0).exists()
+        else:
+            self.check_all_succeeded()
 
 
 class Outage(Held):

@@ -41,6 +41,19 @@ def nap(seconds):
     time.sleep(seconds)
 
 
+def has_a_bug(state, item, index):
+    raise KeyError(item)
+
+
+@shared_task(name="tests.holds.refused")
+def refused(item):
+    raise ConnectionError
+
+
+def cannot_tell(state):
+    raise ConnectionError("no replica answers")
+
+
 def flow(handler=holds.call, items="items", **options):
     return workflow("w").for_each(items, handler, "out", **options)
 
@@ -192,3 +205,28 @@ def test_tasks_under_hold_while_run_although_the_answer_is_stale_before_their_tu
     ledger.wait_for("check", checks + 1)
     assert len(ledger.entries("napped")) == before < 60
     check_invariants(finished=False)
+
+
+def test_what_is_no_outage_fails_without_a_hold(rig, ledger):
+    worker = rig.worker("--include", __name__)
+    down = {"items": range(30), "down_from": 0}
+    runs = [
+        flow(has_a_bug, backoff=[0], **SETTLED).dispatch(down),
+        flow(retry_on=KeyError, **SETTLED).dispatch(down),
+        flow(outage_timeout=0, backoff=[0], **SETTLED).dispatch(down),
+        flow(mode="first_success", backoff=[0]).dispatch(down),
+        flow(refused, **SETTLED).dispatch(down),
+    ]
+    assert [wait_for_end(run_id).progress.failed for run_id in runs] == [30] * 5
+    assert "is held for an outage" not in worker.log
+
+
+def test_a_check_that_raises_holds_until_it_is_lifted_and_an_item_over_the_whole_limit_fails_at_once(rig, ledger):
+    rig.worker()
+    limits = {"hold_while": cannot_tell, "cost": holds.its_value, "cost_limit": "10/s"}
+    run_id = flow(holds.spend, **limits, **SETTLED).dispatch({"items": [3, 11]})
+    wait_until_blocked(run_id, "held")
+    assert "ConnectionError: no replica answers" in workflow_status(run_id).notice and not ledger.entries("spent")
+    update_workflow(run_id, hold_while=None)
+    assert counts(wait_for_end(run_id)) == ("completed", 2, 1, 1, 0)
+    assert (items_of(run_id, "failed"), attempts_used(run_id)) == ([11], {1})
