@@ -179,6 +179,9 @@ class QuerysetRows:
 
     def _among(self, queryset: "QuerySet[Any, Any]", keys: Sequence[Any]) -> Iterator[Any]:
         """In the order of keys, so that transactions which lock their rows cannot deadlock."""
+        if len(keys) == 1:
+            yield from queryset.order_by().filter(pk=_as_key(keys[0]))
+            return
         ordered, first = queryset.order_by(*self._columns), keys[0]
         if type(first) is int and list(keys) == list(range(first, first + len(keys))):
             yield from ordered.filter(pk__gte=first, pk__lte=keys[-1])  # much quicker to build and plan than IN

@@ -124,7 +124,7 @@ def test_a_rate_limit_counts_calls(rig, ledger, pool):
     run_id = dispatch(paged(numbers), held, {"count": 300, "page": 70}, chunk_size=100, rate_limit="1/h")
     wait_until(lambda: (progress := workflow_status(run_id).progress) and progress.succeeded)
     let_workers_catch_up()
-    assert calls(ledger) == [(1, 100)]
+    assert [size for _, size in calls(ledger)] == [100]  # of whichever slot books the hour's start first
     assert workflow_status(run_id).progress.succeeded == 100
 
 

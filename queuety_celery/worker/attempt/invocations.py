@@ -111,7 +111,8 @@ class ChunkInvocation(Invocation):
     def __init__(self, callee: Callee, attempts: Sequence[Attempt]) -> None:
         self.attempts = self._given = attempts
         self._callee = callee
-        self._items = codec.decode_all([callee.item_text(attempt.branch) for attempt in attempts])
+        self._texts = [callee.item_text(attempt.branch) for attempt in attempts]
+        self._items = [] if callee.rebuild else codec.decode_all(self._texts)
         self._left_out: list[Outcome] = []  # of the branches that the handler is not given
         self.needs_rows = callee.rows is not None
 
@@ -131,9 +132,9 @@ class ChunkInvocation(Invocation):
     def _rebuild_items(self, rebuild: Rebuild) -> None:
         """An invalid item fails alone, and the handler gets the others."""
         valid = {}
-        for attempt in self._given:
+        for attempt, text in zip(self.attempts, self._texts, strict=True):
             try:
-                valid[attempt] = rebuild(self._callee.item_text(attempt.branch))
+                valid[attempt] = rebuild(text)
             except Exception as error:
                 self._left_out.append(self._callee.outcome_of_error(error, attempt))
         self._give(valid, running.get())
