@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,11 +21,15 @@ _ROWS_PER_PAGE = 5000
 _PAGE_LENGTH = 1_000_000
 _SAMPLE_BYTES = 64 * 1024
 _DELIMITERS = ",;\t"
-# Unicode, and the code pages in which Excel saves "CSV". With a second Latin one, Western files would be misread.
+# Unicode, and the code pages in which Excel saves "CSV".
 _ENCODINGS = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1251", "cp1252", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030"),
+    *(f"cp{number}" for number in (874, 932, 949, 950, *range(1250, 1258))),
+    "gb18030",
 )
+# A few accented letters fit several code pages, of which this is by far the commonest.
+_ODDS = {"Windows-1252": 3}
+_BETWEEN_CELLS = re.compile(rb"[,;\t\r\n]")
 _NO_CSV = "The file is no CSV. Save it as CSV UTF-8, and not as a workbook, an archive or any other format."
 
 
@@ -102,18 +107,24 @@ def _as_text(file: IO[bytes], encoding: str) -> Iterator[IO[str]]:
 
 
 def _sample(file: IO[bytes]) -> bytes:
-    """The first block that is not all ASCII, which may come late. Only such a block shows the encoding."""
+    """The cells that are not ASCII in the first block that has any, which may come late. Only they show an encoding."""
     file.seek(0)
     while block := file.read(_SAMPLE_BYTES) + file.readline(_SAMPLE_BYTES):
-        if not block.isascii() or b"\0" in block:
+        if b"\0" in block:
             return block
+        if not block.isascii():
+            return b" ".join(dict.fromkeys(cell for cell in _BETWEEN_CELLS.split(block) if not cell.isascii()))
     return b""
+
+
+def _likeliest_encoding(sample: bytes) -> str | None:
+    guesses = chardet.detect_all(sample, include_encodings=_ENCODINGS, prefer_superset=True, ignore_threshold=True)
+    return max(guesses, key=lambda guess: guess["confidence"] * _ODDS.get(guess["encoding"] or "", 1))["encoding"]
 
 
 def find_header(file: IO[bytes], required: Sequence[str], encoding: str | None) -> Cursor:
     """The header is the first row that has all the required columns, with the delimiter that gives it the most."""
-    encoding = encoding or chardet.detect(_sample(file), include_encodings=_ENCODINGS, prefer_superset=True)["encoding"]
-    if encoding is None:
+    if not (encoding := encoding or _likeliest_encoding(_sample(file))):
         raise InvalidCsv(_NO_CSV)
     wanted, found = {_plain(name): name for name in required}, list[Cursor]()
     with _as_text(file, encoding) as text:

@@ -102,6 +102,28 @@ def test_the_first_character_that_is_not_ascii_may_come_late(monkeypatch, encodi
     assert read(written(rows).encode(encoding)) == rows
 
 
+NAMES_BY_CODE_PAGE = [
+    ("cp1252", "Hélène"),
+    ("cp1252", "Niccolò Rossi,Luca Calì,Noè Fabbri"),
+    ("cp1252", "Søren Ås,Bjørn Næss,£5,Zoë O’Brien"),  # noqa: RUF001
+    ("cp1250", "Łukasz Wiśniewski,Małgorzata Dąbrowska,Paweł Wójcik"),
+    ("cp1250", "Jiří Dvořák,Zdeněk Černý,Tomáš Kučera"),
+    ("cp1250", "Győző Szűcs,László Nagy,Erzsébet Kővári"),
+    ("cp1254", "Ayşe Yılmaz,İstanbul,Gökhan Çelik,Eskişehir,Şükrü Aydın,Muğla"),  # noqa: RUF001
+    ("cp1257", "Jonas Žukauskas,Rūta Kazlauskienė,Eglė Petrauskaitė"),
+    ("cp1251", "Иван Петров"),
+    ("cp932", "山田 太郎,佐藤 花子"),
+    ("cp950", "陳怡君,臺北市,張家豪,高雄縣"),
+    ("cp874", "สมชาย ใจดี,กรุงเทพมหานคร"),
+]
+
+
+@pytest.mark.parametrize(("code_page", "names"), NAMES_BY_CODE_PAGE, ids=[own[0] for own in NAMES_BY_CODE_PAGE])
+def test_a_code_page_is_told_from_a_few_names_among_many_plain_rows(code_page, names):
+    rows = [{"name": name, "email": "someone@example.com"} for name in ["John Smith"] * 300 + names.split(",")]
+    assert read(written(rows).encode(code_page)) == rows
+
+
 def test_an_encoding_can_be_named():
     assert read("name,email\nAyşe Yılmaz,a".encode("cp1254"), encoding="cp1254")[0]["name"] == "Ayşe Yılmaz"  # noqa: RUF001
     assert read(CLEAN.encode("utf-8-sig"), encoding="utf-8") == PEOPLE
