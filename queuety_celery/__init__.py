@@ -55,15 +55,9 @@ from .records.limits import Backlog
 from .records.runs import RunStatus
 from .status.blocking import Blocked
 from .status.branches import BranchInfo, workflow_branches
+from .status.history import HistoryEntry, workflow_history
 from .status.progress import Progress
-from .status.runs import (
-    HistoryEntry,
-    WorkflowStatus,
-    find_workflows,
-    workflow_history,
-    workflow_result,
-    workflow_status,
-)
+from .status.runs import WorkflowStatus, find_workflows, workflow_result, workflow_status
 from .status.stats import Stats, workflow_stats
 from .worker.attempt.current import Current, current
 

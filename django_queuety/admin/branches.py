@@ -15,7 +15,6 @@ from queuety_celery.status.branches import branch_rows
 from queuety_celery.status.lookup import moment
 
 from ..models import Branch, FailedAttempt, WorkflowRun
-from .item_search import search_items
 from .previews import LONGEST_START
 from .subject import Subject
 
@@ -37,7 +36,7 @@ class ShownBranch:
         work, previews = subject.spec(step_run).work(row.index), subject.previews
         self.row, self.traceback, self.item = row, traceback, subject.item(step_run, row.index)
         self.handler = work.handler.name if isinstance(work, Call) else None  # for a branch of parallel()
-        self.output = None if row.output is None else previews.output(row.output, subject.outputs_key(step_run))
+        self.output = None if row.output is None else previews.output(row.output, subject.keys.of_outputs(step_run))
         self.details = None if row.details is None else previews.value(row.details)
         # In all, where its row counts them only since the last retry.
         self.attempts = max(row.attempts, failures + (row.status in (BranchStatus.SUCCEEDED, BranchStatus.RUNNING)))
@@ -132,13 +131,6 @@ def branches_at(subject: Subject, step_run: StepRun, indexes: Sequence[int]) -> 
 def branch_page(subject: Subject, step_run: StepRun, status: BranchStatus | None, start: int) -> BranchPage:
     rows = list(islice(branch_rows(step_run, status, start, cut=LONGEST_START), PAGE_SIZE + 1))
     return BranchPage(_shown(subject, step_run, rows[:PAGE_SIZE]), rows[-1].index if len(rows) > PAGE_SIZE else None)
-
-
-def search_page(subject: Subject, step_run: StepRun, phrase: str, start: int) -> BranchPage:
-    """A page may be short and still have a next one."""
-    assert step_run.items is not None
-    indexes, next_start = search_items(step_run.items, subject.run.family, phrase, start, PAGE_SIZE)
-    return BranchPage(branches_at(subject, step_run, indexes), next_start)
 
 
 def slowest_page(subject: Subject, step_run: StepRun, start: int) -> BranchPage:

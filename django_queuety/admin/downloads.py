@@ -22,7 +22,7 @@ from queuety_celery.status.lookup import values_of
 from queuety_celery.values import codec
 
 from ..json_lines import json_lines
-from .previews import is_secret, masked
+from ..masking import is_secret, masked
 from .run_page import key_handle
 from .step_pages import LARGEST_INDEX, BranchFilter
 from .subject import Subject
@@ -128,7 +128,7 @@ def _state_json(subject: Subject) -> Iterator[str]:
 def _value_json(subject: Subject, ref: Ref, key: str = "") -> Iterable[str]:
     """A for_each's results come as the list of its branches, which need not be in memory at once."""
     values = values_of(subject.run, frozen=False)
-    if is_secret(key := subject.masking_key(key)):
+    if is_secret(key := subject.keys.of_state(key)):
         return [_text(None, key)]
     if isinstance(ref, Aggregate):
         owner = Subject(ref.run_id)
@@ -151,7 +151,7 @@ def _branches_json(subject: Subject, step_run: StepRun, status: BranchStatus | N
 def _failures_csv(subject: Subject, step_run: StepRun, status: BranchStatus, error_type: str) -> Iterator[str]:
     yield "\ufeff" + _csv_line("branch", "item", "error_type", "error_message")  # the mark tells Excel that it is UTF-8
     for info in _branches(subject, step_run, status, error_type):
-        item = masked(info.item, subject.items_key(step_run))
+        item = masked(info.item, subject.keys.of_items(step_run))
         shown = json.dumps(item, default=str, ensure_ascii=False) if isinstance(item, dict | list) else item
         yield _csv_line(info.index, shown, info.error_type, info.error_message)
 
@@ -175,7 +175,7 @@ def _branch_json(subject: Subject, step_run: StepRun, info: BranchInfo) -> Itera
         "index": str(info.index),
         "status": json.dumps(info.status),
         "attempts": str(info.attempts),
-        "item": _text(info.item, subject.items_key(step_run)),
+        "item": _text(info.item, subject.keys.of_items(step_run)),
         "error_type": json.dumps(info.error_type),
         "error_message": json.dumps(info.error_message),
         "details": _text(info.details),
@@ -183,5 +183,5 @@ def _branch_json(subject: Subject, step_run: StepRun, info: BranchInfo) -> Itera
     }
     yield "{" + "".join(f'"{name}": {text}, ' for name, text in members.items()) + '"output": '
     has_output = info.status is BranchStatus.SUCCEEDED or info.output is not None
-    yield from _output_pieces(info.output, subject.outputs_key(step_run)) if has_output else ["null"]
+    yield from _output_pieces(info.output, subject.keys.of_outputs(step_run)) if has_output else ["null"]
     yield "}"

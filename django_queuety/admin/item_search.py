@@ -11,7 +11,7 @@ from queuety_celery.records import refs
 from queuety_celery.records.values import Items, PagedList, SourceItems
 from queuety_celery.values import codec, pages
 
-from .previews import is_secret, masked
+from ..masking import is_secret, masked
 
 # What one request may look through, in characters, and how many times as much a character costs in a page that has
 # keys, or secret ones. How far a search gets must not depend on the phrase, or that would give a secret away.

@@ -1,11 +1,9 @@
 """Values as a page shows them: masked, cut short, and all read in two queries at most."""
 
-import json
 import pprint
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -13,7 +11,6 @@ from typing import Any, NamedTuple
 from django.db.models import Case, F, Q, TextField, When
 from django.db.models.functions import Substr
 from django.utils.text import Truncator
-from django.views.debug import get_default_exception_reporter_filter
 
 from queuety_celery.records import refs
 from queuety_celery.records.values import Aggregate, Items, Paged, PagedList, Ref, SourceItems
@@ -21,6 +18,7 @@ from queuety_celery.values import codec
 from queuety_celery.values.packing import PAGE_ELEMENTS
 from queuety_celery.values.sequences import spans
 
+from ..masking import is_secret, masked
 from ..models import Value
 
 _LINE_LENGTH = 160
@@ -46,25 +44,6 @@ class _Remark(str):
 
 _GONE = Excerpt(_Remark("(deleted)"))
 _TOO_LARGE = Excerpt(_Remark("(too large to show)"), cut=True)
-
-
-def masked(value: Any, key: str = "") -> Any:
-    """`value`, stored under `key`, with its secrets replaced at every depth, as in the project's error reports."""
-    return get_default_exception_reporter_filter().cleanse_setting(key, _with_links_opened(value))
-
-
-def _with_links_opened(value: Any) -> Any:
-    """Format 2 stored the callbacks of a chord's member as JSON in a text, in which nothing would be masked."""
-    if type(value) is list:
-        return list(map(_with_links_opened, value))
-    if type(value) is dict and "task" in value and "args" in value:
-        with suppress(ValueError, TypeError):
-            return value | {name: json.loads(value[name]) for name in ("link", "link_error") if name in value}
-    return value
-
-
-def is_secret(key: str) -> bool:
-    return masked(None, key) is not None
 
 
 def excerpt(text: str) -> Excerpt:

@@ -63,7 +63,7 @@ class StateEntry:
 
     def __init__(self, subject: Subject, key: str, ref: Ref) -> None:
         self.key, self.handle = key if key.isprintable() and key else repr(key), key_handle(key)
-        self.preview = subject.previews.value(ref, subject.masking_key(key))
+        self.preview = subject.previews.value(ref, subject.keys.of_state(key))
         self.results_of = (ref.run_id, ref.number) if isinstance(ref, Aggregate) else None
         sizes = [] if (length := refs.list_length(ref)) is None else [counted(length, "item")]
         sizes += [] if isinstance(ref, str | Aggregate) else [filesizeformat(ref.size)]
@@ -118,7 +118,7 @@ def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str,
 
 def _trial_outputs(subject: Subject, step_run: StepRecord) -> list[tuple[int, Preview | None, Preview]]:
     """The index, item and output of its first successes."""
-    read, key = get_backend().shared_store.read, subject.outputs_key(step_run)
+    read, key = get_backend().shared_store.read, subject.keys.of_outputs(step_run)
     rows = read(lambda reader: reader.branches(step_run, BranchStatus.SUCCEEDED, 0, _TRIAL_OUTPUTS, cut=LONGEST_START))
     return [
         (row.index, subject.item(step_run, row.index), subject.previews.output(row.output, key))

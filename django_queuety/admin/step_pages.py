@@ -6,14 +6,15 @@ from django import forms
 from django.http import Http404, QueryDict
 
 from queuety_celery.records.branches import BranchStatus
-from queuety_celery.records.runs import StepStatus
+from queuety_celery.records.runs import StepRun, StepStatus
 from queuety_celery.status.runs import workflow_status
 
+from ..masking import is_secret
 from ..models import FailedAttempt
 from ..templatetags.queuety_admin import segments
 from . import branches
 from .controls import applicable_controls
-from .previews import is_secret
+from .item_search import search_items
 from .run_page import refresh_ms
 from .subject import Subject
 from .timeline import Outline, SourceReads, controls_of, describe_work, step_status
@@ -39,10 +40,10 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
     status, error = form.cleaned_data.get("status"), form.cleaned_data.get("error")
     start = form.cleaned_data.get("start") or 0
     spec = subject.spec(step_run)
-    is_searchable = step_run.items is not None and not is_secret(subject.items_key(step_run))
+    is_searchable = step_run.items is not None and not is_secret(subject.keys.of_items(step_run))
     phrase, by_duration = is_searchable and form.cleaned_data.get("item"), form.cleaned_data.get("slowest")
     if phrase:
-        status, error, page = None, None, branches.search_page(subject, step_run, phrase, start)
+        status, error, page = None, None, _search_page(subject, step_run, phrase, start)
     elif by_duration:
         status, error, page = None, None, branches.slowest_page(subject, step_run, start)
     elif error:
@@ -107,3 +108,10 @@ def branch_page(subject: Subject, number: int, index: int, permissions: set[str]
         "attempts": list(zip(range(count, 0, -1), attempts, strict=False)),
         "has_earlier_attempts": count > _ATTEMPTS_SHOWN,
     }
+
+
+def _search_page(subject: Subject, step_run: StepRun, phrase: str, start: int) -> branches.BranchPage:
+    """A page may be short and still have a next one."""
+    assert step_run.items is not None
+    indexes, next_start = search_items(step_run.items, subject.run.family, phrase, start, branches.PAGE_SIZE)
+    return branches.BranchPage(branches.branches_at(subject, step_run, indexes), next_start)

@@ -1,4 +1,4 @@
-"""A run's status, history and result, and finding runs."""
+"""A run's status and result, and finding runs."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -201,32 +201,6 @@ def _found(wanted: RunFilter) -> Iterator[WorkflowStatus]:
         if len(run_ids) < _RUNS_PER_READ:
             return
         before = run_ids[-1]
-
-
-@dataclass(frozen=True, kw_only=True)
-class HistoryEntry:
-    """One call of `update_workflow`, `skip_branches` or `retry_branches` that changed something."""
-
-    time: datetime
-    action: str
-    step: str
-    by: str | None  # the user, if it was done in the admin
-    details: Mapping[str, Any]
-
-
-def workflow_history(run_id: int) -> list[HistoryEntry]:
-    """Oldest first."""
-    run = load_run(run_id)
-    return [
-        HistoryEntry(
-            time=datetime.fromtimestamp(intervention.time, UTC),
-            action=intervention.action,
-            step=intervention.step,
-            by=intervention.by or None,
-            details=intervention.details,
-        )
-        for intervention in get_backend().shared_store.read(methodcaller("interventions", run.id))
-    ]
 
 
 def _wait_for_end(run_id: int, started: float, timeout: float | None) -> None:

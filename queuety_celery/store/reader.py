@@ -11,7 +11,8 @@ from ..records.branches import BranchRow, BranchStatus
 from ..records.ranges import LeaseStatus, Range, RangeState, RangeSummary
 from ..records.runs import Run, RunOutcome, RunStatus, StepId, StepRun, StepStatus
 from ..records.values import Page
-from .overview import RANGES_OF_S, RUNNING_IN_G, UNFINISHED, Overview
+from .failures import FailureQueries
+from .overview import RANGES_OF_S, RUNNING_IN_G, UNFINISHED
 from .range_rows import RANGES_OF_STEP, SELECT_RANGES, load_range, ranges_query
 from .session import Frequent, Rows, Session, numbers
 from .tables import BRANCHES, RUNS, STEPS, R, Table
@@ -43,7 +44,7 @@ def cursors_digest(step: StepRun) -> str:
     return refs.digest("cursors", str(step.run_id), str(step.number))
 
 
-class Reader(Overview):
+class Reader(FailureQueries):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         # Added to a query so that it sees the latest rows, where a transaction would otherwise read its snapshot.

@@ -27,8 +27,9 @@ from queuety_celery import (
     workflow_status,
 )
 from queuety_celery.definition import registry
+from queuety_celery.status.history import workflow_history
 from queuety_celery.status.lookup import checked_id
-from queuety_celery.status.runs import status_snapshot, workflow_history
+from queuety_celery.status.runs import status_snapshot
 
 from ... import pruning
 from ...managers import database_alias
