@@ -27,6 +27,7 @@ from queuety_celery import (
     workflow_status,
 )
 from queuety_celery.definition import registry
+from queuety_celery.records.actors import Via, acting
 from queuety_celery.status.history import workflow_history
 from queuety_celery.status.lookup import checked_id
 from queuety_celery.status.runs import status_snapshot
@@ -72,7 +73,7 @@ class Command(BaseCommand):
         self._options = options
         try:
             self._deadline = self._end_of_waiting()
-            with translated_errors(connections[database_alias()]):
+            with translated_errors(connections[database_alias()]), acting(Via.COMMAND):
                 getattr(self, f"_{options['action'].replace('-', '_')}")()
         except QueuetyError as error:
             raise CommandError(display.printable(_in_command_terms(error))) from error
