@@ -5,11 +5,14 @@ import re
 from django.db.models import Q
 from django.utils.text import smart_split, unescape_string_literal
 
-from ..models import ErrorText, Tag
+from ..models import ErrorText
+from . import tag_search
 from .base import id_in
 
 MAX_WORDS = 8
 MAX_LENGTH = 500
+# As in "ticket = 1234". A tag of more words is found if it is the whole search, or is in quotes.
+_WORDS_IN_A_TAG = 3
 # As the admin prints a run, or its id alone.
 _NAME_AND_ID = re.compile(r"(.*?)\s*#(\d+)")
 
@@ -34,17 +37,21 @@ def matching(term: str) -> Q:
             return as_a_whole
         as_a_whole |= Q(pk=id_in(named[2]) or 0, name=named[1])
     words = words_in(term)
-    if len(words) > 1:
-        as_a_whole |= _tagged(term)
-    return as_a_whole | Q(*(_in_name_or_errors(word) | _tagged(word) for word in words))
+    spans = [range(at, at + size) for size in range(1, _WORDS_IN_A_TAG + 1) for at in range(len(words) - size + 1)]
+    phrases = [(range(len(words)), term), *((span, " ".join(words[span.start : span.stop])) for span in spans)]
+    tags = tag_search.conditions_for({phrase for _, phrase in phrases})
+    each_word = [_in_name_or_errors(word) for word in words]
+    for span, phrase in phrases:
+        for position in span if phrase in tags else ():
+            each_word[position] |= tags[phrase]
+    return as_a_whole | Q(*each_word)
+
+
+def tagged(text: str) -> Q:
+    """The runs that have a tag, given as its value or as "name=value", "name:value" or "name value", in any case."""
+    return tag_search.conditions_for([text]).get(text, Q(pk__in=[]))
 
 
 def _in_name_or_errors(word: str) -> Q:
     errors = ErrorText.objects.filter(text__contains=word.lower()).values("run_id")
     return Q(name__icontains=word) | Q(error__icontains=word) | Q(pk__in=errors)
-
-
-def _tagged(text: str) -> Q:
-    """By a tag's value, or by "name=value"."""
-    name, _, value = text.partition("=")
-    return Q(pk__in=Tag.objects.filter(Q(value=text) | Q(name=name, value=value)).values("run_id"))
