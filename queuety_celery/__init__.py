@@ -53,16 +53,20 @@ from .errors import (
 from .records.branches import BlockReason, BranchStatus
 from .records.limits import Backlog
 from .records.runs import RunStatus
+from .status.actions import Action
 from .status.blocking import Blocked
 from .status.branches import BranchInfo, workflow_branches
 from .status.history import HistoryEntry, workflow_history
+from .status.needs import Need
 from .status.progress import Progress
+from .status.retries import Retried
 from .status.runs import WorkflowStatus, find_workflows, workflow_result, workflow_status
 from .status.stats import Stats, workflow_stats
 from .worker.attempt.current import Current, current
 
 __all__ = [
     "END",
+    "Action",
     "AttemptTimeout",
     "Backlog",
     "BlockReason",
@@ -83,12 +87,14 @@ __all__ = [
     "InvalidOutput",
     "InvalidTransition",
     "LimitExceeded",
+    "Need",
     "Pending",
     "PermanentError",
     "Progress",
     "QueuetyError",
     "ReadOnlyState",
     "ResultTimeout",
+    "Retried",
     "RetryAfter",
     "RunNotFound",
     "RunStatus",

@@ -1,16 +1,13 @@
 """Whole values as JSON, and failures as CSV. They are masked like the pages: no permission reveals a secret."""
 
-import csv
-import io
 import json
-import re
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
 from django.http import Http404, QueryDict, StreamingHttpResponse
-from django.utils.http import content_disposition_header
 from django.utils.text import slugify
 
 from queuety_celery.records import refs
@@ -18,19 +15,17 @@ from queuety_celery.records.branches import BranchStatus
 from queuety_celery.records.runs import StepRun
 from queuety_celery.records.values import Aggregate, Ref
 from queuety_celery.status.branches import BranchInfo, branch_infos, branch_rows
+from queuety_celery.status.failures import FailedBranch, failure_time
 from queuety_celery.status.lookup import values_of
 from queuety_celery.values import codec
 
+from ..attachments import attachment
+from ..exports import csv_of
 from ..json_lines import json_lines
 from ..masking import is_secret, masked
 from .run_page import key_handle
 from .step_pages import LARGEST_INDEX, BranchFilter
 from .subject import Subject
-
-_CHUNK_LENGTH = 64 * 1024
-_CONTENT_TYPES = {"json": "application/json", "csv": "text/csv; charset=utf-8"}
-# What a spreadsheet would take for a formula, or for a number or date that it would then write differently.
-_NOT_LEFT_AS_TEXT = re.compile(r"[\s\0]*[=+\-@＝＋－＠]|[\t\r]|\s*[\d.][\d\s.,:/eE+%-]*$")  # noqa: RUF001
 
 
 def state(subject: Subject, query: QueryDict) -> StreamingHttpResponse:
@@ -55,8 +50,10 @@ def step(subject: Subject, query: QueryDict, number: int) -> StreamingHttpRespon
 def failures(subject: Subject, query: QueryDict, number: int) -> StreamingHttpResponse:
     status, error_type = _filters(query)
     given_up = BranchStatus.SKIPPED if status is BranchStatus.SKIPPED else BranchStatus.FAILED
-    lines = _failures_csv(subject, subject.step(number), given_up, error_type)
-    return _attachment(subject, f"step-{number}-{given_up}", lines, "csv")
+    step_run = subject.step(number)
+    left = (info for info in _branches(subject, step_run, given_up, error_type) if not info.is_resolved)
+    found = (FailedBranch(subject.run, step_run, info, failure_time(step_run, info)) for info in left)
+    return csv_of(found, f"run-{subject.run.id}-step-{number}-{given_up}.csv")
 
 
 def branch(subject: Subject, query: QueryDict, number: int, index: int) -> StreamingHttpResponse:
@@ -73,23 +70,8 @@ def _filters(query: QueryDict) -> tuple[BranchStatus | None, str]:
     return form.cleaned_data["status"], form.cleaned_data["error"]
 
 
-def _attachment(subject: Subject, name: str, pieces: Iterable[str], kind: str = "json") -> StreamingHttpResponse:
-    headers = {
-        "Content-Disposition": content_disposition_header(True, f"run-{subject.run.id}-{name}.{kind}"),
-        "X-Content-Type-Options": "nosniff",
-    }
-    chunks = (chunk.encode(errors="backslashreplace") for chunk in _chunks(pieces))
-    return StreamingHttpResponse(chunks, content_type=_CONTENT_TYPES[kind], headers=headers)
-
-
-def _chunks(pieces: Iterable[str]) -> Iterator[str]:
-    chunk = ""
-    for piece in pieces:
-        chunk += piece
-        if len(chunk) >= _CHUNK_LENGTH:
-            yield chunk
-            chunk = ""
-    yield chunk if chunk.endswith("\n") else f"{chunk}\n"
+def _attachment(subject: Subject, name: str, pieces: Iterable[str]) -> StreamingHttpResponse:
+    return attachment(pieces, f"run-{subject.run.id}-{name}.json", "application/json")
 
 
 def _encoded(value: Any) -> str:
@@ -148,38 +130,18 @@ def _branches_json(subject: Subject, step_run: StepRun, status: BranchStatus | N
     return _array(_branch_json(subject, step_run, info) for info in _branches(subject, step_run, status, error_type))
 
 
-def _failures_csv(subject: Subject, step_run: StepRun, status: BranchStatus, error_type: str) -> Iterator[str]:
-    yield "\ufeff" + _csv_line("branch", "item", "error_type", "error_message")  # the mark tells Excel that it is UTF-8
-    for info in _branches(subject, step_run, status, error_type):
-        item = masked(info.item, subject.keys.of_items(step_run))
-        shown = json.dumps(item, default=str, ensure_ascii=False) if isinstance(item, dict | list) else item
-        yield _csv_line(info.index, shown, info.error_type, info.error_message)
-
-
-def _csv_line(*values: object) -> str:
-    line = io.StringIO()
-    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(map(_cell, values))
-    return line.getvalue()
-
-
-def _cell(value: object) -> str:
-    """A leading apostrophe makes a spreadsheet keep a cell as text."""
-    text = "" if value is None else str(value)
-    is_exact_number = type(value) is int and 0 <= value < 10**11
-    return f"'{text}" if _NOT_LEFT_AS_TEXT.match(text) and not is_exact_number else text
-
-
 def _branch_json(subject: Subject, step_run: StepRun, info: BranchInfo) -> Iterator[str]:
     # Each is encoded alone, since a value may already be nested as deep as the codec allows.
     members = {
         "index": str(info.index),
         "status": json.dumps(info.status),
-        "attempts": str(info.attempts),
+        "attempts": str(info.total_attempts),
         "item": _text(info.item, subject.keys.of_items(step_run)),
         "error_type": json.dumps(info.error_type),
         "error_message": json.dumps(info.error_message),
         "details": _text(info.details),
         "child_id": json.dumps(info.child_id),
+        "retried": json.dumps(info.retried and asdict(info.retried)),
     }
     yield "{" + "".join(f'"{name}": {text}, ' for name, text in members.items()) + '"output": '
     has_output = info.status is BranchStatus.SUCCEEDED or info.output is not None

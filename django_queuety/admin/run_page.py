@@ -82,7 +82,7 @@ def refresh_ms(run: Run, step_run: StepRecord) -> int:
 
 
 def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str, Any]:
-    status, run, step_run, _ = status_snapshot(run_id)
+    status, run, step_run, _, _ = status_snapshot(run_id)
     subject = Subject(run, step_run)  # so that the whole page shows one moment
     offers = [
         Offer(operation, operation.forecast(subject, step_run))

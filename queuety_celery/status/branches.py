@@ -6,19 +6,22 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import filterfalse, groupby
 from operator import attrgetter, methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..backend import get_backend
 from ..definition.overrides import definition_of
 from ..definition.steps import Reduce
 from ..errors import UsageError
 from ..records.branches import BranchRow, BranchStatus
 from ..records.runs import Run, StepRun, StepStatus
+from ..store import Reader
+from ..store.failures import FailedAttempts
 from ..values import codec
 from ..values.pages import ItemGone
-from .lookup import load_run, moment, values_of
+from .lookup import load_run, moment, read, values_of
+from .retries import Retried, Retries
 
 _BYTES_PER_READ = 4 * 1024 * 1024
+_ROWS_PER_READ = 2000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,6 +41,14 @@ class BranchInfo:
     task_id: str | None
     child_id: int | None
     branch_id: int | None  # None until its first attempt has ended
+    total_attempts: int  # `attempts` starts again after a retry, and this does not
+    failed_at: datetime | None  # when an attempt last failed
+    retried: Retried | None  # if it has failed, and a linked run or its own child has tried again
+
+    @property
+    def is_resolved(self) -> bool:
+        """Whether it has failed here, and has since succeeded or been skipped elsewhere."""
+        return self.retried is not None and self.retried.is_resolved
 
 
 def workflow_branches(
@@ -45,26 +56,67 @@ def workflow_branches(
 ) -> Iterator[BranchInfo]:
     """The branches of the run's latest fan-out, or of the latest pass through `step`, by index."""
     run = load_run(run_id)
-    store = get_backend().shared_store
     if status is not None and status not in list(BranchStatus):
         raise UsageError(f"A branch's status is one of {', '.join(BranchStatus)}; not {status!r}.")
     if step is None:
-        found = store.read(lambda reader: reader.step(run.id, run.fan_out_number or 0))
+        found = read(lambda reader: reader.step(run.id, run.fan_out_number or 0))
     else:
-        passes = store.read(lambda reader: reader.steps(run.id, step))
+        passes = read(lambda reader: reader.steps(run.id, step))
         found = next((step_run for step_run in passes if step_run.kind != Reduce.kind), None)
-        if found is None and step not in (names := store.read(lambda reader: definition_of(run, reader)).positions):
+        if found is None and step not in (names := read(lambda reader: definition_of(run, reader)).positions):
             raise UsageError(f"Run {run.id} has no step named {step!r}. Its steps are: {', '.join(names)}.")
     if found is None:
         return iter(())
     return branch_infos(run, found, branch_rows(found, None if status is None else BranchStatus(status)))
 
 
-def branch_infos(run: Run, step: StepRun, rows: Iterable[BranchRow]) -> Iterator[BranchInfo]:
+class Afterwards(NamedTuple):
+    """What a branch's own row does not say of it."""
+
+    total_attempts: int
+    failed_at: datetime | None
+    retried: Retried | None
+
+
+def afterwards(step: StepRun, rows: Sequence[BranchRow], retries: Retries | None) -> list[Afterwards]:
+    """For each row. `retries` is needed if the step has failed branches."""
+
+    def query(reader: Reader) -> tuple[dict[int, FailedAttempts], dict[int, Retried]]:
+        failed = reader.failed_attempts(step.id, [row.index for row in rows])
+        return failed, retries.of_rows(reader, step, rows) if retries else {}
+
+    failed, retried = read(query) if rows else ({}, {})
+    found = []
+    for row in rows:
+        count, latest_at = failed.get(row.index, (0, None))
+        count += row.status in (BranchStatus.SUCCEEDED, BranchStatus.RUNNING)
+        found.append(Afterwards(max(row.attempts, count), moment(latest_at), retried.get(row.index)))
+    return found
+
+
+def _with_afterwards(
+    step: StepRun, rows: Iterable[BranchRow], retries: Retries | None
+) -> Iterator[tuple[BranchRow, Afterwards]]:
+    """In batches that grow, since a caller may want only the first few, and that hold few large outputs."""
+    batch, size, limit = [], 0, 64
+    for row in rows:
+        batch.append(row)
+        size += len(row.output or "")
+        if len(batch) == limit or size >= _BYTES_PER_READ:
+            yield from zip(batch, afterwards(step, batch, retries), strict=True)
+            batch, size, limit = [], 0, min(limit * 4, _ROWS_PER_READ)
+    yield from zip(batch, afterwards(step, batch, retries), strict=True)
+
+
+def branch_infos(
+    run: Run, step: StepRun, rows: Iterable[BranchRow], retries: Retries | None = None
+) -> Iterator[BranchInfo]:
     """The rows with their items, and with their values decoded."""
     values = values_of(run, frozen=False)
     item_text = values.item_texts(step.items)
-    for row in rows:
+    if step.failed and retries is None:
+        retries = read(lambda reader: Retries(reader, [run]))
+    for row, (total_attempts, failed_at, retried) in _with_afterwards(step, rows, retries):
         try:
             item = codec.decode(item_text(row.index))
         except ItemGone:
@@ -85,17 +137,23 @@ def branch_infos(run: Run, step: StepRun, rows: Iterable[BranchRow]) -> Iterator
             task_id=row.task_id,
             child_id=row.child_id,
             branch_id=row.id,
+            total_attempts=total_attempts,
+            failed_at=failed_at,
+            retried=retried,
         )
 
 
 def _stored_rows(step: StepRun, status: BranchStatus | None, start: int, cut: int) -> Iterator[BranchRow]:
     limit = 64 if cut else 1  # whole outputs may be huge
-    while rows := get_backend().shared_store.read(methodcaller("branches", step, status, start, limit, cut)):
+    while rows := read(methodcaller("branches", step, status, start, limit, cut)):
         yield from rows
         if len(rows) < limit:
             return
         size = sum(len(row.output or "") for row in rows)
-        start, limit = rows[-1].index + 1, max(1, min(limit * 16, 2000, limit * _BYTES_PER_READ // (size + 1)))
+        start, limit = (
+            rows[-1].index + 1,
+            max(1, min(limit * 16, _ROWS_PER_READ, limit * _BYTES_PER_READ // (size + 1))),
+        )
 
 
 def branch_rows(
@@ -105,7 +163,6 @@ def branch_rows(
 
     `cut` is for a page that shows only the start of each output, and is read again soon.
     """
-    store = get_backend().shared_store
     decided = step.status is StepStatus.SUCCEEDED
     unfinished = (BranchStatus.PENDING, BranchStatus.RUNNING)
 
@@ -113,7 +170,7 @@ def branch_rows(
         return BranchStatus.SUPERSEDED if decided and stored in unfinished else stored
 
     # Ranges are read before rows, so a branch that ends in between is seen twice rather than never.
-    in_ranges = store.read(lambda reader: reader.ranges(step)) if step.oldest_range < step.next_range else []
+    in_ranges = read(lambda reader: reader.ranges(step)) if step.oldest_range < step.next_range else []
     in_ranges = [range_ for range_ in in_ranges if range_.has_branches]
     held = {
         attempt.branch: (attempt.number, range_.task_id, range_.leased_at)
@@ -142,9 +199,9 @@ def branch_rows(
         ahead = filterfalse(set(step.taken_ahead or ()).__contains__, wanted)
         sources += [(BranchRow(index=index, status=BranchStatus.PENDING) for index in each) for each in (ranged, ahead)]
         if status is not None and ranged:  # any of them may have ended since, and its row then has the last word
-            sources.insert(0, store.read(lambda reader: reader.branches_at(step, ranged, cut)))
+            sources.insert(0, read(lambda reader: reader.branches_at(step, ranged, cut)))
     if among is not None:
-        sources.insert(0, store.read(lambda reader: reader.branches_at(step, among, cut)))
+        sources.insert(0, read(lambda reader: reader.branches_at(step, among, cut)))
     else:  # no index gives the pending rows in this order, so a page does not look for them in vain
         stored = [kind for kind in stored if step.queued or not cut or kind is not BranchStatus.PENDING]
         sources[:0] = [_stored_rows(step, kind, start, cut) for kind in stored]

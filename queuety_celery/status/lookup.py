@@ -1,11 +1,20 @@
 """From a run's id to its record and its values."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import TypeVar
 
 from ..backend import get_backend
 from ..errors import RunNotFound
 from ..records.runs import Run
+from ..store import Reader
 from ..values.loading import ValueLoader
+
+T = TypeVar("T")
+
+
+def read(query: Callable[[Reader], T]) -> T:
+    return get_backend().shared_store.read(query)
 
 
 def moment(seconds: float | None) -> datetime | None:
@@ -21,7 +30,7 @@ def checked_id(run_id: object) -> int:
 
 
 def load_run(run_id: int) -> Run:
-    run = get_backend().shared_store.read(lambda reader: reader.run(checked_id(run_id)))
+    run = read(lambda reader: reader.run(checked_id(run_id)))
     if run is None:
         raise RunNotFound(run_id)
     return run

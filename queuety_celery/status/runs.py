@@ -21,8 +21,12 @@ from ..transport.broker import celery_app
 from ..transport.routing import shown_queue
 from ..values.state import State
 from ..worker.attempt.current import running
+from .actions import Action
+from .attention import Attention
 from .blocking import Blocked, why_blocked
-from .lookup import checked_id, load_run, moment, values_of
+from .current_error import current_error
+from .lookup import checked_id, load_run, moment, read, values_of
+from .needs import Need
 from .progress import Progress, progress_of
 
 _RUNS_PER_READ = 50
@@ -55,6 +59,8 @@ class WorkflowStatus:
     blocked: Blocked | None
     notice: str | None  # the message of `blocked`, if a person may need to act
     _run: Run = field(repr=False, compare=False)
+    _step: StepRun = field(repr=False, compare=False)
+    _attention: Attention = field(repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
         """Plain JSON for a progress page. It has no state, context, tags or token, and no text of an error."""
@@ -80,6 +86,30 @@ class WorkflowStatus:
             "finished_at": self.finished_at and self.finished_at.isoformat(),
         }
 
+    @property
+    def needs(self) -> Need | None:
+        """Why it needs a person, if it or a descendant does."""
+        return Need.STUCK if self.blocked and self.blocked.needs_person else self._attention.need(self._run)
+
+    @property
+    def unresolved_failures(self) -> int:
+        """The failed branches that nothing has done or skipped since, with those below it."""
+        return self._attention.own_failures(self._run) + self.failures_below
+
+    @property
+    def failures_below(self) -> int:
+        """Those of them that are in its descendants and linked runs."""
+        return self._attention.failures_below[self.id]
+
+    @property
+    def actions(self) -> list[Action]:
+        return self._attention.actions(self._run)
+
+    @cached_property
+    def current_error(self) -> str | None:
+        """`error` as it holds now, after skips, a higher tolerance or the retries of its children."""
+        return self.error and current_error(self._run, self._step, self._attention.retries)
+
     @cached_property
     def state(self) -> State:
         return State(self._run.state, values_of(self._run, frozen=True).shared)
@@ -97,6 +127,7 @@ class StatusSnapshot(NamedTuple):
     run: Run
     step: StepRun
     fan_out: StepRun | None
+    attention: Attention
 
 
 def workflow_status(run_id: int) -> WorkflowStatus:
@@ -104,7 +135,7 @@ def workflow_status(run_id: int) -> WorkflowStatus:
 
 
 def status_snapshot(run_id: int) -> StatusSnapshot:
-    if not (found := get_backend().shared_store.read(partial(_snapshots, [checked_id(run_id)]))):
+    if not (found := read(partial(_snapshots, [checked_id(run_id)]))):
         raise RunNotFound(run_id)
     return next(iter(found.values()))
 
@@ -112,7 +143,7 @@ def status_snapshot(run_id: int) -> StatusSnapshot:
 def status_snapshots(run_ids: Sequence[int]) -> dict[int, StatusSnapshot]:
     """With queries for all of them together. A run that is gone or damaged is left out."""
     try:
-        return get_backend().shared_store.read(partial(_snapshots, run_ids))
+        return read(partial(_snapshots, run_ids))
     except UnreadableRun:
         each = (status_snapshots([run_id]) for run_id in run_ids) if len(run_ids) > 1 else ()
         return {run_id: snapshot for found in each for run_id, snapshot in found.items()}
@@ -124,15 +155,19 @@ def _snapshots(run_ids: Sequence[int], reader: Reader) -> dict[int, StatusSnapsh
         {StepId(run.id, at) for run in runs for at in (run.step_number, run.fan_out_number) if at}
     )
     now = 0 if all(run.status.finished for run in runs) else reader.now()
-    snapshots = {}
+    snapshots, attention = {}, Attention(runs)
     for run in runs:
         fan_out = steps.get(StepId(run.id, run.fan_out_number or 0))
         if step := steps.get(StepId(run.id, run.step_number)):
-            snapshots[run.id] = StatusSnapshot(_status(run, step, fan_out, reader, now), run, step, fan_out)
+            snapshots[run.id] = StatusSnapshot(
+                _status(run, step, fan_out, attention, reader, now), run, step, fan_out, attention
+            )
     return snapshots
 
 
-def _status(run: Run, step: StepRun, fan_out: StepRun | None, reader: Reader, now: float) -> WorkflowStatus:
+def _status(
+    run: Run, step: StepRun, fan_out: StepRun | None, attention: Attention, reader: Reader, now: float
+) -> WorkflowStatus:
     wait, blocked = _wait_of(run, step, reader), why_blocked(run, step, reader, now)
     is_moving = run.status is RunStatus.RUNNING and not (blocked and blocked.needs_person)
     return WorkflowStatus(
@@ -159,6 +194,8 @@ def _status(run: Run, step: StepRun, fan_out: StepRun | None, reader: Reader, no
         blocked=blocked,
         notice=blocked.notice if blocked else None,
         _run=run,
+        _step=step,
+        _attention=attention,
     )
 
 
@@ -191,7 +228,7 @@ def find_workflows(
 
 
 def _found(wanted: RunFilter) -> Iterator[WorkflowStatus]:
-    read, before = get_backend().shared_store.read, 2**63 - 1
+    before = 2**63 - 1
     while run_ids := read(methodcaller("find_runs", wanted, before, _RUNS_PER_READ)):
         snapshots = status_snapshots(run_ids)
         for run in (snapshots[run_id].status for run_id in run_ids if run_id in snapshots):
@@ -204,7 +241,7 @@ def _found(wanted: RunFilter) -> Iterator[WorkflowStatus]:
 
 
 def _wait_for_end(run_id: int, started: float, timeout: float | None) -> None:
-    while get_backend().shared_store.read(lambda reader: reader.is_unfinished(run_id)):
+    while read(lambda reader: reader.is_unfinished(run_id)):
         waited = time.monotonic() - started
         if timeout is not None and waited >= timeout:
             status = workflow_status(run_id)

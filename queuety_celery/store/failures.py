@@ -1,7 +1,156 @@
 """The queries that say what has failed, what became of it, and which runs need a person."""
 
-from .overview import Overview
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ..records.runs import Run, StepId, StepRun
+from .overview import UNFINISHED, Overview
+from .session import Rows, marks, numbers
+from .tables import RUNS, STEPS
+
+_TOLERATED = "s.mode = 'all_settled' AND s.status = 'succeeded'"
+_IS_PASSED = (
+    'EXISTS (SELECT 1 FROM queuety_step n WHERE n.run_id = s.run_id AND n."number" > s."number" AND n.track = \'main\')'
+)
+# Not the losers of a race that was won, nor a wait or a hook that failed before a retry took the run further.
+_HAS_FAILURES = f"s.failed > 0 AND ({_TOLERATED} OR s.status <> 'succeeded' AND NOT {_IS_PASSED})"
+_STEPS_AND_RUNS = "queuety_step s JOIN queuety_run r ON r.id = s.run_id"
+_HAS_CHILDREN = "(SELECT c.id FROM queuety_run c WHERE c.parent_id = r.id LIMIT 1) IS NOT NULL"
+_HAS_LINKED_RUNS = "(SELECT l.id FROM queuety_run l WHERE l.source_id = r.id LIMIT 1) IS NOT NULL"
+# A child that has failed or been cancelled is one failure, which is its parent's branch.
+_COUNTS_FOR_ITSELF = "NOT r.pruned AND (r.parent_id IS NULL OR r.status NOT IN ('failed', 'cancelled'))"
+_ABOVE = "COALESCE(r.parent_id, r.source_id)"
+_IS_FAILED = "b.status = 'failed' AND b.due_at = 0"
+
+
+class Origin(NamedTuple):
+    """Where a run came from."""
+
+    parent_id: int | None
+    retried_run_id: int | None
+
+
+class Scope(NamedTuple):
+    """Some runs, and all the runs of some families."""
+
+    run_ids: Collection[int]
+    families: Collection[int]
+
+
+class FailedAttempts(NamedTuple):
+    """Those of one branch, across all its retries."""
+
+    number: int
+    latest_at: float
+
+
+def _within(scope: Scope | None) -> str:
+    if scope is None:
+        return "NOT r.pruned"
+    of_families = f" OR r.root_id IN ({numbers(scope.families)})" if scope.families else ""
+    return f"NOT r.pruned AND (r.id IN ({numbers(scope.run_ids)}){of_families})"
 
 
 class FailureQueries(Overview):
-    pass
+    """Each method takes at least one id, and no more than suit one statement."""
+
+    def failing_steps(self, run_ids: Collection[int]) -> list[StepRun]:
+        sql = f"SELECT {STEPS.columns} FROM queuety_step s WHERE s.run_id IN ({numbers(run_ids)}) AND {_HAS_FAILURES}"
+        return list(map(STEPS.load, self._db.rows(f'{sql} ORDER BY s.run_id DESC, s."number"')))
+
+    def with_runs_below(self, run_ids: Collection[int]) -> dict[int, int]:
+        """The family of each of these runs that has a child or a linked run."""
+        sql = f"SELECT r.id, COALESCE(r.root_id, r.id) FROM queuety_run r WHERE r.id IN ({numbers(run_ids)})"
+        return dict(self._db.rows(f"{sql} AND ({_HAS_CHILDREN} OR {_HAS_LINKED_RUNS})"))
+
+    def linked_runs(self, families: Collection[int]) -> tuple[list[Run], list[StepRun]]:
+        """Oldest first, with their step runs that repeat the failures of an earlier one."""
+        where = f"source_id IS NOT NULL AND root_id IN ({numbers(families)}) AND NOT pruned"
+        if not (runs := list(map(RUNS.load, self._db.rows(f"{RUNS.select} WHERE {where} ORDER BY id")))):
+            return [], []
+        repeats = f"run_id IN ({numbers([run.id for run in runs])}) AND original_total IS NOT NULL"
+        return runs, list(map(STEPS.load, self._db.rows(f'{STEPS.select} WHERE {repeats} ORDER BY run_id, "number"')))
+
+    def recovered_children(self, run_ids: Collection[int]) -> Counter[StepId]:
+        """The failed branches whose child has since completed by a retry of its own."""
+        parents = self._db.column(f"SELECT id FROM queuety_run r WHERE id IN ({numbers(run_ids)}) AND {_HAS_CHILDREN}")
+        sql = (
+            "SELECT b.run_id, b.visit, COUNT(*) FROM queuety_branch b JOIN queuety_run c ON c.id = b.child_id "
+            f"WHERE b.run_id IN ({numbers(parents)}) AND {_IS_FAILED} AND c.status = 'completed' GROUP BY 1, 2"
+        )
+        return Counter({StepId(*step): count for *step, count in (self._db.rows(sql) if parents else ())})
+
+    def completed_among(self, run_ids: Collection[int]) -> set[int]:
+        return set(
+            self._db.column(f"SELECT id FROM queuety_run WHERE id IN ({numbers(run_ids)}) AND status = 'completed'")
+        )
+
+    def failed_attempts(self, step: StepId, indexes: Collection[int]) -> dict[int, FailedAttempts]:
+        """By index."""
+        table = "queuety_failed_attempt"
+        where = f'run_id = {step.run_id:d} AND visit = {step.number:d} AND "index" IN ({numbers(indexes)})'
+        rows = self._db.rows(f'SELECT "index", COUNT(*), MAX(failed_at) FROM {table} WHERE {where} GROUP BY 1')
+        return {index: FailedAttempts(count, float(latest)) for index, count, latest in rows}
+
+    def origins(self, run_ids: Collection[int]) -> dict[int, Origin]:
+        rows = self._db.rows(f"SELECT id, parent_id, source_id FROM queuety_run WHERE id IN ({numbers(run_ids)})")
+        return {run_id: Origin(*origin) for run_id, *origin in rows}
+
+    def failures_below_roots(self, families: Collection[int]) -> Rows:
+        """Rows of a run, perhaps one just below it, and a number of failed branches there, without repeated ones.
+
+        Those of the runs below that have nothing below them in turn are summed, since there may be very many.
+        """
+        return self._db.rows(
+            f"SELECT {_ABOVE}, CASE WHEN {_HAS_CHILDREN} OR {_HAS_LINKED_RUNS} THEN r.id END, "
+            f"SUM(s.failed) FROM {_STEPS_AND_RUNS} WHERE r.root_id IN ({numbers(families)}) AND {_COUNTS_FOR_ITSELF} "
+            f"AND {_HAS_FAILURES} AND s.original_total IS NULL GROUP BY 1, 2"
+        )
+
+    def failing_runs_below_roots(self, families: Collection[int]) -> Rows:
+        """Each with the run above it."""
+        return self._db.rows(
+            f"SELECT DISTINCT r.id, {_ABOVE} FROM {_STEPS_AND_RUNS} "
+            f"WHERE r.root_id IN ({numbers(families)}) AND {_COUNTS_FOR_ITSELF} AND {_HAS_FAILURES}"
+        )
+
+    def runs_with_tolerated_failures(self, scope: Scope | None) -> Rows:
+        """The completed ones whose failures no linked run has taken over: id, parent, and whether one was tried."""
+        # Scalar subqueries, since for an EXISTS a planner may first read every completed run or every failed branch.
+        recovered = "SELECT c.id FROM queuety_run c WHERE c.id = b.child_id AND c.status = 'completed'"
+        standing = (
+            f'SELECT b."index" FROM queuety_branch b WHERE b.run_id = s.run_id AND b.visit = s."number" '
+            f"AND {_IS_FAILED} AND ({recovered}) IS NULL LIMIT 1"
+        )
+        taken_over = (
+            'SELECT l.id FROM queuety_run l JOIN queuety_step f ON f.run_id = l.id AND f."number" = 1 '
+            "WHERE l.source_id = r.id AND l.status <> 'cancelled' AND f.position = s.position LIMIT 1"
+        )
+        return self._db.rows(
+            f"SELECT r.id, r.parent_id, {_HAS_LINKED_RUNS} FROM {_STEPS_AND_RUNS} WHERE s.failed > 0 AND {_TOLERATED} "
+            f"AND r.status = 'completed' AND {_within(scope)} AND ({taken_over}) IS NULL AND ({standing}) IS NOT NULL"
+        )
+
+    def stuck_runs(self, scope: Scope | None, dead_routes: Collection[str], long_outage: float) -> Rows:
+        """The id and parent of each that stands still for a reason which will not pass by itself."""
+        is_troubled = (
+            'EXISTS (SELECT 1 FROM queuety_step s WHERE s.run_id = r.id AND s."number" = r.step_number AND '
+            "(s.missing_since > 0 OR s.outage_seconds >= %s AND s.hold_message IS NULL AND s.status = 'open'))"
+        )
+        lacks_worker, routes = f"(r.status = 'running' OR r.due_at <= {self._now})", []
+        if self.has_worker(None):
+            routes = list(dead_routes)
+            lacks_worker = f"r.route IN ({marks(routes)})" if routes else "FALSE"
+        has_lease = f"EXISTS (SELECT 1 FROM queuety_range g WHERE g.run_id = r.id AND {self._is_live})"
+        return self._db.rows(
+            f"SELECT r.id, r.parent_id FROM queuety_run r WHERE r.{UNFINISHED} AND {_within(scope)} AND "
+            f"(r.problem IS NOT NULL OR r.status = 'running' AND {is_troubled} "
+            f"OR r.status <> 'paused' AND {lacks_worker} AND NOT {has_lease})",
+            [long_outage, *routes],
+        )
+
+    def late_runs(self, scope: Scope | None) -> Rows:
+        """The id and parent of each that is unfinished after its `warn_after`."""
+        where = f"r.{UNFINISHED} AND r.late_at <= {self._now} AND {_within(scope)}"
+        return self._db.rows(f"SELECT r.id, r.parent_id FROM queuety_run r WHERE {where}")

@@ -1,0 +1,122 @@
+"""Failures as a CSV file that can be handed on. Secrets are masked as in the admin."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from tempfile import SpooledTemporaryFile
+from typing import Any, NamedTuple
+
+from django.http import StreamingHttpResponse
+from django.utils import timezone
+
+from queuety_celery.errors import UsageError
+from queuety_celery.status.failures import FailedBranch, FailureFilter, FailureSearch, with_failing_runs_below
+from queuety_celery.status.lookup import checked_id, read, values_of
+from queuety_celery.values.csv_row import CsvRow
+
+from .attachments import attachment
+from .masking import MaskingKeys, masked
+
+__all__ = ["failures_csv"]
+
+Reason = Callable[[str, str], str]
+MAX_FIELDS = 1000
+_HELD_IN_MEMORY = 1024 * 1024
+_COLUMNS = ("branch", "item", "error_type", "error_message", "run", "workflow", "step", "time", "details", "retried")
+# What a spreadsheet would take for a formula, or for a number or date that it would then write differently.
+_NOT_LEFT_AS_TEXT = re.compile(r"[\s\0]*[=+\-@＝＋－＠]|[\t\r]|\s*[\d.][\d\s.,:/eE+%-]*$")  # noqa: RUF001
+
+
+def failures_csv(
+    run_ids: Iterable[int], *, reason: Reason | None = None, filename: str = "failures.csv"
+) -> StreamingHttpResponse:
+    """The unresolved failures of these runs and of the runs below them, each once. It checks no permission.
+
+    With `reason`, which is given an error's type and message, the file is for whoever supplied the items. It then has
+    only each item's line and fields, and what `reason` returns.
+    """
+    if isinstance(run_ids, int | str):
+        raise UsageError(f"failures_csv takes a list of run ids, as in failures_csv([{run_ids!r:.40}]).")
+    failures = FailureSearch(with_failing_runs_below(map(checked_id, run_ids)), FailureFilter())
+    return csv_of(failures, filename, reason)
+
+
+def csv_of(failures: Iterable[FailedBranch], filename: str, reason: Reason | None = None) -> StreamingHttpResponse:
+    shown = with_masked_items(failures)
+    if reason:
+        lines = _table(("line",), ("reason",), (_row_for_supplier(*each, reason) for each in shown))
+    else:
+        lines = _table(_COLUMNS, (), (_row(*each) for each in shown))
+    return attachment(lines, filename, "text/csv; charset=utf-8")
+
+
+def with_masked_items(failures: Iterable[FailedBranch]) -> Iterator[tuple[FailedBranch, Any]]:
+    """A step that has no items of its own, in a child that was started for one, has that."""
+    run, keys = None, None
+    for failure in failures:
+        if keys is None or failure.run is not run:
+            run, keys = failure.run, read(partial(MaskingKeys, failure.run))
+        if failure.step.items is None and failure.run.parent_id and (ref := failure.run.state.get("item")):
+            yield failure, masked(values_of(failure.run, frozen=False).load(ref), keys.of_state("item"))
+        else:
+            yield failure, masked(failure.branch.item, keys.of_items(failure.step))
+
+
+class _Row(NamedTuple):
+    first: Sequence[object]
+    fields: dict[Any, Any]
+    last: Sequence[object] = ()
+
+
+def _row(failure: FailedBranch, item: Any) -> _Row:
+    run, step, branch, time = failure
+    local_time = timezone.localtime(datetime.fromtimestamp(time, UTC)).isoformat(timespec="seconds")
+    what = branch.index, item, branch.error_type, branch.error_message
+    fields = item if isinstance(item, dict) else {}
+    if isinstance(branch.item, CsvRow):
+        fields = {"file_line": branch.item.line} | fields
+    return _Row((*what, run.id, run.name, step.name, local_time, masked(branch.details), branch.retried), fields)
+
+
+def _row_for_supplier(failure: FailedBranch, item: Any, reason: Reason) -> _Row:
+    branch = failure.branch
+    line = branch.item.line if isinstance(branch.item, CsvRow) else branch.index + 1
+    why = reason(branch.error_type or "", branch.error_message or "")
+    return _Row([line], item if isinstance(item, dict) else {"item": item}, [why])
+
+
+def _table(first: Sequence[str], last: Sequence[str], rows: Iterable[_Row]) -> Iterator[str]:
+    """The heading names the fields of every row, so the rows wait in a file until all have been seen."""
+    yield "\ufeff"  # the mark tells Excel that it is UTF-8
+    names: dict[Any, None] = {}
+    with SpooledTemporaryFile(_HELD_IN_MEMORY) as spool:
+        for row in rows:
+            for name in row.fields:
+                if len(names) < MAX_FIELDS:
+                    names.setdefault(name)
+            parts = row.first, map(row.fields.get, names), row.last
+            spool.write(f"{json.dumps([list(map(_cell, part)) for part in parts])}\n".encode())
+        headings = [f"item.{name}" if name in (*first, *last) else name for name in names]
+        yield _csv_line(map(_cell, [*first, *headings, *last]))
+        spool.seek(0)
+        for start, fields, end in map(json.loads, spool):
+            yield _csv_line([*start, *fields, *[""] * (len(names) - len(fields)), *end])
+
+
+def _csv_line(cells: Iterable[str]) -> str:
+    line = io.StringIO()
+    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(cells)
+    return line.getvalue()
+
+
+def _cell(value: object) -> str:
+    """A leading apostrophe makes a spreadsheet keep a cell as text."""
+    if value is None:
+        return ""
+    text = json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
+    is_exact_number = type(value) is int and 0 <= value < 10**11
+    return f"'{text}" if _NOT_LEFT_AS_TEXT.match(text) and not is_exact_number else text

@@ -1,0 +1,35 @@
+"""What a person can do to a run as it stands."""
+
+from enum import StrEnum
+
+from ..engine.flow import transitions
+from ..engine.steering.control import retry_obstacle
+from ..records.runs import Run, RunStatus
+
+
+class Action(StrEnum):
+    RETRY = "retry"
+    RETRY_FAILED = "retry_failed"
+    RESUME = "resume"
+    PAUSE = "pause"
+    CANCEL = "cancel"
+
+    @property
+    def statuses(self) -> tuple[RunStatus, ...]:
+        """Those of the runs that it is for."""
+        return _STATUSES[self]
+
+    def obstacle(self, run: Run) -> str | None:
+        """What keeps it from a run that has one of its statuses."""
+        if self is Action.CANCEL and not transitions.may_go_on(run):
+            return "already stopped, or being stopped"
+        return retry_obstacle(run) if self is Action.RETRY else None
+
+
+_STATUSES = {
+    Action.RETRY: (RunStatus.FAILED,),
+    Action.RETRY_FAILED: (RunStatus.COMPLETED,),
+    Action.RESUME: (RunStatus.PAUSED,),
+    Action.PAUSE: (RunStatus.RUNNING, RunStatus.WAITING),
+    Action.CANCEL: (RunStatus.RUNNING, RunStatus.WAITING, RunStatus.PAUSED, RunStatus.FAILED),
+}

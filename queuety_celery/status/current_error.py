@@ -1,0 +1,61 @@
+"""A run's error as it holds now. The stored one is from the moment of failure, and much can change after that."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from operator import methodcaller
+
+from ..definition.completion import Verdict
+from ..definition.overrides import definition_of
+from ..definition.steps import StepSpec
+from ..engine.steering.control import retry_obstacle
+from ..errors import UnreadableRun
+from ..records.branches import BranchRow, BranchStatus
+from ..records.runs import Run, StepRun
+from .lookup import read
+from .retries import Retries
+
+_ROWS_PER_READ = 500
+
+
+def is_due_to_branches(run: Run, step: StepRun) -> bool:
+    return bool(run.error and run.flow.cause and step.deciding_error and step.number == run.flow.stopped_at)
+
+
+def current_error(run: Run, step: StepRun, retries: Retries) -> str | None:
+    """`step` is the run's current one."""
+    with suppress(UnreadableRun):
+        if run.error and run.flow.cause and is_due_to_branches(run, step):
+            spec = read(partial(definition_of, run)).spec(step.track, step.position)
+            return _cause(run, step, spec, retries) + run.error.removeprefix(run.flow.cause)
+    return run.error
+
+
+def _cause(run: Run, step: StepRun, spec: StepSpec, retries: Retries) -> str:
+    recovered = retries.recovered[step.id]
+    at_best = replace(step, failed=step.failed - recovered, succeeded=step.succeeded + recovered + step.unfinished)
+    if spec.verdict(at_best) is Verdict.FAILED:
+        reason = spec.rule.explain_failure(step.total - step.skipped, at_best.failed)
+        if row := _first_unrecovered(step, retries):
+            error = f"{row.error_type}: {row.error_message}"
+            reason = f"{reason}. Branch {row.index}: {error}" if spec.fans_out else error
+        return f"Step {step.name!r} failed: {reason}"
+    changes = {
+        f"{recovered:,} failed child run(s) have completed": recovered,
+        f"{step.skipped:,} branch(es) have been skipped": step.skipped,
+        f"it now tolerates its {at_best.failed:,} failed branch(es)": at_best.failed,
+    }
+    since = " and ".join(text for text, count in changes.items() if count) or "its failed branches are queued again"
+    advice = "" if retry_obstacle(run) else " Retry the run to go on."
+    return f"Step {step.name!r} failed, but that no longer holds: {since}.{advice}"
+
+
+def _first_unrecovered(step: StepRun, retries: Retries) -> BranchRow | None:
+    rows: list[BranchRow]
+    start, limit = 0, min(retries.recovered[step.id] + 1, _ROWS_PER_READ)
+    while rows := read(methodcaller("branches", step, BranchStatus.FAILED, start, limit, 1)):
+        retried = read(partial(retries.of_rows, step=step, rows=rows))
+        if left := [row for row in rows if row.index not in retried]:
+            return left[0]
+        start = rows[-1].index + 1
+    return None

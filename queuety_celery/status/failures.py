@@ -1,0 +1,143 @@
+"""The failures that are still to be dealt with: counted for a run and below it, and listed across runs.
+
+The losers of a race that was won are none, and a child that has failed is one, at its parent's branch.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from ..records.branches import BranchRow, BranchStatus
+from ..records.runs import Run, RunStatus, StepId, StepRun
+from ..store import Reader
+from .branches import BranchInfo, branch_infos, branch_rows
+from .lineage import in_batches, parent_or_retried, ways_up
+from .lookup import read
+from .retries import Retries
+
+_RUNS_PER_READ = 50
+
+
+def count_below(reader: Reader, families: dict[int, int]) -> Counter[int]:
+    """For runs that are given with their families: the unresolved failures of their descendants and linked runs."""
+    just_below: Counter[int] = Counter()
+    to_examine = {}
+    for above, run_id, failed in reader.failures_below_roots(set(families.values())) if families else ():
+        if run_id:
+            to_examine[run_id] = above
+        else:
+            just_below[above] += int(failed)
+    for batch in in_batches(to_examine):
+        retries = Retries(reader, reader.runs(batch))
+        for step in reader.failing_steps(batch):
+            # A repeated failure is counted where it first happened.
+            just_below[to_examine[step.run_id]] += 0 if step.original_total else retries.unresolved(step)
+    counts: Counter[int] = Counter()
+    for run_id, way in ways_up(reader, just_below, parent_or_retried).items():
+        counts.update(dict.fromkeys(way, just_below[run_id]))
+    return counts
+
+
+def with_failing_runs_below(run_ids: Iterable[int]) -> set[int]:
+    given = set(run_ids)
+
+    def find(reader: Reader) -> set[int]:
+        families = {family for batch in in_batches(given) for family in reader.with_runs_below(batch).values()}
+        above = {row[0]: row[1] for batch in in_batches(families) for row in reader.failing_runs_below_roots(batch)}
+        ways = ways_up(reader, above.values(), parent_or_retried)
+        return {run_id for run_id, higher in above.items() if not given.isdisjoint(ways[higher])}
+
+    return given | read(find)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FailureFilter:
+    """Which failures are wanted. A part that is empty matches all."""
+
+    since: float | None = None
+    until: float | None = None
+    error: str = ""  # a part of "Type: message", in any case
+
+    def takes_error(self, row: BranchRow) -> bool:
+        return self.error.lower() in f"{row.error_type}: {row.error_message}".lower()
+
+    def takes_time(self, time: float) -> bool:
+        return (self.since is None or time >= self.since) and (self.until is None or time < self.until)
+
+
+class FailedBranch(NamedTuple):
+    run: Run
+    step: StepRun
+    branch: BranchInfo
+    time: float
+
+
+class FailureSearch:
+    """Owns one walk through the unresolved failures of some runs, newest run first, which gives each once.
+
+    It stops when it has looked at `budget` failed branches, and `is_cut_short` then says so.
+    """
+
+    def __init__(self, run_ids: Collection[int], wanted: FailureFilter, budget: int | None = None) -> None:
+        self._run_ids, self._wanted, self._budget = set(run_ids), wanted, budget
+        self._given: set[tuple[StepId, int]] = set()  # the repeated failures, which stand for the earlier ones
+        self.is_cut_short = False
+
+    def __iter__(self) -> Iterator[FailedBranch]:
+        for batch in in_batches(sorted(self._run_ids, reverse=True), _RUNS_PER_READ):
+            runs, steps, retries = read(partial(_failing, batch))
+            for step in steps:
+                if (run := runs.get(step.run_id)) and retries.unresolved(step) and self._stands_for_itself(run):
+                    yield from self._of_step(run, step, retries)
+                if self.is_cut_short:
+                    return
+
+    def _stands_for_itself(self, run: Run) -> bool:
+        if not run.parent_id or run.status not in (RunStatus.FAILED, RunStatus.CANCELLED):
+            return True
+        return run.parent_id not in self._run_ids and read(partial(_is_unresolved_child, run))
+
+    def _of_step(self, run: Run, step: StepRun, retries: Retries) -> Iterator[FailedBranch]:
+        rows = filter(self._wanted.takes_error, self._within_budget(branch_rows(step, BranchStatus.FAILED)))
+        repeats = [repeat.step.id for repeat in retries.repeats_of(step)]
+        for branch in branch_infos(run, step, rows, retries):
+            is_given = any((repeat, branch.index) in self._given for repeat in repeats)
+            time = failure_time(step, branch)
+            if not (is_given or branch.is_resolved) and self._wanted.takes_time(time):
+                if step.original_total:
+                    self._given.add((step.id, branch.index))
+                yield FailedBranch(run, step, branch, time)
+
+    def _within_budget(self, rows: Iterable[BranchRow]) -> Iterator[BranchRow]:
+        for row in rows:
+            if self._budget is not None:
+                self._budget -= 1
+                if self._budget < 0:
+                    self.is_cut_short = True
+                    return
+            yield row
+
+
+def failure_time(step: StepRun, branch: BranchInfo) -> float:
+    """Never after its step last moved, so that a search by time can pass over whole steps."""
+    times = branch.failed_at.timestamp() if branch.failed_at else None, step.progressed_at
+    return min(filter(None, times), default=step.started_at)
+
+
+def _failing(run_ids: Sequence[int], reader: Reader) -> tuple[dict[int, Run], list[StepRun], Retries]:
+    steps = reader.failing_steps(run_ids)
+    runs = reader.runs({step.run_id for step in steps})
+    return {run.id: run for run in runs}, steps, Retries(reader, runs)
+
+
+def _is_unresolved_child(child: Run, reader: Reader) -> bool:
+    """Not if it lost a race, or has been replaced, skipped or done by another."""
+    _, steps, retries = _failing([child.parent_id or 0], reader)
+    for step in (step for step in steps if step.number == child.parent_step):
+        for row in reader.branches_at(step, [child.parent_index or 0], cut=1):
+            if row.child_id == child.id and row.status is BranchStatus.FAILED:
+                retried = retries.of_rows(reader, step, [row]).get(row.index)
+                return retried is None or retried.status is BranchStatus.PENDING
+    return False

@@ -1,0 +1,106 @@
+"""What became of failed branches afterwards. Their rows never change, but a linked run or their child may do them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ..engine.flow.reruns import is_given_up
+from ..records.branches import BranchRow, BranchStatus
+from ..records.runs import Run, StepRun, StepStatus
+from ..store import Reader
+
+_RESOLVED = (BranchStatus.SUCCEEDED, BranchStatus.SKIPPED)
+
+
+@dataclass(frozen=True, slots=True)
+class Retried:
+    """Where a failed branch was last tried again, which is a linked run or its own child, and how it stands there."""
+
+    run_id: int
+    status: BranchStatus
+
+    @property
+    def is_resolved(self) -> bool:
+        return self.status in _RESOLVED
+
+    def __str__(self) -> str:
+        return f"retried in #{self.run_id}, {self.status}"
+
+
+class Repeat(NamedTuple):
+    """A linked run's pass over the failures of an earlier pass."""
+
+    run: Run
+    step: StepRun
+
+
+class Retries:
+    """Owns the linked runs of some runs' families, and the children of those runs that have recovered."""
+
+    def __init__(self, reader: Reader, runs: Collection[Run]) -> None:
+        self.linked, steps = reader.linked_runs({run.family for run in runs}) if runs else ([], [])
+        linked = {run.id: run for run in self.linked}
+        self._by_key: dict[str, list[Repeat]] = defaultdict(list)
+        for step in steps:
+            self._by_key[step.key].append(Repeat(linked[step.run_id], step))
+        run_ids = {*linked, *(run.id for run in runs)}
+        self.recovered = reader.recovered_children(run_ids) if run_ids else Counter()
+
+    @cached_property
+    def _after_undoing(self) -> list[Repeat]:
+        """Work that was compensated is repeated under a new key."""
+        undone = {run.retried_run_id for run in self.linked if run.flow.undone}
+        return [
+            repeat for repeats in self._by_key.values() for repeat in repeats if repeat.run.retried_run_id in undone
+        ]
+
+    def repeats_of(self, step: StepRun) -> list[Repeat]:
+        """Oldest first."""
+        same = step.position, step.state, step.items
+        rekeyed = [
+            each for each in self._after_undoing if (each.step.position, each.step.state, each.step.items) == same
+        ]
+        keys = {step.key, *(each.step.key for each in rekeyed)}
+        later = [each for key in keys for each in self._by_key.get(key, ()) if each.run.id > step.run_id]
+        return sorted(later, key=lambda each: each.step.id)
+
+    def left_to_retry(self, step: StepRun) -> int:
+        """Its failed branches that no linked run has done or skipped."""
+        done = sum(each.succeeded + each.skipped for run, each in self.repeats_of(step) if not run.flow.undone)
+        return max(step.failed - done, 0)
+
+    def unresolved(self, step: StepRun) -> int:
+        """The same, without those whose child has recovered."""
+        latest = [step, *(repeat.step for repeat in self.repeats_of(step))][-1]
+        return max(self.left_to_retry(step) - self.recovered[latest.id], 0)
+
+    def of_rows(self, reader: Reader, step: StepRun, rows: Sequence[BranchRow]) -> dict[int, Retried]:
+        """By index, for those of the rows that have failed and been tried again."""
+        failed = {row.index: row for row in rows if row.status is BranchStatus.FAILED}
+        found = self._of_children(reader, step, failed.values())
+        for run, repeat in self.repeats_of(step):
+            if not (left := [index for index in failed if not (index in found and found[index].is_resolved)]):
+                break
+            later = {row.index: row for row in reader.branches_at(repeat, left, cut=1)}
+            for index in left:
+                if status := _status_in(run, repeat, later.get(index)):
+                    found[index] = Retried(run.id, status)
+            found |= self._of_children(reader, repeat, later.values())
+        return found
+
+    def _of_children(self, reader: Reader, step: StepRun, rows: Collection[BranchRow]) -> dict[int, Retried]:
+        indexes = {row.child_id: row.index for row in rows if row.child_id and row.status is BranchStatus.FAILED}
+        completed = reader.completed_among(indexes) if indexes and self.recovered[step.id] else ()
+        return {indexes[child_id]: Retried(child_id, BranchStatus.SUCCEEDED) for child_id in completed}
+
+
+def _status_in(run: Run, repeat: StepRun, row: BranchRow | None) -> BranchStatus | None:
+    """None if this linked run has done nothing for the branch that lasts."""
+    if row is None and repeat.keeps_results:
+        return None
+    status = row.status if row else BranchStatus.SUCCEEDED  # without results, a branch that is done leaves no row
+    if status in (BranchStatus.PENDING, BranchStatus.RUNNING):
+        return None if is_given_up(run) or repeat.status is StepStatus.SUCCEEDED else BranchStatus.PENDING
+    return None if status in _RESOLVED and run.flow.undone else status
