@@ -13,12 +13,15 @@ from ..models import Tag
 
 _SEPARATOR = re.compile(r"\s*[=:#]\s*|\s+")
 _MAX_SEPARATORS = 8  # a name may have some of its own
+_VALUES_PER_QUERY = 6  # MariaDB limits the size of a pattern
 
 
 def conditions_for(texts: Collection[str]) -> dict[str, Q]:
-    """A condition on runs for each of these texts that means some tag. It takes one query to find out which do."""
+    """A condition on runs for each of these texts that means some tag. It asks the database which do."""
     readings = {text: list(_readings(text)) for text in texts}
-    tags = _visible_tags({value for pairs in readings.values() for _, value in pairs})
+    values = sorted({value for pairs in readings.values() for _, value in pairs})
+    batches = (values[at : at + _VALUES_PER_QUERY] for at in range(0, len(values), _VALUES_PER_QUERY))
+    tags = {tag for batch in batches for tag in _visible_tags(batch)}
     conditions = {}
     for text, pairs in readings.items():
         wanted = {(name.casefold(), value.casefold()) for name, value in pairs}
@@ -46,14 +49,14 @@ def _visible_tags(values: Collection[str]) -> list[tuple[str, str]]:
 
     Databases disagree on the case of letters beyond ASCII, so the pattern spells out each letter's. Every spelling
     sorts between the upper and the lower one, whichever of those a collation puts first, and so the index can serve.
+    Each case of the first letter has its own range, which keeps those narrow where capitals sort apart.
     """
-    ranges, patterns = [], []
+    ranges, patterns = set[tuple[str, str]](), []
     for value in values:
         letters = [sorted({c, *(case for case in (c.lower(), c.upper()) if len(case) == 1)}) for c in value]
-        first, last = ("".join(cases[end] for cases in letters) for end in (0, -1))
-        ranges += [Q(value__range=ends) for ends in {(first, last), (last, first)}]
+        rests = ["".join(cases[end] for cases in letters[1:]) for end in (0, -1)]
+        ranges |= {(start + low, start + high) for start in letters[0] for low, high in (rests, rests[::-1])}
         patterns.append("".join(f"(?:{'|'.join(cases)})" if cases[1:] else re.escape(cases[0]) for cases in letters))
-    if not patterns:
-        return []
-    tags = Tag.objects.filter(Q(*ranges, _connector=Q.OR), value__regex=f"^(?:{'|'.join(patterns)})$")
+    near = Q(*(Q(value__range=ends) for ends in ranges), _connector=Q.OR)
+    tags = Tag.objects.filter(near, value__regex=f"^(?:{'|'.join(patterns)})$")
     return [(name, value) for name, value in tags.values_list("name", "value").distinct() if not is_secret(name)]

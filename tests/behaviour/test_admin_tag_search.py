@@ -86,3 +86,9 @@ def test_a_right_guess_at_a_secret_takes_the_same_queries_as_a_wrong_one():
             having(guess)
         queries.append([query["sql"].replace(guess, "") for query in captured])
     assert queries[0] == queries[1]
+
+
+def test_the_longest_search_that_is_allowed_is_answered(admin_client):
+    with_tags({"ticket": 7})
+    words = [":".join(f"{first}{second}" for second in "abcdefghijkl") for first in "mnopqrst"]
+    assert listed(admin_client, q=" ".join(words)) == []
