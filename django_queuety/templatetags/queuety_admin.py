@@ -1,5 +1,6 @@
 """How the admin writes numbers, times, statuses and progress. It must load in a project that has no admin."""
 
+import math
 from datetime import datetime, timedelta
 
 from django import template
@@ -59,7 +60,7 @@ def pace(progress: Progress | None) -> str:
         return ""
     if progress.eta is None:
         return _rate(progress.rate)
-    return f"{_rate(progress.rate)}, {duration(max(round(progress.eta.total_seconds()), 1))} left"
+    return f"{_rate(progress.rate)}, {duration(max(math.ceil(progress.eta.total_seconds()), 1))} left"
 
 
 @register.filter

@@ -1,17 +1,14 @@
 """How far a fan-out has come, and how fast it goes."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
-from ..definition.completion import Rule
-from ..definition.overrides import definition_of
 from ..engine.counting import pace
-from ..errors import UnreadableRun
 from ..records.branches import BranchStatus
 from ..records.runs import Run, StepRun, StepStatus
 from ..store import Reader
+from .waits import UNKNOWN, WaitReader, branches_needed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +25,7 @@ class Progress:
     retrying: int = 0  # that wait for another attempt
     last_error: str | None = None  # of any attempt
     rate: float | None = None  # the branches that have lately ended in a second
-    eta: timedelta | None = None
+    eta: timedelta | None = None  # never less than a known wait, and None if the end of one is not known
     estimated_total: int | None = None  # of a source, whose `total` is the number read so far
     more_to_read: bool = False  # its source has not been read to the end
 
@@ -72,29 +69,23 @@ def progress_of(run: Run, step: StepRun, reader: Reader, now: float | None) -> P
     )
 
 
-def _highest_rate(run: Run, step: StepRun, reader: Reader) -> float:
-    if step.is_limited:
-        with suppress(UnreadableRun):
-            spec = definition_of(run, reader).spec(step.track, step.position)
-            if not spec.has_several_handlers and (options := spec.call_options(0)).start_interval:
-                return (options.chunk_size or 1) / options.start_interval
-    return math.inf
-
-
 def _forecast(run: Run, step: StepRun, reader: Reader, now: float) -> tuple[float | None, timedelta | None]:
-    leases = (
-        pace.LeaseStats(*reader.live_leases(step)) if step.checkpoints and step.in_flight else pace.LeaseStats(0, 0)
-    )
+    held, mean_start, handed_off = reader.activity(step) if step.checkpoints and step.in_flight else (0, 0, 0)
+    leases = pace.LeaseStats(held, mean_start)
     if (measured := pace.rate_and_head_start(step, leases, now)) is None:
         return None, None
-    (rate, head_start), left = measured, step.unfinished
-    rate = min(rate, _highest_rate(run, step, reader))  # the first start waited for none, which flatters a slow rate
-    if step.source and step.has_more_pages:
-        if step.source.estimate is None or step.source.estimate < step.total:
-            return rate, None
-        left += step.source.estimate - step.total
-    if (rule := Rule(mode=step.mode, quorum=step.quorum)).is_race:
-        left = min(left, rule.enough(step.total) - step.succeeded)
-    # It cannot end before the first of its waiting branches is due.
-    seconds = max(left / rate - head_start, (step.next_due or 0) - now, 0)
+    waits = WaitReader(run, reader, now).of_step(step, handed_off)
+    # The first start waited for none, which flatters a slow rate.
+    highest = waits.limit.chunk_size / waits.limit.interval if waits.limit.interval else math.inf
+    rate, head_start = min(measured[0], highest), measured[1]
+    is_size_unknown = step.source and step.has_more_pages and (step.source.estimate or 0) < step.total
+    if is_size_unknown or (known_wait := waits.until_end()) == UNKNOWN:
+        return rate, None
+    working_rate = rate
+    if known_wait and not leases.held:
+        # The rate falls while it waits, which would count the wait again for every branch that is left.
+        # But a cost limit does let work through in bursts, each with such a wait after it.
+        at = now + waits.cost_hold if waits.cost_hold else step.progressed_at or now
+        working_rate = min((pace.rate_and_head_start(step, leases, at) or measured)[0], highest)
+    seconds = max(branches_needed(step) / working_rate - head_start, waits.until_end(1 / working_rate))
     return rate, timedelta(seconds=min(seconds, timedelta.max.total_seconds() / 2))

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from ..records.limits import Backlog
 from ..records.refs import digest
-from ..records.runs import Intervention, Run, RunStatus, StepRun
+from ..records.runs import Intervention, Run, RunStatus, StepId, StepRun
 from .range_rows import HAS_BRANCHES
-from .session import Rows, Session, marks
-from .tables import RUNS
+from .session import Rows, Session, marks, numbers
+from .tables import RUNS, STEPS
 
 UNFINISHED = "status IN ('running', 'waiting', 'paused')"
 # The ranges of the step run `s`. The lower bound spares the index entries of deleted ones.
@@ -19,6 +19,7 @@ RANGES_OF_S = (
 )
 # The branches that run in the leased range `g`: a whole chunk, one of a batch, and none in a read or a check.
 RUNNING_IN_G = f'CASE WHEN NOT {HAS_BRANCHES} THEN 0 WHEN s.in_chunks THEN g."size" ELSE 1 END'
+_QUEUED = "FROM queuety_branch b WHERE b.run_id = {} AND b.visit = {} AND b.status = 'pending' AND b.due_at >= 0"
 
 
 class RunFilter(NamedTuple):
@@ -28,6 +29,19 @@ class RunFilter(NamedTuple):
     statuses: Collection[RunStatus]
     tags: Mapping[str, str]
     children: bool = True
+
+
+class WaitingChild(NamedTuple):
+    """An unfinished child whose current step may be waiting for something."""
+
+    step: StepRun  # with its running branches in `in_flight`
+    parent: StepId
+    needs_person: bool  # it is paused, or cannot be read
+    handed_off: int  # its branches that run outside a slot
+    last_due: float | None  # of its queued rows
+    definition: str  # these three are its run's
+    path: str
+    overrides: str | None
 
 
 class Overview:
@@ -80,10 +94,53 @@ class Overview:
 
     def live_leases(self, step: StepRun) -> tuple[int, float]:
         """How many have not run out, and the mean of the times at which they were taken."""
+        return self.activity(step)[:2]
+
+    def activity(self, step: StepRun) -> tuple[int, float, int]:
+        """Its `live_leases`, and how many of its branches run outside a slot."""
         of_step = 'g.run_id = %s AND g.step_number = %s AND g."number" >= %s'
-        sql = f"SELECT COUNT(*), AVG(g.leased_at) FROM queuety_range g WHERE {of_step} AND {self._is_live}"
-        ((count, mean),) = self._db.rows(sql, [*step.id, step.oldest_range])
-        return count, float(mean or 0)
+        handed_off = 'SELECT in_flight FROM queuety_step WHERE run_id = %s AND "number" = %s'
+        ((count, mean, outside),) = self._db.rows(
+            f"SELECT COUNT(*), AVG(g.leased_at), ({handed_off}) FROM queuety_range g "
+            f"WHERE {of_step} AND {self._is_live}",
+            [*step.id, *step.id, step.oldest_range],
+        )
+        return count, float(mean or 0), outside or 0
+
+    def due_times(self, step: StepRun, first: int) -> list[float]:
+        """Those of so many of its queued rows, earliest first, and then that of the last."""
+        sql = f"SELECT b.due_at {_QUEUED.format('%s', '%s')} ORDER BY b.due_at"
+        queries = [(f"{sql} {order} LIMIT {count:d}", step.id) for order, count in (("", first), ("DESC", 1)) if count]
+        return [due_at for rows in self._db.rows_of_each(queries) for (due_at,) in rows]
+
+    def waiting_children(self, parents: Collection[StepId]) -> list[WaitingChild]:
+        """It looks at each unfinished child of these steps, so the caller must know that they are few enough."""
+        children = (
+            "SELECT id AS child, step_number AS at_step, parent_id, parent_step, definition, path, overrides, "
+            "status = 'paused' OR problem IS NOT NULL AS needs_person FROM queuety_run "
+            # The limit keeps the subquery whole, so that it is read first.
+            f"WHERE parent_id IN ({numbers([run_id for run_id, _ in parents])}) AND {UNFINISHED} LIMIT {2**62}"
+        )
+        may_wait = (
+            "needs_person OR s.queued > 0 OR s.in_flight > 0 OR s.is_limited OR s.kind = 'wait_for_signal' "
+            "OR s.source IS NOT NULL OR COALESCE(s.wake_at, s.quiet_until, s.missing_since) IS NOT NULL"
+        )
+        queued = _QUEUED.format("s.run_id", 's."number"')
+        rows = self._db.rows(
+            f"SELECT {STEPS.columns}, parent_id, parent_step, needs_person, "
+            f"CASE WHEN s.is_limited THEN (SELECT SUM({RUNNING_IN_G}) {RANGES_OF_S} AND g.state = 'leased') END, "
+            f"CASE WHEN s.queued > 1 THEN (SELECT b.due_at {queued} ORDER BY b.due_at DESC LIMIT 1) END, "
+            f"definition, path, overrides FROM ({children}) children "
+            f'JOIN queuety_step s ON s.run_id = child AND s."number" = at_step WHERE {may_wait}'
+        )
+        found = []
+        for row in rows:
+            parent_id, parent_step, needs_person, running, *rest = row[-8:]
+            if (parent := StepId(parent_id, parent_step)) in parents:
+                step = STEPS.load(row)
+                found.append(WaitingChild(step, parent, bool(needs_person), step.in_flight, *rest))
+                step.in_flight += int(running or 0)
+        return found
 
     def has_live_lease_below(self, run_id: int) -> bool:
         """Whether a child of the run has one, or for a root, any descendant."""
