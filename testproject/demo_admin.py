@@ -56,7 +56,7 @@ def main() -> None:
         path = reverse("admin:django_queuety_workflowrun_changelist")
         print(f"Open      http://127.0.0.1:{server.server_port}{path}")
         print(f"Username  admin\nPassword  {password}\n")
-        print(f"Upload a JSON Lines file at http://127.0.0.1:{server.server_port}{reverse('contacts:start')}")
+        print(f"Import a CSV file at http://127.0.0.1:{server.server_port}{reverse('contacts:start')}")
         print("Try Retry on index_site, Skip on close_accounts, Run now on sync_contacts,")
         print("and Change limits on monthly_report and send_reminders.")
         print("Ctrl-C stops the demo and deletes its data.", flush=True)

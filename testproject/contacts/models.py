@@ -1,4 +1,5 @@
 from django.conf import settings
+from django.core.validators import ProhibitNullCharactersValidator
 from django.db import models
 
 
@@ -13,8 +14,9 @@ class Upload(models.Model):
 
 class Contact(models.Model):
     upload = models.ForeignKey(Upload, on_delete=models.CASCADE, related_name="contacts")
-    name = models.CharField(max_length=100)
-    email = models.EmailField()
+    line = models.PositiveIntegerField()  # of the upload's file
+    name = models.CharField(max_length=100, validators=[ProhibitNullCharactersValidator()])
+    email = models.EmailField(unique=True)
 
     def __str__(self):
         return self.name

@@ -6,5 +6,7 @@ app_name = "contacts"
 urlpatterns = [
     path("", views.start, name="start"),
     path("<int:upload_id>/", views.progress, name="progress"),
-    path("<int:upload_id>/report/", views.report, name="report"),
+    path("<int:upload_id>/status/", views.status, name="status"),
+    path("<int:upload_id>/cancel/", views.cancel, name="cancel"),
+    path("<int:upload_id>/bad-rows/", views.bad_rows, name="bad_rows"),
 ]

@@ -1,21 +1,22 @@
-"""Uploading a file, watching its import, and reading the report of its bad lines."""
+"""Uploading a file, watching or cancelling its import, and downloading its bad rows."""
 
-import json
 from itertools import islice
 
 from django.contrib.auth.decorators import login_required
 from django.db import transaction
-from django.http import Http404, StreamingHttpResponse
+from django.http import Http404, JsonResponse
 from django.shortcuts import get_object_or_404, redirect, render
+from django.views.decorators.http import require_POST
 
-from queuety_celery import RunNotFound, workflow_branches, workflow_status
+from django_queuety.exports import failures_csv
+from django_queuety.models import FailedAttempt
+from queuety_celery import RunNotFound, cancel_workflow, workflow_branches, workflow_status
 
 from .forms import UploadForm
-from .lines import BadLine
 from .models import Upload
-from .workflows import MAX_BAD_LINES, import_contacts
+from .workflows import import_contacts
 
-LINES_ON_THE_PAGE = 100
+ROWS_ON_THE_PAGE = 20
 
 
 @login_required
@@ -39,32 +40,43 @@ def own_import(request, upload_id):
         raise Http404("The record of this import has been pruned.") from None
 
 
-def bad_lines(run_id):
-    for branch in workflow_branches(run_id, status="failed"):
-        # Any other error is ours, and its message is not for users.
-        is_theirs = branch.error_type == BadLine.__name__
-        yield {
-            "line": branch.item["number"],
-            "problem": branch.error_message if is_theirs else "The line could not be saved.",
-            "text": branch.item["data"].decode("utf-8-sig", "backslashreplace").strip()[:200],
-        }
+@login_required
+def status(request, upload_id):
+    return JsonResponse(own_import(request, upload_id).as_dict())
+
+
+@login_required
+@require_POST
+def cancel(request, upload_id):
+    cancel_workflow(own_import(request, upload_id).id)
+    return redirect("contacts:progress", upload_id)
+
+
+def reason(error_type, error_message):
+    # The message of any other error is not for users.
+    return error_message if error_type in ("BadRow", "InvalidItem") else "The row could not be saved."
+
+
+@login_required
+def bad_rows(request, upload_id):
+    return failures_csv([own_import(request, upload_id).id], reason=reason, filename="bad-rows.csv")
+
+
+def problem_of_file(run):
+    attempts = FailedAttempt.objects.filter(run=run.id, error_type="InvalidCsv")
+    return attempts.values_list("error_message", flat=True).last()
 
 
 @login_required
 def progress(request, upload_id):
     run = own_import(request, upload_id)
+    failed = islice(workflow_branches(run.id, status="failed"), ROWS_ON_THE_PAGE) if run.status.finished else ()
     context = {
         "upload_id": upload_id,
         "run": run,
-        "expected": max(run.progress.total, run.progress.estimated_total or 0),
-        "bad_lines": list(islice(bad_lines(run.id), LINES_ON_THE_PAGE)),
-        "max_bad_lines": MAX_BAD_LINES,
+        "problem": problem_of_file(run),
+        "bad_rows": [
+            (branch.item.line, branch.item, reason(branch.error_type, branch.error_message)) for branch in failed
+        ],
     }
     return render(request, "contacts/progress.html", context)
-
-
-@login_required
-def report(request, upload_id):
-    lines = (json.dumps(line) + "\n" for line in bad_lines(own_import(request, upload_id).id))
-    headers = {"Content-Disposition": 'attachment; filename="bad-lines.jsonl"'}
-    return StreamingHttpResponse(lines, content_type="application/jsonl", headers=headers)

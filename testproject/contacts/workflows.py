@@ -1,31 +1,45 @@
-"""Importing an uploaded file of any size: each good line exactly once, and each bad one with its own error."""
+"""Importing an uploaded CSV file of any size: each good row exactly once, and each bad one with its own reason."""
 
-from queuety_celery import ForEachMode, paged, workflow
+from django.core.exceptions import ValidationError
 
-from .lines import BadLine, estimate_lines, parse_contact, read_lines
-from .models import Contact
+from django_queuety.sources import csv_rows
+from queuety_celery import ForEachMode, PermanentError, workflow
 
-MAX_BAD_LINES = 10_000
+from .models import Contact, Upload
 
 
-def save_contacts(state, lines):
-    contacts, errors = [], []
-    for line in lines:
+class BadRow(PermanentError):
+    """Its message is written for the person who uploaded the file."""
+
+
+def uploaded_file(state):
+    return Upload.objects.get(pk=state["upload_id"]).file
+
+
+def save_contacts(state, rows):
+    upload_id, contacts, reasons = state["upload_id"], [], {}
+    for row in rows:
+        name, email = row["name"].strip(), row["email"].strip().lower()
+        contact = Contact(upload_id=upload_id, line=row.line, name=name, email=email)
         try:
-            contacts.append(parse_contact(line["data"], state["upload_id"]))
-            errors.append(None)
-        except BadLine as error:
-            errors.append(error)
-    Contact.objects.bulk_create(contacts)
-    return errors
+            contact.clean_fields(exclude=["upload"])
+            contacts.append(contact)
+        except ValidationError as error:
+            reasons[row.line] = " ".join(f"{field}: {messages[0]}" for field, messages in error)
+
+    contacts.sort(key=lambda contact: contact.email)  # so that chunks which share addresses do not deadlock
+    Contact.objects.bulk_create(contacts, ignore_conflicts=True)
+    holders = Contact.objects.filter(email__in=[contact.email for contact in contacts])
+    saved = set(holders.values_list("upload_id", "line"))
+    taken = "email: Another contact has this address."
+    return [None if (upload_id, row.line) in saved else BadRow(reasons.get(row.line, taken)) for row in rows]
 
 
 import_contacts = workflow("import_contacts").for_each(
-    paged(read_lines, total=estimate_lines),
+    csv_rows(uploaded_file, columns=["name", "email"]),
     save_contacts,
     chunk_size=500,
     atomic=True,
     keep_results=False,
     mode=ForEachMode.ALL_SETTLED,
-    max_failures=MAX_BAD_LINES,
 )

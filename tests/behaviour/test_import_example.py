@@ -1,9 +1,8 @@
 """The contacts app of the test site, through its views."""
 
-import json
-from codecs import BOM_UTF8
+import csv
+import io
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from django.contrib.auth.models import User
@@ -13,149 +12,179 @@ from django.urls import reverse
 
 from django_queuety.pruning import delete_runs
 from django_queuety.testing import drain
-from queuety_celery import retry_workflow, workflow_status
-from testproject.contacts import lines, views, workflows
+from queuety_celery import retry_workflow, workflow_branches, workflow_status
+from testproject.contacts import views
 from testproject.contacts.models import Contact, Upload
+from testproject.contacts.workflows import import_contacts
 
 from ..support.admin import text, words
 
 START = "/contacts/"
-PEOPLE = [("Zoë Ñandú", "zoe@example.com"), ("李\u2028明 🙂", "li@example.com"), ("Ada", "ada@example.com")]
-
-
-def line_of(name, email="someone@example.com"):
-    return json.dumps({"name": name, "email": email}, ensure_ascii=False).encode() + b"\n"
-
-
-CLEAN = b"".join(line_of(*person) for person in PEOPLE)
+PEOPLE = [("Zoë Ñandú", "zoe@example.com"), ("Müller, René", "rene@example.com"), ("Ada", "ada@example.com")]
+CLEAN = 'name,email\nZoë Ñandú,zoe@example.com\n"Müller, René",rene@example.com\nAda,ada@example.com\n'
+TAKEN = "email: Another contact has this address."
 
 
 @pytest.fixture(autouse=True)
-def _logged_in_with_short_pages(db, client, settings, tmp_path, monkeypatch):
+def _logged_in(db, client, settings, tmp_path):
     settings.MEDIA_ROOT = tmp_path
-    monkeypatch.setattr(lines, "LINES_PER_PAGE", 2)
     client.force_login(User.objects.create_user("owner"))
 
 
-def post(client, data):
-    return client.post(START, {"file": SimpleUploadedFile("people.jsonl", data)})
+def post(client, data, encoding="utf-8"):
+    return client.post(START, {"file": SimpleUploadedFile("people.csv", data.encode(encoding))})
 
 
-def imported(client, data):
-    address = post(client, data).url
+def imported(client, data, encoding="utf-8"):
+    address = post(client, data, encoding).url
     drain()
     return address
 
 
 def saved():
-    return list(Contact.objects.order_by("pk").values_list("name", "email"))
+    return list(Contact.objects.order_by("upload", "line").values_list("name", "email"))
 
 
-def report(client, address):
-    return list(map(json.loads, client.get(f"{address}report/").getvalue().splitlines()))
+def bad_rows(client, address):
+    return list(csv.DictReader(io.StringIO(client.get(f"{address}bad-rows/").getvalue().decode("utf-8-sig"))))
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        pytest.param(CLEAN, id="clean"),
-        pytest.param(BOM_UTF8 + CLEAN, id="bom"),
-        pytest.param(BOM_UTF8 + b"\n" + CLEAN, id="bom on a blank line"),
-        pytest.param(CLEAN.replace(b"\n", b"\r\n"), id="crlf"),
-        pytest.param(b"\n" + CLEAN.replace(b"\n", b"\n\n \t\n\r\n\n"), id="pages of blank lines"),
-        pytest.param(CLEAN.rstrip(), id="no final newline"),
-    ],
-)
-def test_a_file_imports_alike_however_it_was_saved(client, data):
-    assert "completed Imported: 3. Bad lines: 0." in text(client, imported(client, data))
+def reasons(client, address):
+    return {int(row["line"]): row["reason"] for row in bad_rows(client, address)}
+
+
+@pytest.mark.parametrize(("encoding", "delimiter"), [("utf-8-sig", ","), ("cp1252", ";"), ("utf-16", "\t")])
+def test_a_file_imports_alike_however_excel_saved_it(client, encoding, delimiter):
+    csv.writer(out := io.StringIO(), delimiter=delimiter).writerows([("Name", "Email"), *PEOPLE])
+    assert "completed Imported: 3. Bad rows: 0." in text(client, imported(client, out.getvalue(), encoding))
     assert saved() == PEOPLE
 
 
-BAD_LINES = {
-    "latin-1": ('{"name": "Zoë", "email": "z@example.com"}\n'.encode("latin-1"), "not UTF-8"),
-    "huge": (line_of("x" * 3_000_000), "longer than 10,000 bytes"),
-    "huge and blank at first": (b" " * 20_000 + line_of("x"), "longer than 10,000 bytes"),
-    "one byte too long": (line_of("x").rjust(10_001), "longer than 10,000 bytes"),
-    "cut short": (b'{"name": "Bo",\n', "not one JSON object"),
-    "a list": (b"[1]\n", "not one JSON object"),
-    "deep": (b"[" * 9998 + b"\n", "The line is n"),  # too deep or unfinished, by the version of Python
-    "long number": (b"9" * 5000 + b"\n", "too many digits"),
-    "repeated key": (b'{"name": "A", "name": "B", "email": "a@example.com"}\n', "same key twice"),
-    "missing key": (b'{"name": "Bo"}\n', '"email" is missing'),
-    "not text": (line_of(["Bo"]), "name: The value must be a string"),
-    "nul": (line_of("B\0o"), "NUL"),
-    "surrogate": (rb'{"name": "\ud800", "email": "a@example.com"}' + b"\n", "surrogate"),
-    "long name": (line_of("x" * 101), "name: Ensure this value has at most 100 characters"),
-    "address": (line_of("Bo", "nowhere"), "email: Enter a valid email address"),
+BAD_ROWS = {
+    "a duplicate": ("Bo,ada@example.com", TAKEN),
+    "a duplicate in capitals": ("Bo, ADA@example.com ", TAKEN),
+    "the same row twice": ("Ada,ada@example.com", TAKEN),
+    "a long name": ("x" * 101 + ",bo@example.com", "name: Ensure this value has at most 100 characters"),
+    "a long address": ("Bo," + "x" * 250 + "@example.com", "email: Ensure this value has at most 254 characters"),
+    "no address": ("Bo,nowhere", "email: Enter a valid email address"),
+    "too few cells": ("Bo", "email: This field cannot be blank"),
+    "too many cells": ("Lee,Bo,bo@example.com", "has 3 cells, and the header has 2"),
+    "a wrong quote": ('"Bo" Lee,bo@example.com', "has text right after a closing quote"),
 }
 
 
-@pytest.mark.parametrize(("bad", "problem"), BAD_LINES.values(), ids=BAD_LINES)
-def test_a_bad_line_fails_alone_and_is_reported_with_its_number(client, bad, problem):
-    address = imported(client, CLEAN + b"\n" + bad + CLEAN + bad)
-    assert saved() == PEOPLE * 2
-    found = report(client, address)
-    assert [(one["line"], problem in one["problem"]) for one in found] == [(5, True), (9, True)]
-    assert f"Imported: 6. Bad lines: 2. Line Problem Text 5 {found[0]['problem']}" in text(client, address)
+@pytest.mark.parametrize(("bad", "reason"), BAD_ROWS.values(), ids=BAD_ROWS)
+def test_a_bad_row_fails_alone_and_at_its_first_attempt(client, bad, reason):
+    address = imported(client, f"{CLEAN}\n{bad}\nCy,cy@example.com\n")
+    assert saved() == [*PEOPLE, ("Cy", "cy@example.com")]
+    assert [branch.attempts for branch in workflow_branches(Upload.objects.get().run_id, status="failed")] == [1]
+    assert [(line, reason in found) for line, found in reasons(client, address).items()] == [(6, True)]
+    page = text(client, address)
+    assert "Imported: 4. Bad rows: 1." in page and reason in page
 
 
-@pytest.mark.parametrize(
-    ("data", "problem"),
-    [
-        *(pytest.param(CLEAN.decode().encode(name), "UTF-16", id=name) for name in ("utf-16", "utf-16-be", "utf-32")),
-        pytest.param(CLEAN.replace(b"\n", b"\r"), "CR alone", id="cr"),
-        pytest.param(b"", "empty", id="empty"),
-    ],
-)
-def test_the_form_refuses_a_file_that_has_no_readable_line(client, data, problem):
-    assert problem in words(post(client, data).content.decode())
+def test_a_nul_fails_its_row_on_every_database(client):
+    # One near the start would show the file to be no CSV.
+    people = "".join(f"Zoë,{number}@example.com\n" for number in range(4000))
+    address = imported(client, f"name,email\n{people}B\0o,bo@example.com\n")
+    assert reasons(client, address) == {4002: "name: Null characters are not allowed."}
+    assert Contact.objects.count() == 4000
+
+
+def test_an_address_of_another_chunk_or_another_import_is_a_duplicate(client):
+    imported(client, CLEAN)
+    people = "".join(f"Someone,{number}@example.com\n" for number in range(600))
+    address = imported(client, f"name,email\nOther,zoe@example.com\n{people}Again,0@example.com\n")
+    assert reasons(client, address) == {2: TAKEN, 603: TAKEN}
+    assert saved() == PEOPLE + [("Someone", f"{number}@example.com") for number in range(600)]
+
+
+def test_the_download_has_the_rows_own_columns_and_can_be_mended_and_imported(client):
+    address = imported(client, "Email;Town;Name\nada@example.com;Bath;Ada\nbo.example.com;Köln;Bö\n")
+    response = client.get(f"{address}bad-rows/")
+    assert response["Content-Disposition"] == 'attachment; filename="bad-rows.csv"'
+    download = response.getvalue().decode()
+    assert list(csv.reader(download.removeprefix("\ufeff").splitlines())) == [
+        ["line", "email", "Town", "name", "reason"],
+        ["3", "bo.example.com", "Köln", "Bö", "email: Enter a valid email address."],
+    ]
+    imported(client, download.replace("bo.example", "bo@example"))
+    assert saved() == [("Ada", "ada@example.com"), ("Bö", "bo@example.com")]
+
+
+def test_the_page_has_the_first_bad_rows_and_the_download_has_all(client, monkeypatch):
+    monkeypatch.setattr(views, "ROWS_ON_THE_PAGE", 2)
+    address = imported(client, "name,email\none\ntwo\nthree\n")
+    assert "The first 2 bad rows" in text(client, address)
+    assert "three" not in text(client, address)
+    assert [row["name"] for row in bad_rows(client, address)] == ["one", "two", "three"]
+
+
+def test_cells_stay_text(client):
+    address = imported(client, "name,email\n</td><b>{{ run }}</b>,=1+1\n")
+    assert "&lt;/td&gt;&lt;b&gt;{{ run }}&lt;/b&gt;" in client.get(address).content.decode()
+    assert [(row["name"], row["email"]) for row in bad_rows(client, address)] == [("</td><b>{{ run }}</b>", "'=1+1")]
+    assert "&lt;b&gt;" in client.get(imported(client, "name,email,<b>,<b>\n")).content.decode()
+
+
+def test_a_file_without_the_columns_says_so(client):
+    address = imported(client, "name,phone\nAda,1\n")
+    assert "failed The import stopped. The file's header lacks the column email. Imported: 0." in text(client, address)
+
+
+def test_the_form_refuses_an_empty_file(client):
+    assert "empty" in words(post(client, "").content.decode())
     assert not Upload.objects.exists()
 
 
-def test_a_users_text_stays_text(client):
-    markup = "</code><b>=1+1</b> {{ run }}"
-    address = imported(client, markup.encode())
-    assert "&lt;/code&gt;&lt;b&gt;=1+1&lt;/b&gt; {{ run }}" in client.get(address).content.decode()
-    assert report(client, address)[0]["text"] == markup
-    assert client.get(f"{address}report/")["Content-Disposition"].startswith("attachment")
-
-
-def test_only_its_owner_sees_an_import(client, admin_client):
-    address = imported(client, b"private\n")
-    for page in (address, f"{address}report/"):
-        assert b"private" in client.get(page).getvalue()
-        assert admin_client.get(page).status_code == 404
-        assert Client().get(page).url.startswith(reverse("admin:login"))
-    assert post(Client(), CLEAN).url.startswith(reverse("admin:login"))
-    assert Upload.objects.count() == 1
-
-
-def test_the_page_refreshes_until_the_import_ends(client):
-    address = post(client, CLEAN).url
-    assert b'http-equiv="refresh"' in client.get(address).content
+def test_the_status_follows_the_import_and_has_none_of_its_text(client):
+    address = post(client, CLEAN + "private,private\n").url
+    waiting = client.get(f"{address}status/").json()
+    assert (waiting["finished"], waiting["progress"]["done"]) == (False, 0)
+    assert "Cancel" in text(client, address)
     drain()
-    assert b'http-equiv="refresh"' not in client.get(address).content
-    assert workflow_status(Upload.objects.get().run_id).progress.estimated_total == 3
+    response = client.get(f"{address}status/")
+    ended = response.json()
+    assert (ended["finished"], ended["progress"]["succeeded"], ended["progress"]["failed"]) == (True, 3, 1)
+    assert b"private" not in response.content
+    assert "Cancel" not in text(client, address)
 
 
-def test_the_page_has_the_first_bad_lines_and_the_download_has_all(client, monkeypatch):
-    monkeypatch.setattr(views, "LINES_ON_THE_PAGE", 2)
-    address = imported(client, b"one\ntwo\nthree\n")
-    assert "The first 2 bad lines" in text(client, address)
-    assert "three" not in text(client, address)
-    assert [one["text"] for one in report(client, address)] == ["one", "two", "three"]
+def test_cancel_keeps_what_was_imported_and_the_file_can_be_imported_again(client):
+    upload = Upload.objects.create(owner=User.objects.get(), file=SimpleUploadedFile("people.csv", CLEAN.encode()))
+    upload.run_id = import_contacts.dispatch({"upload_id": upload.pk}, pause_after=2)
+    upload.save()
+    drain()
+    address = f"{START}{upload.pk}/"
+    assert client.get(f"{address}cancel/").status_code == 405
+    assert client.post(f"{address}cancel/").url == address
+    drain()
+    assert "cancelled The import stopped before the end of the file. Imported: 2." in text(client, address)
+    assert saved() == PEOPLE[:2]
+    assert reasons(client, imported(client, CLEAN)) == {2: TAKEN, 3: TAKEN}
+    assert saved() == PEOPLE
 
 
-def test_an_unforeseen_error_fails_one_line_and_its_message_is_not_shown(client):
-    def parse(data, upload_id):
-        if b"Ada" in data:
+def test_only_its_owner_sees_or_cancels_an_import(client, admin_client):
+    address = post(client, CLEAN).url
+    for method, page in [("get", ""), ("get", "status/"), ("get", "bad-rows/"), ("post", "cancel/")]:
+        assert getattr(admin_client, method)(address + page).status_code == 404
+        assert getattr(Client(), method)(address + page).url.startswith(reverse("admin:login"))
+    assert post(Client(), CLEAN).url.startswith(reverse("admin:login"))
+    drain()
+    assert workflow_status(Upload.objects.get().run_id).status == "completed"
+
+
+def test_an_unforeseen_error_fails_one_row_and_its_message_is_not_shown(client, monkeypatch):
+    def clean_fields(contact, exclude):
+        if contact.name == "Ada":
             raise RuntimeError("an internal detail")
-        return lines.parse_contact(data, upload_id)
 
-    with mock.patch.object(workflows, "parse_contact", parse):
-        address = imported(client, CLEAN)
-    assert sorted(saved()) == sorted(PEOPLE[:2])
-    assert [(one["line"], one["problem"]) for one in report(client, address)] == [(3, "The line could not be saved.")]
+    monkeypatch.setattr(Contact, "clean_fields", clean_fields)
+    address = imported(client, CLEAN)
+    assert saved() == PEOPLE[:2]
+    assert reasons(client, address) == {4: "The row could not be saved."}
+    assert "internal" not in text(client, address)
 
 
 def test_an_import_whose_file_cannot_be_read_says_so_and_can_be_retried(client, tmp_path):
@@ -169,12 +198,6 @@ def test_an_import_whose_file_cannot_be_read_says_so_and_can_be_retried(client, 
     retry_workflow(upload.run_id)
     drain()
     assert saved() == PEOPLE
-
-
-def test_a_file_of_another_format_stops_at_the_limit_of_bad_lines(client, monkeypatch):
-    monkeypatch.setattr(lines, "LINES_PER_PAGE", 2000)
-    assert "more than 10000 lines are bad" in text(client, imported(client, b"Ada,ada@example.com\n" * 30_000))
-    assert workflow_status(Upload.objects.get().run_id).progress.total < 30_000
 
 
 def test_a_pruned_import_is_not_found(client):

@@ -41,7 +41,7 @@ def test_the_demo_serves_live_and_failed_runs_that_can_be_retried(tmp_path):
             return f"#{failed} completed" in runs
 
         wait_until(retry_if_failed, 120, "the retried run to complete")
-        assert "Import contacts" in get(re.search(r"JSON Lines file at (\S+)", demo.log)[1])
+        assert "Import contacts" in get(re.search(r"CSV file at (\S+)", demo.log)[1])
 
         demo.shut_down(timeout=90)
         assert demo.popen.returncode == 0, demo.log

@@ -1,6 +1,5 @@
 """The backfill and contacts apps of the test site, on real workers that are killed."""
 
-import json
 import os
 import signal
 from contextlib import contextmanager, suppress
@@ -16,7 +15,6 @@ from queuety_celery import workflow_branches, workflow_result
 from testproject.backfill.models import Account
 from testproject.backfill.workflows import grant_bonus
 from testproject.contacts.models import Contact, Upload
-from testproject.contacts.views import bad_lines
 from testproject.contacts.workflows import import_contacts
 
 from ..support.invariants import check_invariants
@@ -82,19 +80,28 @@ def test_the_backfill_adds_exactly_one_to_twenty_thousand_rows_while_workers_are
     check_invariants()
 
 
-def test_the_import_saves_each_good_line_once_while_workers_are_killed(deadly_rig, orders, admin_user):
-    bad = range(50, 5001, 50)
-    records = [{"name": str(line), "email": "" if line in bad else "a@example.com"} for line in range(1, 5001)]
-    file = ContentFile("\n".join(map(json.dumps, records)), "contacts.jsonl")
+def test_the_import_saves_each_good_row_once_while_workers_are_killed(deadly_rig, orders, admin_user):
+    lines, too_long = range(2, 6002), range(50, 6002, 50)
+    # Neighbouring chunks, which run side by side, share addresses in opposite orders.
+    twins = {line: 1003 - line for line in range(502, 532)} | {5999: 3}
+    twins = {line: other for line, other in twins.items() if line not in too_long and other not in too_long}
+    records = [f"{'x' * 101 if line in too_long else line},{twins.get(line, line)}@example.com" for line in lines]
+    file = ContentFile("\n".join(["name,email", *records]), "contacts.csv")
     upload = Upload.objects.create(owner=admin_user, file=file)
-    for order in ("10.before_commit", "2500.after_commit"):
+    for order in ("10.before_commit", "2500.after_commit", "4000.whole_worker"):
         (orders / order).touch()
-    deadly_rig.worker()
+    first = deadly_rig.worker()
     run_id = import_contacts.dispatch({"upload_id": upload.pk})
-    workflow_result(run_id, timeout=200)
+    wait_until(lambda: first.popen.poll() is not None, 200, "the first worker to be killed")
+    deadly_rig.worker(wait=False)
+    aggregate = workflow_result(run_id, timeout=200)["save_contacts_results"]
 
     assert not list(orders.iterdir())
-    saved = sorted(map(int, Contact.objects.values_list("name", flat=True)))
-    assert saved == [line for line in range(1, 5001) if line not in bad]
-    assert [line["line"] for line in bad_lines(run_id)] == list(bad)
+    saved = dict(Contact.objects.values_list("line", "email"))
+    wanted = {f"{twins.get(line, line)}@example.com" for line in lines if line not in too_long}
+    assert sorted(saved.values()) == sorted(wanted)
+    assert aggregate["succeeded"] == len(wanted)
+    failed = {branch.item.line: branch.error_message for branch in workflow_branches(run_id, status="failed")}
+    assert sorted([*saved, *failed]) == list(lines)
+    assert [line for line, reason in failed.items() if "Another contact" not in reason] == list(too_long)
     check_invariants()
