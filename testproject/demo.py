@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 
 import django
+from django.contrib.auth import get_user_model
+from django.core.files.base import ContentFile
 from django.db.models import Count
 
 from queuety_celery import RunStatus, WorkflowStatus, retry_failed, retry_workflow, workflow_branches, workflow_status
@@ -18,6 +20,12 @@ from .indexing.workflows import index_site
 LATENCIES = {"oslo": 0.9, "lima": 0.2, "pune": 0.1, "kobe": 0.5, "cork": 5}
 ACCOUNTS = 10_000
 FULL_ACCOUNTS = (404, 7_777, 9_001)
+CONTACTS = 10_000
+BAD_CONTACTS = {
+    12: "Zoë again;person11@example.com",
+    4_321: "René;rene.example.com",
+    9_876: "Zoë" * 40 + ";long@example.com",
+}
 
 
 def follow(run_id: int) -> WorkflowStatus:
@@ -27,7 +35,7 @@ def follow(run_id: int) -> WorkflowStatus:
         status = workflow_status(run_id)
         line = f"   {status.status:<9} {status.current_step:<14}"
         if progress := status.progress:
-            total = max(progress.total, progress.estimated_total or 0)
+            total = max(progress.total, progress.estimated_total or 0) if progress.more_to_read else progress.total
             filled = 30 * progress.done // max(total, 1)
             line += f" [{'#' * filled:.<30}] {progress.done:,}/{total:,}"
         if sys.stdout.isatty():
@@ -83,6 +91,21 @@ def show_backfill() -> None:
     show(retry_failed(run_id))
 
 
+def show_import() -> None:
+    from .contacts.models import Contact, Upload
+    from .contacts.workflows import import_contacts
+
+    print(f"\n6. An import reads {CONTACTS:,} rows of CSV, as Excel saves it. Bad rows fail alone, and at once.")
+    rows = (BAD_CONTACTS.get(line, f"Zoë Müller;person{line}@example.com") for line in range(2, CONTACTS + 2))
+    file = ContentFile("\r\n".join(["Name;Email", *rows]).encode("cp1252"), "contacts.csv")
+    upload = Upload.objects.create(owner=get_user_model().objects.create_user("demo"), file=file)
+    if (status := follow(import_contacts.dispatch({"upload_id": upload.pk}))).status is not RunStatus.COMPLETED:
+        sys.exit(f"   {status.error!r}")
+    for branch in workflow_branches(status.id, status="failed"):
+        print(f"     line {branch.item.line:<6} failed  {branch.error_message}")
+    print(f"   Contacts: {Contact.objects.count():,}.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path(django.__file__).parent)
@@ -111,6 +134,7 @@ def main() -> None:
         if workflow_status(run_id).status is not RunStatus.COMPLETED:
             sys.exit("The retry did not complete the run.")
         show_backfill()
+        show_import()
 
 
 if __name__ == "__main__":
