@@ -196,6 +196,7 @@ class Branch(PrimaryModel):
     details = models.TextField(null=True)
     call_error = models.TextField(null=True)
     message = models.TextField(null=True)
+    skip_id = models.CharField(max_length=32, null=True)  # the `Intervention` that skipped it
 
     class Meta:
         db_table = "queuety_branch"
@@ -396,15 +397,16 @@ class Tag(PrimaryModel):
 
 
 class Intervention(PrimaryModel):
-    """What an operator has done to a run's options or branches."""
+    """A line of a run's history."""
 
     id = models.CharField(max_length=32, primary_key=True)
     run = _run_key("interventions", db_index=True)
     time = InstantField()
     action = models.CharField(max_length=20)
     step = models.TextField()
-    by = models.TextField()
+    by = models.TextField()  # a user only if `via` is the admin or null
     details = models.TextField()
+    via = models.CharField(max_length=10, null=True)
 
     class Meta(_WithoutPermissions):
         db_table = "queuety_intervention"

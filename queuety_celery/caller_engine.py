@@ -7,6 +7,7 @@ from .backend import get_backend
 from .engine.engine import Engine
 from .engine.transaction import MAX_RECIPIENTS, Effects
 from .errors import DatabaseUnavailable
+from .records.actors import Via, acting
 from .transport.broker import celery_app
 from .worker import inline
 from .worker.failures.failure_log import FailureLog
@@ -16,6 +17,7 @@ def caller_engine() -> Engine:
     return Engine(get_backend().shared_store, _deliver)
 
 
+@acting(Via.PYTHON)  # what handlers and receivers go on to do is not the caller's doing
 def _deliver(effects: Effects) -> None:
     """To the inline loop that is already running, a new eager one, or the broker."""
     if active := inline.active.get():

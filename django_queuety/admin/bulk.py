@@ -14,10 +14,12 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html, format_html_join
 
 from queuety_celery.backend import get_backend
+from queuety_celery.definition.completion import ForEachMode
+from queuety_celery.definition.steps import ForEach
 from queuety_celery.errors import QueuetyError, UnreadableRun
-from queuety_celery.records.runs import FINISHED, Run, RunStatus
+from queuety_celery.records.runs import FINISHED, Run, RunStatus, StepStatus
 
-from ..models import WorkflowRun
+from ..models import StepRun, WorkflowRun
 from ..pruning import delete_runs
 from ..templatetags.queuety_admin import counted
 from .base import ReadOnlyAdmin, id_in
@@ -46,6 +48,16 @@ def _records(run_ids: Sequence[int]) -> dict[int, Run]:
     with suppress(UnreadableRun):  # then each is asked by itself, when its turn comes
         return {run.id: run for run in get_backend().shared_store.read(lambda reader: reader.runs(run_ids))}
     return {}
+
+
+def _with_items_to_retry(chosen: Runs) -> set[int]:
+    """The completed ones with more steps that tolerated failures than linked runs to retry them."""
+    completed = chosen.filter(status=RunStatus.COMPLETED).order_by().values("pk")
+    steps = StepRun.objects.filter(run__in=completed, kind=ForEach.kind, mode=ForEachMode.ALL_SETTLED, failed__gt=0)
+    failing = steps.filter(status=StepStatus.SUCCEEDED).values_list("run").annotate(Count("position", distinct=True))
+    linked = WorkflowRun.objects.filter(source__in=completed, pruned=False).exclude(status=RunStatus.CANCELLED)
+    retried = dict(linked.values_list("source").annotate(Count("pk")))
+    return {run_id for run_id, count in failing if count > retried.get(run_id, 0)}
 
 
 class Outcomes:
@@ -176,6 +188,7 @@ class BulkActionsAdmin(ReadOnlyAdmin):
         """Up to the limit. A run that must be skipped does not count against it, so a repeat gets further."""
         seen_at, candidates, is_retry = _seen_at(request), [], operation.name == "retry"
         retried = set(chosen.filter(retried_at__gt=seen_at).values_list("pk", flat=True) if is_retry else ())
+        tolerant = _with_items_to_retry(chosen) if is_retry else set()
         # A run that has been retried and has failed again comes last.
         in_turn = chosen.order_by("finished_at", "pk")
         for run_id, status, finished_at in in_turn.values_list("pk", "status", "finished_at"):
@@ -185,6 +198,8 @@ class BulkActionsAdmin(ReadOnlyAdmin):
                 outcomes.skip(run_id, "it has failed since that page was shown, so look at it first")
             elif status in operation.statuses:
                 candidates.append(run_id)
+            elif run_id in tolerant:
+                outcomes.skip(run_id, "completed with failed items, so press Retry failed items on the run's page")
             else:
                 outcomes.skip(run_id, operation.refusal(status))
         count = 0
@@ -217,7 +232,6 @@ class BulkActionsAdmin(ReadOnlyAdmin):
                 outcomes.skip(run.pk, str(error))
                 continue
             if is_changed:
-                self.log_change(request, run, f"{operation.done.capitalize()} at step {run.current_step}.")
                 outcomes.done.append(run.pk)
             elif operation.name == "retry":  # by a request that came at the same moment
                 outcomes.already_done.append(run.pk)

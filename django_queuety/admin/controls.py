@@ -1,25 +1,36 @@
 """The views that steer a run in flight: Change limits, Skip and Run now."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from django import forms
 from django.contrib import messages
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 
 from queuety_celery.backend import get_backend
 from queuety_celery.caller_engine import caller_engine
 from queuety_celery.definition import overrides
+from queuety_celery.definition.options import Options
+from queuety_celery.definition.steps import StepSpec
+from queuety_celery.definition.workflow import Definition
 from queuety_celery.engine.branch_actions import RETRY, SKIP, BranchAction
-from queuety_celery.engine.steering import updates
+from queuety_celery.engine.steering import branches, updates
 from queuety_celery.engine.steering.branches import Selection
+from queuety_celery.engine.transaction import RunTransaction
 from queuety_celery.errors import InvalidTransition, QueuetyError, UsageError
-from queuety_celery.records.runs import StepRun
+from queuety_celery.records.branches import BranchStatus
+from queuety_celery.records.runs import RunStatus, StepRun
+from queuety_celery.status.passed_steps import Prospect, prospect_of
+from queuety_celery.status.skips import forecast_skip
+from queuety_celery.transport.broker import celery_app
+from queuety_celery.transport.routing import queue_name
 
 from ..models import WorkflowRun
 from ..templatetags.queuety_admin import counted
-from ..typed import number_in, option_text, option_value
+from ..typed import option_text, option_value
 from .base import ReadOnlyAdmin
+from .chosen_branches import as_shown, count_in, selection_in, troubled
 from .history import sentence
 from .subject import Subject
 
@@ -35,6 +46,9 @@ _HELP = {
     "hold_while": "Empty this to stop asking the function.",
     "cost_limit": "Such as 90000/m.",
 }
+_NEVER_NONE = ("max_attempts", "backoff", "outage_timeout", "chunk_size")
+_NONE_LEFT = "None of those branches is failed or waiting any longer."
+_NAMED_IN_A_QUESTION = 50
 
 
 def applicable_controls(subject: Subject, step_run: StepRun, permissions: set[str]) -> dict[str, bool]:
@@ -55,121 +69,180 @@ def applicable_controls(subject: Subject, step_run: StepRun, permissions: set[st
 class LimitsForm(forms.Form):
     """Only the fields that were edited are changed, so it undoes nothing that a colleague has done meanwhile."""
 
-    def __init__(self, values: dict[str, Any], data: Any = None) -> None:
+    def __init__(self, values: dict[str, Any], defined: dict[str, Any], data: Any = None) -> None:
+        """`defined` has the workflow's own values. An option that cannot be lifted goes back to its own if emptied."""
         super().__init__(data, label_suffix="")
+        self._if_empty = {name: defined[name] for name in _NEVER_NONE if name in defined}
         for name, value in values.items():
+            own = f" Empty for the workflow's own, {option_text(defined[name])}." if name in self._if_empty else ""
             self.fields[name] = forms.CharField(
                 label=name,
                 initial=option_text(value),
                 required=False,
                 show_hidden_initial=True,
-                help_text=_HELP.get(name, ""),
+                help_text=f"{_HELP.get(name, '')}{own}".strip(),
             )
 
     def changes(self) -> dict[str, Any]:
-        return {name: option_value(name, self.cleaned_data[name]) for name in self.changed_data}
+        typed = {name: option_value(name, self.cleaned_data[name]) for name in self.changed_data}
+        return {name: self._if_empty.get(name) if value is None else value for name, value in typed.items()}
+
+
+def _changeable_steps(definition: Definition) -> dict[str, StepSpec]:
+    steps: dict[str, StepSpec] = {}
+    for name, target in overrides.steps_by_name(definition):
+        if overrides.changeable(target.spec):
+            steps.setdefault(name, target.spec)
+    return steps
+
+
+def _defined_options(subject: Subject, name: str) -> dict[str, Any]:
+    dispatched = get_backend().shared_store.read(partial(overrides.definition_of, replace(subject.run, overrides=None)))
+    return overrides.changeable(_changeable_steps(dispatched)[name])
+
+
+def _update(txn: RunTransaction, name: str, changes: dict[str, Any], insists: bool) -> None:
+    """Under the run's lock, since the run may have moved on while the form was open."""
+    if txn.run.status not in (RunStatus.COMPLETED, RunStatus.CANCELLED):  # for which `update` has a plainer refusal
+        prospect = prospect_of(txn.run, txn.definition, txn.step_numbered, name, changes)
+        if prospect is Prospect.PASSED or (prospect is Prospect.MAY_RETURN and not insists):
+            raise InvalidTransition(f"The run is already past step {name}.")
+    updates.update(txn, name, changes)
+
+
+def _unserved_queue(spec: StepSpec, changes: dict[str, Any]) -> str | None:
+    """The queue to which the step has been moved, if no worker consumes it."""
+    app = celery_app()
+    # A Celery task with no queue goes wherever its own name is routed.
+    if "queue" not in changes or app.conf.task_always_eager or (spec.sends_tasks and not changes["queue"]):
+        return None
+    queue = queue_name(app, Options(queue=changes["queue"]).route)
+    return None if get_backend().shared_store.read(lambda reader: reader.has_worker(queue)) else queue
+
+
+def _selection(action: BranchAction, subject: Subject, number: int, given: QueryDict) -> Selection:
+    """It raises if the action does not apply to this step run."""
+    selection = selection_in(given, number)
+    action.check(action.step_for(subject.run, subject.step), selection)
+    return selection
 
 
 class ControlsAdmin(ReadOnlyAdmin):
     def change_limits(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
         subject, back = Subject(run.pk), HttpResponseRedirect(self.run_url("change", run.pk))
-        steps: dict[str, dict[str, Any]] = {}
-        for name, target in overrides.steps_by_name(subject.definition):
-            if values := overrides.changeable(target.spec):
-                steps.setdefault(name, values)
-        name = request.GET.get("step", "")
-        if name not in steps:
-            name = run.current_step if run.current_step in steps else next(iter(steps), "")
-        form = LimitsForm(steps.get(name, {}), request.POST if request.method == "POST" else None)
+        steps = _changeable_steps(subject.definition)
+        context = {"title": "Change limits", "subject": subject, "run": subject.run, "steps": list(steps)}
+        if not steps:
+            return self.render(request, "limits", **context)
+        prospect = partial(prospect_of, subject.run, subject.definition, subject.step)
+        if (name := request.GET.get("step", "")) not in steps:
+            ahead = (name for name in (run.current_step, *steps) if name in steps and prospect(name) is Prospect.AHEAD)
+            name = next(ahead, next(iter(steps)))
+        given = request.POST if request.method == "POST" else None
+        form = LimitsForm(overrides.changeable(steps[name]), _defined_options(subject, name), given)
         if form.is_valid():
             if not (changes := form.changes()):
                 self.message_user(request, "Nothing was changed, since no field was edited.", messages.INFO)
                 return back
             try:
-                by = request.user.get_username()
-                caller_engine().steer(run.pk, lambda txn: updates.update(txn, name, changes, by))
+                caller_engine().steer(run.pk, lambda txn: _update(txn, name, changes, "all_the_same" in request.POST))
             except QueuetyError as error:
                 form.add_error(None, f"Nothing was changed. {str(error).removeprefix('update_workflow(): ')}")
             else:
-                self._record(request, run, sentence("update", name, changes))
+                said, level = sentence("update", name, changes), messages.SUCCESS
+                if queue := _unserved_queue(steps[name], changes):
+                    said += f" No running worker consumes the queue {queue!r}: start one, or change the queue again."
+                    level = messages.WARNING
+                self.message_user(request, said, level)
                 return back
-        context = {"subject": subject, "run": subject.run, "steps": list(steps), "step": name, "form": form}
-        return self.render(request, "limits", title="Change limits", **context)
+        shown = prospect(name, form.changed_data) if form.is_bound else prospect(name)
+        context |= {"is_passed": shown is Prospect.PASSED, "may_return": shown is Prospect.MAY_RETURN}
+        return self.render(request, "limits", step=name, form=form, **context)
 
     def run_now(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
-        try:
-            count = RETRY.apply(caller_engine(), run.pk, self._selection(request, number))
-        except QueuetyError as error:
-            return self._refuse(request, run, number, str(error))
-        if not count:
-            return self._refuse(request, run, number, "None of those branches is failed or waiting any longer.")
-        step = Subject(run.pk).step(number).name
-        self._record(request, run, sentence(RETRY.name, step, {"count": count}))
-        return self._back(request, run, number)
-
-    def look_again(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
-        """Run now, for a step that is held."""
-        try:
-            RETRY.apply(caller_engine(), run.pk, Selection(indexes=[], error_type=None, step_number=number))
-        except QueuetyError as error:
-            return self._refuse(request, run, number, str(error))
-        self._record(request, run, "Asked the step to look at once whether it can go on.")
-        return self._back(request, run, number)
-
-    def skip(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
-        """It asks first, and then skips no more branches than it has said."""
         subject = Subject(run.pk)
         step_run = subject.step(number)
         try:
-            selection = self._selection(request, number)
-            read = get_backend().shared_store.read
-            troubled = read(lambda reader: reader.troubled_branches(step_run, selection.error_type))
-            chosen = set(troubled) if selection.indexes is None else set(selection.indexes).intersection(troubled)
-            if not chosen:
-                raise UsageError("None of those branches is failed or waiting any longer.")
-            said, last = (number_in(request.POST.get(name, "")) for name in ("count", "last"))
-            if type(said) is int and type(last) is int:
-                agreed = sorted(index for index in chosen if index <= last)
+            selection = _selection(RETRY, subject, number, request.POST)
+            indexes = as_shown(step_run, selection, request.POST)
+            if not (indexes and (count := RETRY.apply(caller_engine(), run.pk, replace(selection, indexes=indexes)))):
+                raise UsageError("Those branches are already due, or have moved on since the page showed them.")
+        except QueuetyError as error:
+            return self._refuse(request, run, number, str(error))
+        return self._done(request, run, number, sentence(RETRY.name, step_run.name, {"count": count}))
+
+    def look_again(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
+        """Run now, for a step that is held."""
+        step_run = Subject(run.pk).step(number)
+        try:
+            if not caller_engine().steer(run.pk, partial(branches.look_again, step_number=number)):
+                raise UsageError("The step is no longer held.")
+        except QueuetyError as error:
+            return self._refuse(request, run, number, str(error))
+        return self._done(request, run, number, sentence("look_again", step_run.name, {}))
+
+    def skip(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
+        """It asks first, and then skips no more branches than the question has said."""
+        subject = Subject(run.pk)
+        step_run = subject.step(number)
+        try:
+            selection = _selection(SKIP, subject, number, request.POST)
+            if not (chosen := troubled(step_run, selection)):
+                raise UsageError(_NONE_LEFT)
+            said, last = count_in(request.POST, "count"), count_in(request.POST, "last")
+            if said is not None and last is not None:
+                agreed = [index for index in chosen if index <= last]
                 if len(agreed) <= said:
-                    count = SKIP.apply(caller_engine(), run.pk, replace(selection, indexes=agreed))
+                    if not (count := SKIP.apply(caller_engine(), run.pk, replace(selection, indexes=agreed))):
+                        raise UsageError(_NONE_LEFT)
                     details = {"count": count, "reason": selection.reason}
-                    self._record(request, run, sentence(SKIP.name, step_run.name, details))
-                    return self._back(request, run, number)
+                    return self._done(request, run, number, sentence(SKIP.name, step_run.name, details))
                 self.message_user(request, "Nothing was skipped yet: more branches have failed.", messages.WARNING)
         except QueuetyError as error:
             return self._refuse(request, run, number, str(error))
+        # The question has an address of its own, so that the browser's Back button posts nothing again.
+        query = QueryDict(mutable=True)
+        for name in ("index", "error_type", "status", "reason", "step_query"):
+            query.setlist(name, request.POST.getlist(name))
+        return HttpResponseRedirect(f"{self.run_url('skip_question', run.pk, number)}?{query.urlencode()}")
+
+    def skip_question(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
+        subject = Subject(run.pk)
+        step_run, back = subject.step(number), self._back(request.GET, run, number).url
+        context = {"subject": subject, "run": subject.run, "step_run": step_run, "back": back}
+        try:
+            selection = _selection(SKIP, subject, number, request.GET)
+            if not (chosen := troubled(step_run, selection)):
+                raise UsageError(_NONE_LEFT)
+        except QueuetyError as error:
+            return self.render(request, "confirm_skip", title="Nothing to skip", obstacle=str(error), **context)
+        failed = len(set(chosen).intersection(troubled(step_run, replace(selection, status=BranchStatus.FAILED))))
+        counts = {"failed": failed, "waiting": len(chosen) - failed}
+        named = chosen[:_NAMED_IN_A_QUESTION]
         return self.render(
             request,
             "confirm_skip",
             title=f"Skip {counted(len(chosen), 'branch')}?",
-            subject=subject,
-            run=subject.run,
-            step_run=step_run,
-            selection=selection,
+            selection=replace(selection, indexes=chosen) if named == chosen else selection,
+            kinds=" and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count),
+            named=[(index, subject.item(step_run, index)) for index in named],
+            unnamed=len(chosen) - len(named),
+            forecast=forecast_skip(subject.run, step_run, subject.spec(step_run), **counts),
             count=len(chosen),
-            last=max(chosen),
-            back=self._back(request, run, number).url,
+            last=chosen[-1],
+            **context,
         )
 
-    @staticmethod
-    def _selection(request: HttpRequest, number: int) -> Selection:
-        given = request.POST
-        indexes, error_type = list(map(number_in, given.getlist("index"))), given.get("error_type") or None
-        if not (indexes or error_type):
-            raise UsageError("Tick the branches first.")
-        selection = Selection.checked(indexes or None, error_type, given.get("reason", "").replace("\0", ""))
-        return replace(selection, by=request.user.get_username(), step_number=number)
-
-    def _record(self, request: HttpRequest, run: WorkflowRun, message: str) -> None:
-        self.log_change(request, run, message)
+    def _done(self, request: HttpRequest, run: WorkflowRun, number: int, message: str) -> HttpResponse:
         self.message_user(request, message, messages.SUCCESS)
+        return self._back(request.POST, run, number)
 
     def _refuse(self, request: HttpRequest, run: WorkflowRun, number: int, reason: str) -> HttpResponse:
         self.message_user(request, f"Nothing was done. {reason}", messages.WARNING)
-        return self._back(request, run, number)
+        return self._back(request.POST, run, number)
 
-    def _back(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponseRedirect:
+    def _back(self, given: QueryDict, run: WorkflowRun, number: int) -> HttpResponseRedirect:
         """To the step's page with its filters, if the button was there."""
-        if (query := request.POST.get("step_query")) is None:
+        if (query := given.get("step_query")) is None:
             return HttpResponseRedirect(self.run_url("change", run.pk))
         return HttpResponseRedirect(f"{self.run_url('step', run.pk, number)}?{query}".removesuffix("?"))

@@ -1,7 +1,7 @@
 """The admin of runs: its addresses, and the views behind them."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from django.contrib import messages
@@ -15,12 +15,14 @@ from django.views.decorators.http import require_safe
 
 from queuety_celery import api
 from queuety_celery.errors import QueuetyError, RunNotFound, UnreadableRun
+from queuety_celery.records.actors import Via, acting
 
 from ..models import WorkflowRun
 from ..typed import strict_json
 from . import downloads
 from .base import id_in
 from .bulk import Outcomes
+from .chosen_branches import newest_attempt
 from .controls import ControlsAdmin
 from .history import history
 from .operations import OPERATIONS, Operation
@@ -36,6 +38,17 @@ _PERMISSIONS = ("retry", "cancel", "pause", "signal", "update", "skip", "start",
 
 def _download(make: View) -> View:
     return lambda request, run, **arguments: make(Subject(run.pk), request.GET, **arguments)
+
+
+def _as_the_user(view: View) -> View:
+    """Whatever the view does to a run goes into its history under the user's name."""
+
+    @wraps(view)
+    def named(request: HttpRequest, *arguments: Any, **keywords: Any) -> HttpResponseBase:
+        with acting(Via.ADMIN, request.user.get_username()):
+            return view(request, *arguments, **keywords)
+
+    return named
 
 
 class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
@@ -65,6 +78,7 @@ class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
         routes = [(route, name, require_safe(self._of_run(view, "view"))) for route, name, view in pages]
         for route, permission, view in buttons:
             routes.append((route, route.removeprefix(f"{step}/"), self._of_run(self._button(view), permission)))
+        routes.append((f"{step}/skip/ask", "skip_question", require_safe(self._of_run(self.skip_question, "skip"))))
         routes.append(("limits", "limits", self._of_run(self.change_limits, "update")))
         urls = [
             path(
@@ -79,6 +93,7 @@ class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
         # Under ATOMIC_REQUESTS, a bulk action would hold the locks of all its runs at once, and deleting could
         # not commit in chunks. Each change is a transaction of its own instead.
         for url in urls:
+            url.callback = _as_the_user(url.callback)
             for alias in connections:
                 url.callback = transaction.non_atomic_requests(alias)(url.callback)
         return urls
@@ -117,6 +132,10 @@ class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
             return HttpResponseRedirect(self.run_url("change", run.pk))
 
         return on_post
+
+    def render(self, request: HttpRequest, template: str, **context: Any) -> HttpResponse:
+        # It is read only if the page has a button for a group of branches.
+        return super().render(request, template, newest_attempt=cache(newest_attempt), **context)
 
     def _permissions(self, request: HttpRequest, run: WorkflowRun) -> set[str]:
         return {permission for permission in _PERMISSIONS if self.may(request, permission, run)}
@@ -164,7 +183,6 @@ class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
         except QueuetyError as error:
             self.message_user(request, str(error), messages.WARNING)
             return HttpResponseRedirect(self.run_url("change", run.pk))
-        self.log_change(request, run, f"Asked to retry its failed items; run #{linked_id} does so.")
         self.message_user(request, f"This run retries the failed items of run #{run.pk}.", messages.SUCCESS)
         return HttpResponseRedirect(self.run_url("change", linked_id))
 
@@ -179,7 +197,8 @@ class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
             api.signal_workflow(run.pk, signal, payload, token=token)
         except QueuetyError as error:
             return self._give_back(request, run, f"Nothing was sent. {error}")
-        self._record(request, run, f"Sent the signal {signal}.")
+        # The tag tells admin.js to forget the payload that it has kept.
+        self.message_user(request, f"Sent the signal {signal}.", messages.SUCCESS, extra_tags="q-sent")
         return HttpResponseRedirect(self.run_url("change", run.pk))
 
     def _give_back(self, request: HttpRequest, run: WorkflowRun, message: str) -> HttpResponse:

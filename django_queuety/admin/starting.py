@@ -22,8 +22,8 @@ from queuety_celery.status.lookup import values_of
 
 from ..models import WorkflowRun
 from ..start_forms import start_state
-from ..templatetags.queuety_admin import counted
 from .bulk import BulkActionsAdmin
+from .history import sentence
 from .subject import Subject
 
 
@@ -116,8 +116,6 @@ class StartAdmin(BulkActionsAdmin):
             # A press at the same moment has saved its files under other names.
             with suppress(IdempotencyConflict), prepared_state as state:
                 api.dispatch_definition(definition, state, None, context, tags, request_key=key, **care)
-                trial = f", with a trial of {counted(size, 'item')}" if (size := care.get("pause_after")) else ""
-                said = f"Started {'a dry run' if care.get('dry_run') else 'the run'}{trial}."
-                self.log_change(request, started.get(), said)
+                said = sentence("start", definition.steps[0].name, care)
         self.message_user(request, said, messages.SUCCESS)
         return HttpResponseRedirect(self.run_url("change", started.get().pk))

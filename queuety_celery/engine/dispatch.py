@@ -9,6 +9,7 @@ from ..backend import packer_for
 from ..definition.workflow import Definition
 from ..errors import DatabaseUnavailable, IdempotencyConflict
 from ..records import refs
+from ..records.actors import Via, current_actor
 from ..records.runs import FlowState, Run
 from ..records.values import Page
 from ..store import DuplicateKey, Store, Transaction
@@ -89,7 +90,11 @@ def dispatch(engine: Engine, new: NewRun, idempotency_key: object = None, skip_o
         run = replace(new.run, idempotency=key, created_at=db.now())
         db.add_run(run)
         db.add_pages(run.id, new.pages)
-        begin(RunTransaction(db, run, definition, effects, engine.enforces_limits, run.created_at))
+        txn = RunTransaction(db, run, definition, effects, engine.enforces_limits, run.created_at)
+        if current_actor().via is Via.ADMIN:  # elsewhere there is no user to name, and a start must stay cheap
+            care = {"dry_run": run.flow.dry_run, "pause_after": run.flow.pause_after}
+            txn.record("start", definition.steps[0].name, **{key: value for key, value in care.items() if value})
+        begin(txn)
         return run.id
 
     try:
@@ -129,4 +134,5 @@ def dispatch_rerun(txn: RunTransaction, step: str | None) -> int:
         retried_run_id=run.id,
     )
     begin(txn.on_new_run(linked, txn.definition))
+    txn.record("retry_failed", txn.definition.steps[rerun.position].name, run_id=linked.id)
     return linked.id

@@ -8,6 +8,7 @@ from ..backend import get_backend
 from ..definition.overrides import Overrides, definition_of, merged
 from ..definition.steps import StepSpec
 from ..definition.workflow import Definition
+from ..records.actors import Via, current_actor, history_line
 from ..records.branches import AttemptInfo, BranchStatus, Failure
 from ..records.ranges import Range, RangeState
 from ..records.runs import Notification, NotificationKind, Run, RunEvent, RunEventKind, RunStatus, StepRun, StepStatus
@@ -147,6 +148,12 @@ class RunTransaction:
     def log(self, level: int, message: str) -> None:
         """Once the transaction has committed."""
         self.effects.log_lines.append((level, f"Run {self.run.id} ({self.run.name}): {message}"))
+
+    def record(self, action: str, step: str | None = None, /, **details: Any) -> None:
+        """Add a line to the run's history. The state, items and outputs must stay out of it."""
+        if current_actor().via is Via.PARENT:
+            details["parent_id"] = self.run.parent_id
+        self.db.put_intervention(self.run.id, history_line(self.now, action, step or self.step.name, details))
 
     def tell(self, run_id: int, kind: RunEventKind, time: float | None = None) -> None:
         self.db.send(run_id, RunEvent(kind, self.run.id, time))

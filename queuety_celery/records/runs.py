@@ -325,7 +325,7 @@ class RunEvent(NamedTuple):
 
 
 class Intervention(NamedTuple):
-    """What an operator has done to a run's options or branches."""
+    """A line of a run's history."""
 
     id: str
     time: float
@@ -333,6 +333,7 @@ class Intervention(NamedTuple):
     step: str
     by: str  # a user of the admin, or empty
     details: dict[str, Any]
+    via: str | None = None  # a `Via`. 0.2.0 stored none.
 
 
 class NotificationKind(StrEnum):

@@ -104,11 +104,11 @@ class BranchWrites(Reader, BranchRows):
             step, f"due_at = CASE WHEN due_at < {self._now} + {seconds} THEN 0 ELSE due_at - {seconds} END"
         )
 
-    def shorten_waits(self, step: StepRun, waits_for: BlockReason | None, latest: Sequence[float]) -> None:
-        """Make the rows that wait for this due by `latest[attempts - 1]`, or by the last of those times."""
+    def shorten_waits(self, step: StepRun, waits_for: BlockReason | None, latest: Sequence[float]) -> int:
+        """Make the rows that wait for this due by `latest[attempts - 1]`, or by the last of those; say how many."""
         by_attempts = " ".join(f"WHEN {attempts} THEN {time!r}" for attempts, time in enumerate(latest, 1))
         due_at = f"CASE attempts {by_attempts} ELSE {latest[-1]!r} END"
-        self._db.write(
+        return self._db.count(
             f"UPDATE queuety_branch SET due_at = {due_at} WHERE {OF_STEP} AND status = 'pending' "
             f"AND due_at > {min(latest)!r} AND due_at > {due_at} AND COALESCE(waits_for, '') = %s",
             [*step.id, str(waits_for or "")],

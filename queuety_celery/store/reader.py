@@ -12,6 +12,7 @@ from ..records.ranges import LeaseStatus, Range, RangeState, RangeSummary
 from ..records.runs import Run, RunOutcome, RunStatus, StepId, StepRun, StepStatus
 from ..records.values import Page
 from .failures import FailureQueries
+from .history import HistoryQueries
 from .overview import RANGES_OF_S, RUNNING_IN_G, UNFINISHED
 from .range_rows import RANGES_OF_STEP, SELECT_RANGES, load_range, ranges_query
 from .session import Frequent, Rows, Session, numbers
@@ -44,7 +45,7 @@ def cursors_digest(step: StepRun) -> str:
     return refs.digest("cursors", str(step.run_id), str(step.number))
 
 
-class Reader(FailureQueries):
+class Reader(FailureQueries, HistoryQueries):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         # Added to a query so that it sees the latest rows, where a transaction would otherwise read its snapshot.
@@ -192,15 +193,17 @@ class Reader(FailureQueries):
         latest = 1e300 if now is None else now
         return self._select(BRANCHES, f'{where} ORDER BY due_at, "index" LIMIT %s', *step.id, latest, limit)
 
-    def troubled_branches(self, step: StepRun, error_type: str | None) -> list[int]:
+    def troubled_branches(self, step: StepRun, error_type: str | None, status: BranchStatus | None = None) -> list[int]:
         """The indexes of the failed rows, and then of the pending ones that have failed or been deferred."""
         sql, params = f'SELECT "index" FROM queuety_branch WHERE {OF_STEP}', list[object](step.id)
         if error_type is not None:
             sql, params = f"{sql} AND error_type = %s", [*params, error_type]
-        waiting = "status = 'pending' AND (error_type IS NOT NULL OR deferrals > 0)"
-        return [
-            index for which in ("status = 'failed'", waiting) for index in self._db.column(f"{sql} AND {which}", params)
-        ]
+        conditions = {
+            BranchStatus.FAILED: "status = 'failed'",
+            BranchStatus.PENDING: "status = 'pending' AND (error_type IS NOT NULL OR deferrals > 0)",
+        }
+        wanted = [condition for kind, condition in conditions.items() if status in (None, kind)]
+        return [index for condition in wanted for index in self._db.column(f"{sql} AND {condition}", params)]
 
     def outputs(self, step: StepRun, start: int, stop: int) -> Sequence[tuple[Any, ...]]:
         """The index, id and output of the successes in this range of indexes, in order."""

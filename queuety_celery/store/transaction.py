@@ -1,14 +1,14 @@
 """A run's lock, and the statements on runs, steps and ranges that need it."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..errors import RunNotFound, UnreadableRun
 from ..records.ranges import Holder, Range
-from ..records.runs import FlowState, Intervention, Run, RunStatus, StepId, StepRun
+from ..records.runs import FlowState, Run, RunStatus, StepId, StepRun
 from .branch_writes import BranchWrites
 from .handoffs import Handoffs
+from .history import HistoryWrites
 from .range_rows import (
     RANGES_OF_STEP,
     dump_attempts,
@@ -30,7 +30,7 @@ class RunBusy(Exception):
     """Another transaction holds the run's lock, and the caller would not wait."""
 
 
-class Transaction(BranchWrites, Handoffs, RunEvents, SharedLimits):
+class Transaction(BranchWrites, Handoffs, HistoryWrites, RunEvents, SharedLimits):
     """Owns the runs, steps and ranges that one transaction has read or made, and saves those that have changed."""
 
     def __init__(self, session: Session, lease_seconds: float, *, reads_old_snapshot: bool) -> None:
@@ -121,6 +121,11 @@ class Transaction(BranchWrites, Handoffs, RunEvents, SharedLimits):
         sql = "SELECT 1 FROM queuety_run WHERE id = %s AND NOT pruned AND status NOT IN ('completed', 'cancelled')"
         return bool(self._db.rows(sql + self._db.for_update + ("" if wait else self._db.skip_locked), [run_id]))
 
+    def place_of_unread(self, run_id: int) -> tuple[str, int | None]:
+        """The name of its current step, and its parent."""
+        ((step, parent_id),) = self._rows("SELECT current_step, parent_id FROM queuety_run WHERE id = %s", [run_id])
+        return step, parent_id
+
     def finish_unread(self, run_id: int, status: RunStatus, flow: FlowState, error: str) -> None:
         """Give a run and its open step this status, whatever they hold, and delete what could move it on."""
         self._db.write(
@@ -174,9 +179,3 @@ class Transaction(BranchWrites, Handoffs, RunEvents, SharedLimits):
         for keys in self._db.key_groups([range_.number for range_ in ranges]):
             named = sql.format(f'{RANGES_OF_STEP} AND "number" IN ({marks(keys)})')
             yield Frequent(named) if len(keys) == 1 else named, [*step.id, *keys]
-
-    def put_intervention(self, run_id: int, intervention: Intervention) -> None:
-        """Insert it, or replace the one that has its id."""
-        row = (run_id, *intervention[:-1], json.dumps(intervention.details))
-        replacing = f"{self._db.on_duplicate.format('id')} details = {self._db.incoming.format('details')}"
-        self._db.insert_rows('queuety_intervention (run_id, id, "time", action, step, "by", details)', [row], replacing)

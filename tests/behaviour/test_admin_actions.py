@@ -12,9 +12,18 @@ from django.urls import path, reverse
 
 from django_queuety.admin import WorkflowRunAdmin
 from django_queuety.admin import bulk as bulk_actions
+from django_queuety.admin.history import sentence
 from django_queuety.models import Branch, WorkflowRun
 from django_queuety.testing import drain
-from queuety_celery import cancel_workflow, retry_failed, signal_workflow, workflow, workflow_branches, workflow_status
+from queuety_celery import (
+    cancel_workflow,
+    retry_failed,
+    signal_workflow,
+    workflow,
+    workflow_branches,
+    workflow_history,
+    workflow_status,
+)
 
 from ..support import handlers
 from ..support.admin import BROKEN, bulk, fan_out, field, links, listed, press, staff_client, text, url
@@ -28,7 +37,7 @@ def status(run_id):
 
 
 def history(run_id):
-    return list(LogEntry.objects.filter(object_id=run_id).order_by("id").values_list("change_message", flat=True))
+    return [sentence(entry.action, entry.step, entry.details) for entry in workflow_history(run_id) if entry.by]
 
 
 def test_retry_says_what_it_will_do_and_does_that(admin_client, ledger):

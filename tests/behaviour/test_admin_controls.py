@@ -69,7 +69,7 @@ def test_change_limits_changes_only_the_fields_that_were_edited(admin_client, sl
     assert limits_form(admin_client, slots.run_id)["queue"] == "a colleague's"
     assert "rate_limit=5/s" in text(admin_client, url("change", slots.run_id))
     history = text(admin_client, url("history", slots.run_id))
-    assert history.count("Changed step echo") == 2 and "code or a command Changed step echo: queue=" in history
+    assert history.count("Changed step echo") == 2 and "Python Changed step echo: queue=" in history
 
 
 def test_change_limits_offers_each_step_and_keeps_what_was_typed_wrongly(admin_client, slots):
@@ -87,7 +87,7 @@ def test_change_limits_offers_each_step_and_keeps_what_was_typed_wrongly(admin_c
 )
 def test_skip_asks_first_and_writes_its_reason_in_the_history(admin_client, slots, choice, skipped):
     address = url("skip", slots.run_id, 1)
-    question = admin_client.post(address, choice)
+    question = admin_client.post(address, choice, follow=True)
     assert f"Skip {len(skipped)} branch" in question.text and "skipped" not in statuses(slots.run_id)
     (message,) = press(admin_client, address, **hidden_fields(question), reason="<b>gone</b>")
     assert [index for index, one in enumerate(statuses(slots.run_id)) if one == "skipped"] == skipped
@@ -97,16 +97,17 @@ def test_skip_asks_first_and_writes_its_reason_in_the_history(admin_client, slot
 
 
 def test_skip_leaves_what_has_failed_since_it_asked(admin_client, slots):
-    question = admin_client.post(address := url("skip", slots.run_id, 1), {"error_type": "ValueError"})
+    question = admin_client.post(address := url("skip", slots.run_id, 1), {"error_type": "ValueError"}, follow=True)
     slots.fail(slots.claim(), permanent=True)
     assert press(admin_client, address, **hidden_fields(question)) == ["Skipped 2 branches of step echo."]
     assert statuses(slots.run_id)[3] == "failed"
 
 
-def test_skip_asks_again_if_more_have_failed_among_those_that_it_counted(admin_client, slots):
-    question = admin_client.post(address := url("skip", slots.run_id, 1), {"error_type": "ValueError"})
+def test_skip_asks_again_if_more_have_failed_among_those_that_it_counted(admin_client, slots, monkeypatch):
+    monkeypatch.setattr("django_queuety.admin.controls._NAMED_IN_A_QUESTION", 1)
+    question = admin_client.post(address := url("skip", slots.run_id, 1), {"error_type": "ValueError"}, follow=True)
     Branch.objects.filter(index=1).update(error_type="ValueError")
-    assert "Skip 3 branches?" in admin_client.post(address, hidden_fields(question)).text
+    assert "Skip 3 branches?" in admin_client.post(address, hidden_fields(question), follow=True).text
     assert "skipped" not in statuses(slots.run_id)
 
 
@@ -116,7 +117,7 @@ def test_skip_asks_again_if_more_have_failed_among_those_that_it_counted(admin_c
 def test_run_now_makes_them_due_and_returns_to_the_same_filter(admin_client, slots, choice, count):
     answer = admin_client.post(url("run_now", slots.run_id, 1), {**choice, "step_query": "status=failed"})
     assert answer.url == f"{url('step', slots.run_id, 1)}?status=failed"
-    assert f"admin Made {count} of step echo due now." in text(admin_client, url("history", slots.run_id))
+    assert f"admin Made {count} of step echo due now: " in text(admin_client, url("history", slots.run_id))
     assert workflow_status(slots.run_id).progress.failed == 3 - int(count[0])
 
 

@@ -70,8 +70,10 @@ def test_a_hopeless_item_is_skipped_and_retry_goes_on_without_it(ledger):
     assert (progress.skipped, progress.done) == (1, 3) and ledger.starts(step="scripted") == {0: 1, 1: 1, 2: 1}
     (skipped,) = workflow_branches(failed.id, status="skipped")
     assert (skipped.item, skipped.error_message) == (BAD, "declined")
-    (entry,) = workflow_history(failed.id)
-    assert (entry.action, entry.details) == ("skip", {"count": 1, "reason": "The account is closed."})
+    assert [(entry.action, entry.details) for entry in workflow_history(failed.id)] == [
+        ("skip", {"count": 1, "indexes": [skipped.index], "reason": "The account is closed."}),
+        ("retry", {}),
+    ]
     check_invariants()
 
 
@@ -124,7 +126,7 @@ def test_many_failures_take_several_transactions_and_one_line_of_history(monkeyp
     while leased := slots.claim():
         slots.fail(leased, permanent=True)
     assert skip_branches(slots.run_id) == 11
-    assert [entry.details for entry in workflow_history(slots.run_id)] == [{"count": 11}]
+    assert [entry.details for entry in workflow_history(slots.run_id)] == [{"count": 11, "indexes": [*range(11)]}]
     assert workflow_status(slots.run_id).progress.failed == 0
 
 

@@ -64,13 +64,63 @@
     function removed(node) {
         const [next, payload] = [node.nextSibling, node.querySelector?.("textarea")?.value];
         if (payload) {
-            const unsent = document.getElementById("q-unsent");
-            unsent.querySelector("pre").textContent = payload;
-            unsent.hidden = false;
+            showUnsent(payload);
         }
         node.remove();
         return next;
     }
+
+    function showUnsent(payload) {
+        const unsent = document.getElementById("q-unsent");
+        unsent.querySelector("pre").textContent = payload;
+        unsent.hidden = false;
+        keepDraft(null);
+    }
+
+    // A typed payload stays in this tab until it is sent, since a login in between would lose it.
+    const draftKey = () => `queuety-payload:${document.getElementById("q-live").dataset.address}`;
+
+    function keepDraft(draft) {
+        try {
+            sessionStorage.removeItem(draftKey());
+            if (draft?.payload) {
+                sessionStorage.setItem(draftKey(), JSON.stringify(draft));
+            }
+        } catch {
+            // The storage is full or switched off.
+        }
+    }
+
+    function keptDraft() {
+        try {
+            return JSON.parse(sessionStorage.getItem(draftKey()));
+        } catch {
+            return null;
+        }
+    }
+
+    function restoreDraft() {
+        const [draft, field] = [keptDraft(), document.getElementById("q-payload")];
+        if (!draft || document.querySelector(".q-sent")) {
+            keepDraft(null);
+        } else if (field?.form.id === draft.wait) {
+            field.value ||= draft.payload;
+        } else {
+            showUnsent(draft.payload);
+        }
+    }
+
+    if (document.getElementById("q-unsent")) {
+        restoreDraft();
+        document.addEventListener("input", ({target}) => {
+            if (target.id === "q-payload") {
+                keepDraft({wait: target.form.id, payload: target.value});
+            }
+        });
+    }
+
+    // Back then fetches a page that answered a form, such as a bulk action's question, and posts nothing again.
+    history.replaceState(history.state, "");
 
     // Returns whether the run still exists.
     async function refresh(page) {

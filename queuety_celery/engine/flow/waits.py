@@ -71,4 +71,5 @@ def deliver_signal(txn: RunTransaction, signal: str, payload: Ref, pages: Sequen
     else:
         txn.update_flow(signals={**run.flow.signals, signal: payload})
     txn.db.add_pages(run.family, pages)
+    txn.record("signal", signal=signal)
     return True

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from uuid import uuid4
 
 from ...definition.options import is_count, is_name
 from ...definition.steps import Child
 from ...errors import InvalidTransition, UsageError
+from ...records.actors import history_line, new_line_id
 from ...records.branches import BlockReason, BranchRow, BranchStatus
-from ...records.runs import Intervention, Run, RunEventKind, RunStatus, StepRun, StepStatus
+from ...records.runs import Run, RunEventKind, RunStatus, StepRun, StepStatus
 from ..counting import outages, pace, sources
 from ..flow import transitions
 from ..supply import holds, ranges, rate_limits
@@ -26,9 +26,9 @@ class Selection:
     indexes: Sequence[int] | None  # sorted; None for all that have failed or wait for another attempt
     error_type: str | None
     reason: str = ""
-    by: str = ""
+    status: BranchStatus | None = None  # if given, only the failed ones or only the pending ones
     step_number: int | None = None  # if given, nothing is done to any other step run
-    id: str = field(default_factory=lambda: uuid4().hex)
+    id: str = field(default_factory=new_line_id)  # of its line in the history
 
     @classmethod
     def checked(cls, indexes: object, error_type: object, reason: object = "") -> "Selection":
@@ -45,6 +45,17 @@ class Selection:
             if not is_count(index, 0):
                 raise UsageError(f"A branch's index is a whole number, 0 or more, not {index!r:.80}.")
         return cls(indexes=sorted(set(listed)), error_type=error_type, reason=reason)
+
+
+@dataclass(frozen=True)
+class Changed:
+    """How many branches a call has changed so far, and the lowest of their indexes."""
+
+    count: int = 0
+    first: Sequence[int] = ()
+
+    def plus(self, indexes: Sequence[int]) -> "Changed":
+        return Changed(self.count + len(indexes), sorted([*self.first, *indexes])[:_INDEXES_RECORDED])
 
 
 def step_to_skip_in(run: Run, step_numbered: Callable[[int], StepRun]) -> StepRun:
@@ -94,11 +105,11 @@ def _rows(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection:
         row
         for row in txn.db.branches_at(step, indexes)
         if row.status is BranchStatus.FAILED or (row.status is BranchStatus.PENDING and row.due_at >= 0)
-        if selection.error_type in (None, row.error_type)
+        if selection.error_type in (None, row.error_type) and selection.status in (None, row.status)
     ]
 
 
-def skip(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: Selection) -> int:
+def skip(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: Selection) -> list[int]:
     # In format 2, a chord's members went to several child runs if they differed in their options.
     if (spec := txn.spec_of(step)).has_several_handlers and isinstance(spec.work(0), Child):
         raise InvalidTransition(
@@ -119,10 +130,12 @@ def skip(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: 
         rows += [BranchRow(index=index, status=BranchStatus.SKIPPED) for index in sorted(ahead)]
         step.take_ahead(ahead)
     step.skipped += len(rows)
-    return _save(txn, step, rows)
+    if skipped := _save(txn, step, rows):
+        txn.db.mark_skipped_by(step.id, skipped, selection.id)
+    return skipped
 
 
-def retry(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: Selection) -> int:
+def retry(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: Selection) -> list[int]:
     rows = _rows(txn, step, indexes, selection)
     rows = [row for row in rows if row.status is BranchStatus.FAILED or (row.was_tried and row.due_at > txn.now)]
     if waits := [row.due_at for row in rows if row.waits_for is BlockReason.RETRY_AFTER]:
@@ -134,13 +147,51 @@ def retry(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection:
             step.failed -= 1
             step.queued += 1
         row.status, row.due_at, row.waits_for = BranchStatus.PENDING, 0, None
-    if step.hold_message or outages.current(step):
-        holds.shorten(txn, txn.now)
-    elif rows:
+    has_waited = _ask_again(txn, step)
+    if rows and not has_waited:
         outages.watch_afresh(step)
     if step.source and selection.indexes is None and selection.error_type is None:
+        has_waited |= step.source.due_at > txn.now
         sources.update(step, due_at=0)
+    if has_waited and not rows:
+        txn.record("look_again")
     return _save(txn, step, rows)
+
+
+def can_look_again(reason: BlockReason | None) -> bool:
+    """Whether `look_again` applies to a run that is blocked for this reason."""
+    return reason in (BlockReason.OUTAGE, BlockReason.HELD, BlockReason.RETRY_AFTER)
+
+
+def look_again(txn: RunTransaction, step_number: int) -> bool:
+    """End the wait of a step that is held, and say whether it was. Failed branches and backoffs are left alone."""
+    step = step_to_retry_in(txn.run, txn.step_numbered)
+    check_indexes(step, Selection(indexes=None, error_type=None, step_number=step_number))
+    if was_held := _ask_again(txn, step) or _end_retry_after(txn, step):
+        txn.record("look_again")
+    return was_held
+
+
+def _ask_again(txn: RunTransaction, step: StepRun) -> bool:
+    """Have its `hold_while` called, or its outage probed, now."""
+    if is_held := bool(step.hold_message or outages.current(step)):
+        holds.shorten(txn, txn.now)
+    return is_held
+
+
+def _end_retry_after(txn: RunTransaction, step: StepRun) -> bool:
+    """On its branches, its source and its rate limits."""
+    has_waited = txn.db.shorten_waits(step, BlockReason.RETRY_AFTER, [txn.now]) > 0
+    if has_waited:
+        step.next_due = txn.db.next_due(step)
+    if step.source and step.source.is_deferred and step.source.due_at > txn.now:
+        has_waited = True
+        sources.update(step, due_at=0)
+    limited = {options for options in txn.spec.all_options if options.start_interval is not None}
+    if (until := max((rate_limits.held_until(txn.db, step, options) for options in limited), default=0)) > txn.now:
+        has_waited = True
+        txn.tell(txn.run.id, RunEventKind.LIFT_HOLD, until)
+    return has_waited
 
 
 def lift_hold(txn: RunTransaction, ends_by: float) -> None:
@@ -154,16 +205,16 @@ def lift_hold(txn: RunTransaction, ends_by: float) -> None:
     txn.effects.recipients += txn.db.recipients(txn.run.id, MAX_RECIPIENTS)
 
 
-def _save(txn: RunTransaction, step: StepRun, rows: Sequence[BranchRow]) -> int:
+def _save(txn: RunTransaction, step: StepRun, rows: Sequence[BranchRow]) -> list[int]:
     if rows:
         txn.db.put_branches(step.id, rows)
         step.next_due = txn.db.next_due(step) if step.queued else None
         pace.restart(step)
-    return len(rows)
+    return [row.index for row in rows]
 
 
-def record(txn: RunTransaction, action: str, step: StepRun, selection: Selection, count: int) -> None:
-    indexes = None if selection.indexes is None else selection.indexes[:_INDEXES_RECORDED]
-    given = {"indexes": indexes, "error_type": selection.error_type, "reason": selection.reason}
-    details = {"count": count, **{key: value for key, value in given.items() if value}}
-    txn.db.put_intervention(txn.run.id, Intervention(selection.id, txn.now, action, step.name, selection.by, details))
+def record(txn: RunTransaction, action: str, step: StepRun, selection: Selection, changed: Changed) -> None:
+    """One line for the whole call, which each of its transactions brings up to date."""
+    given = {"indexes": changed.first, "error_type": selection.error_type, "reason": selection.reason}
+    details = {"count": changed.count, **{key: value for key, value in given.items() if value}}
+    txn.db.put_intervention(txn.run.id, history_line(txn.now, action, step.name, details, selection.id))

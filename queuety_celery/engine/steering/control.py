@@ -2,6 +2,7 @@
 
 from ...definition.steps import Wait
 from ...errors import InvalidTransition, UnreadableRun
+from ...records.actors import Via, acting, history_line
 from ...records.runs import FlowState, Run, RunEvent, RunEventKind, RunStatus, StepRun, StepStatus, Track
 from ...store import Transaction
 from ..counting import outages, pace, sources
@@ -26,6 +27,7 @@ def retry(txn: RunTransaction) -> None:
     run = txn.run
     if obstacle := retry_obstacle(run):
         raise InvalidTransition(obstacle)
+    txn.record("retry")
     resume_failed = _retry_cleanup if transitions.cleanup_failed(run) else _retry_step
     run.status, run.finished_at, run.retried_at = RunStatus.RUNNING, None, txn.now
     txn.ask_for_result_sync()
@@ -65,6 +67,13 @@ def _reopen(step: StepRun, now: float) -> None:
 
 
 def cancel(txn: RunTransaction) -> bool:
+    if transitions.may_go_on(txn.run):
+        txn.record("cancel")
+    return call_off(txn)
+
+
+def call_off(txn: RunTransaction) -> bool:
+    """`cancel`, for a request that is already in the history."""
     if not transitions.may_go_on(txn.run):
         return False
     if txn.step.track is Track.MAIN:
@@ -79,6 +88,7 @@ def cancel(txn: RunTransaction) -> bool:
 def pause(txn: RunTransaction) -> bool:
     if txn.run.status not in (RunStatus.RUNNING, RunStatus.WAITING):
         return False
+    txn.record("pause")
     txn.run.status = RunStatus.PAUSED
     stopping.tell_all_children(txn, RunEventKind.PAUSE)
     return True
@@ -87,6 +97,7 @@ def pause(txn: RunTransaction) -> bool:
 def resume(txn: RunTransaction) -> bool:
     if txn.run.status is not RunStatus.PAUSED:
         return False
+    txn.record("resume")
     txn.run.status, txn.step.missing_since = RunStatus.RUNNING, None
     txn.update_flow(has_ended_trial=False)
     pace.restart(txn.step)
@@ -98,6 +109,7 @@ def cancel_unreadable(db: Transaction, effects: Effects, run_id: int, problem: U
     """End it at once. If a newer worker could undo its work, that gets its chance until the second request."""
     if not db.lock_unread(run_id, wait=True):
         return False
+    db.put_intervention(run_id, history_line(db.now(), "cancel", db.place_of_unread(run_id)[0], {}))
     if problem.needs_newer_code and not db.has_event(run_id, RunEventKind.CANCEL):
         db.send(run_id, RunEvent(RunEventKind.CANCEL, run_id))
     else:
@@ -108,6 +120,9 @@ def cancel_unreadable(db: Transaction, effects: Effects, run_id: int, problem: U
 def follow_abandoned_parent(db: Transaction, effects: Effects, run_id: int, problem: UnreadableRun) -> bool:
     """A child shares its parent's definition, so it cannot read the news in the usual way either."""
     if is_told := db.has_event(run_id, RunEventKind.ABANDON) and db.lock_unread(run_id, wait=False):
+        step, parent_id = db.place_of_unread(run_id)
+        with acting(Via.PARENT):
+            db.put_intervention(run_id, history_line(db.now(), "cancel", step, {"parent_id": parent_id}))
         _abandon(db, effects, run_id, problem)
     return is_told
 

@@ -1,7 +1,9 @@
 """Run events: acting on what a run's parent, children and neighbours at a shared limit have told it."""
 
 import json
+from collections.abc import Callable
 
+from ...records.actors import Via, acting
 from ...records.branches import BranchStatus
 from ...records.runs import RunEvent, RunEventKind, RunStatus
 from ..flow import stopping, transitions
@@ -27,20 +29,22 @@ def read_events(txn: RunTransaction) -> None:
         elif event.kind is RunEventKind.LIFT_HOLD:
             branches.lift_hold(txn, event.time or 0)
         elif event.kind is not RunEventKind.FINISHED:
-            _obey(txn, event)
+            with acting(Via.PARENT):
+                _obey(txn, event)
     if len(events) == _EVENTS_PER_TRANSACTION:
         txn.effects.recipients.append(txn.run.id)
 
 
 def _obey(txn: RunTransaction, event: RunEvent) -> None:
-    kind = event.kind
+    # What a run has left for itself to do is already in its history.
+    kind, is_own = event.kind, event.sender_id == txn.run.id
     if kind is RunEventKind.UPDATE:
-        updates.apply(txn, json.loads(event.overrides or "{}"))
+        (updates.apply if is_own else updates.inherit)(txn, json.loads(event.overrides or "{}"))
     elif kind is RunEventKind.RETRY:
         if not control.retry_obstacle(txn.run):
             control.retry(txn)
     elif kind in (RunEventKind.CANCEL, RunEventKind.ABANDON):
-        _give_up(txn)
+        _give_up(txn, control.call_off if is_own else control.cancel)
     elif not (control.pause if kind is RunEventKind.PAUSE else control.resume)(txn) and transitions.may_go_on(txn.run):
         stopping.tell_all_children(txn, kind)  # it has failed, say, but they may be running
     # The parent ignores a child that has unread events, so it must hear the outcome again.
@@ -49,13 +53,14 @@ def _obey(txn: RunTransaction, event: RunEvent) -> None:
     advance(txn)
 
 
-def _give_up(txn: RunTransaction) -> None:
+def _give_up(txn: RunTransaction, cancel: Callable[[RunTransaction], bool]) -> None:
     run = txn.run
     if run.status is RunStatus.COMPLETED:
         # It will be in no aggregate, so nothing else could undo it.
         if run.parent_id and run.flow.undo and not _is_awaited(txn):
+            txn.record("cancel")
             stopping.stop(txn, RunStatus.CANCELLED, stopping.CANCELLED_CAUSE)
-    elif not control.cancel(txn):
+    elif not cancel(txn):
         # It is already on its way out, and the parent may be waiting for it to get there.
         control.resume(txn)
 

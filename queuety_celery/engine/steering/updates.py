@@ -10,7 +10,7 @@ from ...definition.overrides import Overrides, Target
 from ...definition.steps import Child
 from ...errors import InvalidTransition
 from ...records.branches import BranchStatus
-from ...records.runs import Intervention, RunEvent, RunEventKind, RunStatus, StepStatus
+from ...records.runs import RunEvent, RunEventKind, RunStatus, StepStatus
 from ..counting import outages, pace, sources
 from ..supply import holds
 from ..supply.ranges import stop_supply
@@ -20,15 +20,22 @@ from ..transaction import RunTransaction
 _BACKOFF_STEPS = 60
 
 
-def update(txn: RunTransaction, name: str | None, given: Mapping[str, Any], by: str = "") -> None:
+def update(txn: RunTransaction, name: str | None, given: Mapping[str, Any]) -> None:
     run, step = txn.run, txn.step
     if run.status in (RunStatus.COMPLETED, RunStatus.CANCELLED):
         raise InvalidTransition(f"Run {run.id} is {run.status}, so its options can no longer be changed.")
     current = [Target(txn.definition, step.track, step.position)]
     targets = current if name is None else overrides.named(txn.definition, name)
     changes = overrides.overrides_for(targets, given, "update_workflow()")
-    details = overrides.as_stored(given, "update_workflow()")
-    txn.db.put_intervention(run.id, Intervention(uuid4().hex, txn.now, "update", name or step.name, by, details))
+    txn.record("update", name, **overrides.as_stored(given, "update_workflow()"))
+    apply(txn, changes)
+
+
+def inherit(txn: RunTransaction, changes: Overrides) -> None:
+    """Take the changes that were made to the run's parent."""
+    steps = overrides.steps_by_name(txn.definition)
+    for name, options in {name: changes[target.address] for name, target in steps if target.address in changes}.items():
+        txn.record("update", name, **options)
     apply(txn, changes)
 
 
