@@ -1,5 +1,6 @@
 """The admin of branches: the newest across all runs. A step's own page lists all of its branches."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
@@ -14,10 +15,12 @@ from django.urls import reverse
 from django.utils.html import format_html
 from django.utils.text import Truncator
 
-from queuety_celery.backend import get_backend
 from queuety_celery.errors import RunNotFound, UnreadableRun
-from queuety_celery.records.branches import BranchStatus
+from queuety_celery.records.branches import BranchRow, BranchStatus
 from queuety_celery.records.runs import StepId
+from queuety_celery.status.branches import Afterwards, afterwards
+from queuety_celery.status.lookup import read
+from queuety_celery.status.retries import Retries
 
 from ..models import Branch, WorkflowRun
 from ..templatetags.queuety_admin import badge
@@ -28,6 +31,11 @@ from .subject import Subject
 NEWEST_LISTED = 1000
 _RUN_PARAMETERS = (SEARCH_VAR, "run", "run__id__exact")
 _RUNNING = BranchStatus.RUNNING
+
+
+def _hides_runs(site: admin.AdminSite, request: HttpRequest) -> bool:
+    """A user may see branches and not runs, and then gets no link to one."""
+    return not (site.is_registered(WorkflowRun) and site.get_model_admin(WorkflowRun).has_view_permission(request))
 
 
 class BranchChangeList(ChangeList):
@@ -45,14 +53,14 @@ class BranchChangeList(ChangeList):
         stored = self.root_queryset.in_bulk([branch.pk for branch in page if branch.pk])
         shown = (stored.get(branch.pk) if branch.pk else branch for branch in page)
         self.result_list = [branch for branch in shown if branch]
-        _describe(self.result_list)
+        _describe(self.result_list, hides_runs=_hides_runs(self.model_admin.admin_site, request))
 
     def _leased(self, request: HttpRequest) -> list[Branch]:
         """A branch that a slot is running has no row that says so. Who may see it is for the admin of runs to say."""
         site = self.model_admin.admin_site
         if not site.is_registered(WorkflowRun):
             return []
-        leases = get_backend().shared_store.read(lambda reader: reader.leases())
+        leases = read(lambda reader: reader.leases())
         runs = site.get_model_admin(WorkflowRun).get_queryset(request)
         for term in filter(None, map(request.GET.get, _RUN_PARAMETERS)):
             runs = runs.filter(pk=id_in(term) or 0)
@@ -66,23 +74,36 @@ class BranchChangeList(ChangeList):
         return list(islice(branches, NEWEST_LISTED))
 
 
-def _describe(branches: Sequence[Any]) -> None:
-    """Give each its workflow's name, its step's, and a preview of its item."""
+def _describe(branches: Sequence[Any], *, hides_runs: bool) -> None:
+    """Give each its workflow's name, its step's, a preview of its item, and what its row does not say."""
     run_ids = {branch.run_id for branch in branches}
     names = dict(WorkflowRun.objects.filter(pk__in=run_ids).values_list("pk", "name"))
     steps, subjects = {}, {}
     with suppress(UnreadableRun, RunNotFound):  # its run's page says why
-        read = get_backend().shared_store.read
         steps = read(lambda reader: reader.live_steps({StepId(branch.run_id, branch.visit) for branch in branches}))
         subjects = {run.id: Subject(run) for run in read(lambda reader: reader.runs(run_ids))}
+    by_step = defaultdict(list)
     for branch in branches:
         step, subject = steps.get(StepId(branch.run_id, branch.visit)), subjects.get(branch.run_id)
         branch.workflow_name, branch.step_name = names.get(branch.run_id), step and step.name
         branch.item = subject.item(step, branch.index) if step and subject else None
+        branch.hides_runs, branch.later = hides_runs, Afterwards(branch.attempts, None, None)
+        if step and subject and step.last_error:
+            by_step[step.id].append(branch)
+    retries = read(lambda reader: Retries(reader, [subjects[step.run_id].run for step in by_step]))
+    for step_id, of_step in by_step.items():
+        rows = [
+            BranchRow(
+                index=each.index, status=BranchStatus(each.status), attempts=each.attempts, child_id=each.child_id
+            )
+            for each in of_step
+        ]
+        for branch, later in zip(of_step, afterwards(steps[step_id], rows, retries), strict=True):
+            branch.later = later
 
 
 class BranchAdmin(ReadOnlyAdmin):
-    list_display = ("branch", "state_of_branch", "of_run", "its_item", "attempts", "error")
+    list_display = ("branch", "state_of_branch", "of_run", "its_item", "attempts_in_all", "error")
     list_display_links = None
     list_filter = ("status",)
     sortable_by = ()
@@ -125,33 +146,47 @@ class BranchAdmin(ReadOnlyAdmin):
             context = branch_page(Subject(branch.run_id), branch.visit, branch.index, set())
         except (Http404, RunNotFound) as error:
             return self.not_found(request, error)
-        except UnreadableRun:
+        except UnreadableRun as problem:
+            if _hides_runs(self.admin_site, request):
+                return self.not_found(request, problem)
             return HttpResponseRedirect(self.run_url("change", branch.run_id))  # which says why
         return self.render(request, "branch", **context)
 
+    def render(self, request: HttpRequest, template: str, **context: Any) -> HttpResponse:
+        return super().render(request, template, hides_runs=_hides_runs(self.admin_site, request), **context)
+
     @admin.display
-    def branch(self, branch: Branch) -> str:
-        address = self.run_url("branch", branch.run_id, branch.visit, branch.index)
+    def branch(self, branch: Any) -> str:
         if branch.pk:
             address = reverse("admin:django_queuety_branch_change", args=[branch.pk], current_app=self.admin_site.name)
+        elif branch.hides_runs:
+            return f"Branch {branch.index}"
+        else:
+            address = self.run_url("branch", branch.run_id, branch.visit, branch.index)
         return format_html('<a class="q-name" href="{}">Branch {}</a>', address, branch.index)
 
     @admin.display(description="status")
-    def state_of_branch(self, branch: Branch) -> str:
-        return badge(branch.status)
+    def state_of_branch(self, branch: Any) -> str:
+        return badge(retried.status, str(retried)) if (retried := branch.later.retried) else badge(branch.status)
 
     @admin.display(description="run and step")
     def of_run(self, branch: Any) -> str:
-        return format_html(
-            '{} {} <div class="q-aside"><a href="{}">{}</a></div>',
-            *(branch.workflow_name, self.run_link(branch.run_id)),
-            *(self.run_url("step", branch.run_id, branch.visit), branch.step_name or f"step {branch.visit}"),
-        )
+        run, step = f"#{branch.run_id}", branch.step_name or f"step {branch.visit}"
+        if not branch.hides_runs:
+            run = self.run_link(branch.run_id)
+            step = format_html('<a href="{}">{}</a>', self.run_url("step", branch.run_id, branch.visit), step)
+        return format_html('{} {} <div class="q-aside">{}</div>', branch.workflow_name, run, step)
+
+    @admin.display(description="attempts")
+    def attempts_in_all(self, branch: Any) -> int:
+        return int(branch.later.total_attempts)
 
     @admin.display(description="item")
     def its_item(self, branch: Any) -> str | None:
         return format_html("<code>{}</code>", branch.item.line) if branch.item else None
 
     @admin.display
-    def error(self, branch: Branch) -> str | None:
-        return branch.error_type and Truncator(f"{branch.error_type}: {branch.error_message}").chars(160)
+    def error(self, branch: Any) -> str | None:
+        if not branch.error_type or (branch.later.retried and branch.later.retried.is_resolved):
+            return None
+        return Truncator(f"{branch.error_type}: {branch.error_message}").chars(160)

@@ -6,15 +6,16 @@ from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import NamedTuple
 
-from django.db.models import Count, Max, QuerySet
+from django.db.models import Max, QuerySet
 
 from queuety_celery.definition.steps import Call
 from queuety_celery.records.branches import BranchRow, BranchStatus
 from queuety_celery.records.runs import RunStatus, StepRun, StepStatus
-from queuety_celery.status.branches import branch_rows
+from queuety_celery.status.branches import Afterwards, afterwards, branch_rows
+from queuety_celery.status.failures import resolved_among
 from queuety_celery.status.lookup import moment
 
-from ..models import Branch, FailedAttempt, WorkflowRun
+from ..models import Branch, FailedAttempt
 from .previews import LONGEST_START
 from .subject import Subject
 
@@ -32,19 +33,18 @@ _TRACEBACK_END = 6000
 class ShownBranch:
     """A branch as a page shows it."""
 
-    def __init__(self, subject: Subject, step_run: StepRun, row: BranchRow, failures: int, traceback: str) -> None:
+    def __init__(self, subject: Subject, step_run: StepRun, row: BranchRow, later: Afterwards, traceback: str) -> None:
         work, previews = subject.spec(step_run).work(row.index), subject.previews
         self.row, self.traceback, self.item = row, traceback, subject.item(step_run, row.index)
         self.handler = work.handler.name if isinstance(work, Call) else None  # for a branch of parallel()
         self.output = None if row.output is None else previews.output(row.output, subject.keys.of_outputs(step_run))
         self.details = None if row.details is None else previews.value(row.details)
-        # In all, where its row counts them only since the last retry.
-        self.attempts = max(row.attempts, failures + (row.status in (BranchStatus.SUCCEEDED, BranchStatus.RUNNING)))
+        self.attempts, self.retried = later.total_attempts, later.retried
+        self.is_resolved = later.retried is not None and later.retried.is_resolved
         is_waiting = row.status is BranchStatus.PENDING and bool(row.error_type or row.deferrals)
         self.is_waiting = is_waiting and step_run.status is not StepStatus.CANCELLED  # for an attempt that may come
         keeps_time = step_run.status is StepStatus.OPEN and subject.run.status is RunStatus.RUNNING
         self.due_at = moment(row.due_at) if keeps_time and row.due_at > datetime.now(UTC).timestamp() else None
-        self.has_recovered = False  # it has failed, and its child has since completed by a retry of its own
 
     @property
     def is_troubled(self) -> bool:
@@ -71,19 +71,15 @@ class FailureGroup(NamedTuple):
     def unshown(self) -> int:
         return self.size - len(self.examples)
 
-    @property
-    def has_recovered(self) -> bool:
-        return not self.unshown and all(branch.has_recovered for branch in self.examples)
-
 
 class Failures:
-    """A step run's failed branches, or its pending ones that wait out a backoff, by error type."""
+    """A step run's unresolved failures, or its pending ones that wait out a backoff, by error type."""
 
     def __init__(self, step_run: StepRun, status: BranchStatus, examples_of: Subject | None = None) -> None:
         rows = _stored(step_run, status)
         if status is BranchStatus.PENDING:
             rows = rows.filter(due_at__gt=0).order_by("due_at", "index")
-        by_type, unexamined = _by_error_type(rows)
+        by_type, unexamined = _by_error_type(step_run, rows)
         commonest = sorted(by_type, key=lambda error_type: -len(by_type[error_type]))[:_ERROR_TYPES_SHOWN]
         first = sorted(index for error_type in commonest for index in by_type[error_type][:_EXAMPLES_SHOWN])
         examples = branches_at(examples_of, step_run, first) if examples_of else []
@@ -101,26 +97,21 @@ def _stored(step_run: StepRun, status: BranchStatus) -> QuerySet[Branch]:
     return rows.filter(status=status) if status is BranchStatus.PENDING else rows.filter(status=status, due_at=0)
 
 
-def _failures_of(step_run: StepRun, rows: Sequence[BranchRow]) -> tuple[dict[int, int], dict[int, str]]:
-    """By index: how many attempts have failed, and the latest traceback if the branch still has its error."""
-    attempts = FailedAttempt.objects.of_step(step_run).filter(index__in=[row.index for row in rows])
-    counted = list(attempts.values_list("index").annotate(Count("id"), Max("id")))
-    with_errors = {row.index for row in rows if row.error_type}
-    texts = attempts.filter(id__in=[pk for index, _, pk in counted if index in with_errors])
-    return {index: count for index, count, _ in counted}, {
+def _tracebacks(step_run: StepRun, rows: Sequence[BranchRow]) -> dict[int, str]:
+    """By index, the latest of each branch that still has its error."""
+    attempts = FailedAttempt.objects.of_step(step_run).filter(index__in=[row.index for row in rows if row.error_type])
+    latest = list(attempts.values("index").annotate(latest=Max("id")).values_list("latest", flat=True))
+    return {
         index: f"…{text[-_TRACEBACK_END:]}" if len(text) > _TRACEBACK_END else text
-        for index, text in texts.values_list("index", "traceback")
+        for index, text in attempts.filter(id__in=latest).values_list("index", "traceback")
     }
 
 
 def _shown(subject: Subject, step_run: StepRun, rows: Sequence[BranchRow]) -> list[ShownBranch]:
-    counts, texts = _failures_of(step_run, rows)
-    shown = [ShownBranch(subject, step_run, row, counts.get(row.index, 0), texts.get(row.index, "")) for row in rows]
-    failed = {branch.row.child_id: branch for branch in shown if branch.row.status is BranchStatus.FAILED}
-    completed = WorkflowRun.objects.filter(pk__in=list(filter(None, failed)), status=RunStatus.COMPLETED)
-    for child_id in completed.values_list("pk", flat=True):
-        failed[child_id].has_recovered = True
-    return shown
+    texts, later = _tracebacks(step_run, rows), afterwards(step_run, rows, subject.retries if step_run.failed else None)
+    return [
+        ShownBranch(subject, step_run, *each, texts.get(each[0].index, "")) for each in zip(rows, later, strict=True)
+    ]
 
 
 def branches_at(subject: Subject, step_run: StepRun, indexes: Sequence[int]) -> list[ShownBranch]:
@@ -144,24 +135,25 @@ def slowest_page(subject: Subject, step_run: StepRun, start: int) -> BranchPage:
 
 def error_page(subject: Subject, step_run: StepRun, error_type: str, start: int) -> BranchPage:
     """The failed branches of one error type. A page may be short and still have a next one."""
-    by_type, unexamined = _by_error_type(_stored(step_run, BranchStatus.FAILED).filter(index__gte=start))
+    by_type, unexamined = _by_error_type(step_run, _stored(step_run, BranchStatus.FAILED).filter(index__gte=start))
     indexes = by_type.get(error_type, [])
     next_start = indexes[PAGE_SIZE] if len(indexes) > PAGE_SIZE else unexamined
     return BranchPage(branches_at(subject, step_run, indexes[:PAGE_SIZE]), next_start)
 
 
-def _by_error_type(rows: QuerySet[Branch]) -> tuple[dict[str, list[int]], int | None]:
-    """The indexes of the first rows by error type, and the index of the first row that was left out."""
+def _by_error_type(step_run: StepRun, rows: QuerySet[Branch]) -> tuple[dict[str, list[int]], int | None]:
+    """The indexes of the first unresolved rows by error type, and the index of the first row that was left out."""
     examined = list(rows.values_list("index", "error_type")[: FAILURES_EXAMINED + 1])
+    resolved = resolved_among(step_run, [index for index, _ in examined])
     by_type = defaultdict(list)
     for index, error_type in examined[:FAILURES_EXAMINED]:
-        if error_type:
+        if error_type and index not in resolved:
             by_type[error_type].append(index)
     return by_type, examined[-1][0] if len(examined) > FAILURES_EXAMINED else None
 
 
 def failures(subject: Subject, step_run: StepRun) -> list[Failures]:
     """The branches that are out of attempts, and then those that wait out a backoff."""
-    counts = {BranchStatus.FAILED: step_run.failed, BranchStatus.PENDING: step_run.queued}
+    counts = {BranchStatus.FAILED: subject.retries.unresolved(step_run), BranchStatus.PENDING: step_run.queued}
     found = (Failures(step_run, status, subject) for status, count in counts.items() if count)
     return [of_status for of_status in found if of_status.groups]

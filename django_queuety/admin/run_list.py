@@ -16,12 +16,15 @@ from django.utils.text import Truncator
 
 from queuety_celery.backend import get_backend
 from queuety_celery.records.runs import RunStatus
+from queuety_celery.status.needs import Need
 from queuety_celery.status.runs import StatusSnapshot, status_snapshots
 
+from ..masking import masked_tags
 from ..models import StepRun, WorkflowRun
 from ..templatetags import queuety_admin as show
 from . import attention, run_search
-from .base import ReadOnlyAdmin, id_in
+from .base import id_in
+from .failures_page import FailuresAdmin
 
 Runs = QuerySet[WorkflowRun]
 _ERROR_LENGTH = 300
@@ -34,7 +37,7 @@ class AttentionFilter(admin.SimpleListFilter):
     parameter_name = "needs"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [("any", "Needs a person"), *attention.KINDS.items()]
+        return [("any", "Needs a person"), *attention.LABELS.items()]
 
     def queryset(self, request: HttpRequest, queryset: Runs) -> Runs:
         if not (kind := self.value()):
@@ -103,18 +106,19 @@ class RunChangeList(ChangeList):
         run_ids = list(self.result_list.values_list("pk", flat=True))
         rows = self.root_queryset.annotate(error_start=Substr("error", 1, _ERROR_LENGTH)).in_bulk(run_ids)
         runs = [rows[run_id] for run_id in run_ids if run_id in rows]
-        snapshots, failures = status_snapshots(run_ids), attention.standing_failures(run_ids)
+        snapshots = status_snapshots(run_ids)
         for run in runs:
-            run.snapshot, run.failed_branches = snapshots.get(run.pk), failures[run.pk]
+            run.snapshot = snapshots.get(run.pk)
+            run.failed_branches = run.snapshot.status.unresolved_failures if run.snapshot else 0
         self.result_list = runs
         top_level = self.root_queryset.filter(parent=None)
         self.needs = [
-            (kind, attention.KINDS[kind], top_level.filter(condition).count())
+            (kind, attention.LABELS[Need(kind)], top_level.filter(condition).count())
             for kind, condition in attention.needing_a_person(request).items()
         ]
 
 
-class RunListAdmin(ReadOnlyAdmin):
+class RunListAdmin(FailuresAdmin):
     list_display = ("workflow", "state_of_run", "step", "progress", "failures", "age")
     list_display_links = None
     list_filter = (AttentionFilter, "status", "name", StartedFilter, FailuresFilter, ChildrenFilter)
@@ -152,7 +156,7 @@ class RunListAdmin(ReadOnlyAdmin):
             origin = format_html(", {} {}", "child of" if run.parent_id else "linked to", self.run_link(relative))
         if run.snapshot and run.snapshot.status.dry_run:
             origin = format_html("{}, <strong>dry run</strong>", origin)
-        tags = list(run.snapshot.status.tags.items())[:_TAGS_SHOWN] if run.snapshot else []
+        tags = masked_tags(run.snapshot.status.tags)[:_TAGS_SHOWN] if run.snapshot else []
         return format_html(
             '<a class="q-name" href="{}">{}</a> <div class="q-aside">#{}{}{}</div>',
             *(self.run_url("change", run.pk), run.name, run.pk, origin, format_html_join("", " · {}={}", tags)),
@@ -187,8 +191,10 @@ class RunListAdmin(ReadOnlyAdmin):
 
     @admin.display(description="failed")
     def failures(self, run: Any) -> str:
-        style = "q-failure-count" if run.failed_branches else "q-quiet"
-        return format_html('<span class="{}">{}</span>', style, show.number(run.failed_branches))
+        if not run.failed_branches:
+            return format_html('<span class="q-quiet">{}</span>', 0)
+        link = '<a class="q-failure-count" href="{}?run={}">{}</a>'
+        return format_html(link, self.run_url("failures"), run.pk, show.number(run.failed_branches))
 
     @admin.display(description="started", ordering="id")
     def age(self, run: WorkflowRun) -> str:
@@ -202,7 +208,9 @@ def _remark(snapshot: StatusSnapshot | None, error: str | None) -> tuple[str, st
     if snapshot is None:
         return "q-attention", error or "This site cannot read the run."
     if error:  # the row already shows the step and the counts
-        return "", (snapshot.step.deciding_error if snapshot.run.error == snapshot.run.flow.cause else None) or error
+        return "", snapshot.status.short_error
+    if message := snapshot.status.need_message:
+        return "q-attention", message
     if (blocked := snapshot.status.blocked) and snapshot.run.status is not RunStatus.PAUSED:
-        return "q-attention" if blocked.needs_person else "", blocked.message
+        return "", blocked.message
     return "", None

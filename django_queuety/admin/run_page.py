@@ -1,34 +1,27 @@
 """What a run's page shows, besides its timeline."""
 
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any, NamedTuple
 
 from django.apps import apps
 from django.contrib.admin import AdminSite
 from django.db import router
-from django.db.models import Max, Sum
 from django.http import HttpRequest
 from django.template.defaultfilters import filesizeformat
 from django.urls import reverse
 
 from queuety_celery.backend import get_backend
-from queuety_celery.definition.completion import ForEachMode
-from queuety_celery.definition.steps import ForEach
-from queuety_celery.engine.flow.advance import why_failed
-from queuety_celery.engine.flow.reruns import is_given_up
 from queuety_celery.engine.steering.control import retry_obstacle
 from queuety_celery.records import refs
 from queuety_celery.records.branches import BlockReason, BranchStatus
-from queuety_celery.records.runs import FINISHED, Run, RunStatus, StepStatus
+from queuety_celery.records.runs import Run, RunStatus, StepStatus
 from queuety_celery.records.runs import StepRun as StepRecord
 from queuety_celery.records.values import Aggregate, Ref
-from queuety_celery.status.lookup import load_run, moment
+from queuety_celery.status.lookup import moment
 from queuety_celery.status.runs import status_snapshot
 
-from ..models import StepRun, WorkflowRun
+from ..masking import masked_tags
 from ..templatetags.queuety_admin import counted
-from .attention import linked_steps
 from .operations import OPERATIONS, Operation
 from .previews import LONGEST_START, Preview
 from .starting import can_be_started_for_real
@@ -47,15 +40,6 @@ class Offer(NamedTuple):
     @property
     def view(self) -> str:
         return f"admin:django_queuety_workflowrun_{self.operation.name}"
-
-
-class Tolerated(NamedTuple):
-    """A step's failures that the run completed in spite of, and the linked run that retries them if there is one."""
-
-    step: str
-    failed: int
-    rerun: WorkflowRun | None
-    later_steps: list[str]
 
 
 class StateEntry:
@@ -82,24 +66,24 @@ def refresh_ms(run: Run, step_run: StepRecord) -> int:
 
 
 def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str, Any]:
-    status, run, step_run, _, _ = status_snapshot(run_id)
+    status, run, step_run, _, attention = status_snapshot(run_id)
     subject = Subject(run, step_run)  # so that the whole page shows one moment
+    actions = status.actions
     offers = [
         Offer(operation, operation.forecast(subject, step_run))
         for operation in OPERATIONS.values()
-        if operation.permission in permissions and run.status in operation.statuses and not operation.obstacle(run)
+        if operation.permission in permissions and operation.name in actions
     ]
     keys = list(run.state)
     return {
         "subject": subject,
         "run": run,
         "status": status,
-        "tags": list(status.tags.items()),
+        "tags": masked_tags(status.tags),
         "took": (status.finished_at or datetime.now(UTC)) - status.created_at,
         "deadline": None if run.status.finished else moment(run.deadline),
         "live": not run.status.finished or step_run.in_flight > 0,
         "refresh_ms": refresh_ms(run, step_run),
-        "error": _error(subject, step_run),
         "may_change_limits": "update" in permissions and run.status not in (RunStatus.COMPLETED, RunStatus.CANCELLED),
         "may_look_again": "retry" in permissions and status.blocked and status.blocked.reason in _HOLDS,
         "permissions": permissions,
@@ -108,7 +92,7 @@ def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str,
         "trial_outputs": _trial_outputs(subject, step_run) if run.flow.has_ended_trial else [],
         "seen": repr(run.finished_at),
         "retry_obstacle": retry_obstacle(run) if run.status is RunStatus.FAILED else None,
-        "tolerated": _tolerated(subject) if run.status is RunStatus.COMPLETED else [],
+        "tolerated": [(*step, _later_steps(subject, step.step)) for step in attention.tolerated(run)[:STEPS_SHOWN]],
         "timeline": Timeline(subject, until, permissions),
         "state": [StateEntry(subject, key, run.state[key]) for key in keys[:_KEYS_SHOWN]],
         "unshown_keys": len(keys[_KEYS_SHOWN:]),
@@ -127,41 +111,9 @@ def _trial_outputs(subject: Subject, step_run: StepRecord) -> list[tuple[int, Pr
     ]
 
 
-def _error(subject: Subject, step_run: StepRecord) -> str | None:
-    """Branches that were running may have failed or been skipped since the run's error was written."""
-    run = subject.run
-    if not (run.error and run.flow.cause and step_run.deciding_error and step_run.number == run.flow.stopped_at):
-        return run.error
-    reason = "its failed branches have since been skipped."
-    if step_run.failed:
-        reason, _ = get_backend().shared_store.read(partial(why_failed, step_run, subject.spec(step_run)))
-    return f"Step {step_run.name!r} failed: {reason}{run.error.removeprefix(run.flow.cause)}"
-
-
 def _later_steps(subject: Subject, name: str) -> list[str]:
     later = subject.definition.steps[subject.definition.positions[name] + 1 :]
     return [f"the reducer of {spec.name}" if spec.continues else spec.name for spec in later]
-
-
-def _rerun_at(run: Run, position: int) -> WorkflowRun | None:
-    """A linked run is replaced only once it has been given up, so the newest is the one that counts."""
-    began_there = linked_steps(run__source=run.id, position=position).values("run_id")
-    newest = WorkflowRun.objects.filter(pk__in=began_there, pruned=False).only("status").order_by("pk").last()
-    return None if newest and newest.status in FINISHED and is_given_up(load_run(newest.pk)) else newest
-
-
-def _tolerated(subject: Subject) -> list[Tolerated]:
-    run = subject.run
-    steps = StepRun.objects.filter(run_id=run.id, status=StepStatus.SUCCEEDED, failed__gt=0, kind=ForEach.kind)
-    # `retry_failed` takes all the passes through a step.
-    failing = steps.values_list("name", "mode", "position").annotate(last=Max("number"), failures=Sum("failed"))
-    found = []
-    for name, mode, position, _, failed in failing.order_by("-last")[:STEPS_SHOWN]:
-        rerun = _rerun_at(run, position)
-        # The losers of a race are not work left undone, so only ALL_SETTLED gets the button.
-        if rerun or mode == ForEachMode.ALL_SETTLED:
-            found.append(Tolerated(name, failed, rerun, _later_steps(subject, name)))
-    return found
 
 
 def task_result_url(site: AdminSite, request: HttpRequest, task_id: str) -> str | None:

@@ -1,6 +1,7 @@
 """The run that a page is about."""
 
 from collections.abc import Collection
+from functools import cached_property
 
 from django.http import Http404
 
@@ -8,6 +9,7 @@ from queuety_celery.backend import get_backend
 from queuety_celery.definition.steps import StepSpec
 from queuety_celery.records.runs import Run, StepId, StepRun
 from queuety_celery.status.lookup import load_run
+from queuety_celery.status.retries import Retries
 
 from ..masking import MaskingKeys
 from .previews import Preview, Previews
@@ -23,6 +25,10 @@ class Subject:
         self.keys = self._read(lambda reader: MaskingKeys(run, reader))
         self.definition = self.keys.definition
         self.previews = Previews(run.family)
+
+    @cached_property
+    def retries(self) -> Retries:
+        return self._read(lambda reader: Retries(reader, [self.run]))
 
     def __str__(self) -> str:
         return f"{self.run.name} #{self.run.id}"

@@ -1,6 +1,5 @@
 """A run's steps in order: those that it has taken, and those that lie ahead."""
 
-from collections import Counter
 from dataclasses import fields
 from datetime import UTC, datetime, timedelta
 from itertools import accumulate
@@ -14,7 +13,6 @@ from queuety_celery.status.lookup import moment
 
 from ..models import FailedAttempt
 from ..templatetags.queuety_admin import counted, duration
-from .attention import recovered_children
 from .branches import Failures, failures
 from .controls import applicable_controls
 from .subject import Subject
@@ -59,11 +57,13 @@ class TakenStep:
         self.row, self.took, self.started_at = row, took, moment(row.started_at)
         self.outline, self.status = Outline(subject, spec, row.track), step_status(subject, row)
         self.offset, self.width = f"{min(offset / span, 1 - width):.2%}", f"{width:.2%}"
-        self.winning_item = subject.item(row, row.winner) if row.winner is not None and spec.rule.is_race else None
+        is_won = spec.rule.is_race and row.status is StepStatus.SUCCEEDED
+        self.winning_item = subject.item(row, row.winner) if is_won and row.winner is not None else None
         self.reads = row.source and SourceReads(subject, row, row.source)
         self.failures: list[Failures] = []
         self.controls: dict[str, bool] = {}
-        self.recovered = 0  # failed branches whose child has since completed
+        self.unresolved = row.failed and subject.retries.unresolved(row)
+        self.resolved = row.failed - self.unresolved
 
 
 def controls_of(work: Work) -> list[str]:
@@ -124,9 +124,6 @@ class Timeline:
         span = max(offsets[-1], timedelta(milliseconds=1))
         self.taken = [TakenStep(subject, *each, span) for each in zip(rows, durations, offsets, strict=False)]
         troubled = [step for step in self.taken if step.row.failed or step.row.queued]
-        recovered = recovered_children([run.id]) if troubled and subject.definition.children else Counter()
-        for step in troubled:
-            step.recovered = recovered[step.row.id]
         for step in troubled[-_STEPS_WITH_FAILURES_SHOWN:]:
             step.failures = failures(subject, step.row)
             step.controls = applicable_controls(subject, step.row, permissions)

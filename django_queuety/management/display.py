@@ -8,8 +8,20 @@ from datetime import date, time
 from itertools import islice
 from typing import Any
 
-from queuety_celery import BranchStatus, HistoryEntry, Progress, RunStatus, Stats, WorkflowStatus, workflow_branches
+from queuety_celery import (
+    BranchInfo,
+    BranchStatus,
+    HistoryEntry,
+    Need,
+    Progress,
+    Retried,
+    RunStatus,
+    Stats,
+    WorkflowStatus,
+    workflow_branches,
+)
 from queuety_celery.records.runs import StepRun
+from queuety_celery.status.failures import FailureFilter, FailureSearch, with_failing_runs_below
 
 from ..json_lines import json_lines
 from ..models import FailedAttempt, WorkflowRun
@@ -18,6 +30,7 @@ from ..typed import assignments
 
 _BAR_WIDTH = 24
 _FAILURES_SHOWN = 5
+_WORKED_OUT = ("current_error", "needs", "unresolved_failures", "failures_below", "actions")
 
 
 def printable(text: str) -> str:
@@ -47,6 +60,7 @@ def facts(run: WorkflowStatus) -> dict[str, Any]:
     progress = run.progress and asdict(run.progress) | {"done": run.progress.done}
     if run.progress and progress and run.progress.eta is not None:
         progress["eta"] = run.progress.eta.total_seconds()
+    public |= {name: getattr(run, name) for name in _WORKED_OUT}
     return public | {"progress": progress, "blocked": run.blocked and asdict(run.blocked)}
 
 
@@ -55,13 +69,29 @@ def failures(run: WorkflowStatus, *, in_full: bool) -> list[dict[str, Any]]:
     if not (run.progress and run.progress.failed):
         return []
     failed = islice(workflow_branches(run.id, status=BranchStatus.FAILED), None if in_full else _FAILURES_SHOWN)
-    names = ["index", "error_type", "error_message", *["item"] * in_full]
-    return [{name: getattr(branch, name) for name in names} for branch in failed]
+    return [_failure(branch, with_item=in_full) for branch in failed]
+
+
+def failures_below(run: WorkflowStatus, *, in_full: bool) -> list[dict[str, Any]]:
+    """The same for the unresolved failures of its descendants and linked runs."""
+    below = FailureSearch(with_failing_runs_below([run.id]) - {run.id}, FailureFilter()) if run.failures_below else ()
+    failed = islice(below, None if in_full else _FAILURES_SHOWN)
+    return [{"run": each.run.id} | _failure(each.branch, with_item=in_full) for each in failed]
+
+
+def _failure(branch: BranchInfo, *, with_item: bool) -> dict[str, Any]:
+    names = ["index", "error_type", "error_message", *["item"] * with_item]
+    return {name: getattr(branch, name) for name in names} | (
+        {"retried": asdict(branch.retried)} if branch.retried else {}
+    )
 
 
 def _failure_line(failure: dict[str, Any]) -> str:
     item = f" (item {json.dumps(failure['item'], default=str, ensure_ascii=False)})" if "item" in failure else ""
-    return f"branch {failure['index']}{item}: {failure['error_type']}: {failure['error_message']}"
+    error, retried = f"{failure['error_type']}: {failure['error_message']}", failure.get("retried")
+    if retried := retried and Retried(**retried):
+        error = str(retried) if retried.is_resolved else f"{error} ({retried})"
+    return f"branch {failure['index']}{item}: {error}"
 
 
 def source_failure(fan_out: StepRun | None) -> dict[str, Any] | None:
@@ -110,9 +140,15 @@ def progress_line(run: WorkflowStatus) -> str:
     return f"{_bar(run.progress)}{_pace(run.progress)}  {where}" if run.progress else where
 
 
+def _unresolved(run: WorkflowStatus) -> str:
+    below = f", {run.failures_below:,} of them in the runs below it" if run.failures_below else ""
+    return f"{run.unresolved_failures:,} unresolved failure(s){below}"
+
+
 def description(
     run: WorkflowStatus,
     failures: Sequence[dict[str, Any]],
+    below: Sequence[dict[str, Any]],
     source: dict[str, Any] | None,
     history: Sequence[HistoryEntry],
 ) -> Iterator[str]:
@@ -132,13 +168,17 @@ def description(
         ("retries", run.source_id and f"the failures of run {run.source_id}"),
         *(("retried", f"by run {run_id}, which is {status}") for run_id, status in reruns),
         ("token", run.wait_token),
-        ("error", run.error),
+        ("error", run.current_error),
         *(("failure", _failure_line(failure)) for failure in failures),
         ("", unlisted > 0 and f"and {unlisted:,} more. --failures lists them all, with their items."),
+        *(("below", f"run {failure['run']}, {_failure_line(failure)}") for failure in below),
         ("source", source and "page {page}: {error_type}: {error_message}\n{traceback}".format(**source).rstrip()),
         ("attempt", run.progress and run.progress.retrying and run.progress.last_error),
         *(("history", f"{clock(act.time)} {act.action} {act.step}: {assignments(act.details)}") for act in history),
         ("blocked", run.blocked and f"{run.blocked.reason}: {run.blocked.message}"),
+        ("to do", run.unresolved_failures and _unresolved(run)),
+        ("needs", run.needs and f"a person ({run.needs})"),
+        ("actions", ", ".join(action.replace("_", "-") for action in run.actions)),
     ]
     for label, value in rows:
         for number, line in enumerate(str(value).split("\n") if value else ()):
@@ -149,7 +189,10 @@ def table(runs: Sequence[WorkflowStatus]) -> Iterator[str]:
     rows = [["ID", "WORKFLOW", "STATUS", "STEP", "PROGRESS", "STARTED"]]
     for run in runs:
         progress = _counts(run.progress) if run.progress else "-"
-        status = f"{run.status} ({run.blocked.cause})" if run.blocked and run.blocked.needs_person else run.status
+        status = str(run.status)
+        if run.needs is Need.STUCK:
+            status += f" ({run.blocked.cause if run.blocked and run.blocked.needs_person else run.needs})"
+        status += " (failed items)" * (run.needs is Need.TOLERATED)
         status += " (late)" * (run.is_late and not run.finished_at) + " (dry run)" * run.dry_run
         rows.append([str(run.id), run.name, status, run.current_step, progress, clock(run.created_at)])
     return _aligned(rows)

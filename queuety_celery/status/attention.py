@@ -10,7 +10,7 @@ from ..engine.flow.reruns import is_given_up
 from ..records.runs import Run, RunStatus, StepRun, StepStatus
 from ..store.failures import Scope
 from .actions import Action
-from .failures import count_below
+from .failures import count_below, settled_children
 from .lookup import read
 from .needs import Need, runs_with
 from .retries import Retries
@@ -54,8 +54,13 @@ class Attention:
         families = self._families
         return read(lambda reader: count_below(reader, families))
 
+    @cached_property
+    def _settled_children(self) -> set[int]:
+        return read(partial(settled_children, [self._runs[run_id] for run_id in self._failing_steps]))
+
     def own_failures(self, run: Run) -> int:
-        return sum(map(self.retries.unresolved, self._failing_steps.get(run.id, ())))
+        steps = () if run.id in self._settled_children else self._failing_steps.get(run.id, ())
+        return sum(map(self.retries.unresolved, steps))
 
     def need(self, run: Run) -> Need | None:
         for need in (need for need in Need if run.status in need.statuses):

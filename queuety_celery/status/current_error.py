@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from operator import methodcaller
 
 from ..definition.completion import Verdict
 from ..definition.overrides import definition_of
@@ -12,20 +11,27 @@ from ..engine.steering.control import retry_obstacle
 from ..errors import UnreadableRun
 from ..records.branches import BranchRow, BranchStatus
 from ..records.runs import Run, StepRun
+from ..store import Reader
 from .lookup import read
 from .retries import Retries
 
 _ROWS_PER_READ = 500
 
 
-def is_due_to_branches(run: Run, step: StepRun) -> bool:
+def _is_due_to_branches(run: Run, step: StepRun) -> bool:
     return bool(run.error and run.flow.cause and step.deciding_error and step.number == run.flow.stopped_at)
+
+
+def is_unchanged(run: Run, step: StepRun, retries: Retries) -> bool:
+    """Whether the branch that its error quotes still fails it. It takes no query."""
+    is_touched = step.skipped or run.overrides or retries.recovered[step.id]
+    return _is_due_to_branches(run, step) and not is_touched
 
 
 def current_error(run: Run, step: StepRun, retries: Retries) -> str | None:
     """`step` is the run's current one."""
     with suppress(UnreadableRun):
-        if run.error and run.flow.cause and is_due_to_branches(run, step):
+        if run.error and run.flow.cause and _is_due_to_branches(run, step):
             spec = read(partial(definition_of, run)).spec(step.track, step.position)
             return _cause(run, step, spec, retries) + run.error.removeprefix(run.flow.cause)
     return run.error
@@ -45,15 +51,16 @@ def _cause(run: Run, step: StepRun, spec: StepSpec, retries: Retries) -> str:
         f"{step.skipped:,} branch(es) have been skipped": step.skipped,
         f"it now tolerates its {at_best.failed:,} failed branch(es)": at_best.failed,
     }
-    since = " and ".join(text for text, count in changes.items() if count) or "its failed branches are queued again"
+    since = " and ".join(text for text, count in changes.items() if count)
     advice = "" if retry_obstacle(run) else " Retry the run to go on."
     return f"Step {step.name!r} failed, but that no longer holds: {since}.{advice}"
 
 
 def _first_unrecovered(step: StepRun, retries: Retries) -> BranchRow | None:
-    rows: list[BranchRow]
     start, limit = 0, min(retries.recovered[step.id] + 1, _ROWS_PER_READ)
-    while rows := read(methodcaller("branches", step, BranchStatus.FAILED, start, limit, 1)):
+    while rows := read(
+        partial(Reader.branches, step=step, status=BranchStatus.FAILED, start=start, limit=limit, cut=1)
+    ):
         retried = read(partial(retries.of_rows, step=step, rows=rows))
         if left := [row for row in rows if row.index not in retried]:
             return left[0]

@@ -3,8 +3,8 @@
 The losers of a race that was won are none, and a child that has failed is one, at its parent's branch.
 """
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -52,6 +52,19 @@ def with_failing_runs_below(run_ids: Iterable[int]) -> set[int]:
     return given | read(find)
 
 
+def resolved_among(step: StepRun, indexes: Iterable[int]) -> set[int]:
+    """Those of these branches that have failed, and have since succeeded or been skipped elsewhere."""
+
+    def find(reader: Reader) -> set[int]:
+        retries, resolved = Retries(reader, reader.runs([step.run_id])), set()
+        for batch in in_batches(indexes if retries.unresolved(step) < step.failed else ()):
+            retried = retries.of_rows(reader, step, reader.branches_at(step, batch, cut=1))
+            resolved |= {index for index in retried if retried[index].is_resolved}
+        return resolved
+
+    return read(find) if step.failed else set()
+
+
 @dataclass(frozen=True, kw_only=True)
 class FailureFilter:
     """Which failures are wanted. A part that is empty matches all."""
@@ -88,16 +101,14 @@ class FailureSearch:
     def __iter__(self) -> Iterator[FailedBranch]:
         for batch in in_batches(sorted(self._run_ids, reverse=True), _RUNS_PER_READ):
             runs, steps, retries = read(partial(_failing, batch))
+            stopped = list(filter(_is_stopped_child, runs.values()))
+            left_out = {child.id for child in stopped if child.parent_id in self._run_ids}
+            left_out |= read(partial(settled_children, [child for child in stopped if child.id not in left_out]))
             for step in steps:
-                if (run := runs.get(step.run_id)) and retries.unresolved(step) and self._stands_for_itself(run):
+                if (run := runs.get(step.run_id)) and run.id not in left_out and retries.unresolved(step):
                     yield from self._of_step(run, step, retries)
                 if self.is_cut_short:
                     return
-
-    def _stands_for_itself(self, run: Run) -> bool:
-        if not run.parent_id or run.status not in (RunStatus.FAILED, RunStatus.CANCELLED):
-            return True
-        return run.parent_id not in self._run_ids and read(partial(_is_unresolved_child, run))
 
     def _of_step(self, run: Run, step: StepRun, retries: Retries) -> Iterator[FailedBranch]:
         rows = filter(self._wanted.takes_error, self._within_budget(branch_rows(step, BranchStatus.FAILED)))
@@ -126,18 +137,30 @@ def failure_time(step: StepRun, branch: BranchInfo) -> float:
     return min(filter(None, times), default=step.started_at)
 
 
-def _failing(run_ids: Sequence[int], reader: Reader) -> tuple[dict[int, Run], list[StepRun], Retries]:
+def _failing(run_ids: Collection[int], reader: Reader) -> tuple[dict[int, Run], list[StepRun], Retries]:
     steps = reader.failing_steps(run_ids)
     runs = reader.runs({step.run_id for step in steps})
     return {run.id: run for run in runs}, steps, Retries(reader, runs)
 
 
-def _is_unresolved_child(child: Run, reader: Reader) -> bool:
-    """Not if it lost a race, or has been replaced, skipped or done by another."""
-    _, steps, retries = _failing([child.parent_id or 0], reader)
-    for step in (step for step in steps if step.number == child.parent_step):
-        for row in reader.branches_at(step, [child.parent_index or 0], cut=1):
-            if row.child_id == child.id and row.status is BranchStatus.FAILED:
-                retried = retries.of_rows(reader, step, [row]).get(row.index)
-                return retried is None or retried.status is BranchStatus.PENDING
-    return False
+def _is_stopped_child(run: Run) -> bool:
+    return bool(run.parent_id) and run.status in (RunStatus.FAILED, RunStatus.CANCELLED)
+
+
+def settled_children(runs: Iterable[Run], reader: Reader) -> set[int]:
+    """The failed or cancelled children among these that have lost a race, or been skipped or replaced by another."""
+    by_step: dict[StepId, list[Run]] = defaultdict(list)
+    for child in filter(_is_stopped_child, runs):
+        by_step[StepId(child.parent_id or 0, child.parent_step or 0)].append(child)
+    if not by_step:
+        return set()
+    settled = {child.id for children in by_step.values() for child in children}
+    _, steps, retries = _failing({step.run_id for step in by_step}, reader)
+    for step in steps:
+        rows = reader.branches_at(step, [child.parent_index or 0 for child in by_step.get(step.id, ())], cut=1)
+        retried = retries.of_rows(reader, step, rows)
+        done_elsewhere = {index for index in retried if retried[index].status is not BranchStatus.PENDING}
+        settled -= {
+            row.child_id for row in rows if row.status is BranchStatus.FAILED and row.index not in done_elsewhere
+        }
+    return settled

@@ -24,7 +24,7 @@ from ..worker.attempt.current import running
 from .actions import Action
 from .attention import Attention
 from .blocking import Blocked, why_blocked
-from .current_error import current_error
+from .current_error import current_error, is_unchanged
 from .lookup import checked_id, load_run, moment, read, values_of
 from .needs import Need
 from .progress import Progress, progress_of
@@ -92,6 +92,17 @@ class WorkflowStatus:
         return Need.STUCK if self.blocked and self.blocked.needs_person else self._attention.need(self._run)
 
     @property
+    def need_message(self) -> str | None:
+        """A sentence for a need that its error does not explain."""
+        if self.blocked and self.blocked.needs_person:
+            return self.blocked.message
+        if not self.status.finished and self.needs is Need.STUCK:
+            return "It cannot finish: no worker is running, or a run below it is stuck."
+        if (below := self.failures_below) and self.needs is Need.TOLERATED:
+            return f"The runs below it have {below:,} unresolved failure{'s' * (below != 1)}."
+        return None
+
+    @property
     def unresolved_failures(self) -> int:
         """The failed branches that nothing has done or skipped since, with those below it."""
         return self._attention.own_failures(self._run) + self.failures_below
@@ -109,6 +120,12 @@ class WorkflowStatus:
     def current_error(self) -> str | None:
         """`error` as it holds now, after skips, a higher tolerance or the retries of its children."""
         return self.error and current_error(self._run, self._step, self._attention.retries)
+
+    @property
+    def short_error(self) -> str | None:
+        """For a list that shows the step and its counts: only the branch's error, while that is the whole cause."""
+        is_whole = self.error == self._run.flow.cause and is_unchanged(self._run, self._step, self._attention.retries)
+        return self._step.deciding_error if is_whole else self.current_error
 
     @cached_property
     def state(self) -> State:

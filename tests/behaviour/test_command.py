@@ -211,7 +211,9 @@ def test_list_filters_and_shows_the_newest_first():
     assert queuety("list", "--name", "nul\0 \udcff").out == "No runs.\n"
     header, *rows = queuety("list").out.splitlines()
     assert header.split() == ["ID", "WORKFLOW", "STATUS", "STEP", "PROGRESS", "STARTED"]
-    assert rows[1].split()[:7] == [str(completed), "command_tolerant", "completed", "process", "2/2,", "1", "failed"]
+    assert " ".join(rows[1].split()).startswith(
+        f"{completed} command_tolerant completed (failed items) process 2/2, 1 failed"
+    )
 
 
 def test_retry_goes_on_past_a_run_that_refuses():

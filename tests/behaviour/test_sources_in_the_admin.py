@@ -160,7 +160,7 @@ def test_retry_says_that_successes_which_left_no_result_are_not_repeated(admin_c
 
 
 def test_the_results_of_a_childs_source_download_masked_and_a_part_at_a_time(admin_client, monkeypatch):
-    monkeypatch.setattr("django_queuety.admin.downloads._CHUNK_LENGTH", 1)
+    monkeypatch.setattr("django_queuety.attachments._CHUNK_LENGTH", 1)
     child = workflow("child").for_each(paged(letters.read), with_a_secret, "done")
     run_id = workflow("parent").for_each("items", child).dispatch({"items": [0]})
     drain()

@@ -5,13 +5,16 @@ import time
 import traceback
 from collections import Counter, defaultdict
 
+from django.contrib.auth.models import User
 from django.db import connection
+from django.test import Client
 
 from benchmarks.distant import relayed
 from django_queuety.models import Branch, FailedAttempt, Range, RunEvent, Share, WorkflowRun
 from queuety_celery import workflow_status
 from testproject.rig import Rig
 
+from ..support.agreement import check_agreement
 from ..support.faults import Fault, Switches
 from ..support.invariants import check_invariants
 from ..support.ledger import Ledger
@@ -30,6 +33,7 @@ class Chaos:
         self._ledger = Ledger(directory)
         self._scenarios = []
         self._under_way = []
+        self._states_compared = 0
 
     def run(self, broker, database):
         """Print the figures, and give the problems found."""
@@ -106,6 +110,12 @@ class Chaos:
                 scenario.check(noted)
             except Exception:
                 problems.append(f"Wrong result of run {status.id} ({status.name}):\n{traceback.format_exc(-1)}")
+        try:
+            client = Client(headers={"host": "localhost"})
+            client.force_login(User.objects.create_superuser("judge"))
+            self._states_compared = check_agreement(client)
+        except AssertionError:
+            problems.append(f"The status, the command and the admin disagree:\n{traceback.format_exc(-1)}")
         return problems
 
     def _print_figures(self, struck, seconds, problems):
@@ -123,6 +133,7 @@ class Chaos:
             "runs": f"{kinds.total()} ({listed(kinds)})",
             "child and linked runs": WorkflowRun.objects.count() - kinds.total(),
             "operator actions": f"{actions.total()} ({listed(actions)})",
+            "states in which the status, the command and the admin agree": self._states_compared,
             "branches succeeded": Branch.objects.filter(status="succeeded").count(),
             "handler starts": len(self._ledger.entries("start")),
             "attempts lost with a worker": FailedAttempt.objects.filter(error_type="WorkerLost").count(),

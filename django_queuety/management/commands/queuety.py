@@ -15,6 +15,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connections
 
 from queuety_celery import (
+    Action,
     InvalidTransition,
     QueuetyError,
     RunStatus,
@@ -50,10 +51,6 @@ def _in_command_terms(error: QueuetyError) -> str:
     if not isinstance(error, InvalidTransition):
         return str(error)
     return re.sub("|".join(_ACTIONS), lambda name: f"`queuety {_ACTIONS[name[0]]}`", str(error))
-
-
-def _has_completed_with_failures(run: WorkflowStatus) -> bool:
-    return bool(run.status is RunStatus.COMPLETED and run.progress and run.progress.failed)
 
 
 class Command(BaseCommand):
@@ -109,9 +106,10 @@ class Command(BaseCommand):
         run = self._latest(checked_id(self._options["id"]))
         failures, history = display.failures(run, in_full=self._options["failures"]), workflow_history(run.id)
         source = display.source_failure(status_snapshot(run.id).fan_out)
-        facts = display.facts(run) | {"failures": failures, "source_failure": source}
+        below = display.failures_below(run, in_full=self._options["failures"])
+        facts = display.facts(run) | {"failures": failures, "below": below, "source_failure": source}
         facts["history"] = list(map(asdict, history))
-        lines = display.description(run, failures, source, history)
+        lines = display.description(run, failures, below, source, history)
         if self._options["show_state"]:
             facts["state"], facts["context"] = run.state.copy(), run.context
             if run.context:
@@ -135,7 +133,7 @@ class Command(BaseCommand):
             try:
                 api.retry_workflow(run_id)
             except InvalidTransition as error:
-                if _has_completed_with_failures(workflow_status(run_id)):
+                if Action.RETRY_FAILED in workflow_status(run_id).actions:
                     raise InvalidTransition(f"{error} Use `queuety retry-failed` for its failed items.") from None
                 raise
 
@@ -156,7 +154,7 @@ class Command(BaseCommand):
         linked, done = workflow_status(run_id), f"Run {run_id} retries the failures of run {source}."
         if linked.status is RunStatus.FAILED:
             done += f" It has failed: use `queuety retry {run_id}`."
-        elif _has_completed_with_failures(linked):
+        elif Action.RETRY_FAILED in linked.actions:
             done += f" It has completed with failures of its own: use `queuety retry-failed {run_id}`."
         self._conclude(run_id, done)
 
@@ -276,7 +274,9 @@ class Command(BaseCommand):
 
     def _bad_endings(self, runs: Sequence[WorkflowStatus]) -> list[str]:
         return [
-            f"Run {run.id} failed. {run.error}" if run.status is RunStatus.FAILED else f"Run {run.id} was cancelled."
+            f"Run {run.id} failed. {run.current_error}"
+            if run.status is RunStatus.FAILED
+            else f"Run {run.id} was cancelled."
             for run in runs
             if self._deadline is not None and run.status in (RunStatus.FAILED, RunStatus.CANCELLED)
         ]

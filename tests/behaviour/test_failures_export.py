@@ -1,0 +1,176 @@
+"""The failures of all runs: narrowing them in the admin, and their CSV file."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from django.db.models import F
+from django.utils import timezone
+
+from django_queuety import exports
+from django_queuety.admin import WorkflowRunAdmin, failures_page
+from django_queuety.exports import failures_csv
+from django_queuety.models import FailedAttempt, StepRun
+from django_queuety.testing import drain
+from queuety_celery import PermanentError, UsageError, retry_failed, workflow, workflow_branches, workflow_status
+
+from ..support import handlers
+from ..support.admin import BROKEN, fan_out, links, staff_client, text, url
+from ..support.agreement import csv_rows
+
+pytestmark = pytest.mark.usefixtures("db", "ledger")
+
+
+def decline(state, item, index):
+    raise PermanentError(state.get("why", "Card DÉCLINED"), details={"code": 51, "token": "hunter2"})
+
+
+def decline_the_item(state):
+    decline(state, None, 0)
+
+
+def declined(items, name="invoices", tags=None, **state):
+    run_id = (
+        workflow(name).for_each("items", decline, mode="all_settled").dispatch({"items": items, **state}, tags=tags)
+    )
+    drain()
+    return run_id
+
+
+def sheet(client, **query):
+    return csv_rows(client.get(url("download_all_failures"), query))
+
+
+def runs_in(client, **query):
+    """Those of the download, which are also those of the page."""
+    found = [int(row["run"]) for row in sheet(client, **query)]
+    assert [row.failure.run.id for row in client.get(url("failures"), query).context["rows"]] == found
+    return found
+
+
+def move_back(run_id, hours):
+    seconds = hours * 3600
+    FailedAttempt.objects.filter(run_id=run_id).update(failed_at=F("failed_at") - seconds)
+    StepRun.objects.filter(run_id=run_id).update(
+        **{name: F(name) - seconds for name in ("started_at", "progressed_at")}
+    )
+
+
+def typed(hours_ago):
+    return f"{timezone.localtime(datetime.now(UTC) - timedelta(hours=hours_ago)):%Y-%m-%dT%H:%M}"
+
+
+def test_one_file_has_the_failures_of_all_runs_with_the_fields_of_their_items(admin_client):
+    first = declined([{"id": 7, "run": "=x", "password": "hunter2"}])
+    second = declined([{"name": "Émile", "id": 8}, "plain"], name="reminders")
+    newest, plain, oldest = sheet(admin_client)
+    assert (newest["run"], newest["workflow"], newest["step"]) == (str(second), "reminders", "decline")
+    assert (newest["id"], newest["name"], newest["item.run"]) == ("8", "Émile", "")
+    assert (plain["item"], plain["id"], plain["branch"]) == ("plain", "", "1")
+    assert (oldest["run"], oldest["id"], oldest["item.run"]) == (str(first), "7", "'=x")
+    assert json.loads(oldest["details"])["code"] == 51 and "hunter2" not in str(oldest)
+    assert abs(datetime.fromisoformat(oldest["time"]) - datetime.now(UTC)) < timedelta(minutes=10)
+    assert csv_rows(failures_csv([first, second])) == [newest, plain, oldest]
+    assert "hunter2" not in text(admin_client, url("failures"))
+
+
+def test_the_file_is_not_cut_where_the_page_is(admin_client, monkeypatch):
+    monkeypatch.setattr(exports, "_HELD_IN_MEMORY", 100)
+    flow = workflow("w").for_each("items", decline, mode="all_settled", max_batch=500)
+    flow.dispatch({"items": [*range(1100), {"only": "last"}]})
+    drain()
+    rows = sheet(admin_client)
+    assert [row["branch"] for row in rows] == list(map(str, range(1101))) and rows[-1]["only"] == "last"
+    assert "These are the first 50" in text(admin_client, url("failures"))
+
+
+def test_a_page_that_stops_looking_says_so(admin_client, monkeypatch):
+    monkeypatch.setattr(failures_page, "_RUNS_EXAMINED", 1)
+    declined([1]), declined([2])
+    assert "looked through only the newest" in text(admin_client, url("failures")) and len(sheet(admin_client)) == 2
+
+
+def test_failures_are_narrowed_by_time_workflow_tag_and_error(admin_client, settings):
+    settings.TIME_ZONE = "Asia/Tokyo"
+    old, night = declined([1], tags={"region": "EU"}), declined([1], why="Timed out")
+    new = declined([1], name="reminders")
+    move_back(old, 40), move_back(night, 8)
+    assert runs_in(admin_client, since=typed(12), until=typed(2)) == [night]
+    assert runs_in(admin_client, since=typed(12)) == [new, night]
+    assert runs_in(admin_client, until=typed(12)) == runs_in(admin_client, tag="region=eu") == [old]
+    assert runs_in(admin_client, workflow="invoices") == [night, old]
+    assert runs_in(admin_client, error="card déclined") == [new, old]
+    assert runs_in(admin_client, error="PermanentError: timed", workflow="invoices") == [night]
+    assert runs_in(admin_client, error="%") == []
+    assert f"{url('download_all_failures')}?error=card" in links(admin_client, url("failures"), error="card")
+
+
+@pytest.mark.parametrize(
+    "query", [{"since": "last night"}, {"since": "2030-01-02", "until": "2030-01-01"}, {"run": 2**70}, {"error": "\0"}]
+)
+def test_a_filter_that_cannot_be_read_gives_the_form_and_no_file(admin_client, query):
+    declined([1])
+    response = admin_client.get(url("download_all_failures"), query)
+    assert not response.streaming and response.context["form"].errors and "DÉCLINED" not in response.text
+
+
+def test_the_losers_of_a_race_that_was_won_are_left_out(admin_client):
+    fan_out([BROKEN, 1], mode="first_success")
+    lost = fan_out([BROKEN], mode="first_success")
+    assert runs_in(admin_client) == [lost]
+
+
+def test_a_failed_child_is_counted_once(admin_client, ledger):
+    child = workflow("charge").then(decline_the_item)
+    run_id = (
+        workflow("all").for_each("items", child, mode="all_settled").dispatch({"items": [{"id": 7}]}, tags={"a": "b"})
+    )
+    drain()
+    (branch,) = workflow_branches(run_id)
+    for query in ({}, {"workflow": "all"}, {"tag": "a=b"}, {"run": run_id}, {"error": "card"}):
+        assert runs_in(admin_client, **query) == [run_id]
+    assert len(csv_rows(failures_csv([run_id, branch.child_id]))) == 1
+    assert [(row["run"], row["id"]) for row in sheet(admin_client, workflow="charge")] == [(str(branch.child_id), "7")]
+
+
+def test_a_child_that_another_has_replaced_is_left_out(admin_client, ledger):
+    child = workflow("charge", max_attempts=1).then(handlers.step)
+    run_id = (
+        workflow("all")
+        .for_each("items", child, mode="all_settled")
+        .dispatch({"items": [1], "scripts": {"step": BROKEN}})
+    )
+    drain()
+    ledger.open_gate("fixed")
+    retry_failed(run_id)
+    drain()
+    assert runs_in(admin_client) == runs_in(admin_client, workflow="charge") == []
+    assert workflow_status(next(workflow_branches(run_id)).child_id).unresolved_failures == 0
+
+
+def test_a_failure_of_last_night_stays_in_its_file_when_it_has_failed_again_today(admin_client):
+    move_back(run_id := declined([1]), 8)
+    linked = retry_failed(run_id)
+    drain()
+    assert runs_in(admin_client) == [linked]
+    assert [row["retried"] for row in sheet(admin_client, until=typed(2))] == [f"retried in #{linked}, failed"]
+
+
+def test_a_user_gets_only_the_failures_of_runs_that_they_may_see(admin_client, monkeypatch):
+    mine, _ = declined([1], name="mine"), declined([1], name="theirs")
+    for view in ("failures", "download_all_failures"):
+        assert staff_client("view_branch").get(url(view)).status_code == 403
+    everything = WorkflowRunAdmin.get_queryset
+    monkeypatch.setattr(WorkflowRunAdmin, "get_queryset", lambda *given: everything(*given).filter(name="mine"))
+    assert runs_in(admin_client) == [mine]
+
+
+def test_a_file_for_the_supplier_has_only_their_fields_and_a_reason():
+    response = failures_csv([declined([{"id": 7}])], reason=lambda kind, message: "No.", filename="bad rows.csv")
+    assert csv_rows(response) == [{"line": "1", "id": "7", "reason": "No."}]
+    assert "bad rows.csv" in response["Content-Disposition"]
+
+
+def test_one_id_in_place_of_a_list_is_refused():
+    with pytest.raises(UsageError, match=r"failures_csv\(\['12'\]\)"):
+        failures_csv("12")
