@@ -44,11 +44,12 @@ def main():
                 {
                     "DJANGO_SETTINGS_MODULE": "testproject.settings",
                     "DATABASE_URL": database.url,
+                    "MEDIA_ROOT": str(directory),
                     DIRECTORY_VARIABLE: str(directory),
                 }
             )
             django.setup()
-            for app in ("django_queuety", "backfill"):
+            for app in ("django_queuety", "auth", "backfill", "contacts"):
                 call_command("migrate", app, verbosity=0)
             from . import drive, measure  # they import the models
 
