@@ -4,6 +4,7 @@ from typing import Any
 
 from django import forms
 from django.http import Http404, QueryDict
+from django.utils.http import urlencode
 
 from queuety_celery.records.branches import BranchStatus
 from queuety_celery.records.runs import StepRun, StepStatus
@@ -14,7 +15,8 @@ from ..models import FailedAttempt
 from ..templatetags.queuety_admin import segments
 from . import branches
 from .controls import applicable_controls
-from .item_search import search_items
+from .item_phrase import Phrase
+from .item_search import ItemSearch
 from .run_page import refresh_ms
 from .subject import Subject
 from .timeline import Outline, SourceReads, controls_of, describe_work, step_status
@@ -29,8 +31,19 @@ class BranchFilter(forms.Form):
     )
     error = forms.CharField(required=False)
     item = forms.CharField(required=False, max_length=500)
+    exact = forms.BooleanField(required=False)
     slowest = forms.BooleanField(required=False)
     start = forms.IntegerField(min_value=0, max_value=LARGEST_INDEX, required=False)
+
+    def search(self, subject: Subject, step_run: StepRun) -> ItemSearch | None:
+        """If there is a phrase, and the step's items may be searched."""
+        if not (step_run.items and _is_searchable(subject, step_run) and (text := self.cleaned_data.get("item"))):
+            return None
+        return ItemSearch(step_run.items, subject.run.family, Phrase(text, is_exact=self.cleaned_data["exact"]))
+
+
+def _is_searchable(subject: Subject, step_run: StepRun) -> bool:
+    return step_run.items is not None and not is_secret(subject.keys.of_items(step_run))
 
 
 def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[str]) -> dict[str, Any]:
@@ -40,15 +53,20 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
     status, error = form.cleaned_data.get("status"), form.cleaned_data.get("error")
     start = form.cleaned_data.get("start") or 0
     spec = subject.spec(step_run)
-    is_searchable = step_run.items is not None and not is_secret(subject.keys.of_items(step_run))
-    phrase, by_duration = is_searchable and form.cleaned_data.get("item"), form.cleaned_data.get("slowest")
-    if phrase:
-        status, error, page = None, None, _search_page(subject, step_run, phrase, start)
+    search, by_duration = form.search(subject, step_run), form.cleaned_data.get("slowest")
+    phrase = form.cleaned_data["item"] if search else ""
+    # `chosen` is what has narrowed the list, which its links and forms keep.
+    if search:
+        chosen = {"item": phrase} | ({"exact": "1"} if form.cleaned_data["exact"] else {})
+        status, error, page = None, None, _search_page(subject, step_run, search, start)
     elif by_duration:
+        chosen = {"slowest": "1"}
         status, error, page = None, None, branches.slowest_page(subject, step_run, start)
     elif error:
+        chosen = {"error": error}
         status, page = BranchStatus.FAILED, branches.error_page(subject, step_run, error, start)
     else:
+        chosen = {"status": status} if status else {}
         page = branches.branch_page(subject, step_run, status, start)
     # Only then are the indexes consecutive, so that the page before can be worked out.
     consecutive = not (status or phrase or by_duration) and step_run.end == step_run.total and step_run.keeps_results
@@ -65,8 +83,10 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
         "pace": workflow_status(subject.run.id).progress
         if step_run.status is StepStatus.OPEN and spec.fans_out
         else None,
-        "is_searchable": is_searchable,
-        "phrase": phrase or "",
+        "is_searchable": _is_searchable(subject, step_run),
+        "phrase": phrase,
+        "chosen": chosen,
+        "search_query": urlencode(chosen) if search else "",
         "by_duration": by_duration and not phrase,
         "durations_examined": branches.DURATIONS_EXAMINED if step_run.total > branches.DURATIONS_EXAMINED else None,
         "step_status": step_status(subject, step_run),
@@ -110,8 +130,7 @@ def branch_page(subject: Subject, number: int, index: int, permissions: set[str]
     }
 
 
-def _search_page(subject: Subject, step_run: StepRun, phrase: str, start: int) -> branches.BranchPage:
+def _search_page(subject: Subject, step_run: StepRun, search: ItemSearch, start: int) -> branches.BranchPage:
     """A page may be short and still have a next one."""
-    assert step_run.items is not None
-    indexes, next_start = search_items(step_run.items, subject.run.family, phrase, start, branches.PAGE_SIZE)
+    indexes, next_start = search.some(start, branches.PAGE_SIZE)
     return branches.BranchPage(branches.branches_at(subject, step_run, indexes), next_start)
