@@ -28,7 +28,10 @@ MAX_FIELDS = 1000
 _HELD_IN_MEMORY = 1024 * 1024
 _COLUMNS = ("branch", "item", "error_type", "error_message", "run", "workflow", "step", "time", "details", "retried")
 # What a spreadsheet would take for a formula, or for a number or date that it would then write differently.
-_NOT_LEFT_AS_TEXT = re.compile(r"[\s\0]*[=+\-@＝＋－＠]|[\t\r]|\s*[\d.][\d\s.,:/eE+%-]*$")  # noqa: RUF001
+_FORMULA = r"[\s\0]*[=+\-@＝＋－＠]|[\t\r]"  # noqa: RUF001
+_NOT_LEFT_AS_TEXT = re.compile(rf"{_FORMULA}|\s*[\d.][\d\s.,:/eE+%-]*$")
+# A supplier mends the file and sends it again, so amounts and telephone numbers must come back as they were.
+_HARMFUL = re.compile(rf"(?![+-][\d ().,/-]*\Z)(?:{_FORMULA})")
 
 
 def failures_csv(
@@ -48,9 +51,9 @@ def failures_csv(
 def csv_of(failures: Iterable[FailedBranch], filename: str, reason: Reason | None = None) -> StreamingHttpResponse:
     shown = with_masked_items(failures)
     if reason:
-        lines = _table(("line",), ("reason",), (_row_for_supplier(*each, reason) for each in shown))
+        lines = _table(("line",), ("reason",), _HARMFUL, (_row_for_supplier(*each, reason) for each in shown))
     else:
-        lines = _table(_COLUMNS, (), (_row(*each) for each in shown))
+        lines = _table(_COLUMNS, (), _NOT_LEFT_AS_TEXT, (_row(*each) for each in shown))
     return attachment(lines, filename, "text/csv; charset=utf-8")
 
 
@@ -89,19 +92,20 @@ def _row_for_supplier(failure: FailedBranch, item: Any, reason: Reason) -> _Row:
     return _Row([line], item if isinstance(item, dict) else {"item": item}, [why])
 
 
-def _table(first: Sequence[str], last: Sequence[str], rows: Iterable[_Row]) -> Iterator[str]:
+def _table(first: Sequence[str], last: Sequence[str], to_mark: re.Pattern[str], rows: Iterable[_Row]) -> Iterator[str]:
     """The heading names the fields of every row, so the rows wait in a file until all have been seen."""
     yield "\ufeff"  # the mark tells Excel that it is UTF-8
     names: dict[Any, None] = {}
+    cell = partial(_cell, to_mark)
     with SpooledTemporaryFile(_HELD_IN_MEMORY) as spool:
         for row in rows:
             for name in row.fields:
                 if len(names) < MAX_FIELDS:
                     names.setdefault(name)
             parts = row.first, map(row.fields.get, names), row.last
-            spool.write(f"{json.dumps([list(map(_cell, part)) for part in parts])}\n".encode())
+            spool.write(f"{json.dumps([list(map(cell, part)) for part in parts])}\n".encode())
         headings = [f"item.{name}" if name in (*first, *last) else name for name in names]
-        yield _csv_line(map(_cell, [*first, *headings, *last]))
+        yield _csv_line(map(cell, [*first, *headings, *last]))
         spool.seek(0)
         for start, fields, end in map(json.loads, spool):
             yield _csv_line([*start, *fields, *[""] * (len(names) - len(fields)), *end])
@@ -113,10 +117,10 @@ def _csv_line(cells: Iterable[str]) -> str:
     return line.getvalue()
 
 
-def _cell(value: object) -> str:
+def _cell(to_mark: re.Pattern[str], value: object) -> str:
     """A leading apostrophe makes a spreadsheet keep a cell as text."""
     if value is None:
         return ""
     text = json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
     is_exact_number = type(value) is int and 0 <= value < 10**11
-    return f"'{text}" if _NOT_LEFT_AS_TEXT.match(text) and not is_exact_number else text
+    return f"'{text}" if to_mark.match(text) and not is_exact_number else text

@@ -171,6 +171,13 @@ def test_a_file_for_the_supplier_has_only_their_fields_and_a_reason():
     assert "bad rows.csv" in response["Content-Disposition"]
 
 
+def test_a_suppliers_numbers_come_back_as_they_were_and_formulas_as_text():
+    kept = ["007", "+49 (30) 123-45", "-1,5", "1/2"]
+    marked = ["=1+1", "+SUM(A1)", "-2+3", "@x", "+1\n=2", "\t=1"]
+    rows = csv_rows(failures_csv([declined(kept + marked)], reason=lambda kind, message: "No."))
+    assert [row["item"] for row in rows] == kept + [f"'{cell}" for cell in marked]
+
+
 def test_one_id_in_place_of_a_list_is_refused():
     with pytest.raises(UsageError, match=r"failures_csv\(\['12'\]\)"):
         failures_csv("12")

@@ -18,6 +18,7 @@ def test_the_demo_indexes_a_folder_backfills_a_table_and_retries_only_what_faile
         "9,997 with points=1, 3 with points=1000.",
         "10,000 with points=1.",
     ]
+    assert "Contacts: 9,997." in demo.stdout
     assert [line.split() for line in mirrors.splitlines()[-4:]] == [
         [name, "succeeded", "calls:", calls]
         for name, calls in {"oslo": "1", "lima": "1", "kobe": "1", "pune": "2"}.items()
