@@ -14,10 +14,10 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html, format_html_join
 
 from queuety_celery.backend import get_backend
-from queuety_celery.definition.completion import ForEachMode
-from queuety_celery.definition.steps import ForEach
 from queuety_celery.errors import QueuetyError, UnreadableRun
-from queuety_celery.records.runs import FINISHED, Run, RunStatus, StepStatus
+from queuety_celery.records.runs import FINISHED, Run, RunStatus
+from queuety_celery.status.actions import Action
+from queuety_celery.status.attention import Attention
 
 from ..models import StepRun, WorkflowRun
 from ..pruning import delete_runs
@@ -51,13 +51,16 @@ def _records(run_ids: Sequence[int]) -> dict[int, Run]:
 
 
 def _with_items_to_retry(chosen: Runs) -> set[int]:
-    """The completed ones with more steps that tolerated failures than linked runs to retry them."""
+    """Those whose pages offer Retry failed items."""
     completed = chosen.filter(status=RunStatus.COMPLETED).order_by().values("pk")
-    steps = StepRun.objects.filter(run__in=completed, kind=ForEach.kind, mode=ForEachMode.ALL_SETTLED, failed__gt=0)
-    failing = steps.filter(status=StepStatus.SUCCEEDED).values_list("run").annotate(Count("position", distinct=True))
-    linked = WorkflowRun.objects.filter(source__in=completed, pruned=False).exclude(status=RunStatus.CANCELLED)
-    retried = dict(linked.values_list("source").annotate(Count("pk")))
-    return {run_id for run_id, count in failing if count > retried.get(run_id, 0)}
+    # Most runs have no failures, and need not be read.
+    failing = list(StepRun.objects.filter(run__in=completed, failed__gt=0).values_list("run", flat=True).distinct())
+    found: set[int] = set()
+    for start in range(0, len(failing), _RUNS_PER_READ):
+        runs = list(_records(failing[start : start + _RUNS_PER_READ]).values())
+        attention = Attention(runs)
+        found.update(run.id for run in runs if Action.RETRY_FAILED in attention.actions(run))
+    return found
 
 
 class Outcomes:

@@ -10,9 +10,10 @@ from queuety_celery.engine.flow import transitions
 from queuety_celery.engine.steering import control
 from queuety_celery.engine.transaction import RunTransaction
 from queuety_celery.records.runs import Run, RunStatus, StepRun, Track
+from queuety_celery.status.actions import Action
+from queuety_celery.status.lookup import read
 
 from ..templatetags.queuety_admin import counted
-from .attention import recovered_children
 from .subject import Subject
 
 
@@ -21,13 +22,18 @@ class Operation:
     name: str
     done: str
     permission: str
-    statuses: tuple[RunStatus, ...]
     perform: Callable[[int, float], bool]  # it takes the run's id, and when the operator last saw it
     outcome: tuple[RunStatus, ...]  # the statuses of a run to which it has already been done
     # What it would do to a run with one of `statuses`, at its current step run.
     forecast: Callable[[Subject, StepRun], str]
-    obstacle: Callable[[Run], str | None] = lambda run: None  # for a run that has one of `statuses`
     irreversible: bool = False
+
+    @property
+    def statuses(self) -> tuple[RunStatus, ...]:
+        return Action(self.name).statuses
+
+    def obstacle(self, run: Run) -> str | None:
+        return Action(self.name).obstacle(run)
 
     def refusal(self, status: str) -> str:
         *others, last = self.statuses
@@ -68,7 +74,9 @@ def _retried_work(subject: Subject, step_run: StepRun) -> str:
         return f"Re-runs only the reducer of {step_run.name}; keeps the branches' results."
     if not spec.fans_out:
         return f"Re-runs {step_run.name}; keeps what earlier steps did."
-    recovered = recovered_children([step_run.run_id])[step_run.id] if subject.definition.children else 0
+    recovered = 0
+    if subject.definition.children:
+        recovered = read(lambda reader: reader.recovered_children([step_run.run_id]))[step_run.id]
     counts = {"failed": step_run.failed - recovered, "unfinished": step_run.unfinished}
     kinds = {kind: count for kind, count in counts.items() if count}
     which = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no"
@@ -102,17 +110,14 @@ OPERATIONS = {
             name="retry",
             done="retried",
             permission="retry",
-            statuses=(RunStatus.FAILED,),
             perform=_retry,
             outcome=(),
-            obstacle=control.retry_obstacle,
             forecast=_retry_forecast,
         ),
         Operation(
             name="resume",
             done="resumed",
             permission="pause",
-            statuses=(RunStatus.PAUSED,),
             perform=lambda run_id, seen_at: api.resume_workflow(run_id),
             outcome=(RunStatus.RUNNING, RunStatus.WAITING),
             forecast=lambda subject, step_run: f"Carries on at {step_run.name}.",
@@ -121,7 +126,6 @@ OPERATIONS = {
             name="pause",
             done="paused",
             permission="pause",
-            statuses=(RunStatus.RUNNING, RunStatus.WAITING),
             perform=lambda run_id, seen_at: api.pause_workflow(run_id),
             outcome=(RunStatus.PAUSED,),
             forecast=lambda subject, step_run: "Starts nothing more until you resume; running branches finish.",
@@ -130,10 +134,8 @@ OPERATIONS = {
             name="cancel",
             done="cancelled",
             permission="cancel",
-            statuses=(RunStatus.RUNNING, RunStatus.WAITING, RunStatus.PAUSED, RunStatus.FAILED),
             perform=lambda run_id, seen_at: api.cancel_workflow(run_id),
             outcome=(RunStatus.CANCELLED,),
-            obstacle=lambda run: None if transitions.may_go_on(run) else "already stopped, or being stopped",
             forecast=_cancel_forecast,
             irreversible=True,
         ),

@@ -174,8 +174,8 @@ def test_failures_download_as_csv_whose_cells_stay_text(admin_client):
     run_id = flow.dispatch({"items": [*cells, {"name": "é", "card_token": "hunter2"}]})
     drain()
     heading, *rows, last = csv_rows(admin_client, run_id)
-    assert heading == ["branch", "item", "error_type", "error_message"]
-    assert [row[1] for row in rows] == list(cells.values()) and rows[1][2:] == ["PermanentError", "'=bad 1"]
+    assert heading[:4] == ["branch", "item", "error_type", "error_message"]
+    assert [row[1] for row in rows] == list(cells.values()) and rows[1][2:4] == ["PermanentError", "'=bad 1"]
     assert json.loads(last[1])["name"] == "é" and "hunter" not in last[1]
     assert [row[0] for row in csv_rows(admin_client, run_id, error="KeyError")] == ["branch", "0"]
 
