@@ -9,11 +9,13 @@ import math
 import statistics
 import sys
 import time
+from datetime import timedelta
 
 from django.db import connection, reset_queries
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
+from django.utils import timezone
 
 from queuety_celery import paged, workflow, workflow_status
 from testproject import showcase
@@ -102,7 +104,7 @@ def source_pages(size: int, keep_results: bool) -> dict[str, str]:
 
 def seed_runs(count: int) -> int:
     """Runs of 20 workflows, a tenth of them failed. The newest fifth are children of the run that is returned."""
-    from django_queuety.models import ErrorText, StepRun, Tag, WorkflowRun
+    from django_queuety.models import Branch, ErrorText, FailedAttempt, StepRun, Tag, Value, WorkflowRun
 
     run_id = real_run(500)
     is_child, has_failed = f"n >= {count - count // 5}", "n % 10 = 0"
@@ -119,6 +121,10 @@ def seed_runs(count: int) -> int:
     )
     failed = f"CASE WHEN {has_failed} THEN t.failed ELSE 0 END"
     copy_rows(StepRun, f"run_id = {run_id}", 1, count, run_id=f"{run_id} + n", failed=failed)
+    for model, where in {Branch: f'"index" = {FAILS_AT}', FailedAttempt: "TRUE", Value: "TRUE"}.items():
+        # The newest failed runs that are no children also have their failed branch and its item.
+        last = (count - count // 5) // 10
+        copy_rows(model, f"run_id = {run_id} AND {where}", max(last - 300, 1), last, run_id=f"{run_id} + n * 10")
     # Each run has a tag, and each failed run ten errors of its own.
     as_text = f"CAST(n AS {'CHAR' if connection.vendor == 'mysql' else 'TEXT'})"
     copy_rows(Tag, f"run_id = {run_id}", 1, count, run_id=f"{run_id} + n", value=as_text)
@@ -160,6 +166,7 @@ def seed(run_count: int, size: int) -> dict[str, str]:
     for table in ("run", "step", "branch", "failed_attempt", "value", "tag", "error_text"):
         analyse = {"postgresql": "VACUUM ANALYZE", "mysql": "ANALYZE TABLE", "sqlite": "ANALYZE"}[connection.vendor]
         execute(f"{analyse} queuety_{table}")
+    an_hour_ago = timezone.localtime() - timedelta(hours=1)
     runs, branches = url("changelist"), reverse("admin:django_queuety_branch_changelist")
     return {
         "runs": runs,
@@ -174,8 +181,9 @@ def seed(run_count: int, size: int) -> dict[str, str]:
         "runs, children of one": f"{runs}?parent={parent}",
         "failures of all runs": url("failures"),
         "failures of all runs, of a past day": f"{url('failures')}?since=2020-01-01&until=2020-01-02",
+        "failures of all runs, of the last hour": f"{url('failures')}?since={an_hour_ago:%Y-%m-%dT%H:%M}",
         "failures of all runs, of one workflow": f"{url('failures')}?workflow=workflow_10",
-        "failures of all runs, by tag": f"{url('failures')}?tag=order=1230",
+        "failures of all runs, by tag": f"{url('failures')}?tag=order={run_count * 79 // 1000 * 10}",
         "failures of all runs, by error": f"{url('failures')}?error=TimeoutError",
         "failures of all runs, by an error that none has": f"{url('failures')}?error=unheard",
         "failures of the large run": f"{url('failures')}?run={many}",

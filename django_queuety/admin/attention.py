@@ -1,6 +1,5 @@
 """Which runs need a person, as conditions on the table of runs."""
 
-from collections import Counter
 from collections.abc import Collection
 from functools import partial
 
@@ -8,7 +7,6 @@ from django.db.models import Q
 from django.db.models.expressions import RawSQL
 from django.http import HttpRequest
 
-from queuety_celery.records.runs import StepId
 from queuety_celery.status.lookup import read
 from queuety_celery.status.needs import Need, runs_with
 from queuety_celery.store.session import numbers
@@ -33,7 +31,3 @@ def needing_a_person(request: HttpRequest) -> dict[str, Q]:
 def among(run_ids: Collection[int]) -> Q:
     """As literals, since there may be more of them than a statement can have parameters."""
     return Q(pk__in=RawSQL(numbers(run_ids), ()) if run_ids else ())
-
-
-def recovered_children(run_ids: Collection[int]) -> Counter[StepId]:
-    return read(lambda reader: reader.recovered_children(run_ids))

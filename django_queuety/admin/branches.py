@@ -48,7 +48,7 @@ class ShownBranch:
 
     @property
     def is_troubled(self) -> bool:
-        return self.is_waiting or self.row.status is BranchStatus.FAILED
+        return self.is_waiting or (self.row.status is BranchStatus.FAILED and not self.is_resolved)
 
     @property
     def took(self) -> timedelta | None:

@@ -10,6 +10,7 @@ from queuety_celery.engine.steering.branches import Selection
 from queuety_celery.errors import UsageError
 from queuety_celery.records.branches import BranchStatus
 from queuety_celery.records.runs import StepRun
+from queuety_celery.status.failures import resolved_among
 
 from ..models import FailedAttempt
 from ..typed import number_in
@@ -41,6 +42,7 @@ def troubled(step_run: StepRun, selection: Selection) -> list[int]:
     """Those of the selection that are failed or waiting now, in order."""
     read = get_backend().shared_store.read
     found = set(read(lambda reader: reader.troubled_branches(step_run, selection.error_type, selection.status)))
+    found -= resolved_among(step_run, found)
     return sorted(found if selection.indexes is None else found.intersection(selection.indexes))
 
 

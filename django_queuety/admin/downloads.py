@@ -64,7 +64,7 @@ def failures(subject: Subject, query: QueryDict, number: int) -> StreamingHttpRe
     chosen = _chosen(subject, step_run, query)
     given_up = BranchStatus.SKIPPED if chosen.status is BranchStatus.SKIPPED else BranchStatus.FAILED
     left = (info for info in _branches(subject, step_run, chosen._replace(status=given_up)) if not info.is_resolved)
-    found = (FailedBranch(subject.run, step_run, info, failure_time(step_run, info)) for info in left)
+    found = (FailedBranch(subject.run, step_run, info, failure_time(subject.run, step_run, info)) for info in left)
     return csv_of(found, f"run-{subject.run.id}-step-{number}-{given_up}.csv")
 
 

@@ -1,5 +1,6 @@
 """The unresolved failures of all runs: a page that narrows them, and their download."""
 
+import heapq
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
@@ -9,13 +10,20 @@ from django import forms
 from django.core.exceptions import PermissionDenied
 from django.db import connections
 from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models.functions import Coalesce
 from django.http import HttpRequest
 from django.http.response import HttpResponseBase
 from django.urls import URLPattern, path
 from django.views.decorators.http import require_safe
 
 from queuety_celery.records.runs import RunStatus
-from queuety_celery.status.failures import FailedBranch, FailureFilter, FailureSearch, with_failing_runs_below
+from queuety_celery.status.failures import (
+    AFTER_THE_END,
+    FailedBranch,
+    FailureFilter,
+    FailureSearch,
+    with_failing_runs_below,
+)
 
 from ..exports import csv_of, with_masked_items
 from ..managers import database_alias
@@ -26,7 +34,7 @@ from .attention import among
 from .base import ReadOnlyAdmin
 from .previews import Excerpt, Preview
 
-ROWS_SHOWN = 50
+ROWS_SHOWN = 25
 # What the page looks through for its rows. The download has no such limits.
 _RUNS_EXAMINED = 200
 _BRANCHES_EXAMINED = 2000
@@ -55,12 +63,12 @@ class FailuresForm(forms.Form):
 
     def narrow(self, runs: QuerySet[WorkflowRun]) -> QuerySet[WorkflowRun]:
         """To those that may have such failures. A run is also chosen by the name and tags of the runs above it."""
-        given, steps = self.cleaned_data, StepRun.objects.filter(failed__gt=0)
+        given = self.cleaned_data
+        runs = runs.filter(pk__in=StepRun.objects.filter(failed__gt=0).values("run_id"))
         if given["since"]:
-            steps = steps.filter(Q(progressed_at__gte=given["since"].timestamp()) | Q(progressed_at=None))
+            runs = runs.filter(Q(finished_at=None) | Q(finished_at__gte=given["since"].timestamp() - AFTER_THE_END))
         if given["until"]:
-            steps = steps.filter(started_at__lt=given["until"].timestamp())
-        runs = runs.filter(pk__in=steps.values("run_id"))
+            runs = runs.filter(created_at__lt=given["until"].timestamp())
         # `FailureSearch` would pass over these, but they must not use up what the page looks through.
         counted_above = Q(parent__isnull=False, status__in=(RunStatus.FAILED, RunStatus.CANCELLED))
         if name := given["workflow"]:
@@ -72,7 +80,7 @@ class FailuresForm(forms.Form):
             counted_above &= ~Q(pk=given["run"])
         if given["tag"]:
             tagged = WorkflowRun.objects.filter(run_search.tagged(given["tag"])).values("pk")
-            runs = runs.filter(Q(pk__in=tagged) | Q(root__in=tagged))
+            runs = runs.alias(family=Coalesce("root_id", "pk")).filter(family__in=tagged)
         if given["error"]:
             runs = runs.filter(
                 Exists(ErrorText.objects.filter(run=OuterRef("pk"), text__contains=given["error"].lower()))
@@ -101,15 +109,16 @@ class FailuresAdmin(ReadOnlyAdmin):
         form, context = FailuresForm(request.GET, label_suffix=""), {}
         with translated_errors(connections[database_alias()]):
             if form.is_valid():
-                run_ids = form.narrow(self.get_queryset(request)).order_by("-pk").values_list("pk", flat=True)
+                # With an order and a limit, a database may go through all the runs to find a few.
+                run_ids = list(form.narrow(self.get_queryset(request)).order_by().values_list("pk", flat=True))
                 if as_csv:
-                    return csv_of(FailureSearch(list(run_ids), form.wanted()), "failures.csv")
-                context = _first_rows(list(run_ids[: _RUNS_EXAMINED + 1]), form.wanted())
+                    return csv_of(FailureSearch(run_ids, form.wanted()), "failures.csv")
+                context = _first_rows(run_ids, form.wanted())
         return self.render(request, "all_failures", title="Failures", form=form, **context)
 
 
 def _first_rows(run_ids: list[int], wanted: FailureFilter) -> dict[str, Any]:
-    search = FailureSearch(run_ids[:_RUNS_EXAMINED], wanted, _BRANCHES_EXAMINED)
+    search = FailureSearch(heapq.nlargest(_RUNS_EXAMINED, run_ids), wanted, _BRANCHES_EXAMINED)
     found = list(islice(search, ROWS_SHOWN + 1))
     rows = [
         ShownFailure(

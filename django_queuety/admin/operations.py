@@ -11,7 +11,6 @@ from queuety_celery.engine.steering import control
 from queuety_celery.engine.transaction import RunTransaction
 from queuety_celery.records.runs import Run, RunStatus, StepRun, Track
 from queuety_celery.status.actions import Action
-from queuety_celery.status.lookup import read
 
 from ..templatetags.queuety_admin import counted
 from .subject import Subject
@@ -76,7 +75,7 @@ def _retried_work(subject: Subject, step_run: StepRun) -> str:
         return f"Re-runs {step_run.name}; keeps what earlier steps did."
     recovered = 0
     if subject.definition.children:
-        recovered = read(lambda reader: reader.recovered_children([step_run.run_id]))[step_run.id]
+        recovered = subject.retries.recovered[step_run.id]
     counts = {"failed": step_run.failed - recovered, "unfinished": step_run.unfinished}
     kinds = {kind: count for kind, count in counts.items() if count}
     which = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no"

@@ -11,9 +11,10 @@ from django.template.defaultfilters import filesizeformat
 from django.urls import reverse
 
 from queuety_celery.backend import get_backend
+from queuety_celery.engine.steering.branches import can_look_again
 from queuety_celery.engine.steering.control import retry_obstacle
 from queuety_celery.records import refs
-from queuety_celery.records.branches import BlockReason, BranchStatus
+from queuety_celery.records.branches import BranchStatus
 from queuety_celery.records.runs import Run, RunStatus, StepStatus
 from queuety_celery.records.runs import StepRun as StepRecord
 from queuety_celery.records.values import Aggregate, Ref
@@ -29,7 +30,6 @@ from .subject import Subject
 from .timeline import STEPS_SHOWN, Timeline
 
 _TRIAL_OUTPUTS = 10
-_HOLDS = (BlockReason.OUTAGE, BlockReason.HELD)
 _KEYS_SHOWN = 100
 
 
@@ -85,7 +85,7 @@ def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str,
         "live": not run.status.finished or step_run.in_flight > 0,
         "refresh_ms": refresh_ms(run, step_run),
         "may_change_limits": "update" in permissions and run.status not in (RunStatus.COMPLETED, RunStatus.CANCELLED),
-        "may_look_again": "retry" in permissions and status.blocked and status.blocked.reason in _HOLDS,
+        "may_look_again": "retry" in permissions and status.blocked and can_look_again(status.blocked.reason),
         "permissions": permissions,
         "offers": offers,
         "may_start_for_real": "start" in permissions and can_be_started_for_real(run),

@@ -15,6 +15,7 @@ from ..models import FailedAttempt
 from ..templatetags.queuety_admin import segments
 from . import branches
 from .controls import applicable_controls
+from .history import skipped_by
 from .item_phrase import Phrase
 from .item_search import ItemSearch
 from .run_page import refresh_ms
@@ -122,6 +123,7 @@ def branch_page(subject: Subject, number: int, index: int, permissions: set[str]
         "step_run": step_run,
         "branch": branch,
         "outline": {"does": describe_work(subject, work), "controls": controls_of(work)},
+        "skipped_by": branch.row.status is BranchStatus.SKIPPED and skipped_by(step_run, index),
         "key": step_run.branch_key(index),
         "controls": applicable_controls(subject, step_run, permissions if branch.is_troubled else set()),
         # An attempt's own number starts again after a retry.

@@ -30,6 +30,7 @@ from ..typed import assignments
 
 _BAR_WIDTH = 24
 _FAILURES_SHOWN = 5
+_HISTORY_SHOWN = 20
 _WORKED_OUT = ("current_error", "needs", "unresolved_failures", "failures_below", "actions")
 
 
@@ -140,6 +141,12 @@ def progress_line(run: WorkflowStatus) -> str:
     return f"{_bar(run.progress)}{_pace(run.progress)}  {where}" if run.progress else where
 
 
+def _history_line(entry: HistoryEntry) -> str:
+    details = f": {assignments(entry.details)}" if entry.details else ""
+    who = f" (by {entry.by or entry.via})" if entry.by or entry.via else ""
+    return f"{clock(entry.time)} {entry.action} {entry.step}{details}{who}"
+
+
 def _unresolved(run: WorkflowStatus) -> str:
     below = f", {run.failures_below:,} of them in the runs below it" if run.failures_below else ""
     return f"{run.unresolved_failures:,} unresolved failure(s){below}"
@@ -174,7 +181,8 @@ def description(
         *(("below", f"run {failure['run']}, {_failure_line(failure)}") for failure in below),
         ("source", source and "page {page}: {error_type}: {error_message}\n{traceback}".format(**source).rstrip()),
         ("attempt", run.progress and run.progress.retrying and run.progress.last_error),
-        *(("history", f"{clock(act.time)} {act.action} {act.step}: {assignments(act.details)}") for act in history),
+        ("history", len(history) > _HISTORY_SHOWN and f"{len(history) - _HISTORY_SHOWN:,} earlier, which --json lists"),
+        *(("history", _history_line(entry)) for entry in history[-_HISTORY_SHOWN:]),
         ("blocked", run.blocked and f"{run.blocked.reason}: {run.blocked.message}"),
         ("to do", run.unresolved_failures and _unresolved(run)),
         ("needs", run.needs and f"a person ({run.needs})"),

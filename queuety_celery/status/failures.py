@@ -17,6 +17,8 @@ from .lineage import in_batches, parent_or_retried, ways_up
 from .lookup import read
 from .retries import Retries
 
+# A branch can fail after its run has. None is dated later than this, so that a search by time can pass over old runs.
+AFTER_THE_END = 24 * 3600
 _RUNS_PER_READ = 50
 
 
@@ -115,7 +117,7 @@ class FailureSearch:
         repeats = [repeat.step.id for repeat in retries.repeats_of(step)]
         for branch in branch_infos(run, step, rows, retries):
             is_given = any((repeat, branch.index) in self._given for repeat in repeats)
-            time = failure_time(step, branch)
+            time = failure_time(run, step, branch)
             if not (is_given or branch.is_resolved) and self._wanted.takes_time(time):
                 if step.original_total:
                     self._given.add((step.id, branch.index))
@@ -131,10 +133,9 @@ class FailureSearch:
             yield row
 
 
-def failure_time(step: StepRun, branch: BranchInfo) -> float:
-    """Never after its step last moved, so that a search by time can pass over whole steps."""
-    times = branch.failed_at.timestamp() if branch.failed_at else None, step.progressed_at
-    return min(filter(None, times), default=step.started_at)
+def failure_time(run: Run, step: StepRun, branch: BranchInfo) -> float:
+    time = branch.failed_at.timestamp() if branch.failed_at else step.moved_at
+    return time if run.finished_at is None else min(time, run.finished_at + AFTER_THE_END)
 
 
 def _failing(run_ids: Collection[int], reader: Reader) -> tuple[dict[int, Run], list[StepRun], Retries]:

@@ -16,10 +16,9 @@ _IS_PASSED = (
 # Not the losers of a race that was won, nor a wait or a hook that failed before a retry took the run further.
 _HAS_FAILURES = f"s.failed > 0 AND ({_TOLERATED} OR s.status <> 'succeeded' AND NOT {_IS_PASSED})"
 _STEPS_AND_RUNS = "queuety_step s JOIN queuety_run r ON r.id = s.run_id"
-_HAS_CHILDREN = "(SELECT c.id FROM queuety_run c WHERE c.parent_id = r.id LIMIT 1) IS NOT NULL"
+# The order makes a planner use the index, even where one run has most of the children.
+_HAS_CHILDREN = "(SELECT c.status FROM queuety_run c WHERE c.parent_id = r.id ORDER BY c.status LIMIT 1) IS NOT NULL"
 _HAS_LINKED_RUNS = "(SELECT l.id FROM queuety_run l WHERE l.source_id = r.id LIMIT 1) IS NOT NULL"
-# A child that has failed or been cancelled is one failure, which is its parent's branch.
-_COUNTS_FOR_ITSELF = "NOT r.pruned AND (r.parent_id IS NULL OR r.status NOT IN ('failed', 'cancelled'))"
 _ABOVE = "COALESCE(r.parent_id, r.source_id)"
 _IS_FAILED = "b.status = 'failed' AND b.due_at = 0"
 
@@ -102,18 +101,28 @@ class FailureQueries(Overview):
 
         Those of the runs below that have nothing below them in turn are summed, since there may be very many.
         """
-        return self._db.rows(
-            f"SELECT {_ABOVE}, CASE WHEN {_HAS_CHILDREN} OR {_HAS_LINKED_RUNS} THEN r.id END, "
-            f"SUM(s.failed) FROM {_STEPS_AND_RUNS} WHERE r.root_id IN ({numbers(families)}) AND {_COUNTS_FOR_ITSELF} "
-            f"AND {_HAS_FAILURES} AND s.original_total IS NULL GROUP BY 1, 2"
-        )
+        has_any_below = f"CASE WHEN {_HAS_CHILDREN} OR {_HAS_LINKED_RUNS} THEN r.id END"
+        select = f"SELECT {_ABOVE}, {has_any_below}, SUM(s.failed)"
+        return self._failing_below(select, families, "AND s.original_total IS NULL GROUP BY 1, 2")
 
     def failing_runs_below_roots(self, families: Collection[int]) -> Rows:
         """Each with the run above it."""
-        return self._db.rows(
-            f"SELECT DISTINCT r.id, {_ABOVE} FROM {_STEPS_AND_RUNS} "
-            f"WHERE r.root_id IN ({numbers(families)}) AND {_COUNTS_FOR_ITSELF} AND {_HAS_FAILURES}"
+        return self._failing_below(f"SELECT DISTINCT r.id, {_ABOVE}", families)
+
+    def _failing_below(self, select: str, families: Collection[int], rest: str = "") -> Rows:
+        """In parts, each of which has an index that spares it the family's many children that went well.
+
+        A child that has failed or been cancelled is left out, since it is one failure, at its parent's branch.
+        """
+        unsuccessful = f"s.status <> 'succeeded' AND NOT {_IS_PASSED}"
+        parts = (
+            f"{_TOLERATED} AND (r.parent_id IS NULL OR r.status NOT IN ('failed', 'cancelled'))",
+            f"{unsuccessful} AND r.{UNFINISHED} AND r.source_id IS NULL",
+            f"{unsuccessful} AND r.source_id IS NOT NULL",
         )
+        where = f"r.root_id IN ({numbers(families)}) AND NOT r.pruned AND s.failed > 0"
+        queries = [(f"{select} FROM {_STEPS_AND_RUNS} WHERE {where} AND {part} {rest}", ()) for part in parts]
+        return [row for rows in self._db.rows_of_each(queries) for row in rows]
 
     def runs_with_tolerated_failures(self, scope: Scope | None) -> Rows:
         """The completed ones whose failures no linked run has taken over: id, parent, and whether one was tried."""
@@ -121,7 +130,7 @@ class FailureQueries(Overview):
         recovered = "SELECT c.id FROM queuety_run c WHERE c.id = b.child_id AND c.status = 'completed'"
         standing = (
             f'SELECT b."index" FROM queuety_branch b WHERE b.run_id = s.run_id AND b.visit = s."number" '
-            f"AND {_IS_FAILED} AND ({recovered}) IS NULL LIMIT 1"
+            f"AND {_IS_FAILED} AND ({recovered}) IS NULL ORDER BY 1 LIMIT 1"
         )
         taken_over = (
             'SELECT l.id FROM queuety_run l JOIN queuety_step f ON f.run_id = l.id AND f."number" = 1 '

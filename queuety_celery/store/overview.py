@@ -1,13 +1,12 @@
 """The queries behind statuses, the search for runs and the stats."""
 
-import json
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ..records.limits import Backlog
 from ..records.refs import digest
-from ..records.runs import Intervention, Run, RunStatus, StepId, StepRun
+from ..records.runs import Run, RunStatus, StepId, StepRun
 from .range_rows import HAS_BRANCHES
 from .session import Rows, Session, marks, numbers
 from .tables import RUNS, STEPS
@@ -68,11 +67,6 @@ class Overview:
             conditions.append("r.parent_id IS NULL")
         sql = f"SELECT r.id FROM {' JOIN '.join(tables)} WHERE {' AND '.join(conditions)} ORDER BY {key} DESC LIMIT %s"
         return self._db.column(sql, [*params, limit])
-
-    def interventions(self, run_id: int) -> list[Intervention]:
-        """Oldest first."""
-        sql = 'SELECT id, "time", action, step, "by", details FROM queuety_intervention WHERE run_id = %s ORDER BY 2'
-        return [Intervention(*plain, json.loads(details)) for *plain, details in self._db.rows(sql, [run_id])]  # type: ignore[call-arg]
 
     def has_worker(self, queue: str | None) -> bool:
         """Whether a live worker consumes the queue, or with None any queue."""

@@ -93,8 +93,8 @@ def test_a_child_that_has_completed_by_its_own_retry_is_not_shown_as_failed(admi
     ledger.open_gate("fixed")
     retry_workflow(next(workflow_branches(run_id)).child_id)
     drain()
-    assert "1 failed (1 since completed)" in text(admin_client, url("change", run_id))
-    assert "0 since completed" in text(admin_client, url("step", run_id, 1))
+    assert "1 failed (1 since resolved)" in text(admin_client, url("change", run_id))
+    assert "0 retried in #" in text(admin_client, url("step", run_id, 1))
     assert red_counts(admin_client) == {run_id: 0} and needs(admin_client)["tolerated"] == 0
 
 

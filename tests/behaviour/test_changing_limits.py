@@ -9,10 +9,8 @@ from queuety_celery import (
     update_workflow,
     workflow,
     workflow_history,
-    workflow_status,
 )
 from queuety_celery.backend import get_backend
-from queuety_celery.engine.steering.branches import can_look_again
 from queuety_celery.engine.supply import rate_limits
 
 from ..support import handlers
@@ -93,9 +91,8 @@ def test_at_its_reducer_a_step_takes_only_changes_that_the_reducer_follows(admin
     assert changes(run_id) == [{"max_attempts": 10}]
 
 
-def is_offered(run_id):
-    blocked = workflow_status(run_id).blocked
-    return can_look_again(blocked and blocked.reason)
+def is_offered(client, run_id):
+    return url("look_again", run_id, 1) in client.get(url("change", run_id)).text
 
 
 def look_again(client, run_id):
@@ -110,11 +107,11 @@ def test_run_now_ends_a_retry_after_and_leaves_failures_and_backoffs_alone(admin
     slots.fail(failed, permanent=True)
     slots.fail(waiting)
     slots.defer(deferred, 3600)
-    assert is_offered(slots.run_id) and slots.claim() is None
+    assert is_offered(admin_client, slots.run_id) and slots.claim() is None
     assert look_again(admin_client, slots.run_id).startswith("Asked step echo")
     slots.succeed(slots.claim())
     assert statuses(slots.run_id) == ["failed", "pending", "succeeded"] and slots.claim() is None
-    assert not is_offered(slots.run_id) and "no longer held" in look_again(admin_client, slots.run_id)
+    assert not is_offered(admin_client, slots.run_id) and "no longer held" in look_again(admin_client, slots.run_id)
     assert [(entry.action, entry.by) for entry in workflow_history(slots.run_id)] == [("look_again", "admin")]
 
 
@@ -124,7 +121,7 @@ def test_run_now_ends_a_retry_after_that_another_run_has_put_on_a_shared_rate_ke
     assignment, _ = slots.engine.decide(slots.run_id)
     rate_limits.hold_back(slots.engine.store, assignment.step, assignment.spec.call_options(0), 3600)
     held = Slots(flow.dispatch({"items": [1]}), enforces_limits=True)
-    assert held.claim() is None and is_offered(held.run_id)
+    assert held.claim() is None and is_offered(admin_client, held.run_id)
     assert look_again(admin_client, held.run_id).startswith("Asked step echo")
     assert held.claim() is not None
 
@@ -132,6 +129,6 @@ def test_run_now_ends_a_retry_after_that_another_run_has_put_on_a_shared_rate_ke
 def test_run_now_ends_the_retry_after_of_a_source(admin_client):
     slots = Slots(workflow("w").for_each(paged(one_page), handlers.echo).dispatch())
     slots.defer(slots.claim(), 3600)
-    assert is_offered(slots.run_id) and slots.claim() is None
+    assert is_offered(admin_client, slots.run_id) and slots.claim() is None
     assert look_again(admin_client, slots.run_id).startswith("Asked step echo")
     assert slots.claim() is not None

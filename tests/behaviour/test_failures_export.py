@@ -10,7 +10,7 @@ from django.utils import timezone
 from django_queuety import exports
 from django_queuety.admin import WorkflowRunAdmin, failures_page
 from django_queuety.exports import failures_csv
-from django_queuety.models import FailedAttempt, StepRun
+from django_queuety.models import FailedAttempt, WorkflowRun
 from django_queuety.testing import drain
 from queuety_celery import PermanentError, UsageError, retry_failed, workflow, workflow_branches, workflow_status
 
@@ -51,9 +51,7 @@ def runs_in(client, **query):
 def move_back(run_id, hours):
     seconds = hours * 3600
     FailedAttempt.objects.filter(run_id=run_id).update(failed_at=F("failed_at") - seconds)
-    StepRun.objects.filter(run_id=run_id).update(
-        **{name: F(name) - seconds for name in ("started_at", "progressed_at")}
-    )
+    WorkflowRun.objects.filter(pk=run_id).update(**{name: F(name) - seconds for name in ("created_at", "finished_at")})
 
 
 def typed(hours_ago):
@@ -81,7 +79,7 @@ def test_the_file_is_not_cut_where_the_page_is(admin_client, monkeypatch):
     drain()
     rows = sheet(admin_client)
     assert [row["branch"] for row in rows] == list(map(str, range(1101))) and rows[-1]["only"] == "last"
-    assert "These are the first 50" in text(admin_client, url("failures"))
+    assert "These are the first 25" in text(admin_client, url("failures"))
 
 
 def test_a_page_that_stops_looking_says_so(admin_client, monkeypatch):

@@ -3,10 +3,7 @@
 import pytest
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.db import transaction
-from django.template.loader import render_to_string
 
-from django_queuety.admin.history import skipped_by
-from django_queuety.admin.subject import Subject
 from django_queuety.models import Intervention, WorkflowRun
 from django_queuety.testing import drain
 from queuety_celery import (
@@ -27,7 +24,7 @@ from queuety_celery.records.actors import Via, acting
 from queuety_celery.transport.broker import celery_app
 
 from ..support import handlers
-from ..support.admin import BROKEN, fan_out, links, press, text, url, words
+from ..support.admin import BROKEN, fan_out, links, press, text, url
 from ..support.command import as_json, queuety
 from ..support.sagas import children_of, over, saga
 
@@ -146,20 +143,17 @@ def test_a_skip_names_the_branches_that_it_changed_and_each_knows_who_and_why(ad
     page = text(admin_client, url("history", run_id))
     assert "admin Skipped 2 branches of step work: 1, 3. Reason: <gone>" in page
     assert "the command Skipped 1 branch of step work: 2." in page
-    step_run = Subject(run_id).step(2)
-    notes = [
-        words(render_to_string("django_queuety/skipped_by.html", {"skipped_by": skipped_by(step_run, index)}))
-        for index in range(3)
-    ]
-    assert notes[0] == "" and notes[1].startswith("Skipped by admin at") and notes[1].endswith("Reason: <gone>")
-    assert notes[2].startswith("Skipped by the command at")
+    pages = [text(admin_client, url("branch", run_id, 2, index)) for index in range(3)]
+    assert "Skipped by" not in pages[0] and "Skipped by admin at" in pages[1] and "Reason: <gone>" in pages[1]
+    assert "Skipped by the command at" in pages[2]
+    assert "count=1, indexes=[2] (by command)" in queuety("status", run_id).out
 
 
 def test_a_line_names_a_hundred_branches_at_most_and_the_rest_still_know_their_skip(admin_client):
     run_id = workflow("w").for_each("items", handlers.echo).dispatch({"items": range(200)})
     skip_branches(run_id, range(90, 200), reason="too many")
     assert "188, 189 and 10 more." in text(admin_client, url("history", run_id))
-    assert skipped_by(Subject(run_id).step(1), 199).reason == "too many"
+    assert "Reason: too many" in text(admin_client, url("branch", run_id, 1, 199))
 
 
 def test_what_0_2_0_recorded_is_shown_once(admin_client, admin_user):

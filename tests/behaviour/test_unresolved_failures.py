@@ -224,6 +224,8 @@ def test_a_parents_error_does_not_name_a_child_that_has_completed(admin_client, 
     drain()
     for banner in banners(admin_client, run_id):
         assert f"Run {second} failed" in banner and f"Run {first} failed" not in banner
+    question = admin_client.post(url("skip", run_id, 1), {"error_type": "WorkflowFailed"}, follow=True)
+    assert question.context["count"] == 1
     retry_workflow(second)
     drain()
     for banner in banners(admin_client, run_id):
