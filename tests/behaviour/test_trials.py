@@ -7,12 +7,14 @@ from celery import shared_task
 
 from django_queuety.testing import drain
 from queuety_celery import (
+    InvalidTransition,
     UsageError,
     cancel_workflow,
     paged,
     pause_workflow,
     resume_workflow,
     retry_workflow,
+    skip_branches,
     workflow,
     workflow_branches,
     workflow_status,
@@ -117,6 +119,33 @@ def test_a_branch_that_was_handed_back_is_still_tried():
     for leased in iter(slots.claim, None):
         slots.succeed(leased)
     assert counts(workflow_status(slots.run_id)) == ("paused", 9, 3, 0, 0)
+
+
+def test_the_branches_of_a_lost_worker_are_still_tried(ledger):
+    slots = Slots(registered.dispatch({"items": range(9)}, pause_after=3))
+    slots.lose(slots.claim(size=9))
+    drain()
+    assert (counts(workflow_status(slots.run_id)), served(ledger)) == (("paused", 9, 3, 0, 0), [0, 1, 2])
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_branch_beyond_it_can_be_skipped_only_once_it_has_ended(ledger, has_failed):
+    items = [{"broken_until": "mended"}, *[{}] * 7]
+    run_id = flow(handlers.scripted, max_attempts=1).dispatch({"items": items}, pause_after=3)
+    drain(until=None if has_failed else lambda: workflow_status(run_id).current_step == "scripted")
+    with pytest.raises(InvalidTransition, match="Branch 5 is not among the 3 of this run's trial"):
+        skip_branches(run_id, [2, 3, 4, 5])
+    assert skip_branches(run_id, [2]) == 1
+    ledger.open_gate("mended")
+    if has_failed:
+        retry_workflow(run_id)
+    drain()
+    assert counts(workflow_status(run_id)) == ("paused", 8, 2, 0, 1)
+    assert skip_branches(run_id, [3, 4, 5]) == 3
+    resume_workflow(run_id)
+    drain()
+    assert counts(workflow_status(run_id)) == ("completed", 8, 4, 0, 4)
+    check_invariants(strict=True)
 
 
 def test_the_command_waits_only_for_the_trial(monkeypatch, transactional_db):

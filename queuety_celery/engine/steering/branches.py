@@ -10,7 +10,7 @@ from ...records.actors import history_line, new_line_id
 from ...records.branches import BlockReason, BranchRow, BranchStatus
 from ...records.runs import Run, RunEventKind, RunStatus, StepRun, StepStatus
 from ..counting import outages, pace, sources
-from ..flow import transitions
+from ..flow import transitions, trials
 from ..supply import holds, ranges, rate_limits
 from ..transaction import MAX_RECIPIENTS, RunTransaction
 
@@ -116,6 +116,8 @@ def skip(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: 
             f"Each branch of run {txn.run.id} is a child run with several members of the chord, whose results would "
             "be lost. Skip the members in those child runs, and then retry this one."
         )
+    if selection.indexes and selection.error_type is None:
+        trials.check_skip(txn, step, selection.indexes[-1])
     ranges.withdraw_any_of(txn, step, indexes)
     rows = _rows(txn, step, indexes, selection)
     for row in rows:
