@@ -17,6 +17,7 @@ from queuety_celery.values.csv_row import CsvRow
 MAX_RECORD_LENGTH = 100_000  # in characters; the csv module takes no cell of over 131,072
 MAX_COLUMNS = 1000
 _MAX_TITLE_ROWS = 100
+_ROWS_TO_MEASURE = 100
 _ROWS_PER_PAGE = 5000
 _PAGE_LENGTH = 1_000_000
 _SAMPLE_BYTES = 64 * 1024
@@ -30,6 +31,7 @@ _ENCODINGS = (
 # A few accented letters fit several code pages, of which this is by far the commonest.
 _ODDS = {"Windows-1252": 3}
 _BETWEEN_CELLS = re.compile(rb"[,;\t\r\n]")
+_HINT = re.compile(r"sep=[,;\t]+\s*", re.IGNORECASE)  # a first line that tells Excel the delimiter
 _NO_CSV = "The file is no CSV. Save it as CSV UTF-8, and not as a workbook, an archive or any other format."
 
 
@@ -46,6 +48,7 @@ class Cursor(NamedTuple):
     columns: Sequence[str]
     position: int  # from `TextIOWrapper.tell`
     line: int  # the last that has been read
+    width: int = 0  # the most cells that a record may have, with the empty ones that pad it
 
 
 class _Records:
@@ -131,14 +134,28 @@ def find_header(file: IO[bytes], required: Sequence[str], encoding: str | None) 
         text.seek(0)
         if "\0" in text.read(_SAMPLE_BYTES // 16):
             raise InvalidCsv(_NO_CSV)
+        text.seek(0)
+        hint = _HINT.fullmatch(text.readline(_SAMPLE_BYTES).removeprefix("\ufeff"))
+        position, line = (text.tell(), 1) if hint else (0, 0)
         for delimiter in _DELIMITERS:
-            found += _candidates(text, Cursor(encoding, delimiter, False, (), 0, 0), set(wanted))
+            found += _candidates(text, Cursor(encoding, delimiter, False, (), position, line), set(wanted))
     if not found:
-        raise InvalidCsv("The file is empty, or its first row has a quote that is not closed.")
+        raise InvalidCsv("The file is empty, or the quotes in its first row are wrong.")
     best = min(found, key=lambda own: (len(wanted.keys() - map(_plain, own.columns)), own.line, -len(own.columns)))
     if missing := [name for plain, name in wanted.items() if plain not in map(_plain, best.columns)]:
         raise InvalidCsv(f"The file's header lacks the column{'s' * (len(missing) > 1)} {', '.join(missing)}.")
-    return best._replace(columns=_column_names(best.columns, wanted))
+    names = _column_names(best.columns, wanted)
+    with _as_text(file, encoding) as text:
+        return best._replace(columns=names, width=max(len(best.columns), _padded_width(text, best)))
+
+
+def _padded_width(text: IO[str], header: Cursor) -> int:
+    """Some programs end each record with a delimiter, but not the header. One record alone does not show that."""
+    widths = []
+    with suppress(InvalidCsv):  # the page that has the fault reports it
+        for _, cells in islice(_Records(text, header), _ROWS_TO_MEASURE):
+            widths += [len(cells)] if cells else []
+    return min(widths) if len(widths) > 1 else 0
 
 
 def _plain(name: str) -> str:
@@ -153,8 +170,8 @@ def _candidates(text: IO[str], start: Cursor, wanted: set[str]) -> Iterator[Curs
             if cells is not None:
                 has_padding = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
                 yield start._replace(has_padding=has_padding, columns=cells, position=text.tell(), line=records.line)
-                if wanted <= set(map(_plain, cells)):
-                    return
+            if wanted <= set(map(_plain, cells or ())):  # with none wanted, only the first row can be the header
+                return
 
 
 def _column_names(cells: Sequence[str], wanted: dict[str, str]) -> list[str]:
@@ -175,17 +192,18 @@ def read_page(file: IO[bytes], cursor: Cursor) -> tuple[list[CsvRow], Cursor | N
     with _as_text(file, cursor.encoding) as text:
         records = _Records(text, cursor)
         for line, cells in records:
-            rows.append(_row(cursor.columns, cells, line))
+            rows.append(_row(cursor, cells, line))
             if len(rows) >= _ROWS_PER_PAGE or records.length >= _PAGE_LENGTH:
                 return rows, cursor._replace(position=text.tell(), line=records.line)
     return rows, None
 
 
-def _row(columns: Sequence[str], cells: list[str] | None, line: int) -> CsvRow:
-    problem = None
+def _row(header: Cursor, cells: list[str] | None, line: int) -> CsvRow:
+    columns, problem = header.columns, None
     if cells is None:
         cells, problem = [], f"Line {line:,} has text right after a closing quote. Double each quote inside a cell."
-    elif any(map(str.strip, cells[len(columns) :])):
+    # A stray delimiter shifts the cells after it, and the one that it pushes out may well be empty.
+    elif len(cells) > header.width or any(map(str.strip, cells[len(columns) :])):
         problem = (
             f"Line {line:,} has {len(cells):,} cells, and the header has {len(columns):,}. "
             "Put quotes around any cell that holds the delimiter."

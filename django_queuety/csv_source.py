@@ -22,7 +22,7 @@ from . import csv_reading
 _SAMPLE_BYTES = 64 * 1024
 # Opening may download the whole file, so a process keeps a few open from one page to the next.
 _KEPT_OPEN = 4
-_kept: OrderedDict[tuple[int, str, str], Any] = OrderedDict()
+_kept: OrderedDict[tuple[str, str], Any] = OrderedDict()
 _lock = threads.new_lock()
 
 
@@ -53,8 +53,9 @@ def _location(path: str, state: Any) -> tuple[Storage, str]:
 
 
 @contextmanager
-def _opened(storage: Storage, name: str, is_needed_again: Callable[[], bool]) -> Iterator[Any]:
-    key = current().run_id, current().step, name
+def _opened(reading: str, storage: Storage, name: str, is_needed_again: Callable[[], bool]) -> Iterator[Any]:
+    """`reading` is the key of the first page's read. Another pass, or another tenant, may have a file of this name."""
+    key = reading, name
     with _lock:
         file = _kept.pop(key, None)
     spare = [file := storage.open(name, "rb") if file is None else file]
@@ -72,19 +73,19 @@ def _opened(storage: Storage, name: str, is_needed_again: Callable[[], bool]) ->
 
 
 def read_page(bound: str, state: Any, cursor: list[Any] | None) -> tuple[list[CsvRow], list[Any] | None]:
-    """A cursor is the file's size, and then a `csv_reading.Cursor`."""
+    """A cursor is the key of the first read, the file's size, and then a `csv_reading.Cursor`."""
     path, columns, encoding = json.loads(bound)
-    following = None
-    with _opened(*_location(path, state), lambda: following is not None) as file:
-        if cursor and cursor[0] != file.size:
+    reading, following = cursor[0] if cursor else current().key, None
+    with _opened(reading, *_location(path, state), lambda: following is not None) as file:
+        if cursor and cursor[1] != file.size:
             raise csv_reading.InvalidCsv("The file has changed while it was being read. Start a new run.")
-        place = csv_reading.Cursor(*cursor[1:]) if cursor else csv_reading.find_header(file, columns, encoding)
+        place = csv_reading.Cursor(*cursor[2:]) if cursor else csv_reading.find_header(file, columns, encoding)
         rows, following = csv_reading.read_page(file, place)
-        return rows, following and [file.size, *following]
+        return rows, following and [reading, file.size, *following]
 
 
 def estimate(bound: str, state: Any) -> int:
-    with _opened(*_location(json.loads(bound)[0], state), lambda: True) as file:
+    with _opened(current().key, *_location(json.loads(bound)[0], state), lambda: True) as file:
         file.seek(0)
         sample = file.read(_SAMPLE_BYTES)
         lines = max(sample.count(b"\n"), sample.count(b"\r"))

@@ -3,7 +3,7 @@
 import csv
 import io
 import zipfile
-from collections import Counter
+from collections import Counter, OrderedDict
 from contextlib import suppress
 
 import pytest
@@ -12,11 +12,11 @@ from django.core.files.storage import InMemoryStorage, default_storage
 from hypothesis import given
 from hypothesis import strategies as st
 
-from django_queuety import csv_reading
+from django_queuety import csv_reading, csv_source
 from django_queuety.csv_reading import InvalidCsv, find_header, read_page
 from django_queuety.sources import csv_rows
 from django_queuety.testing import drain
-from queuety_celery import DefinitionError, retry_failed, workflow, workflow_branches
+from queuety_celery import END, DefinitionError, retry_failed, workflow, workflow_branches
 from testproject.contacts.models import Upload
 
 from ..support.admin import text, url
@@ -71,6 +71,7 @@ VARIANTS = {
     "titles": 'Contacts, "2030"\r\n,,\r\nname list;\r\n\r\n' + CLEAN,
     "empty rows": CLEAN.replace("\r\n", "\r\n\r\n,,\r\n , \r\n"),
     "empty columns": CLEAN.replace("\r\n", ",,\r\n"),
+    "a delimiter after each record": CLEAN.replace("\r\n", ",\r\n").replace("zip,", "zip"),
     "a loud header": CLEAN.replace("name,email", " NAME ,Email ", 1),
 }
 
@@ -138,6 +139,22 @@ def test_a_row_has_the_line_at_which_it_starts_and_one_that_is_wrong_is_marked_a
         (9, None),
     ]
     assert rows[0] == {"name": "a\nb", "email": "1", "column 3": "", "note": ""} and rows[3]["name"] == " x "
+
+
+@pytest.mark.parametrize(("header_end", "record_end"), [("", ""), (",,", ",,"), ("", ",")])
+def test_a_stray_delimiter_fails_its_record_even_if_the_last_cell_is_empty(header_end, record_end):
+    records = ["Lee, Ann,ann@example.com,", "Bo,bo@example.com,", "Cy,cy@example.com,123"]
+    rows = read(f"name,email,phone{header_end}\n" + "".join(f"{record}{record_end}\n" for record in records))
+    assert [row.problem and row.problem[:10] for row in rows] == ["Line 2 has", None, None]
+    assert read("name,email,phone\n" + records[0])[0].problem
+
+
+def test_with_no_columns_named_the_header_is_the_first_row_or_else_the_file_is_refused():
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        rows = read(VARIANTS["a hint for Excel"].encode(encoding), [])
+        assert (rows, rows[0].line) == (PEOPLE, 3)
+    with pytest.raises(InvalidCsv, match="the quotes in its first row are wrong"):
+        read('"first" name,email\nAnn,a\nBo,b\n', [])
 
 
 def test_spaces_that_were_typed_after_each_comma_are_left_out():
@@ -256,6 +273,37 @@ def test_a_storage_that_downloads_a_file_to_open_it_does_so_once(settings):
     CountingStorage.opened.clear()
     assert counts(imported("name,email\n" + "Ann,a\n" * 30)) == ("completed", 30, 30, 0, 0)
     assert CountingStorage.opened.total() == 1
+
+
+def fetch_the_feed(state):
+    names = state.get("names", [])
+    if "out" in state:
+        names = [*names, *(result["output"][1] for result in state["out"]["results"])]
+    default_storage.delete("feed.csv")
+    default_storage.save("feed.csv", ContentFile(b"name,email\n" + (b"New,a\n" if names else b"Old,a\n") * 3))
+    return {"file": "feed.csv", "names": names, "_next_step": END if len(names) > 3 else None}
+
+
+def go_round(state):
+    return {"_next_step": "fetch_the_feed"}
+
+
+@pytest.mark.django_db
+def test_a_file_that_was_kept_open_is_not_taken_for_a_later_one_of_its_name(settings, monkeypatch):
+    def read_in_two_processes(bound, state, cursor):
+        monkeypatch.setattr(csv_source, "_kept", second if cursor else first)
+        try:
+            return read_next_page(bound, state, cursor)
+        finally:
+            monkeypatch.setattr(csv_source, "_kept", first)
+
+    settings.STORAGES = settings.STORAGES | {"default": {"BACKEND": f"{__name__}.CountingStorage"}}
+    source, read_next_page = csv_rows(named_file), csv_source.read_page
+    first, second = OrderedDict(), OrderedDict()
+    monkeypatch.setattr(csv_source, "_kept", first)
+    monkeypatch.setattr(csv_source, "read_page", read_in_two_processes)
+    ended = run(workflow("feed").then(fetch_the_feed).for_each(source, describe, "out").then(go_round))
+    assert ended.state["names"] == ["Old"] * 3 + ["New"] * 3
 
 
 @pytest.mark.parametrize(
