@@ -21,7 +21,7 @@ from queuety_celery.records.runs import Run
 from queuety_celery.status.lookup import values_of
 
 from ..models import WorkflowRun
-from ..start_forms import start_state
+from ..start_forms import content_digest, start_state
 from .bulk import BulkActionsAdmin
 from .history import sentence
 from .subject import Subject
@@ -54,7 +54,7 @@ def can_be_started_for_real(run: Run) -> bool:
 def _request_key(request: HttpRequest) -> str:
     """The same for each press on one page with the same values. The page's own `press` is among them."""
     values = sorted((name, texts) for name, texts in request.POST.lists() if name != "csrfmiddlewaretoken")
-    files = sorted((name, file.name, file.size) for name, own in request.FILES.lists() for file in own)
+    files = sorted((name, file.name, content_digest(file)) for name, own in request.FILES.lists() for file in own)
     return f"admin:{digest(ascii([request.user.pk, values, files]))}"
 
 

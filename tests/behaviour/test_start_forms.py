@@ -1,12 +1,14 @@
 """Starting a workflow with its form, in the admin and on the command line."""
 
-from datetime import date
+from datetime import date, datetime
 from urllib.parse import quote
 
 import pytest
+from django import forms
 from django.contrib.auth.models import Group
 from django.core.files.storage import default_storage
 from django.core.files.uploadedfile import SimpleUploadedFile
+from django.utils import timezone
 
 from django_queuety.models import WorkflowRun
 from django_queuety.testing import drain
@@ -77,6 +79,14 @@ def test_the_cleaned_data_is_the_state_and_pressing_twice_starts_one_run_in_the_
     assert WorkflowRun.objects.count() == 3, "other values, or another visit, start another"
 
 
+def test_a_mended_file_of_the_same_name_and_size_starts_another(admin_client, page):
+    data = filled(admin_client, page, points=1)
+    for content in (b"a;b", b"a,b"):
+        admin_client.post(page, data | {"file": SimpleUploadedFile("list.csv", content)})
+    names = [workflow_status(run.pk).state["file"] for run in WorkflowRun.objects.order_by("pk")]
+    assert [default_storage.open(name).read() for name in names] == [b"a;b", b"a,b"]
+
+
 def test_errors_are_shown_and_values_stay_text(admin_client, page):
     response = admin_client.post(page, filled(admin_client, page, points=0, note=MARKUP, care_pause_after=0))
     assert response.text.count("greater than or equal to 1") == 2 and MARKUP not in response.text
@@ -140,6 +150,37 @@ def test_the_command_takes_the_same_fields(startable, tmp_path):
     state = dict(only_run().state)
     assert default_storage.open(state.pop("file")).read() == b"a,b"
     assert state == {"points": 2, "note": "none", "notify": False, "day": None, "group": None, "others": groups}
+
+
+@pytest.mark.parametrize("once", ["--idempotency-key=import", "--overlap=skip"])
+def test_the_command_starts_once_for_the_same_file(startable, tmp_path, media, once):
+    (tmp_path / "list.csv").write_text("a,b")
+    arguments = "start", startable, "--param=points=1", f"--param=file={tmp_path / 'list.csv'}", once
+    assert [queuety(*arguments).code for _ in range(2)] == [0, 0]
+    assert default_storage.open(only_run().state["file"]).read() == b"a,b" and len(files_in(media)) == 1
+
+    (tmp_path / "list.csv").write_text("c,d")
+    queuety(*arguments)
+    assert WorkflowRun.objects.count() == len(files_in(media)) == (1 if "key" in once else 2)
+
+
+class OddForm(forms.Form):
+    prefix = "odd"
+
+    limit = forms.IntegerField(required=False)
+    since = forms.SplitDateTimeField(required=False)
+    until = forms.SplitDateTimeField(initial=datetime(2031, 1, 1, 12))
+    kinds = forms.MultipleChoiceField(choices=[("a", "a"), ("b", "b")], initial=("a", "b"))
+    fixed = forms.IntegerField(disabled=True, initial=1)
+
+
+def test_the_command_never_drops_a_value_that_the_form_would_not_read(startable):
+    workflow("odd").then(handlers.step).register(form=OddForm)
+    for ignored in ("since=2030-01-31 10:00", "fixed=2"):
+        assert "It has: limit, since_0, since_1, until_0," in queuety("start", "odd", f"--param={ignored}").error
+    assert queuety("start", "odd", "--param=limit=5", "--param=since_0=2030-01-31", "--param=since_1=10:00").code == 0
+    since, until = map(timezone.make_aware, (datetime(2030, 1, 31, 10), datetime(2031, 1, 1, 12)))
+    assert only_run().state == {"limit": 5, "since": since, "until": until, "kinds": ["a", "b"], "fixed": 1}
 
 
 @pytest.mark.parametrize(
