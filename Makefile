@@ -53,5 +53,5 @@ $(VENV)/.demo $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(RUN)
 
 $(VENV)/.test: pyproject.toml | $(RUN)
 	$(RUN) -m pip install --quiet --editable ".[test,beat,browser,lint]"
-	$(RUN) -m pip install --quiet --editable ".[mariadb]" || echo "mysqlclient did not build: the MariaDB tests will skip."
+	$(RUN) -m pip install --quiet --editable ".[mariadb]" || echo "mysqlclient did not build: the MariaDB tests will use PyMySQL."
 	@touch $@

@@ -54,6 +54,8 @@ def pytest_runtest_makereport(item):
 
 def pytest_terminal_summary(terminalreporter):
     """`make test` collects these lines from its passes, and prints them again at its end."""
+    if hasattr(terminalreporter.config, "workerinput"):  # the controller of xdist has the same reports
+        return
     reasons = Counter(
         report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", [])
     )

@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 from importlib import import_module
+from importlib.util import find_spec
 
 from testproject.environment import database_settings, service_url, why_unavailable
 from testproject.settings import *  # noqa: F403
@@ -42,6 +43,9 @@ def _database(alias):
     return {**database_settings(service_url(TEST_DATABASE)), "TEST": {"NAME": name, **legacy}}
 
 
+# mysqlclient needs a compiler and headers, which not every machine has.
+if TEST_DATABASE == "mariadb" and "MySQLdb" not in sys.modules and not find_spec("MySQLdb"):
+    os.environ.setdefault("TEST_DRIVER", "pymysql")
 _use_driver(os.environ.get("TEST_DRIVER"))
 if "EXTRA_SETTINGS" not in os.environ:  # else this is a worker that a test has started, and configured
     DATABASE_PROBLEM = None if TEST_DATABASE == "sqlite" else why_unavailable(TEST_DATABASE)
