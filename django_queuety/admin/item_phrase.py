@@ -45,6 +45,14 @@ class Phrase:
             "|".join(whole.format(re.escape(each), _BEFORE, _AFTER) for each in self._texts)
         ).search
 
+    def may_be_on(self, page: str) -> bool:
+        """A look at a whole stored page, which misses nothing and decodes nothing."""
+        if "\\" in page or "{" in page or "[" in page:
+            return True
+        # It has only plain texts, numbers and constants, whose spellings differ in their quotes and in None.
+        lower = page.lower()
+        return any(text.strip("'\"") in lower or (text in "none" and "null" in lower) for text in self._texts)
+
     def may_be_in(self, value: Any, text: str) -> bool:
         """A quick look, which misses nothing. `text` is the value as it is stored."""
         search = self._search

@@ -62,6 +62,8 @@ class ItemSearch:
         return any(map(self._is_secret, {*_KEY.findall(text), *_CSV_HEADER.findall(text)}))
 
     def _matches(self, first: int, text: str, start: int, *, has_secrets: bool) -> Iterator[int]:
+        if not self._phrase.may_be_on(text):
+            return
         texts = codec.without_notes(text).split(refs.ELEMENT_BREAK)
         values, may_be_in = codec.decode_all(texts), self._phrase.may_be_in
         if has_secrets:

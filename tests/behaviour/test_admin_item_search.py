@@ -81,6 +81,16 @@ def test_an_exact_match_is_a_whole_item_or_a_whole_value(admin_client):
             assert found(admin_client, run_id, phrase, exact=1) == indexes, phrase
 
 
+@pytest.mark.parametrize("exact", ["", "1"])
+def test_plain_items_are_found_in_any_spelling_and_decoded_only_if_one_may_match(admin_client, monkeypatch, exact):
+    run_id = over(["Ada", "it's", None, True, 17, 2.5e30, ""])
+    spellings = ["'ADA'", "\"it's\"", "None", "True", "17", "2.5e+30", "''"]
+    for index, phrase in [*enumerate(spellings), (0, '"ada"'), (0, "\\u0041da"), (2, "null")]:
+        assert found(admin_client, run_id, phrase, exact=exact) == [index], phrase
+    monkeypatch.setattr(item_search, "codec", None)
+    assert found(admin_client, run_id, "'bob'", exact=exact) == []
+
+
 def test_a_row_that_was_cut_short_finds_its_item(admin_client):
     run_id = over(["a" * 500, "b" * 500])
     assert found(admin_client, run_id, page_of(admin_client, run_id).branches[1].item.line) == [1]
