@@ -5,15 +5,18 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
+from itertools import chain
 from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
 
 from django.http import StreamingHttpResponse
 from django.utils import timezone
 
-from queuety_celery.errors import UsageError
+from queuety_celery.errors import UnreadableRun, UsageError
+from queuety_celery.records.runs import Run
 from queuety_celery.status.failures import FailedBranch, FailureFilter, FailureSearch, with_failing_runs_below
 from queuety_celery.status.lookup import checked_id, read, values_of
 from queuety_celery.values.csv_row import CsvRow
@@ -25,6 +28,8 @@ __all__ = ["failures_csv"]
 
 Reason = Callable[[str, str], str]
 MAX_FIELDS = 1000
+_UNREADABLE = "This site cannot read the run, so its failures are missing."
+_HIDDEN_ITEM = "(this site cannot read the run)"
 _HELD_IN_MEMORY = 1024 * 1024
 _COLUMNS = ("branch", "item", "error_type", "error_message", "run", "workflow", "step", "time", "details", "retried")
 # What a spreadsheet would take for a formula, or for a number or date that it would then write differently.
@@ -50,10 +55,15 @@ def failures_csv(
 
 def csv_of(failures: Iterable[FailedBranch], filename: str, reason: Reason | None = None) -> StreamingHttpResponse:
     shown = with_masked_items(failures)
+    # The search adds to this list as it goes.
+    unreadable = failures.unreadable if isinstance(failures, FailureSearch) else []
     if reason:
-        lines = _table(("line",), ("reason",), _HARMFUL, (_row_for_supplier(*each, reason) for each in shown))
+        missing = (_Row([None], {}, [reason(UnreadableRun.__name__, _UNREADABLE)]) for _ in unreadable)
+        rows = chain((_row_for_supplier(*each, reason) for each in shown), missing)
+        lines = _table(("line",), ("reason",), _HARMFUL, rows)
     else:
-        lines = _table(_COLUMNS, (), _NOT_LEFT_AS_TEXT, (_row(*each) for each in shown))
+        rows = chain((_row(*each) for each in shown), map(_row_of_unreadable, unreadable))
+        lines = _table(_COLUMNS, (), _NOT_LEFT_AS_TEXT, rows)
     return attachment(lines, filename, "text/csv; charset=utf-8")
 
 
@@ -61,12 +71,22 @@ def with_masked_items(failures: Iterable[FailedBranch]) -> Iterator[tuple[Failed
     """A step that has no items of its own, in a child that was started for one, has that."""
     run, keys = None, None
     for failure in failures:
-        if keys is None or failure.run is not run:
-            run, keys = failure.run, read(partial(MaskingKeys, failure.run))
-        if failure.step.items is None and failure.run.parent_id and (ref := failure.run.state.get("item")):
-            yield failure, masked(values_of(failure.run, frozen=False).load(ref), keys.of_state("item"))
+        if failure.run is not run:
+            run, keys = failure.run, _masking_keys(failure.run)
+        if keys is None:  # nothing says whether its items are secret
+            yield failure, _HIDDEN_ITEM
+        elif failure.step.items is None and failure.run.parent_id and (ref := failure.run.state.get("item")):
+            item = values_of(failure.run, frozen=False).load(ref)
+            yield failure._replace(branch=replace(failure.branch, item=item)), masked(item, keys.of_state("item"))
         else:
             yield failure, masked(failure.branch.item, keys.of_items(failure.step))
+
+
+def _masking_keys(run: Run) -> MaskingKeys | None:
+    try:
+        return read(partial(MaskingKeys, run))
+    except UnreadableRun:
+        return None
 
 
 class _Row(NamedTuple):
@@ -85,11 +105,25 @@ def _row(failure: FailedBranch, item: Any) -> _Row:
     return _Row((*what, run.id, run.name, step.name, local_time, masked(branch.details), branch.retried), fields)
 
 
+def _row_of_unreadable(run_id: int) -> _Row:
+    cells = {"error_type": UnreadableRun.__name__, "error_message": _UNREADABLE, "run": run_id}
+    return _Row(list(map(cells.get, _COLUMNS)), {})
+
+
+def _line(failure: FailedBranch) -> int | None:
+    """A step without items is no line of the input, unless it is in a child that was started for one."""
+    run, step, branch, _ = failure
+    if isinstance(branch.item, CsvRow):
+        return branch.item.line
+    if step.items is not None:
+        return branch.index + 1
+    return None if branch.item is None or run.parent_index is None else run.parent_index + 1
+
+
 def _row_for_supplier(failure: FailedBranch, item: Any, reason: Reason) -> _Row:
     branch = failure.branch
-    line = branch.item.line if isinstance(branch.item, CsvRow) else branch.index + 1
     why = reason(branch.error_type or "", branch.error_message or "")
-    return _Row([line], item if isinstance(item, dict) else {"item": item}, [why])
+    return _Row([_line(failure)], item if isinstance(item, dict) else {} if item is None else {"item": item}, [why])
 
 
 def _table(first: Sequence[str], last: Sequence[str], to_mark: re.Pattern[str], rows: Iterable[_Row]) -> Iterator[str]:

@@ -7,10 +7,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from django import forms
+from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.db import connections
-from django.db.models import Exists, OuterRef, Q, QuerySet
-from django.db.models.functions import Coalesce
+from django.db.models import Exists, F, OuterRef, Q, QuerySet
+from django.db.models.functions import Coalesce, Length
 from django.http import HttpRequest
 from django.http.response import HttpResponseBase
 from django.urls import URLPattern, path
@@ -24,6 +25,8 @@ from queuety_celery.status.failures import (
     FailureSearch,
     with_failing_runs_below,
 )
+from queuety_celery.status.lineage import in_batches, parent_or_retried, ways_up
+from queuety_celery.status.lookup import read
 
 from ..exports import csv_of, with_masked_items
 from ..managers import database_alias
@@ -38,6 +41,7 @@ ROWS_SHOWN = 25
 # What the page looks through for its rows. The download has no such limits.
 _RUNS_EXAMINED = 200
 _BRANCHES_EXAMINED = 2000
+_SEARCHED_LENGTH = ErrorText._meta.get_field("text").max_length
 
 
 class _LocalTime(forms.DateTimeField):
@@ -59,7 +63,9 @@ class FailuresForm(forms.Form):
 
     def wanted(self) -> FailureFilter:
         since, until = (time and time.timestamp() for time in map(self.cleaned_data.get, ("since", "until")))
-        return FailureFilter(since=since, until=until, error=self.cleaned_data["error"])
+        # A dry run has left nothing to be dealt with, and in a file its rows would pass for real ones.
+        is_of_one_run = bool(self.cleaned_data["run"])
+        return FailureFilter(since=since, until=until, error=self.cleaned_data["error"], dry_runs=is_of_one_run)
 
     def narrow(self, runs: QuerySet[WorkflowRun]) -> QuerySet[WorkflowRun]:
         """To those that may have such failures. A run is also chosen by the name and tags of the runs above it."""
@@ -74,7 +80,8 @@ class FailuresForm(forms.Form):
         if name := given["workflow"]:
             named = WorkflowRun.objects.filter(name=name)
             is_below = Exists(named.filter(pk=OuterRef("parent_id"))) | Exists(named.filter(pk=OuterRef("root_id")))
-            runs, counted_above = runs.filter(Q(name=name) | is_below), counted_above & is_below
+            further = _far_below(named, runs.exclude(is_below))
+            runs, counted_above = runs.filter(Q(name=name) | is_below | among(further)), counted_above & is_below
         if given["run"]:
             runs = runs.filter(among(with_failing_runs_below([given["run"]])))
             counted_above &= ~Q(pk=given["run"])
@@ -82,10 +89,21 @@ class FailuresForm(forms.Form):
             tagged = WorkflowRun.objects.filter(run_search.tagged(given["tag"])).values("pk")
             runs = runs.alias(family=Coalesce("root_id", "pk")).filter(family__in=tagged)
         if given["error"]:
-            runs = runs.filter(
-                Exists(ErrorText.objects.filter(run=OuterRef("pk"), text__contains=given["error"].lower()))
-            )
+            # Only the start of a long error is kept there, and the rest may match.
+            texts = ErrorText.objects.filter(run=OuterRef("pk")).alias(length=Length("text"))
+            may_match = Q(text__contains=given["error"].lower()) | Q(length__gte=_SEARCHED_LENGTH)
+            runs = runs.filter(Exists(texts.filter(may_match)))
         return runs.exclude(counted_above)
+
+
+def _far_below(named: QuerySet[WorkflowRun], runs: QuerySet[WorkflowRun]) -> set[int]:
+    """Those of `runs` that have one of `named` somewhere between them and their root."""
+    deep = runs.filter(root__isnull=False).exclude(parent_id=F("root_id"))
+    run_ids = list(deep.filter(Exists(named.filter(root_id=OuterRef("root_id")))).values_list("pk", flat=True))
+    ways = read(lambda reader: ways_up(reader, run_ids, parent_or_retried))
+    above = in_batches({run_id for way in ways.values() for run_id in way[1:]})
+    found = {run_id for batch in above for run_id in named.filter(pk__in=batch).values_list("pk", flat=True)}
+    return {run_id for run_id, way in ways.items() if not found.isdisjoint(way)}
 
 
 class ShownFailure(NamedTuple):
@@ -114,6 +132,9 @@ class FailuresAdmin(ReadOnlyAdmin):
                 if as_csv:
                     return csv_of(FailureSearch(run_ids, form.wanted()), "failures.csv")
                 context = _first_rows(run_ids, form.wanted())
+                if unreadable := ", ".join(f"#{run_id}" for run_id in context["unreadable"]):
+                    said = f"This site cannot read these runs, so their failures are missing: {unreadable}."
+                    self.message_user(request, said, messages.WARNING)
         return self.render(request, "all_failures", title="Failures", form=form, **context)
 
 
@@ -129,4 +150,9 @@ def _first_rows(run_ids: list[int], wanted: FailureFilter) -> dict[str, Any]:
         for failure, item in with_masked_items(found[:ROWS_SHOWN])
     ]
     is_cut_short = search.is_cut_short or len(run_ids) > _RUNS_EXAMINED
-    return {"rows": rows, "has_more": len(found) > ROWS_SHOWN, "is_cut_short": is_cut_short}
+    return {
+        "rows": rows,
+        "has_more": len(found) > ROWS_SHOWN,
+        "is_cut_short": is_cut_short,
+        "unreadable": search.unreadable,
+    }

@@ -10,7 +10,7 @@ from ..engine.flow.reruns import is_given_up
 from ..records.runs import Run, RunStatus, StepRun, StepStatus
 from ..store.failures import Scope
 from .actions import Action
-from .failures import count_below, settled_children
+from .failures import count_below, written_off
 from .lookup import read
 from .needs import Need, runs_with
 from .retries import Retries
@@ -51,15 +51,16 @@ class Attention:
 
     @cached_property
     def failures_below(self) -> Counter[int]:
-        families = self._families
-        return read(lambda reader: count_below(reader, families))
+        families = {run_id: family for run_id, family in self._families.items() if run_id not in self._written_off}
+        counts = read(lambda reader: count_below(reader, families))
+        return Counter({run_id: counts[run_id] for run_id in families})
 
     @cached_property
-    def _settled_children(self) -> set[int]:
-        return read(partial(settled_children, [self._runs[run_id] for run_id in self._failing_steps]))
+    def _written_off(self) -> set[int]:
+        return read(partial(written_off, [run.id for run in self._runs.values() if run.root_id]))
 
     def own_failures(self, run: Run) -> int:
-        steps = () if run.id in self._settled_children else self._failing_steps.get(run.id, ())
+        steps = () if run.id in self._written_off else self._failing_steps.get(run.id, ())
         return sum(map(self.retries.unresolved, steps))
 
     def need(self, run: Run) -> Need | None:

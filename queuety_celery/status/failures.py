@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import NamedTuple
 
 from ..records.branches import BranchRow, BranchStatus
-from ..records.runs import Run, RunStatus, StepId, StepRun
+from ..records.runs import Run, StepId, StepRun
 from ..store import Reader
 from .branches import BranchInfo, branch_infos, branch_rows
-from .lineage import in_batches, parent_or_retried, ways_up
+from .lineage import counted_in, in_batches, parent_or_retried, ways_up
 from .lookup import read
 from .retries import Retries
 
@@ -32,12 +33,12 @@ def count_below(reader: Reader, families: dict[int, int]) -> Counter[int]:
         else:
             just_below[above] += int(failed)
     for batch in in_batches(to_examine):
-        retries = Retries(reader, reader.runs(batch))
+        retries = Retries(reader, reader.readable_runs(batch))
         for step in reader.failing_steps(batch):
             # A repeated failure is counted where it first happened.
             just_below[to_examine[step.run_id]] += 0 if step.original_total else retries.unresolved(step)
     counts: Counter[int] = Counter()
-    for run_id, way in ways_up(reader, just_below, parent_or_retried).items():
+    for run_id, way in ways_up(reader, just_below, counted_in).items():
         counts.update(dict.fromkeys(way, just_below[run_id]))
     return counts
 
@@ -48,7 +49,7 @@ def with_failing_runs_below(run_ids: Iterable[int]) -> set[int]:
     def find(reader: Reader) -> set[int]:
         families = {family for batch in in_batches(given) for family in reader.with_runs_below(batch).values()}
         above = {row[0]: row[1] for batch in in_batches(families) for row in reader.failing_runs_below_roots(batch)}
-        ways = ways_up(reader, above.values(), parent_or_retried)
+        ways = ways_up(reader, above.values(), counted_in)
         return {run_id for run_id, higher in above.items() if not given.isdisjoint(ways[higher])}
 
     return given | read(find)
@@ -74,6 +75,10 @@ class FailureFilter:
     since: float | None = None
     until: float | None = None
     error: str = ""  # a part of "Type: message", in any case
+    dry_runs: bool = True
+
+    def takes_run(self, run: Run) -> bool:
+        return self.dry_runs or not run.flow.dry_run
 
     def takes_error(self, row: BranchRow) -> bool:
         return self.error.lower() in f"{row.error_type}: {row.error_message}".lower()
@@ -92,20 +97,24 @@ class FailedBranch(NamedTuple):
 class FailureSearch:
     """Owns one walk through the unresolved failures of some runs, newest run first, which gives each once.
 
-    It stops when it has looked at `budget` failed branches, and `is_cut_short` then says so.
+    It stops when it has looked at `budget` failed branches, and `is_cut_short` then says so. It passes over the
+    runs whose records are damaged, and notes them in `unreadable`.
     """
 
     def __init__(self, run_ids: Collection[int], wanted: FailureFilter, budget: int | None = None) -> None:
         self._run_ids, self._wanted, self._budget = set(run_ids), wanted, budget
         self._given: set[tuple[StepId, int]] = set()  # the repeated failures, which stand for the earlier ones
         self.is_cut_short = False
+        self.unreadable: list[int] = []
 
     def __iter__(self) -> Iterator[FailedBranch]:
         for batch in in_batches(sorted(self._run_ids, reverse=True), _RUNS_PER_READ):
             runs, steps, retries = read(partial(_failing, batch))
-            stopped = list(filter(_is_stopped_child, runs.values()))
-            left_out = {child.id for child in stopped if child.parent_id in self._run_ids}
-            left_out |= read(partial(settled_children, [child for child in stopped if child.id not in left_out]))
+            if missing := {step.run_id for step in steps} - runs.keys():
+                self.unreadable += read(methodcaller("unpruned_among", missing))
+            below_roots = [run.id for run in runs.values() if run.root_id]
+            left_out = read(partial(written_off, below_roots, counted=self._run_ids))
+            left_out |= {run.id for run in runs.values() if not self._wanted.takes_run(run)}
             for step in steps:
                 if (run := runs.get(step.run_id)) and run.id not in left_out and retries.unresolved(step):
                     yield from self._of_step(run, step, retries)
@@ -140,18 +149,25 @@ def failure_time(run: Run, step: StepRun, branch: BranchInfo) -> float:
 
 def _failing(run_ids: Collection[int], reader: Reader) -> tuple[dict[int, Run], list[StepRun], Retries]:
     steps = reader.failing_steps(run_ids)
-    runs = reader.runs({step.run_id for step in steps})
+    runs = reader.readable_runs({step.run_id for step in steps})
     return {run.id: run for run in runs}, steps, Retries(reader, runs)
 
 
-def _is_stopped_child(run: Run) -> bool:
-    return bool(run.parent_id) and run.status in (RunStatus.FAILED, RunStatus.CANCELLED)
+def written_off(run_ids: Iterable[int], reader: Reader, counted: Collection[int] = ()) -> set[int]:
+    """Those at or below a failed or cancelled child that is settled, or is a failure of one of the `counted` runs."""
+    ways = ways_up(reader, run_ids, parent_or_retried)
+    dropped = set()
+    for batch in in_batches({run_id for way in ways.values() for run_id in way[:-1]}):
+        stopped = reader.stopped_children(batch)
+        dropped |= {child.id for child in stopped if child.parent_id in counted}
+        dropped |= _settled([child for child in stopped if child.id not in dropped], reader)
+    return {run_id for run_id, way in ways.items() if not dropped.isdisjoint(way)}
 
 
-def settled_children(runs: Iterable[Run], reader: Reader) -> set[int]:
-    """The failed or cancelled children among these that have lost a race, or been skipped or replaced by another."""
+def _settled(stopped: Iterable[Run], reader: Reader) -> set[int]:
+    """Those of these failed or cancelled children that have lost a race, or been skipped or replaced by another."""
     by_step: dict[StepId, list[Run]] = defaultdict(list)
-    for child in filter(_is_stopped_child, runs):
+    for child in stopped:
         by_step[StepId(child.parent_id or 0, child.parent_step or 0)].append(child)
     if not by_step:
         return set()

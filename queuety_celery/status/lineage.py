@@ -25,6 +25,15 @@ def parent_or_retried(origin: Origin) -> int | None:
     return origin.parent_id or origin.retried_run_id
 
 
+def counted_in(origin: Origin) -> int | None:
+    """A failed or cancelled child is one failure, at its parent's branch, whatever has failed below it."""
+    return None if origin.is_stopped_child else parent_or_retried(origin)
+
+
+def parent_unless_stopped(origin: Origin) -> int | None:
+    return None if origin.is_stopped_child else origin.parent_id
+
+
 def ways_up(reader: Reader, run_ids: Iterable[int], above: Callable[[Origin], int | None]) -> dict[int, list[int]]:
     """For each run: itself, the run above it, and so on to the top."""
     starts = set(run_ids)

@@ -1,7 +1,7 @@
 """What became of failed branches afterwards. Their rows never change, but a linked run or their child may do them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +10,9 @@ from ..engine.flow.reruns import is_given_up
 from ..records.branches import BranchRow, BranchStatus
 from ..records.runs import Run, StepRun, StepStatus
 from ..store import Reader
+from .lineage import in_batches
 
+_ROWS_PER_READ = 2000
 _RESOLVED = (BranchStatus.SUCCEEDED, BranchStatus.SKIPPED)
 
 
@@ -45,8 +47,17 @@ class Retries:
         self._by_key: dict[str, list[Repeat]] = defaultdict(list)
         for step in steps:
             self._by_key[step.key].append(Repeat(linked[step.run_id], step))
-        run_ids = {*linked, *(run.id for run in runs)}
-        self.recovered = reader.recovered_children(run_ids) if run_ids else Counter()
+        run_ids = {*linked, *(run.id for run in runs), *filter(None, (run.retried_run_id for run in self.linked))}
+        recoveries = reader.recoveries(run_ids) if run_ids else []
+        self.recovered = Counter(recovery.step for recovery in recoveries)
+        self._children: dict[str, dict[int, int]] = defaultdict(dict)
+        for recovery in recoveries:
+            self._children[recovery.step_key][recovery.branch] = recovery.child_id
+        # A linked run takes a recovered child for a success, and that must not be counted twice.
+        indexes = {recovery.branch for recovery in recoveries}
+        self._at_recovered = {
+            step.id: self._statuses_at(reader, Repeat(linked[step.run_id], step), indexes) for step in steps
+        }
 
     @cached_property
     def _after_undoing(self) -> list[Repeat]:
@@ -72,28 +83,37 @@ class Retries:
         return max(step.failed - done, 0)
 
     def unresolved(self, step: StepRun) -> int:
-        """The same, without those whose child has recovered."""
-        latest = [step, *(repeat.step for repeat in self.repeats_of(step))][-1]
-        return max(self.left_to_retry(step) - self.recovered[latest.id], 0)
+        """The same, without those for which a child has recovered."""
+        repeats = [self._at_recovered.get(repeat.step.id, {}) for repeat in self.repeats_of(step)]
+        own = self._at_recovered.get(step.id)  # the first pass has failed every branch that a later one has
+        recovered = sum(
+            (own is None or own.get(index) is BranchStatus.FAILED)
+            and not any(statuses.get(index) in _RESOLVED for statuses in repeats)
+            for index in self._recovered_for(step)
+        )
+        return max(self.left_to_retry(step) - recovered, 0)
+
+    def _recovered_for(self, step: StepRun) -> dict[int, int]:
+        """By index, the children that have recovered. Any pass's child does the work of the branch in them all."""
+        keys = {step.key, *(repeat.step.key for repeat in self.repeats_of(step))}
+        return {index: child_id for key in keys for index, child_id in self._children.get(key, {}).items()}
+
+    def _statuses_at(self, reader: Reader, repeat: Repeat, indexes: Iterable[int]) -> dict[int, BranchStatus | None]:
+        statuses: dict[int, BranchStatus | None] = {}
+        for batch in in_batches(indexes, _ROWS_PER_READ):
+            rows = {row.index: row for row in reader.branches_at(repeat.step, batch, cut=1)}
+            statuses |= {index: _status_in(*repeat, rows.get(index)) for index in batch}
+        return statuses
 
     def of_rows(self, reader: Reader, step: StepRun, rows: Sequence[BranchRow]) -> dict[int, Retried]:
         """By index, for those of the rows that have failed and been tried again."""
-        failed = {row.index: row for row in rows if row.status is BranchStatus.FAILED}
-        found = self._of_children(reader, step, failed.values())
-        for run, repeat in self.repeats_of(step):
-            if not (left := [index for index in failed if not (index in found and found[index].is_resolved)]):
-                break
-            later = {row.index: row for row in reader.branches_at(repeat, left, cut=1)}
-            for index in left:
-                if status := _status_in(run, repeat, later.get(index)):
-                    found[index] = Retried(run.id, status)
-            found |= self._of_children(reader, repeat, later.values())
+        failed, children = [row.index for row in rows if row.status is BranchStatus.FAILED], self._recovered_for(step)
+        found = {index: Retried(children[index], BranchStatus.SUCCEEDED) for index in failed if index in children}
+        for repeat in self.repeats_of(step):
+            left = [index for index in failed if not (index in found and found[index].is_resolved)]
+            statuses = self._statuses_at(reader, repeat, left)
+            found |= {index: Retried(repeat.run.id, status) for index, status in statuses.items() if status}
         return found
-
-    def _of_children(self, reader: Reader, step: StepRun, rows: Collection[BranchRow]) -> dict[int, Retried]:
-        indexes = {row.child_id: row.index for row in rows if row.child_id and row.status is BranchStatus.FAILED}
-        completed = reader.completed_among(indexes) if indexes and self.recovered[step.id] else ()
-        return {indexes[child_id]: Retried(child_id, BranchStatus.SUCCEEDED) for child_id in completed}
 
 
 def _status_in(run: Run, repeat: StepRun, row: BranchRow | None) -> BranchStatus | None:

@@ -1,9 +1,10 @@
 """The queries that say what has failed, what became of it, and which runs need a person."""
 
-from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from typing import NamedTuple
 
+from ..errors import UnreadableRun
 from ..records.runs import Run, StepId, StepRun
 from .overview import UNFINISHED, Overview
 from .session import Rows, marks, numbers
@@ -20,6 +21,7 @@ _STEPS_AND_RUNS = "queuety_step s JOIN queuety_run r ON r.id = s.run_id"
 _HAS_CHILDREN = "(SELECT c.status FROM queuety_run c WHERE c.parent_id = r.id ORDER BY c.status LIMIT 1) IS NOT NULL"
 _HAS_LINKED_RUNS = "(SELECT l.id FROM queuety_run l WHERE l.source_id = r.id LIMIT 1) IS NOT NULL"
 _ABOVE = "COALESCE(r.parent_id, r.source_id)"
+_IS_STOPPED_CHILD = "r.parent_id IS NOT NULL AND r.status IN ('failed', 'cancelled')"
 _IS_FAILED = "b.status = 'failed' AND b.due_at = 0"
 
 
@@ -28,6 +30,16 @@ class Origin(NamedTuple):
 
     parent_id: int | None
     retried_run_id: int | None
+    is_stopped_child: bool
+
+
+class Recovery(NamedTuple):
+    """A failed branch whose child has since completed by a retry of its own."""
+
+    step: StepId
+    step_key: str
+    branch: int
+    child_id: int
 
 
 class Scope(NamedTuple):
@@ -58,6 +70,25 @@ class FailureQueries(Overview):
         sql = f"SELECT {STEPS.columns} FROM queuety_step s WHERE s.run_id IN ({numbers(run_ids)}) AND {_HAS_FAILURES}"
         return list(map(STEPS.load, self._db.rows(f'{sql} ORDER BY s.run_id DESC, s."number"')))
 
+    def readable_runs(self, run_ids: Collection[int]) -> list[Run]:
+        return self._readable(f"id IN ({numbers(run_ids)})") if run_ids else []
+
+    def _readable(self, where: str) -> list[Run]:
+        """Oldest first. One damaged run must not hide the failures of all the others."""
+        runs = []
+        for row in self._db.rows(f"{RUNS.select} WHERE {where} AND NOT pruned ORDER BY id"):
+            with suppress(UnreadableRun):
+                runs.append(RUNS.load(row))
+        return runs
+
+    def stopped_children(self, run_ids: Collection[int]) -> list[Run]:
+        """Those of these runs that are failed or cancelled children."""
+        sql = f"SELECT r.id FROM queuety_run r WHERE r.id IN ({numbers(run_ids)}) AND {_IS_STOPPED_CHILD}"
+        return self.readable_runs(self._db.column(sql))
+
+    def unpruned_among(self, run_ids: Collection[int]) -> list[int]:
+        return self._db.column(f"SELECT id FROM queuety_run WHERE id IN ({numbers(run_ids)}) AND NOT pruned")
+
     def with_runs_below(self, run_ids: Collection[int]) -> dict[int, int]:
         """The family of each of these runs that has a child or a linked run."""
         sql = f"SELECT r.id, COALESCE(r.root_id, r.id) FROM queuety_run r WHERE r.id IN ({numbers(run_ids)})"
@@ -65,25 +96,21 @@ class FailureQueries(Overview):
 
     def linked_runs(self, families: Collection[int]) -> tuple[list[Run], list[StepRun]]:
         """Oldest first, with their step runs that repeat the failures of an earlier one."""
-        where = f"source_id IS NOT NULL AND root_id IN ({numbers(families)}) AND NOT pruned"
-        if not (runs := list(map(RUNS.load, self._db.rows(f"{RUNS.select} WHERE {where} ORDER BY id")))):
+        if not (runs := self._readable(f"source_id IS NOT NULL AND root_id IN ({numbers(families)})")):
             return [], []
         repeats = f"run_id IN ({numbers([run.id for run in runs])}) AND original_total IS NOT NULL"
         return runs, list(map(STEPS.load, self._db.rows(f'{STEPS.select} WHERE {repeats} ORDER BY run_id, "number"')))
 
-    def recovered_children(self, run_ids: Collection[int]) -> Counter[StepId]:
-        """The failed branches whose child has since completed by a retry of its own."""
+    def recoveries(self, run_ids: Collection[int]) -> list[Recovery]:
         parents = self._db.column(f"SELECT id FROM queuety_run r WHERE id IN ({numbers(run_ids)}) AND {_HAS_CHILDREN}")
+        key = 'SELECT s."key" FROM queuety_step s WHERE s.run_id = b.run_id AND s."number" = b.visit'
         sql = (
-            "SELECT b.run_id, b.visit, COUNT(*) FROM queuety_branch b JOIN queuety_run c ON c.id = b.child_id "
-            f"WHERE b.run_id IN ({numbers(parents)}) AND {_IS_FAILED} AND c.status = 'completed' GROUP BY 1, 2"
+            f'SELECT b.run_id, b.visit, ({key}), b."index", c.id FROM queuety_branch b '
+            f"JOIN queuety_run c ON c.id = b.child_id WHERE b.run_id IN ({numbers(parents)}) AND {_IS_FAILED} "
+            "AND c.status = 'completed'"
         )
-        return Counter({StepId(*step): count for *step, count in (self._db.rows(sql) if parents else ())})
-
-    def completed_among(self, run_ids: Collection[int]) -> set[int]:
-        return set(
-            self._db.column(f"SELECT id FROM queuety_run WHERE id IN ({numbers(run_ids)}) AND status = 'completed'")
-        )
+        rows = self._db.rows(sql) if parents else ()
+        return [Recovery(StepId(run_id, number), *rest) for run_id, number, *rest in rows]
 
     def failed_attempts(self, step: StepId, indexes: Collection[int]) -> dict[int, FailedAttempts]:
         """By index."""
@@ -93,7 +120,8 @@ class FailureQueries(Overview):
         return {index: FailedAttempts(count, float(latest)) for index, count, latest in rows}
 
     def origins(self, run_ids: Collection[int]) -> dict[int, Origin]:
-        rows = self._db.rows(f"SELECT id, parent_id, source_id FROM queuety_run WHERE id IN ({numbers(run_ids)})")
+        columns = f"id, parent_id, source_id, {_IS_STOPPED_CHILD}"
+        rows = self._db.rows(f"SELECT {columns} FROM queuety_run r WHERE id IN ({numbers(run_ids)})")
         return {run_id: Origin(*origin) for run_id, *origin in rows}
 
     def failures_below_roots(self, families: Collection[int]) -> Rows:
@@ -116,7 +144,7 @@ class FailureQueries(Overview):
         """
         unsuccessful = f"s.status <> 'succeeded' AND NOT {_IS_PASSED}"
         parts = (
-            f"{_TOLERATED} AND (r.parent_id IS NULL OR r.status NOT IN ('failed', 'cancelled'))",
+            f"{_TOLERATED} AND NOT ({_IS_STOPPED_CHILD})",
             f"{unsuccessful} AND r.{UNFINISHED} AND r.source_id IS NULL",
             f"{unsuccessful} AND r.source_id IS NOT NULL",
         )
@@ -125,7 +153,7 @@ class FailureQueries(Overview):
         return [row for rows in self._db.rows_of_each(queries) for row in rows]
 
     def runs_with_tolerated_failures(self, scope: Scope | None) -> Rows:
-        """The completed ones whose failures no linked run has taken over: id, parent, and whether one was tried."""
+        """The completed ones whose failures no linked run has taken over: id, parent, retried run, any linked run."""
         # Scalar subqueries, since for an EXISTS a planner may first read every completed run or every failed branch.
         recovered = "SELECT c.id FROM queuety_run c WHERE c.id = b.child_id AND c.status = 'completed'"
         standing = (
@@ -137,7 +165,8 @@ class FailureQueries(Overview):
             "WHERE l.source_id = r.id AND l.status <> 'cancelled' AND f.position = s.position LIMIT 1"
         )
         return self._db.rows(
-            f"SELECT r.id, r.parent_id, {_HAS_LINKED_RUNS} FROM {_STEPS_AND_RUNS} WHERE s.failed > 0 AND {_TOLERATED} "
+            f"SELECT r.id, r.parent_id, r.source_id, {_HAS_LINKED_RUNS} FROM {_STEPS_AND_RUNS} "
+            f"WHERE s.failed > 0 AND {_TOLERATED} "
             f"AND r.status = 'completed' AND {_within(scope)} AND ({taken_over}) IS NULL AND ({standing}) IS NOT NULL"
         )
 

@@ -84,7 +84,7 @@ def test_an_exact_match_is_a_whole_item_or_a_whole_value(admin_client):
 @pytest.mark.parametrize("exact", ["", "1"])
 def test_plain_items_are_found_in_any_spelling_and_decoded_only_if_one_may_match(admin_client, monkeypatch, exact):
     run_id = over(["Ada", "it's", None, True, 17, 2.5e30, ""])
-    spellings = ["'ADA'", "\"it's\"", "None", "True", "17", "2.5e+30", "''"]
+    spellings = ["'ADA'", '"it\'s"', "None", "True", "17", "2.5e+30", "''"]
     for index, phrase in [*enumerate(spellings), (0, '"ada"'), (0, "\\u0041da"), (2, "null")]:
         assert found(admin_client, run_id, phrase, exact=exact) == [index], phrase
     monkeypatch.setattr(item_search, "codec", None)

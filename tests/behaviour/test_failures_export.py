@@ -17,6 +17,7 @@ from queuety_celery import PermanentError, UsageError, retry_failed, workflow, w
 from ..support import handlers
 from ..support.admin import BROKEN, fan_out, links, staff_client, text, url
 from ..support.agreement import csv_rows
+from ..support.unreadable import DEFINITIONS, spoil
 
 pytestmark = pytest.mark.usefixtures("db", "ledger")
 
@@ -174,6 +175,68 @@ def test_a_suppliers_numbers_come_back_as_they_were_and_formulas_as_text():
     marked = ["=1+1", "+SUM(A1)", "-2+3", "@x", "+1\n=2", "\t=1"]
     rows = csv_rows(failures_csv([declined(kept + marked)], reason=lambda kind, message: "No."))
     assert [row["item"] for row in rows] == kept + [f"'{cell}" for cell in marked]
+
+
+def test_a_suppliers_file_names_no_line_that_has_not_failed():
+    child = workflow("charge").then(handlers.step).then(decline_the_item)
+    parent = workflow("all").for_each("items", child, mode="all_settled").then(decline_the_item)
+    run_id = parent.dispatch({"items": [{"id": 7}, {"id": 8}]})
+    drain()
+    rows = csv_rows(failures_csv([run_id], reason=lambda kind, message: "No."))
+    assert [(row["line"], row["id"]) for row in rows] == [("1", "7"), ("2", "8"), ("", "")]
+    second = list(workflow_branches(run_id))[1].child_id
+    assert csv_rows(failures_csv([second], reason=lambda kind, message: "No.")) == [rows[1]]
+
+
+def test_the_end_of_a_long_error_is_searched_too(admin_client):
+    run_id, _ = declined([1], why=f"{'é' * 600} code 51"), declined([1], why="é" * 600)
+    assert runs_in(admin_client, error="code 51") == [run_id]
+
+
+def test_a_workflow_takes_in_the_runs_below_it_at_any_depth(admin_client):
+    inner = workflow("inner").for_each("items", decline, mode="all_settled")
+    region = workflow("region").then(workflow("shop").then(inner))
+    workflow("all").then(region).then(workflow("other").then(inner)).dispatch({"items": [1]})
+    drain()
+    of_other, of_region = runs_in(admin_client, workflow="all")
+    assert runs_in(admin_client, workflow="region") == runs_in(admin_client, workflow="shop") == [of_region]
+    assert runs_in(admin_client, workflow="other") == [of_other]
+
+
+def test_the_failures_of_a_dry_run_are_given_only_when_that_run_is_asked_for(admin_client):
+    flow = workflow("invoices").for_each("items", decline, mode="all_settled", atomic=True)
+    real, dry = flow.dispatch({"items": [1]}), flow.dispatch({"items": [1]}, dry_run=True)
+    drain()
+    assert runs_in(admin_client) == runs_in(admin_client, workflow="invoices") == [real]
+    assert runs_in(admin_client, run=dry) == [dry] and len(csv_rows(failures_csv([dry]))) == 1
+
+
+@pytest.mark.parametrize("how", DEFINITIONS)
+def test_a_run_whose_definition_cannot_be_read_has_its_failures_without_their_items(admin_client, how):
+    sound, spoilt = declined([1]), fan_out([{**BROKEN, "name": "hunter2"}], mode="all_settled")
+    spoil(spoilt, how)
+    assert runs_in(admin_client) == [spoilt, sound]
+    assert "hunter2" not in str(sheet(admin_client)) + text(admin_client, url("failures"))
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["the first", "its linked run"])
+def test_a_damaged_run_is_named_and_hides_no_other(admin_client, which):
+    family = [first := declined([1]), retry_failed(first)]
+    sound = declined([2])
+    spoil(family[which], "broken state")
+    rows = [(int(row["run"]), row["error_type"]) for row in sheet(admin_client)]
+    assert rows == [(sound, "PermanentError"), (family[1 - which], "PermanentError"), (family[which], "UnreadableRun")]
+    assert f"failures are missing: #{family[which]}." in text(admin_client, url("failures"))
+    for address in (url("changelist"), url("change", family[1 - which])):
+        assert "invoices" in text(admin_client, address)
+
+
+def test_times_are_local_without_time_zone_support(admin_client, settings):
+    settings.USE_TZ, settings.TIME_ZONE = False, "Asia/Tokyo"
+    old, new = declined([1]), declined([2])
+    move_back(old, 4)
+    assert runs_in(admin_client, since=typed(2)) == [new] and runs_in(admin_client, until=typed(2)) == [old]
+    assert sheet(admin_client)[0]["time"].endswith("+09:00")
 
 
 def test_one_id_in_place_of_a_list_is_refused():

@@ -13,6 +13,7 @@ from queuety_celery import (
     PermanentError,
     Retried,
     cancel_workflow,
+    find_workflows,
     pause_workflow,
     retry_failed,
     retry_workflow,
@@ -171,6 +172,54 @@ def test_a_failure_below_that_fails_again_is_still_counted_once(ledger):
     run_id = family([LATER])
     linked = rerun(to_do(run_id)[0][0], ledger)
     assert workflow_status(run_id).failures_below == 2 and (linked, 0) in to_do(run_id)
+
+
+def test_a_failed_child_is_one_failure_whatever_failed_below_it_and_none_once_it_is_replaced(admin_client, ledger):
+    inner = workflow("inner", max_attempts=1).for_each("work", handlers.scripted, mode="all_settled")
+    middle = workflow("middle", max_attempts=1).then(inner).then(handlers.step)
+    state = {"items": [1], "work": [BROKEN, BROKEN], "scripts": {"step": BROKEN}}
+    run_id = workflow("top").for_each("items", middle, mode="all_settled").dispatch(state)
+    drain()
+    (child,) = children_of(run_id)
+    assert to_do(run_id) == [(run_id, 0)] and len(csv_rows(admin_client.get(url("download_all_failures")))) == 1
+    assert (workflow_status(run_id).unresolved_failures, workflow_status(child).unresolved_failures) == (1, 3)
+    rerun(run_id, ledger)
+    assert {run.unresolved_failures for run in find_workflows()} == {0}
+    assert csv_rows(admin_client.get(url("download_all_failures"))) == []
+    assert listed(admin_client, needs="tolerated", children="show") == []
+
+
+def two_failed_children():
+    child = workflow("child", max_attempts=1).then(follow_the_item)
+    run_id = workflow("w").for_each("items", child, mode="all_settled").dispatch({"items": [BROKEN, LATER]})
+    drain()
+    return run_id
+
+
+def follow_the_item(state):
+    handlers.follow(state["item"])
+
+
+@pytest.mark.parametrize("then", [pause_workflow, cancel_workflow, workflow_status])
+def test_a_child_that_has_recovered_is_resolved_once_however_far_a_linked_run_gets(ledger, then):
+    run_id = two_failed_children()
+    ledger.open_gate("fixed")
+    retry_workflow(children_of(run_id)[0])
+    drain()
+    then(retry_failed(run_id))
+    assert workflow_status(run_id).unresolved_failures == 1
+    drain()
+    assert workflow_status(run_id).unresolved_failures == 1 and [index for _, index in to_do(run_id)] == [1]
+
+
+def test_a_child_that_recovers_after_its_replacement_has_failed_resolves_both(ledger):
+    run_id = two_failed_children()
+    linked = rerun(run_id, ledger)
+    ledger.open_gate("later")
+    retry_workflow(child := children_of(run_id)[1])
+    drain()
+    assert retried(linked) == [Retried(child, BranchStatus.SUCCEEDED)] and to_do(run_id) == []
+    assert (workflow_status(linked).unresolved_failures, workflow_status(linked).needs) == (0, None)
 
 
 def test_a_linked_run_whose_child_waits_on_a_dead_queue_is_stuck(admin_client):
