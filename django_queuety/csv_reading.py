@@ -27,6 +27,7 @@ _ENCODINGS = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *(f"cp{number}" for number in (874, 932, 949, 950, *range(1250, 1258))),
     "gb18030",
+    "mac-roman",
 )
 # A few accented letters fit several code pages, of which this is by far the commonest.
 _ODDS = {"Windows-1252": 3}

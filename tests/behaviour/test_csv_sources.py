@@ -105,6 +105,7 @@ def test_the_first_character_that_is_not_ascii_may_come_late(monkeypatch, encodi
 
 NAMES_BY_CODE_PAGE = [
     ("cp1252", "Hélène"),
+    ("mac-roman", "José Müller,François Lefèvre,Søren Åberg,Käthe Weiß"),
     ("cp1252", "Niccolò Rossi,Luca Calì,Noè Fabbri"),
     ("cp1252", "Søren Ås,Bjørn Næss,£5,Zoë O’Brien"),  # noqa: RUF001
     ("cp1250", "Łukasz Wiśniewski,Małgorzata Dąbrowska,Paweł Wójcik"),
