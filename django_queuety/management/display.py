@@ -24,6 +24,7 @@ from queuety_celery.records.runs import StepRun
 from queuety_celery.status.failures import FailureFilter, FailureSearch, with_failing_runs_below
 
 from ..json_lines import json_lines
+from ..masking import masked_tags
 from ..models import FailedAttempt, WorkflowRun
 from ..templatetags.queuety_admin import clock, duration, pace
 from ..typed import assignments
@@ -166,7 +167,7 @@ def description(
         ("step", run.current_step),
         ("progress", run.progress and f"{run.progress.step} {_bar(run.progress)}{_pace(run.progress)}"),
         ("running", run.progress and run.progress.running and f"{run.progress.running:,} branch(es)"),
-        ("tags", ", ".join(f"{name}={value}" for name, value in run.tags.items())),
+        ("tags", ", ".join(f"{name}={value}" for name, value in masked_tags(run.tags))),
         ("started", clock(run.created_at)),
         ("late", run.is_late and "it has taken longer than its warn_after"),
         ("moved", not run.finished_at and clock(run.last_progress_at)),

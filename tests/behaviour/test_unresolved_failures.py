@@ -308,7 +308,8 @@ def test_a_quorum_that_has_failed_names_no_winner(admin_client):
 
 def test_a_secret_tag_is_masked(admin_client):
     run_id = workflow("w").then(handlers.step).dispatch(tags={"api_key": "hunter2", "order": 7})
-    for page in (text(admin_client, url("change", run_id)), text(admin_client, url("changelist"))):
+    lines = queuety("status", str(run_id)).out
+    for page in (text(admin_client, url("change", run_id)), text(admin_client, url("changelist")), lines):
         assert "order=7" in page and "api_key=***" in page and "hunter2" not in page
 
 
