@@ -98,7 +98,7 @@ def start_workflow(
 
 def retry_workflow(run_id: int) -> None:
     """Resume a failed run at its failed step, with fresh attempts for the branches that have not succeeded."""
-    caller_engine().steer(checked_id(run_id), control.retry)
+    caller_engine().steer(checked_id(run_id), control.retry_for_caller)
 
 
 def retry_failed(run_id: int, step: str | None = None) -> int:

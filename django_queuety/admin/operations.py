@@ -45,7 +45,7 @@ def _retry(run_id: int, seen_at: float) -> bool:
 
     def retry_if_unchanged(txn: RunTransaction) -> bool:
         if is_unchanged := txn.run.status is RunStatus.FAILED and (txn.run.finished_at or 0) <= seen_at:
-            control.retry(txn)
+            control.retry_for_caller(txn)
         return is_unchanged
 
     return caller_engine().steer(run_id, retry_if_unchanged)

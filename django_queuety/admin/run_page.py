@@ -12,12 +12,12 @@ from django.urls import reverse
 
 from queuety_celery.backend import get_backend
 from queuety_celery.engine.steering.branches import can_look_again
-from queuety_celery.engine.steering.control import retry_obstacle
 from queuety_celery.records import refs
 from queuety_celery.records.branches import BranchStatus
 from queuety_celery.records.runs import Run, RunStatus, StepStatus
 from queuety_celery.records.runs import StepRun as StepRecord
 from queuety_celery.records.values import Aggregate, Ref
+from queuety_celery.status.actions import Action
 from queuety_celery.status.lookup import moment
 from queuety_celery.status.runs import status_snapshot
 
@@ -91,7 +91,7 @@ def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str,
         "may_start_for_real": "start" in permissions and can_be_started_for_real(run),
         "trial_outputs": _trial_outputs(subject, step_run) if run.flow.has_ended_trial else [],
         "seen": repr(run.finished_at),
-        "retry_obstacle": retry_obstacle(run) if run.status is RunStatus.FAILED else None,
+        "retry_obstacle": Action.RETRY.obstacle(run) if run.status is RunStatus.FAILED else None,
         "tolerated": [(*step, _later_steps(subject, step.step)) for step in attention.tolerated(run)[:STEPS_SHOWN]],
         "timeline": Timeline(subject, until, permissions),
         "state": [StateEntry(subject, key, run.state[key]) for key in keys[:_KEYS_SHOWN]],

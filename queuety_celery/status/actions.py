@@ -1,10 +1,12 @@
 """What a person can do to a run as it stands."""
 
 from enum import StrEnum
+from functools import partial
 
 from ..engine.flow import transitions
-from ..engine.steering.control import retry_obstacle
+from ..engine.steering.control import replacement_obstacle, retry_obstacle
 from ..records.runs import Run, RunStatus
+from .lookup import read
 
 
 class Action(StrEnum):
@@ -23,7 +25,9 @@ class Action(StrEnum):
         """What keeps it from a run that has one of its statuses."""
         if self is Action.CANCEL and not transitions.may_go_on(run):
             return "already stopped, or being stopped"
-        return retry_obstacle(run) if self is Action.RETRY else None
+        if self is not Action.RETRY:
+            return None
+        return retry_obstacle(run) or (read(partial(replacement_obstacle, run)) if run.parent_id else None)
 
 
 _STATUSES = {

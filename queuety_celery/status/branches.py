@@ -98,13 +98,13 @@ def _with_afterwards(
     step: StepRun, rows: Iterable[BranchRow], retries: Retries | None
 ) -> Iterator[tuple[BranchRow, Afterwards]]:
     """In batches that grow, since a caller may want only the first few, and that hold few large outputs."""
-    batch, size, limit = [], 0, 64
+    batch, size, limit = [], 0, 1
     for row in rows:
         batch.append(row)
         size += len(row.output or "")
         if len(batch) == limit or size >= _BYTES_PER_READ:
             yield from zip(batch, afterwards(step, batch, retries), strict=True)
-            batch, size, limit = [], 0, min(limit * 4, _ROWS_PER_READ)
+            batch, size, limit = [], 0, min(limit * 16, _ROWS_PER_READ)
     yield from zip(batch, afterwards(step, batch, retries), strict=True)
 
 

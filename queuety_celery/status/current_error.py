@@ -7,11 +7,11 @@ from functools import partial
 from ..definition.completion import Verdict
 from ..definition.overrides import definition_of
 from ..definition.steps import StepSpec
-from ..engine.steering.control import retry_obstacle
 from ..errors import UnreadableRun
 from ..records.branches import BranchRow, BranchStatus
 from ..records.runs import Run, StepRun
 from ..store import Reader
+from .actions import Action
 from .lookup import read
 from .retries import Retries
 
@@ -47,13 +47,17 @@ def _cause(run: Run, step: StepRun, spec: StepSpec, retries: Retries) -> str:
             reason = f"{reason}. Branch {row.index}: {error}" if spec.fans_out else error
         return f"Step {step.name!r} failed: {reason}"
     changes = {
-        f"{recovered:,} failed child run(s) have completed": recovered,
-        f"{step.skipped:,} branch(es) have been skipped": step.skipped,
-        f"it now tolerates its {at_best.failed:,} failed branch(es)": at_best.failed,
+        f"{_counted(recovered, 'failed child has', 'failed children have')} completed": recovered,
+        f"{_counted(step.skipped, 'branch has', 'branches have')} been skipped": step.skipped,
+        f"it now tolerates its {_counted(at_best.failed, 'failure', 'failures')}": at_best.failed,
     }
-    since = " and ".join(text for text, count in changes.items() if count)
-    advice = "" if retry_obstacle(run) else " Retry the run to go on."
+    since = ", and ".join(text for text, count in changes.items() if count)
+    advice = "" if Action.RETRY.obstacle(run) else " Retry the run to go on."
     return f"Step {step.name!r} failed, but that no longer holds: {since}.{advice}"
+
+
+def _counted(count: int, one: str, several: str) -> str:
+    return f"{count:,} {one if count == 1 else several}"
 
 
 def _first_unrecovered(step: StepRun, retries: Retries) -> BranchRow | None:

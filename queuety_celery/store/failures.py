@@ -112,6 +112,22 @@ class FailureQueries(Overview):
         rows = self._db.rows(sql) if parents else ()
         return [Recovery(StepId(run_id, number), *rest) for run_id, number, *rest in rows]
 
+    def run_in_place_of(self, child: Run) -> int | None:
+        """The latest linked run that has taken over this child's branch, if any has."""
+        is_taken = (
+            "CASE WHEN b.id IS NULL THEN NOT f.keeps_results ELSE b.child_id <> %s OR b.child_id IS NULL "
+            "OR b.status = 'pending' AND l.status <> 'cancelled' END"
+        )
+        sql = (
+            'SELECT MAX(l.id) FROM queuety_run l JOIN queuety_step s ON s.run_id = %s AND s."number" = %s '
+            'JOIN queuety_step f ON f.run_id = l.id AND f."key" = s."key" AND f.original_total IS NOT NULL '
+            'LEFT JOIN queuety_branch b ON b.run_id = l.id AND b.visit = f."number" AND b."index" = %s '
+            f"WHERE l.source_id IS NOT NULL AND l.root_id = %s AND l.id > s.run_id AND {is_taken}"
+        )
+        params = [child.parent_id, child.parent_step, child.parent_index, child.family, child.id]
+        linked_id: int | None = self._db.column(sql, params)[0]
+        return linked_id
+
     def failed_attempts(self, step: StepId, indexes: Collection[int]) -> dict[int, FailedAttempts]:
         """By index."""
         table = "queuety_failed_attempt"

@@ -300,7 +300,7 @@ def test_the_banner_agrees_with_the_retry_button(admin_client):
     assert "3 of 4 branches failed" in page and "Re-runs 3 failed and 1 unfinished" in page
     skip_branches(slots.run_id)
     page = text(admin_client, url("change", slots.run_id))
-    assert "3 branch(es) have been skipped" in page and "leaves out the 3 skipped" in page
+    assert "3 branches have been skipped" in page and "leaves out the 3 skipped" in page
 
 
 def test_time_spent_lying_failed_is_not_the_steps_and_attempts_count_across_a_retry(admin_client):

@@ -10,6 +10,7 @@ from django_queuety.exports import failures_csv
 from django_queuety.testing import drain
 from queuety_celery import (
     BranchStatus,
+    InvalidTransition,
     PermanentError,
     Retried,
     cancel_workflow,
@@ -24,6 +25,8 @@ from queuety_celery import (
     workflow_status,
 )
 from queuety_celery.backend import get_backend
+from queuety_celery.caller_engine import caller_engine
+from queuety_celery.engine.steering import control
 
 from ..support import handlers
 from ..support.admin import BROKEN, download, fan_out, links, listed, staff_client, text, url
@@ -216,7 +219,7 @@ def test_a_child_that_recovers_after_its_replacement_has_failed_resolves_both(le
     run_id = two_failed_children()
     linked = rerun(run_id, ledger)
     ledger.open_gate("later")
-    retry_workflow(child := children_of(run_id)[1])
+    caller_engine().steer(child := children_of(run_id)[1], control.retry)  # as 0.2.0 allowed
     drain()
     assert retried(linked) == [Retried(child, BranchStatus.SUCCEEDED)] and to_do(run_id) == []
     assert (workflow_status(linked).unresolved_failures, workflow_status(linked).needs) == (0, None)
@@ -247,9 +250,9 @@ def banners(client, run_id):
 @pytest.mark.parametrize(
     ("mend", "said"),
     [
-        (lambda run_id: update_workflow(run_id, max_failures=5), "it now tolerates its 2 failed branch(es)"),
-        (lambda run_id: skip_branches(run_id, [0]), "1 branch(es) have been skipped and it now tolerates its 1"),
-        (skip_branches, "2 branch(es) have been skipped"),
+        (lambda run_id: update_workflow(run_id, max_failures=5), "it now tolerates its 2 failures"),
+        (lambda run_id: skip_branches(run_id, [0]), "1 branch has been skipped, and it now tolerates its 1 failure"),
+        (skip_branches, "2 branches have been skipped"),
     ],
 )
 def test_an_error_that_no_longer_holds_says_what_to_press(admin_client, mend, said):
@@ -278,7 +281,28 @@ def test_a_parents_error_does_not_name_a_child_that_has_completed(admin_client, 
     retry_workflow(second)
     drain()
     for banner in banners(admin_client, run_id):
-        assert "2 failed child run(s) have completed. Retry the run" in banner and f"Run {second} failed" not in banner
+        assert "2 failed children have completed. Retry the run" in banner and f"Run {second} failed" not in banner
+
+
+@pytest.mark.parametrize("keep_results", [True, False])
+def test_a_child_whose_work_a_linked_run_has_taken_over_cannot_be_retried(admin_client, ledger, keep_results):
+    child = workflow("child").then(workflow("grandchild", max_attempts=1).then(handlers.step))
+    flow = workflow("w").for_each("items", child, mode="all_settled", keep_results=keep_results)
+    run_id = flow.dispatch({"items": [1], "scripts": {"step": BROKEN}})
+    drain()
+    old = [status.id for status in find_workflows(status="failed")]
+    cancel_workflow(retry_failed(run_id))
+    drain()
+    assert ["retry" in workflow_status(each).actions for each in old] == [True, True]
+    linked = rerun(run_id, ledger)
+    for each in old:
+        with pytest.raises(InvalidTransition, match=f"Run {linked} has taken over"):
+            retry_workflow(each)
+        assert f"Run {linked} has taken over" in text(admin_client, url("change", each))
+        assert "retry" not in workflow_status(each).actions
+        admin_client.post(url("retry", each), {"seen": 2**40})
+    drain()
+    assert len(ledger.entries("end")) == 1
 
 
 def test_a_wait_that_timed_out_before_a_retry_is_no_failure_afterwards():

@@ -4,7 +4,7 @@ from ...definition.steps import Wait
 from ...errors import InvalidTransition, UnreadableRun
 from ...records.actors import Via, acting, history_line
 from ...records.runs import FlowState, Run, RunEvent, RunEventKind, RunStatus, StepRun, StepStatus, Track
-from ...store import Transaction
+from ...store import Reader, Transaction
 from ..counting import outages, pace, sources
 from ..flow import stopping, transitions
 from ..flow.advance import start_clock
@@ -21,6 +21,22 @@ def retry_obstacle(run: Run) -> str | None:
     if run.flow.undone and run.step_number == run.flow.stopped_at:
         return f"Run {run.id} was compensated, so there is nothing to resume. Dispatch a new run."
     return None
+
+
+def replacement_obstacle(run: Run, reader: Reader) -> str | None:
+    """A linked run starts new children for the items that it retries, so the old ones would do that work again."""
+    child = run if run.status is RunStatus.FAILED and not transitions.cleanup_failed(run) else None
+    while child and child.parent_id:
+        if linked_id := reader.run_in_place_of(child):
+            return f"Run {linked_id} has taken over the work of run {run.id}, which a retry would do a second time."
+        child = reader.run(child.parent_id)
+    return None
+
+
+def retry_for_caller(txn: RunTransaction) -> None:
+    if obstacle := replacement_obstacle(txn.run, txn.db):
+        raise InvalidTransition(obstacle)
+    retry(txn)
 
 
 def retry(txn: RunTransaction) -> None:
