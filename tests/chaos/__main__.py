@@ -49,8 +49,7 @@ def main():
                 }
             )
             django.setup()
-            for app in ("django_queuety", "auth", "backfill", "contacts"):
-                call_command("migrate", app, verbosity=0)
+            call_command("migrate", verbosity=0)
             from . import drive, measure  # they import the models
 
             if options.measure:
