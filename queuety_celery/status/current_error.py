@@ -7,6 +7,7 @@ from functools import partial
 from ..definition.completion import Verdict
 from ..definition.overrides import definition_of
 from ..definition.steps import StepSpec
+from ..engine.flow.advance import reason_quoting
 from ..errors import UnreadableRun
 from ..records.branches import BranchRow, BranchStatus
 from ..records.runs import Run, StepRun
@@ -41,10 +42,7 @@ def _cause(run: Run, step: StepRun, spec: StepSpec, retries: Retries) -> str:
     recovered = retries.recovered[step.id]
     at_best = replace(step, failed=step.failed - recovered, succeeded=step.succeeded + recovered + step.unfinished)
     if spec.verdict(at_best) is Verdict.FAILED:
-        reason = spec.rule.explain_failure(step.total - step.skipped, at_best.failed)
-        if row := _first_unrecovered(step, retries):
-            error = f"{row.error_type}: {row.error_message}"
-            reason = f"{reason}. Branch {row.index}: {error}" if spec.fans_out else error
+        reason, _ = reason_quoting(_first_unrecovered(step, retries), at_best, spec)
         return f"Step {step.name!r} failed: {reason}"
     changes = {
         f"{_counted(recovered, 'failed child has', 'failed children have')} completed": recovered,

@@ -4,7 +4,7 @@ import logging
 
 from ...definition.completion import Verdict
 from ...definition.steps import StepSpec
-from ...records.branches import BranchStatus
+from ...records.branches import BranchRow, BranchStatus
 from ...records.runs import NotificationKind, RunStatus, StepRun, StepStatus, Track
 from ...store import Reader
 from ..counting.handoffs import count_timeouts
@@ -106,8 +106,12 @@ def why_failed(step: StepRun, spec: StepSpec, reader: Reader) -> tuple[str, str 
     """The reason, with the counts as they are now, and the branch's error that it quotes."""
     if step.source and step.source.error:
         return f"page {step.source.pages + 1:,} of its source could not be read. {step.source.error}", None
+    return reason_quoting(next(iter(reader.branches(step, BranchStatus.FAILED, 0, 1)), None), step, spec)
+
+
+def reason_quoting(failed: BranchRow | None, step: StepRun, spec: StepSpec) -> tuple[str, str | None]:
     reason = spec.rule.explain_failure(step.total - step.skipped, step.failed)
-    for row in reader.branches(step, BranchStatus.FAILED, 0, 1):
-        error = f"{row.error_type}: {row.error_message}"
-        return f"{reason}. Branch {row.index}: {error}" if spec.fans_out else error, error
-    return reason, None
+    if failed is None:
+        return reason, None
+    error = f"{failed.error_type}: {failed.error_message}"
+    return f"{reason}. Branch {failed.index}: {error}" if spec.fans_out else error, error
