@@ -18,6 +18,7 @@ from queuety_celery.errors import QueuetyError, UnreadableRun
 from queuety_celery.records.runs import FINISHED, Run, RunStatus
 from queuety_celery.status.actions import Action
 from queuety_celery.status.attention import Attention
+from queuety_celery.status.lineage import in_batches
 
 from ..models import StepRun, WorkflowRun
 from ..pruning import delete_runs
@@ -56,8 +57,8 @@ def _with_items_to_retry(chosen: Runs) -> set[int]:
     # Most runs have no failures, and need not be read.
     failing = list(StepRun.objects.filter(run__in=completed, failed__gt=0).values_list("run", flat=True).distinct())
     found: set[int] = set()
-    for start in range(0, len(failing), _RUNS_PER_READ):
-        runs = list(_records(failing[start : start + _RUNS_PER_READ]).values())
+    for batch in in_batches(failing, _RUNS_PER_READ):
+        runs = list(_records(batch).values())
         attention = Attention(runs)
         found.update(run.id for run in runs if Action.RETRY_FAILED in attention.actions(run))
     return found

@@ -7,6 +7,7 @@ from functools import cache
 from queuety_celery.backend import get_backend
 from queuety_celery.records import refs
 from queuety_celery.records.values import Items, PagedList, SourceItems
+from queuety_celery.status.lineage import in_batches
 from queuety_celery.values import codec, pages
 
 from ..masking import is_secret, masked
@@ -46,8 +47,7 @@ class ItemSearch:
     def in_groups(self, size: int) -> Iterator[list[int]]:
         """The indexes of all matches, however long that takes."""
         for first, text in self._pages(0):
-            found = list(self._matches(first, text, 0, has_secrets=self._has_secrets(text)))
-            yield from (found[at : at + size] for at in range(0, len(found), size))
+            yield from in_batches(self._matches(first, text, 0, has_secrets=self._has_secrets(text)), size)
 
     def _pages(self, start: int) -> Iterator[tuple[int, str]]:
         if isinstance(items := self._items, str):

@@ -7,6 +7,7 @@ from itertools import islice
 from django.db.models import Q
 
 from queuety_celery.definition.options import is_name
+from queuety_celery.status.lineage import in_batches
 
 from ..masking import is_secret
 from ..models import Tag
@@ -20,8 +21,7 @@ def conditions_for(texts: Collection[str]) -> dict[str, Q]:
     """A condition on runs for each of these texts that means some tag. It asks the database which do."""
     readings = {text: list(_readings(text)) for text in texts}
     values = sorted({value for pairs in readings.values() for _, value in pairs})
-    batches = (values[at : at + _VALUES_PER_QUERY] for at in range(0, len(values), _VALUES_PER_QUERY))
-    tags = {tag for batch in batches for tag in _visible_tags(batch)}
+    tags = {tag for batch in in_batches(values, _VALUES_PER_QUERY) for tag in _visible_tags(batch)}
     conditions = {}
     for text, pairs in readings.items():
         wanted = {(name.casefold(), value.casefold()) for name, value in pairs}

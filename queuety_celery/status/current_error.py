@@ -15,6 +15,7 @@ from ..store import Reader
 from .actions import Action
 from .lookup import read
 from .retries import Retries
+from .wording import counted
 
 _ROWS_PER_READ = 500
 
@@ -45,17 +46,13 @@ def _cause(run: Run, step: StepRun, spec: StepSpec, retries: Retries) -> str:
         reason, _ = reason_quoting(_first_unrecovered(step, retries), at_best, spec)
         return f"Step {step.name!r} failed: {reason}"
     changes = {
-        f"{_counted(recovered, 'failed child has', 'failed children have')} completed": recovered,
-        f"{_counted(step.skipped, 'branch has', 'branches have')} been skipped": step.skipped,
-        f"it now tolerates its {_counted(at_best.failed, 'failure', 'failures')}": at_best.failed,
+        f"{counted(recovered, 'failed child has', 'failed children have')} completed": recovered,
+        f"{counted(step.skipped, 'branch has', 'branches have')} been skipped": step.skipped,
+        f"it now tolerates its {counted(at_best.failed, 'failure', 'failures')}": at_best.failed,
     }
     since = ", and ".join(text for text, count in changes.items() if count)
     advice = "" if Action.RETRY.obstacle(run) else " Retry the run to go on."
     return f"Step {step.name!r} failed, but that no longer holds: {since}.{advice}"
-
-
-def _counted(count: int, one: str, several: str) -> str:
-    return f"{count:,} {one if count == 1 else several}"
 
 
 def _first_unrecovered(step: StepRun, retries: Retries) -> BranchRow | None:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from ..backend import get_backend
 from ..records.runs import Intervention, StepId
-from .lookup import load_run
+from .lookup import load_run, read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +35,10 @@ def workflow_history(run_id: int) -> list[HistoryEntry]:
 
 def history_of(run_id: int, limit: int | None = None) -> list[HistoryEntry]:
     """All entries or the latest, oldest first. The run need not be readable."""
-    return list(map(_entry, get_backend().shared_store.read(lambda reader: reader.history(run_id, limit))))
+    return list(map(_entry, read(lambda reader: reader.history(run_id, limit))))
 
 
 def skip_of(step: StepId, index: int) -> HistoryEntry | None:
     """The action that skipped this branch. None too if 0.2.0 did, or if its row left the step's source."""
-    line = get_backend().shared_store.read(lambda reader: reader.skip_of(step, index))
+    line = read(lambda reader: reader.skip_of(step, index))
     return line and _entry(line)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ...definition.options import is_count, is_name
+from ...definition.options import Options, is_count, is_name
 from ...definition.steps import Child
 from ...errors import InvalidTransition, UsageError
 from ...records.actors import history_line, new_line_id
@@ -181,6 +181,10 @@ def _ask_again(txn: RunTransaction, step: StepRun) -> bool:
     return is_held
 
 
+def _rate_limited_options(txn: RunTransaction) -> set[Options]:
+    return {options for options in txn.spec.all_options if options.start_interval is not None}
+
+
 def _end_retry_after(txn: RunTransaction, step: StepRun) -> bool:
     """On its branches, its source and its rate limits."""
     has_waited = txn.db.shorten_waits(step, BlockReason.RETRY_AFTER, [txn.now]) > 0
@@ -189,7 +193,7 @@ def _end_retry_after(txn: RunTransaction, step: StepRun) -> bool:
     if step.source and step.source.is_deferred and step.source.due_at > txn.now:
         has_waited = True
         sources.update(step, due_at=0)
-    limited = {options for options in txn.spec.all_options if options.start_interval is not None}
+    limited = _rate_limited_options(txn)
     if (until := max((rate_limits.held_until(txn.db, step, options) for options in limited), default=0)) > txn.now:
         has_waited = True
         txn.tell(txn.run.id, RunEventKind.LIFT_HOLD, until)
@@ -198,7 +202,7 @@ def _end_retry_after(txn: RunTransaction, step: StepRun) -> bool:
 
 def lift_hold(txn: RunTransaction, ends_by: float) -> None:
     step = txn.step
-    limited = {options for options in txn.spec.all_options if options.start_interval is not None}
+    limited = _rate_limited_options(txn)
     for options in limited if step.status is StepStatus.OPEN else ():
         rate_limits.lift_hold(txn.db, step, options, ends_by)
         holds.lift(step)
