@@ -1,4 +1,4 @@
-"""A project's router functions."""
+"""A project's routers, for tasks and for databases."""
 
 
 def by_task_and_arguments(name, args, kwargs, options, task=None, **_):
@@ -10,3 +10,13 @@ def by_task_and_arguments(name, args, kwargs, options, task=None, **_):
 
 def broken(name, args, kwargs, options, task=None, **_):
     return {"queue": kwargs["tenant"]}
+
+
+class StaleReplica:
+    """Reads from "second", which has the tables and never gets the rows. Celery's own results need the primary."""
+
+    def db_for_read(self, model, **hints):
+        return "default" if model._meta.app_label == "django_celery_results" else "second"
+
+    def db_for_write(self, model, **hints):
+        return "default"

@@ -1,0 +1,1 @@
+"""Random work on real workers, beside a reference that shares no code with the engine."""
