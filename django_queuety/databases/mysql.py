@@ -93,8 +93,8 @@ class MySQL(Database):
 
     def make_private(self, idle_seconds: int) -> None:
         self._is_private = True
-        if self.connection.mysql_is_mariadb:  # MySQL has no such timeout
-            self.write(f"SET SESSION idle_transaction_timeout = {idle_seconds}")
+        # MySQL has no timeout for transactions alone. This one also ends a session that is idle in our pool.
+        self.write(f"SET SESSION wait_timeout = {idle_seconds}")
 
     def begin(self, idle_seconds: int) -> None:
         if not self._is_private:

@@ -82,10 +82,7 @@ class Pool:
         return self._by_thread[threads.native_id() if threads.is_green() else 0]
 
     def use(self, work: Callable[[Database], T]) -> T:
-        try:
-            session, _ = self._idle.pop()
-        except IndexError:
-            session = self._connect()
+        session = self._take()
         try:
             with session.connection.wrap_database_errors:
                 result = work(session)
@@ -99,6 +96,16 @@ class Pool:
             raise
         self._idle.append((session, time.monotonic()))
         return result
+
+    def _take(self) -> Database:
+        try:
+            session, idle_since = self._idle.pop()
+        except IndexError:
+            return self._connect()
+        if time.monotonic() < idle_since + frozen_seconds() / 2:
+            return session
+        _close(session.connection)  # MariaDB or MySQL is about to, or already has
+        return self._take()
 
     def _take_back(self, session: Database, *, is_useless: bool = False) -> bool:
         if not is_useless and session.roll_back():

@@ -13,13 +13,14 @@ from django_queuety.store.pool import Pool
 from queuety_celery import workflow
 
 from ..support.backends.recycling.base import spare
+from ..support.ledger import wait_until
 from ..support.recovery import ENDLESS_LEASE, outputs
 
 on_both = pytest.mark.on_databases("postgres", "mariadb")
 POOLING = f"dj_db_conn_pool.backends.{'mysql' if settings.TEST_DATABASE == 'mariadb' else 'postgresql'}"
 SESSION = {
     "postgresql": "SELECT pg_backend_pid(), current_setting('idle_in_transaction_session_timeout')",
-    "mysql": "SELECT CONNECTION_ID(), @@idle_transaction_timeout",
+    "mysql": "SELECT CONNECTION_ID(), @@wait_timeout",
 }
 
 
@@ -61,6 +62,21 @@ def test_ours_neither_come_from_the_projects_pool_nor_go_back_to_it(use_backend)
         projects = describe_session()
     assert ask_on_our_own(SESSION[connection.vendor])[0] != projects[0]
     assert describe_session() == projects
+
+
+@pytest.mark.on_databases("mariadb")
+def test_a_session_that_the_server_has_closed_for_being_idle_is_not_used(transactional_db, settings):
+    def is_connected(session_id):
+        with connection.cursor() as cursor:
+            return cursor.execute("SELECT 1 FROM information_schema.processlist WHERE id = %s", [session_id])
+
+    settings.QUEUETY = {"LEASE_SECONDS": 2}
+    pool = Pool()
+    (first,) = pool.use(lambda session: session.column("SELECT CONNECTION_ID()"))
+    assert is_connected(first)
+    wait_until(lambda: not is_connected(first))
+    assert pool.use(lambda session: session.column("SELECT CONNECTION_ID()")) != [first]
+    pool.close_idle(0)
 
 
 @on_both
