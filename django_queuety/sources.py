@@ -9,11 +9,12 @@ from typing import Any
 from uuid import UUID
 
 from django.db import DatabaseError, NotSupportedError, ProgrammingError, connections, transaction
-from django.db.models import F, Func, Manager, QuerySet
-from django.db.models.expressions import RawSQL
+from django.db.models import F, Func, Lookup, Manager, QuerySet
+from django.db.models.expressions import Col, RawSQL
 
 from queuety_celery.definition.handlers import Source, plain_function
 from queuety_celery.errors import InvalidOutput
+from queuety_celery.status.lineage import in_batches
 from queuety_celery.values import codec
 
 from .csv_source import csv_rows
@@ -38,6 +39,15 @@ def _has_window(query: Any) -> bool:
     raw = [part.sql for expression in expressions for part in expression.flatten() if isinstance(part, RawSQL)]
     raw += [sql for sql, _ in query.extra.values()]
     return any(part.contains_over_clause for part in (query.where, *expressions)) or any(map(_RAW_WINDOW.match, raw))
+
+
+def _reads_only_its_row(query: Any) -> bool:
+    if len(query.alias_map) > 1 or query.select_related or query.annotations or query.extra or query.distinct:
+        return False
+    return all(
+        isinstance(condition, Lookup) and isinstance(condition.lhs, Col) and condition.rhs_is_direct_value()
+        for condition in query.where.leaves()
+    )
 
 
 def _obstacle(queryset: "QuerySet[Any]", atomic: bool) -> str | None:
@@ -156,16 +166,14 @@ class QuerysetRows:
     def _locked(self, keys: Sequence[Any]) -> "QuerySet[Any]":
         """A queryset that gives these rows locked against changes, but not against new rows that refer to them."""
         queryset, features = self._queryset, self._connection.features
-        query, meta = queryset.query, queryset.model._meta.concrete_model._meta
+        meta = queryset.model._meta.concrete_model._meta
         # An inherited model also has columns in its parents' tables, which "self" would leave unlocked.
         own_table = ("self",) if features.has_select_for_update_of and not meta.parents else ()
         weakest: dict[str, Any] = {"no_key": features.has_select_for_no_key_update, "of": own_table}
-        is_simple = not (len(query.alias_map) > 1 or query.select_related or query.annotations or query.distinct)
-        if (is_simple and meta.managed and not meta.parents) or not self._database.locks_show_latest_rows(
-            self._connection
-        ):
+        is_simple = meta.managed and not meta.parents and _reads_only_its_row(queryset.query)
+        if is_simple or not self._database.locks_show_latest_rows(self._connection):
             return queryset.select_for_update(**weakest)
-        # A locking query cannot group rows, and after a wait it would show joined rows as they were before.
+        # A locking query cannot group rows, and after a wait its joins and subqueries would see what was there before.
         locking = self._whole_table().select_for_update(**weakest)
         with contextlib.nullcontext() if meta.managed else self._unless_read_only():
             list(self._among(locking if meta.parents else locking.values_list("pk"), keys))
@@ -187,5 +195,5 @@ class QuerysetRows:
             yield from ordered.filter(pk__gte=first, pk__lte=keys[-1])  # much quicker to build and plan than IN
         else:
             size = _KEYS_PER_QUERY if len(self._columns) == 1 else self._database.composite_keys_per_query
-            for start in range(0, len(keys), size):
-                yield from ordered.filter(pk__in=list(map(_as_key, keys[start : start + size])))
+            for batch in in_batches(map(_as_key, keys), size):
+                yield from ordered.filter(pk__in=batch)

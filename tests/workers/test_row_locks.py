@@ -2,7 +2,7 @@
 
 import pytest
 from django.db import OperationalError, connection, transaction
-from django.db.models import Count, F
+from django.db.models import Count, Exists, F, OuterRef
 
 from django_queuety.sources import rows
 from queuety_celery import workflow, workflow_result
@@ -20,6 +20,12 @@ QUERYSETS = {
     "grouped": (Numbered, lambda: Numbered.objects.annotate(Count("notes"))),
     "joined": (ByRelation, lambda: ByRelation.objects.select_related("owner")),
     "inherited": (Numbered, lambda: Inheriting.objects.all()),
+}
+WITHOUT_A_NOTE = {
+    "join": lambda: Numbered.objects.filter(notes=None),
+    "exists": lambda: Numbered.objects.filter(~Exists(Note.objects.filter(about=OuterRef("pk")))),
+    "in": lambda: Numbered.objects.exclude(pk__in=Note.objects.values("about")),
+    "raw": lambda: Numbered.objects.extra(where=["id NOT IN (SELECT about_id FROM keyed_note)"]),
 }
 
 
@@ -94,3 +100,27 @@ def test_a_save_keeps_what_the_site_has_just_changed(rig, ledger, _one_row):
             wait_until(someone_waits_for_a_lock)
         workflow_result(run_id, PATIENCE)
         assert model.objects.get().changes == 11, name
+
+
+def without_a_note(state):
+    return WITHOUT_A_NOTE[state["queryset"]]()
+
+
+def add_a_note(state, instance, index):
+    instance.notes.create()
+
+
+def test_a_row_that_another_table_took_out_of_the_queryset_during_the_wait_is_skipped(rig, ledger, _one_row):
+    rig.worker(slots=1)
+    notes = {}
+    for name in WITHOUT_A_NOTE:
+        Note.objects.all().delete()
+        flow = workflow("w").then(handlers.step).for_each(rows(without_a_note), add_a_note, atomic=True)
+        run_id = flow.dispatch({"queryset": name, "scripts": {"step": {"wait": name}}})
+        with transaction.atomic():
+            Numbered.objects.select_for_update().get().notes.create()
+            ledger.open_gate(name)
+            wait_until(someone_waits_for_a_lock)
+        workflow_result(run_id, PATIENCE)
+        notes[name] = Note.objects.count()
+    assert notes == dict.fromkeys(WITHOUT_A_NOTE, 1)
