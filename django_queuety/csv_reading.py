@@ -53,14 +53,15 @@ class Cursor(NamedTuple):
 
 
 class _Records:
-    """Owns the place in one text, and the length of the record that is being read."""
+    """Owns the place in one text, and the record that is being read."""
 
     def __init__(self, text: IO[str], cursor: Cursor) -> None:
         text.seek(cursor.position)
         self.line = cursor.line
         self.length = 0  # of all that it has read
+        self.record = ""  # as the file has it
         self._text = text
-        self._first_line = self._record_began = 0
+        self._first_line = 0
         self._is_at_end = False
         self._reader = csv.reader(
             self._lines(), delimiter=cursor.delimiter, skipinitialspace=cursor.has_padding, strict=True
@@ -68,8 +69,8 @@ class _Records:
 
     def _lines(self) -> Iterator[str]:
         while line := self._text.readline(MAX_RECORD_LENGTH + 1):
-            self.line, self.length = self.line + 1, self.length + len(line)
-            if self.length - self._record_began > MAX_RECORD_LENGTH:
+            self.line, self.length, self.record = self.line + 1, self.length + len(line), self.record + line
+            if len(self.record) > MAX_RECORD_LENGTH:
                 raise InvalidCsv(
                     f"The record at line {self._first_line:,} is longer than {MAX_RECORD_LENGTH:,} characters. "
                     "It may have a quote that is never closed."
@@ -80,7 +81,7 @@ class _Records:
     def __iter__(self) -> Iterator[tuple[int, list[str] | None]]:
         """Each that is not empty, with its first line. One line whose quotes are wrong has no cells."""
         while True:
-            self._first_line, self._record_began = self.line + 1, self.length
+            self._first_line, self.record = self.line + 1, ""
             try:
                 cells = next(self._reader, None)
             except csv.Error:
@@ -139,7 +140,7 @@ def find_header(file: IO[bytes], required: Sequence[str], encoding: str | None) 
         hint = _HINT.fullmatch(text.readline(_SAMPLE_BYTES).removeprefix("\ufeff"))
         position, line = (text.tell(), 1) if hint else (0, 0)
         for delimiter in _DELIMITERS:
-            found += _candidates(text, Cursor(encoding, delimiter, False, (), position, line), set(wanted))
+            found += _candidates(text, Cursor(encoding, delimiter, True, (), position, line), set(wanted))
     if not found:
         raise InvalidCsv("The file is empty, or the quotes in its first row are wrong.")
     best = min(found, key=lambda own: (len(wanted.keys() - map(_plain, own.columns)), own.line, -len(own.columns)))
@@ -169,7 +170,7 @@ def _candidates(text: IO[str], start: Cursor, wanted: set[str]) -> Iterator[Curs
     with suppress(InvalidCsv):  # with another delimiter the quotes may be right
         for _, cells in islice(records, _MAX_TITLE_ROWS + 1):
             if cells is not None:
-                has_padding = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+                has_padding = len(cells) > 1 and not re.search(f"{start.delimiter}(?! )", records.record)
                 yield start._replace(has_padding=has_padding, columns=cells, position=text.tell(), line=records.line)
             if wanted <= set(map(_plain, cells or ())):  # with none wanted, only the first row can be the header
                 return

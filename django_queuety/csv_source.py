@@ -1,6 +1,5 @@
 """`csv_rows`: a source over a CSV file in a storage. Stored definitions name `read_page` and `estimate`."""
 
-import codecs
 import json
 import pkgutil
 from collections import OrderedDict
@@ -34,7 +33,7 @@ def csv_rows(
     if not is_list or len({name.strip().casefold() for name in columns}) < len(columns):
         raise DefinitionError(f'columns is a list of different names, such as ["email", "name"], not {columns!r:.80}.')
     try:
-        encoding = None if encoding is None else codecs.lookup(encoding).name
+        "".encode("utf-8" if encoding is None else encoding)
     except (LookupError, TypeError):
         raise DefinitionError(f'encoding is a name such as "utf-8" or "cp1251", not {encoding!r:.80}.') from None
     bound = json.dumps([plain_function(fn).path, columns, encoding])

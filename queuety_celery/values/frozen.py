@@ -13,6 +13,7 @@ from itertools import chain, compress, count, islice
 from typing import Any, NoReturn
 
 from ..errors import ReadOnlyState
+from .csv_row import CsvRow
 
 # Comparing takes about 2 ns for each element, and as long for each list as for this many elements.
 _LIST_COST = 16
@@ -60,10 +61,20 @@ class FrozenList(list[Any]):
         return list, (list(self),)
 
 
+class FrozenRow(FrozenDict, CsvRow):
+    def __deepcopy__(self, memo: dict[int, Any]) -> CsvRow:
+        return self.thawed()
+
+    def thawed(self) -> CsvRow:
+        return CsvRow(self.items(), self.line, self.problem)
+
+
 def freeze(value: Any) -> Any:
     """A read-only form of a decoded value."""
     if type(value) is dict:
         return FrozenDict({key: freeze(member) for key, member in value.items()})
+    if type(value) is CsvRow:
+        return FrozenRow(value.items(), value.line, value.problem)
     return FrozenList(map(freeze, value)) if type(value) is list else value
 
 

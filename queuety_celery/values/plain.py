@@ -10,7 +10,7 @@ from functools import partial, singledispatch
 from typing import Any
 from uuid import UUID
 
-from .frozen import FrozenDict, FrozenList
+from .frozen import FrozenDict, FrozenList, FrozenRow
 
 
 class Refused(Exception):
@@ -154,6 +154,7 @@ for _base, _convert in _TO_BASE.items():
     simplify.register(_base, partial(_without_attributes, _base, _convert))
 simplify.register(Mapping, _from_mapping)
 simplify.register(FrozenDict, dict)
+simplify.register(FrozenRow, FrozenRow.thawed)
 simplify.register(memoryview, bytes)
 for _base in (FrozenList, range, MappingView):
     simplify.register(_base, iter)

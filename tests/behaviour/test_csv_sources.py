@@ -1,5 +1,6 @@
 """`csv_rows`: a file as people, Windows and spreadsheets save it gives the same rows, or says what is wrong."""
 
+import copy
 import csv
 import io
 import zipfile
@@ -16,7 +17,7 @@ from django_queuety import csv_reading, csv_source
 from django_queuety.csv_reading import InvalidCsv, find_header, read_page
 from django_queuety.sources import csv_rows
 from django_queuety.testing import drain
-from queuety_celery import END, DefinitionError, retry_failed, workflow, workflow_branches
+from queuety_celery import END, DefinitionError, ReadOnlyState, retry_failed, workflow, workflow_branches
 from testproject.contacts.models import Upload
 
 from ..support.admin import text, url
@@ -165,6 +166,14 @@ def test_spaces_that_were_typed_after_each_comma_are_left_out():
     ]
 
 
+@pytest.mark.parametrize("columns", [COLUMNS, []])
+def test_a_header_may_have_both_quotes_and_spaces(columns):
+    assert read('"name", "email", "town, state"\n"Ann", "a", "b, c"', columns) == [
+        {"name": "Ann", "email": "a", "town, state": "b, c"}
+    ]
+    assert read('name,email,"town, state"\nAnn, a,b', columns)[0]["email"] == " a"
+
+
 def a_workbook():
     with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sheet1.xml", CLEAN)
@@ -260,6 +269,28 @@ def test_a_missing_column_fails_the_run_before_any_row():
     assert counts(ended)[:2] == ("failed", 0) and "InvalidCsv: The file's header lacks the column email." in ended.error
 
 
+def unchanged(state, row, index):
+    return row
+
+
+def keep_rows(state, for_each):
+    return {"rows": [result["output"] for result in for_each["results"]]}
+
+
+def rename_the_first(state):
+    copy.deepcopy(state["rows"][0])["name"] = "Bo"
+    with pytest.raises(ReadOnlyState):
+        state["rows"][0]["name"] = "Bo"
+    return {"first": state["rows"][0], "copy": copy.deepcopy(state["rows"][0])}
+
+
+@pytest.mark.django_db
+def test_a_row_in_the_state_is_read_only_and_keeps_its_line():
+    flow = workflow("import").for_each(csv_rows(named_file), unchanged, reducer=keep_rows).then(rename_the_first)
+    state = run(flow, {"file": default_storage.save("people.csv", ContentFile(b"name\nAnn\n"))}).state
+    assert [(state[key], state[key].line) for key in ("first", "copy")] == [({"name": "Ann"}, 2)] * 2
+
+
 class CountingStorage(InMemoryStorage):
     opened = Counter()
 
@@ -313,6 +344,7 @@ def test_a_file_that_was_kept_open_is_not_taken_for_a_later_one_of_its_name(sett
         (lambda: csv_rows(named_file, columns="email"), "columns is a list"),
         (lambda: csv_rows(named_file, columns=["a", "A"]), "of different names"),
         (lambda: csv_rows(named_file, encoding="ansi-ish"), "encoding is a name"),
+        (lambda: csv_rows(named_file, encoding="hex"), "encoding is a name"),
         (lambda: workflow("w").for_each(csv_rows(named_file), workflow("child").delay(1)), "a function or a class"),
     ],
 )
