@@ -17,7 +17,7 @@ from ..support.recovery import ENDLESS_LEASE, check_unharmed, fan_out, wait_for_
 pytestmark = pytest.mark.on_databases("mariadb")
 
 APP = "django_queuety"
-BEFORE, CONVERSION = "0006_admin_search", "0007_utf8mb4"
+BEFORE, CONVERSION = "0007_handoffs", "0008_utf8mb4"
 LEGACY = ["latin1_swedish_ci", "utf8mb3_general_ci"]
 TEXT = "Łódź 😀"
 

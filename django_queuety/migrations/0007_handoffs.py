@@ -4,7 +4,7 @@ import django_queuety.fields
 
 
 class Migration(migrations.Migration):
-    dependencies = [("django_queuety", "0010_hold_reason")]
+    dependencies = [("django_queuety", "0006_admin_search")]
 
     operations = [
         migrations.CreateModel(

@@ -30,7 +30,7 @@ def allow_any_character(apps: Apps, editor: BaseDatabaseSchemaEditor) -> None:
 
 
 class Migration(migrations.Migration):
-    dependencies = [("django_queuety", "0006_admin_search")]
+    dependencies = [("django_queuety", "0007_handoffs")]
 
     operations = [
         migrations.RunPython(

@@ -2,6 +2,6 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-    dependencies = [("django_queuety", "0015_range_is_message")]
+    dependencies = [("django_queuety", "0010_range_messages")]
 
     operations = [migrations.AddField("consumer", "reads_tickets", models.BooleanField(db_default=False))]

@@ -2,6 +2,6 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-    dependencies = [("django_queuety", "0018_late_runs")]
+    dependencies = [("django_queuety", "0013_late_runs")]
 
     operations = [migrations.AddField("ratelimit", "spending", models.TextField(null=True))]
