@@ -6,8 +6,10 @@ import sys
 import pytest
 
 import queuety_celery
+from django_queuety.testing import drain
 from queuety_celery.definition import registry
 from queuety_celery.settings import Settings
+from testproject.backfill.models import Account
 
 from ..support.docs import CHECKOUT, PAGES, blocks
 
@@ -16,18 +18,30 @@ def pages_with(how):
     return [str(page.relative_to(CHECKOUT)) for page in PAGES if any(block.how == how for block in blocks(page))]
 
 
-@pytest.mark.django_db
-@pytest.mark.parametrize("page", pages_with(""))
-def test_a_pages_examples_run(page, tmp_path, monkeypatch):
-    name = re.sub(r"\W", "_", page)
-    (tmp_path / f"{name}.py").write_text("\n".join(block.code for block in blocks(CHECKOUT / page) if not block.how))
+@pytest.fixture
+def import_examples(db, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(registry, "_definitions", registry.registered())
-    try:
-        module = importlib.import_module(name)
-        assert module.__file__.startswith(str(tmp_path))
-    finally:
-        sys.modules.pop(name, None)
+
+    def import_examples(page):
+        code = "\n".join(block.code for block in blocks(CHECKOUT / page) if not block.how)
+        (tmp_path / "manual_examples.py").write_text(code)
+        return importlib.import_module("manual_examples")
+
+    yield import_examples
+    sys.modules.pop("manual_examples", None)
+
+
+@pytest.mark.parametrize("page", pages_with(""))
+def test_a_pages_examples_run(page, import_examples, tmp_path):
+    assert import_examples(page).__file__.startswith(str(tmp_path))
+
+
+def test_the_readmes_backfill_adds_one_point_to_each_account(import_examples):
+    Account.objects.bulk_create(Account(points=points) for points in (0, 5, 9))
+    import_examples("README.md").bonus.dispatch()
+    drain()
+    assert sorted(Account.objects.values_list("points", flat=True)) == [1, 6, 10]
 
 
 def _without_indentation(code):
@@ -63,3 +77,8 @@ def test_the_reference_has_every_public_name_option_and_setting():
         *(field.name.upper() for field in dataclasses.fields(Settings)),
     ]
     assert [name for name in names if name[0] != "_" and not re.search(rf"`\.?{name}\b", reference)] == []
+
+
+def test_the_page_on_stuck_runs_has_every_reason():
+    listed = re.findall(r"^\| `(\w+)` \|", (CHECKOUT / "docs/how-to/stuck-run.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(reason.value for reason in queuety_celery.BlockReason)
