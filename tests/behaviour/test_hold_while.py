@@ -284,3 +284,19 @@ def test_when_time_is_advanced_it_ends_no_backoff_early_and_is_not_asked_without
     held = flow().dispatch({"items": [1]})
     drain(advance=timedelta(days=3))
     assert len(ledger.entries("check", run=held)) < 40
+
+
+def test_a_check_that_is_on_offer_when_the_step_ends_does_not_keep_a_later_cancel_waiting():
+    slots = Slots(flow().wait_for_signal("go").dispatch({"items": [1, 2]}))
+    slots.report(slots.claim(), Checked(0, None))
+    first = slots.claim()
+    age_the_answer(5)
+    check, second = slots.claim(), slots.claim()
+    slots.report(check, Checked(0, "Wait."))
+    age_the_answer(5)
+    for leased in (first, second):
+        slots.succeed(leased)
+    cancel_workflow(slots.run_id)
+    drain()
+    assert workflow_status(slots.run_id).status == "cancelled"
+    check_invariants(strict=True)

@@ -8,7 +8,7 @@ from django.contrib.auth.models import Group
 from django.db import transaction
 
 from django_queuety.models import Share
-from queuety_celery import complete_branch, fail_branch, workflow, workflow_result, workflow_status
+from queuety_celery import cancel_workflow, complete_branch, fail_branch, workflow, workflow_result, workflow_status
 from testproject.videos.mock_provider import MockProvider
 from testproject.videos.workflows import transcode_videos
 
@@ -126,4 +126,18 @@ def test_an_old_snapshot_neither_hides_a_branch_nor_lets_it_count_twice(rig, led
         assert [complete_branch(tokens(ledger)[index], index) for index in (0, 1, 2, 2)] == [False, True, True, False]
     ledger.open_gate("go")
     assert outputs(run_id) == ["first", 1, 2] * keep_results
+    check_invariants()
+
+
+@pytest.mark.on_databases("postgres", "mariadb")
+def test_an_answer_that_wins_a_race_from_an_old_snapshot_leaves_no_work_for_a_cancel_to_wait_for(rig, ledger):
+    rig.worker(slots=1)
+    race = workflow("w").for_each("items", submit, mode="first_success", max_concurrency=1).wait_for_signal("go")
+    run_id = race.dispatch({"items": [{}] * 9})
+    wait_for_callbacks(run_id)
+    with isolation_level("repeatable read"), transaction.atomic():
+        assert complete_branch(tokens(ledger)[0], "first")
+    wait_until(lambda: workflow_status(run_id).status == "waiting", PATIENCE)
+    cancel_workflow(run_id)
+    wait_until(lambda: workflow_status(run_id).status == "cancelled", PATIENCE)
     check_invariants()

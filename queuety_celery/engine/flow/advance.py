@@ -82,6 +82,8 @@ def _move(txn: RunTransaction) -> bool:
         reason, step.deciding_error = why_failed(step, txn.spec, txn.db)
         stopping.fail_step(txn, reason)
     elif verdict is Verdict.SUCCEEDED:
+        if txn.reads_old_snapshot and step.oldest_range < step.next_range:
+            return False  # it cannot withdraw those ranges, and nothing would once the step had closed
         jump = close_step(txn)
         if step.track is Track.MAIN:
             enter_step(txn, transitions.next_position(txn.definition, step.position, jump))

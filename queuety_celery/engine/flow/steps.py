@@ -88,14 +88,13 @@ def close_step(txn: RunTransaction) -> Ref | None:
     step.status, step.finished_at = StepStatus.SUCCEEDED, txn.now
     handoffs.call_off(txn)
     sources.trim_items(txn, step)
-    if step.unfinished or step.has_more_pages:
-        stop_supply(txn, revoke=True)
+    stop_supply(txn, revoke=True)  # even with no branch left, a check of its `hold_while` may be on offer
+    if step.unfinished:
         # A queued branch has a child if a retry has yet to resume it.
         txn.tell_children(RunEventKind.CANCEL, (BranchStatus.RUNNING, BranchStatus.PENDING))
-        if step.queued:
-            txn.db.supersede_queued(step)
-    step.take_from = step.next_due = step.due_since = None
-    step.queued = step.retrying = 0
+    if step.queued:
+        txn.db.supersede_queued(step)
+    step.queued, step.retrying, step.next_due = 0, 0, None
     return merge_writes(txn, settled=True)
 
 
