@@ -2,14 +2,10 @@
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from queuety_celery.errors import SetupError
-
 from .databases import database_of
 
 
 def replica_lag(using: str = DEFAULT_DB_ALIAS) -> float:
     """The worst lag in seconds among the replicas that are connected to a PostgreSQL primary, or 0 if none is."""
     connection = connections[using]
-    if (lag := database_of(connection).replica_lag(connection)) is None:
-        raise SetupError(f"replica_lag() works only on PostgreSQL, and the database {using!r} is not that.")
-    return lag
+    return database_of(connection).replica_lag(connection)

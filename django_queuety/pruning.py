@@ -17,6 +17,7 @@ from django.db.models.functions import Coalesce
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import RunNotFound, UsageError
 from queuety_celery.records.runs import FINISHED, RunEventKind, RunStatus
+from queuety_celery.status.lineage import in_batches
 from queuety_celery.status.lookup import checked_id
 
 from .managers import database_alias
@@ -59,10 +60,10 @@ def delete_runs(run_ids: Iterable[int], *, newest: int | None = None, dry_run: b
     spare: _Spare = [] if newest is None else [(Q(pk__gt=newest), "has been started since you were asked")]
     with translated_errors(connections[database_alias()]):
         family_of: dict[int, int] = {}
-        for chunk in _chunks(wanted):
+        for chunk in in_batches(wanted, _RUNS_PER_CHUNK):
             family_of.update(WorkflowRun.objects.filter(pk__in=chunk).values_list("pk", _family()))
         obstacles: dict[int, str] = {}
-        for roots in _chunks([run_id for run_id in wanted if family_of.get(run_id) == run_id]):
+        for roots in in_batches([run_id for run_id in wanted if family_of.get(run_id) == run_id], _RUNS_PER_CHUNK):
             kept, removed = _remove(roots, spare, dry_run=dry_run)
             obstacles |= kept
             result.runs += removed
@@ -210,7 +211,3 @@ def _id_chunks(runs: QuerySet[Any]) -> Iterator[list[int]]:
     while ids := list(runs.filter(pk__gt=last).order_by("pk").values_list("pk", flat=True)[:_RUNS_PER_CHUNK]):
         yield ids
         last = ids[-1]
-
-
-def _chunks(ids: list[int]) -> Iterator[list[int]]:
-    return (ids[start : start + _RUNS_PER_CHUNK] for start in range(0, len(ids), _RUNS_PER_CHUNK))

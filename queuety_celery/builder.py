@@ -31,25 +31,12 @@ from .definition.options import (
     StepOptions,
     check_chunk_size,
     check_concurrency_key,
-    check_cost,
     check_for_child,
     checked,
     is_name,
     is_seconds,
 )
-from .definition.steps import (
-    END,
-    Call,
-    Child,
-    Delay,
-    ForEach,
-    Parallel,
-    Reduce,
-    StepSpec,
-    Then,
-    Wait,
-    WaitForSignal,
-)
+from .definition.steps import END, Call, Child, Delay, ForEach, Parallel, Reduce, StepSpec, Then, Wait, WaitForSignal
 from .definition.workflow import Definition
 from .errors import DefinitionError
 from .records.refs import NEXT_STEP, OPTIONS
@@ -80,7 +67,7 @@ class Workflow:
         self, handler: "StepLike | Workflow", name: str | None = None, **options: Unpack[StepOptions]
     ) -> "Workflow":
         extended, work, default_name = self._work(handler, "handle", checked(options, "then()"))
-        return extended._add(name, default_name, Then(name="", works=(work,)))
+        return extended._add(Then(name=self._free_name(name, default_name), works=(work,)))
 
     def parallel(
         self, handlers: Iterable[StepLike], name: str | None = None, **options: Unpack[StepOptions]
@@ -99,8 +86,8 @@ class Workflow:
             if others:
                 raise DefinitionError(f"The handlers of parallel() are one step, so they cannot differ in {option}.")
         calls = tuple(replace(call, options=replace(call.options, **shared)) for call in calls)
-        default_name = "+".join(call.handler.name for call in calls)
-        return self._add(name, default_name, Parallel(name="", works=calls))
+        name = self._free_name(name, "+".join(call.handler.name for call in calls))
+        return self._add(Parallel(name=name, works=calls))
 
     def for_each(
         self,
@@ -136,9 +123,9 @@ class Workflow:
             work = _in_chunks(work, chunk_size, rule, given)
         name = self._free_name(name, default_name)
         result_key = _state_key(f"{items_key or name}_results" if result_key is None else result_key, "result_key")
-        specs: list[StepSpec] = [
+        extended = extended._add(
             ForEach(
-                name="",
+                name=name,
                 works=(work,),
                 rule=rule,
                 items_key=items_key,
@@ -146,17 +133,17 @@ class Workflow:
                 result_key=result_key,
                 keep_results=keep_results,
             )
-        ]
-        if reducer is not None:
-            shared = {key: value for key, value in given.items() if key in REDUCER_OPTIONS}
-            specs.append(Reduce(name="", works=(self._call(reducer, "reduce", shared),), result_key=result_key))
-        return extended._add(name, default_name, *specs)
+        )
+        if reducer is None:
+            return extended
+        shared = {key: value for key, value in given.items() if key in REDUCER_OPTIONS}
+        return extended._add(Reduce(name=name, works=(self._call(reducer, "reduce", shared),), result_key=result_key))
 
     def delay(
         self, seconds: float = 0, minutes: float = 0, hours: float = 0, days: float = 0, name: str | None = None
     ) -> "Workflow":
         wait = Wait(seconds=_duration("delay()", seconds, minutes, hours, days))
-        return self._add(name, "delay", Delay(name="", works=(wait,)))
+        return self._add(Delay(name=self._free_name(name, "delay"), works=(wait,)))
 
     def wait_for_signal(
         self,
@@ -175,7 +162,7 @@ class Workflow:
             seconds=None if timeout is None else _duration("timeout", timeout),
             on_timeout=None if on_timeout is None else _name(on_timeout, "on_timeout, the name of a step,"),
         )
-        return self._add(name, signal, WaitForSignal(name="", works=(wait,)))
+        return self._add(WaitForSignal(name=self._free_name(name, signal), works=(wait,)))
 
     def compensate_with(self, handler: StepLike, **options: Unpack[StepOptions]) -> "Workflow":
         steps = self._definition.steps
@@ -193,16 +180,11 @@ class Workflow:
     def must_complete_within(
         self, seconds: float = 0, minutes: float = 0, hours: float = 0, days: float = 0
     ) -> "Workflow":
-        limit = _duration("must_complete_within()", seconds, minutes, hours, days)
-        if not limit:
-            raise DefinitionError("must_complete_within() needs a time above 0, such as hours=2.")
-        return self._with(deadline_seconds=limit)
+        return self._with(deadline_seconds=_time_limit("must_complete_within()", seconds, minutes, hours, days))
 
     def warn_after(self, seconds: float = 0, minutes: float = 0, hours: float = 0, days: float = 0) -> "Workflow":
         """Mark a run that is unfinished by then as late, and let it go on."""
-        if not (limit := _duration("warn_after()", seconds, minutes, hours, days)):
-            raise DefinitionError("warn_after() needs a time above 0, such as hours=2.")
-        return self._with(warning_seconds=limit)
+        return self._with(warning_seconds=_time_limit("warn_after()", seconds, minutes, hours, days))
 
     def on_failure(self, handler: StepLike, **options: Unpack[StepOptions]) -> "Workflow":
         return self._with(on_failure=(*self._definition.on_failure, self._hook(handler, options, "on_failure()")))
@@ -273,9 +255,8 @@ class Workflow:
             raise DefinitionError(f"The step name {name!r} is taken in workflow {self.name!r}. Pass another name=.")
         return name
 
-    def _add(self, name: str | None, default: str, *specs: StepSpec) -> "Workflow":
-        name = self._free_name(name, default)
-        return self._with(steps=(*self._definition.steps, *(replace(spec, name=name) for spec in specs)))
+    def _add(self, spec: StepSpec) -> "Workflow":
+        return self._with(steps=(*self._definition.steps, spec))
 
     def _hook(self, handler: StepLike, given: Mapping[str, Any], where: str) -> StepSpec:
         call = self._cleanup(handler, given, where)
@@ -296,26 +277,26 @@ class Workflow:
             raise DefinitionError(f"Workflows nest at most {MAX_NESTING} deep. Flatten {child.name!r}.")
         merged = {key: value for key, value in {**self._defaults, **given}.items() if key in CHILD_OPTIONS}
         children = self._definition.children
-        return (
-            self._with(children=(*children, child)),
-            Child(number=len(children), options=Options(**merged)),
-            child.name,
-        )
+        work = Child(number=len(children), options=Options(**merged))
+        return self._with(children=(*children, child)), work, child.name
 
     def _call(self, target: Any, method: str, given: dict[str, Any]) -> Call:
         if isinstance(target, Workflow):
             raise DefinitionError(f"Workflow {target.name!r} can be a child only in then() or for_each().")
         handler, config = describe_task(target, method) if is_task(target) else describe(target, method)
-        if handler.is_task:
-            check_attempts(handler.path, config, given)
         own = config | given
         merged = Options(**{**self._defaults, **own})
         if method not in ("handle_item", "handle_items"):
             if any(map(own.get, COST_OPTIONS)):
                 raise DefinitionError("cost and cost_limit weigh items, so they apply only to for_each().")
             merged = replace(merged, cost=None, cost_limit=None)
-        check_cost(merged)
+        if bool(merged.cost) != bool(merged.cost_limit):
+            raise DefinitionError(
+                "cost and cost_limit go together: a function of (state, item), "
+                'and a limit on its sum such as "90000/m".'
+            )
         if handler.is_task:
+            check_attempts(handler.path, config, given)
             check_task_options(handler.path, vars(merged))
         if handler.is_async and merged.atomic:
             raise DefinitionError(
@@ -349,6 +330,12 @@ def _duration(what: str, seconds: float | timedelta, minutes: float = 0, hours: 
         if total <= MAX_SECONDS:
             return total
     raise DefinitionError(f"{what} takes numbers, 0 or more, that add up to no more than 100 years.")
+
+
+def _time_limit(what: str, *parts: float) -> float:
+    if not (limit := _duration(what, *parts)):
+        raise DefinitionError(f"{what} needs a time above 0, such as hours=2.")
+    return limit
 
 
 def _in_chunks(work: Call | Child, size: int, rule: Rule, given: Mapping[str, Any]) -> Call:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 from django import db
 
+from queuety_celery.errors import SetupError
 from queuety_celery.store.session import DuplicateKey, Frequent, Session
 
 T = TypeVar("T")
@@ -136,6 +137,5 @@ class Database(Session):
         return " || ".join(parts)
 
     @classmethod
-    def replica_lag(cls, connection: Any) -> float | None:
-        """In seconds, or None if this kind of database cannot say."""
-        return None
+    def replica_lag(cls, connection: Any) -> float:
+        raise SetupError(f"replica_lag() works only on PostgreSQL, and the database {connection.alias!r} is not that.")

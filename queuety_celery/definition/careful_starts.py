@@ -19,8 +19,7 @@ def check_trial(definition: Definition, pause_after: object) -> None:
 
 def dry_run_obstacle(definition: Definition) -> str | None:
     """Why what its handlers write could not be rolled back, if that is so."""
-    for track, position in definition.places():
-        spec = definition.spec(track, position)
+    for spec in definition.specs.values():
         if any(isinstance(work, Call) and not work.options.atomic for work in spec.works):
             which = f"the reducer of step {spec.name!r}" if spec.continues else f"step {spec.name!r}"
             return f"A dry run needs atomic=True on every handler, and {which} of {definition.name!r} lacks it."

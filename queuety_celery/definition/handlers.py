@@ -125,10 +125,6 @@ class Source:
     of_rows: bool = False
     of_csv: bool = False  # its items are `CsvRow`s
 
-    @property
-    def handlers(self) -> list[Handler]:
-        return [self.read, self.total] if self.total else [self.read]
-
 
 def paged(
     fn: Callable[[Any, Any], SourcePage | Awaitable[SourcePage]],
@@ -139,9 +135,8 @@ def paged(
 
     The first cursor is None. `total(state)` may estimate the number of items.
     """
-    read = function_at(
-        function_path(fn, "state", "cursor", may_be_async=True), is_async=inspect.iscoroutinefunction(fn)
-    )
+    path = function_path(fn, "state", "cursor", may_be_async=True)
+    read = function_at(path, is_async=inspect.iscoroutinefunction(fn))
     return Source(read=read, total=None if total is None else plain_function(total))
 
 

@@ -111,6 +111,10 @@ class Options:
             return rate.seconds / rate.amount
         return 0 if self.rate_key or self.cost_limit else None
 
+    def only(self, *names: str) -> "Options":
+        """Its route and these, with the defaults for the rest."""
+        return Options(**{name: getattr(self, name) for name in ("queue", "priority", *names)})
+
     def calls_for(self, branches: int) -> int:
         """How many calls of the handler a range of that many branches takes."""
         return 1 if self.chunk_size else branches
@@ -220,13 +224,6 @@ def check_for_child(given: Mapping[str, Any], child_name: str) -> None:
 def check_concurrency_key(given: Mapping[str, Any], merged: Options) -> None:
     if given.get("concurrency_key") and not merged.max_concurrency:
         raise DefinitionError("concurrency_key names a cap that steps share, so it needs max_concurrency too.")
-
-
-def check_cost(merged: Options) -> None:
-    if bool(merged.cost) != bool(merged.cost_limit):
-        raise DefinitionError(
-            'cost and cost_limit go together: a function of (state, item), and a limit on its sum such as "90000/m".'
-        )
 
 
 def _suggestion(key: str, other_keywords: Sequence[str]) -> str:

@@ -68,9 +68,9 @@ class Target(NamedTuple):
 
 def steps_by_name(definition: Definition, prefix: str = "") -> Iterator[tuple[str, Target]]:
     """Main steps come first, then compensations and hooks, and then the steps of children, as "child.step"."""
-    for track, position in definition.places():
-        if not (target := Target(definition, track, position, prefix)).spec.continues:
-            yield target.spec.name, target
+    for (track, position), spec in definition.specs.items():
+        if not spec.continues:
+            yield spec.name, Target(definition, track, position, prefix)
     for number, child in enumerate(definition.children):
         for name, target in steps_by_name(child, f"{prefix}{number}/"):
             yield f"{child.name}.{name}", target
@@ -105,8 +105,7 @@ def overrides_for(targets: Sequence[Target], given: Mapping[str, Any], where: st
         _check(target, given)
         overrides[target.address] = dict(given)
         following = target._replace(position=target.position + 1)
-        is_reduced = target.track is Track.MAIN and following.position < len(target.definition.steps)
-        if is_reduced and following.spec.continues:
+        if (following.track, following.position) in target.definition.specs and following.spec.continues:
             overrides[following.address] = {key: value for key, value in given.items() if key in REDUCER_OPTIONS}
         if target.definition.is_in_canvas and not target.spec.is_recorded:
             overrides |= _for_the_canvas(target.definition, overrides)
@@ -117,12 +116,8 @@ def _for_the_canvas(definition: Definition, overrides: Overrides) -> Overrides:
     """The step and hooks that continue a canvas follow the step from which they took their route."""
     changed = overrides.get(f"{Track.MAIN}:{definition.last_routed(-1)}", {})
     route = {key: value for key, value in changed.items() if key in ("queue", "priority")}
-    tracks = {
-        Track.MAIN: definition.steps,
-        Track.ON_FAILURE: definition.on_failure,
-        Track.ON_CANCEL: definition.on_cancel,
-    }
-    return {f"{track}:{len(steps) - 1}": route for track, steps in tracks.items()} if route else {}
+    last = {track: position for track, position in definition.specs if track is not Track.UNDO}
+    return {f"{track}:{position}": route for track, position in last.items()} if route else {}
 
 
 def _check(target: Target, given: Mapping[str, Any]) -> None:
@@ -235,14 +230,13 @@ def _changed_spec(spec: StepSpec, given: Mapping[str, Any]) -> StepSpec:
 def _changed_work(work: Work, given: Mapping[str, Any]) -> Work:
     if isinstance(work, Wait):
         return work
-    own = with_tuples(given)
+    own = with_tuples({key: value for key, value in given.items() if key not in _OF_THE_RULE})
     if "rate_limit" in own:
         own["defined_rate"] = work.options.defined_rate or str(work.options.rate_limit)
     is_lowered_to_one = own.get("max_attempts") == 1 < work.options.max_attempts
     if is_lowered_to_one and isinstance(work, Call) and not work.handler.is_async:
         own["max_batch"] = 1  # a slot that has yet to hear of it would run a batch without committing between branches
-    options: dict[str, Any] = {key: value for key, value in own.items() if key not in _OF_THE_RULE}
-    return replace(work, options=replace(work.options, **options))
+    return replace(work, options=replace(work.options, **own))
 
 
 @cached(LRUCache(256), key=lambda run, reader: (run.definition, run.path, run.overrides), lock=threads.new_lock())

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Final, NamedTuple, TypeAlias
 from uuid import uuid4
@@ -46,16 +46,9 @@ class Call:
         """What a slot does for it. For a task that is only to record the message, which is safe to repeat."""
         if not self.handler.is_task:
             return self
-        options = self.options
-        repeatable = Options(
-            max_attempts=max(options.max_attempts, Options.max_attempts),
-            backoff=options.backoff,
-            retry_on=options.retry_on,
-            queue=options.queue,
-            priority=options.priority,
-            max_batch=options.max_batch,
-        )
-        return Call(handler=self.handler, options=repeatable)
+        attempts = max(self.options.max_attempts, Options.max_attempts)
+        options = replace(self.options.only("backoff", "retry_on", "max_batch"), max_attempts=attempts)
+        return Call(handler=self.handler, options=options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +149,8 @@ class StepSpec:
     def handlers(self) -> list[Handler]:
         own = [work.handler for work in self.works if isinstance(work, Call)]
         paths = [path for options in self.all_options for path in (options.hold_while, options.cost) if path]
-        return own + (self.source.handlers if self.source else []) + list(map(function_at, dict.fromkeys(paths)))
+        of_source = filter(None, (self.source.read, self.source.total)) if self.source else ()
+        return [*own, *of_source, *map(function_at, dict.fromkeys(paths))]
 
     @cached_property
     def can_wait_out_outages(self) -> bool:
@@ -190,25 +184,13 @@ class StepSpec:
     def _read(self) -> Call:
         """The work of reading a page of the source. It is retried and routed like the branches, but not limited."""
         assert self.source
-        options = self.call_options(0)
-        return Call(
-            handler=self.source.read,
-            options=Options(
-                max_attempts=options.max_attempts,
-                backoff=options.backoff,
-                queue=options.queue,
-                priority=options.priority,
-                timeout=None if self.source.of_rows else options.timeout,
-            ),
-        )
+        timed = () if self.source.of_rows else ("timeout",)
+        return Call(handler=self.source.read, options=self.call_options(0).only("max_attempts", "backoff", *timed))
 
     @cached_property
     def _check(self) -> Call:
-        options = self.call_options(0)
-        return Call(
-            handler=function_at(self.hold_while or f"{__name__}:{never_hold.__name__}"),
-            options=Options(queue=options.queue, priority=options.priority, timeout=options.timeout),
-        )
+        handler = function_at(self.hold_while or f"{__name__}:{never_hold.__name__}")
+        return Call(handler=handler, options=self.call_options(0).only("timeout"))
 
     def call_options(self, index: int) -> Options:
         work = self.work(index)

@@ -34,29 +34,19 @@ class Definition:
     # If so, its last step and the last of each kind of hook tell a Celery canvas how the run has ended.
     is_in_canvas: bool = False
 
-    def spec(self, track: Track, position: int) -> StepSpec:
-        if track is Track.MAIN:
-            return self.steps[position]
-        if track is Track.UNDO:
-            return self._compensations[position]
-        return (self.on_failure if track is Track.ON_FAILURE else self.on_cancel)[position]
-
-    def places(self) -> list[tuple[Track, int]]:
-        """The track and position of every step, compensation and hook."""
-        lists = {Track.ON_FAILURE: self.on_failure, Track.ON_CANCEL: self.on_cancel}
-        return [
-            *((Track.MAIN, position) for position in range(len(self.steps))),
-            *((Track.UNDO, position) for position in self._compensations),
-            *((track, position) for track, hooks in lists.items() for position in range(len(hooks))),
-        ]
-
     @cached_property
-    def _compensations(self) -> dict[int, StepSpec]:
+    def specs(self) -> dict[tuple[Track, int], StepSpec]:
+        """Every step, compensation and hook, by track and position. A compensation has the position of its step."""
+        undos = {at: step.undo for at, step in enumerate(self.steps) if step.undo}
         return {
-            position: Then(name=step.undo.handler.name, works=(step.undo,))
-            for position, step in enumerate(self.steps)
-            if step.undo
+            **{(Track.MAIN, at): step for at, step in enumerate(self.steps)},
+            **{(Track.UNDO, at): Then(name=undo.handler.name, works=(undo,)) for at, undo in undos.items()},
+            **{(Track.ON_FAILURE, at): hook for at, hook in enumerate(self.on_failure)},
+            **{(Track.ON_CANCEL, at): hook for at, hook in enumerate(self.on_cancel)},
         }
+
+    def spec(self, track: Track, position: int) -> StepSpec:
+        return self.specs[track, position]
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -72,7 +62,7 @@ class Definition:
 
     @cached_property
     def compensates(self) -> bool:
-        return bool(self._compensations) or any(child.compensates for child in self.children)
+        return any(step.undo for step in self.steps) or any(child.compensates for child in self.children)
 
     @cached_property
     def depth(self) -> int:
@@ -80,7 +70,7 @@ class Definition:
 
     def handlers(self) -> list[Handler]:
         """Every handler that a run of it may call, its children's included."""
-        own = [handler for place in self.places() for handler in self.spec(*place).handlers]
+        own = [handler for spec in self.specs.values() for handler in spec.handlers]
         return own + [handler for child in self.children for handler in child.handlers()]
 
     def descend(self, path: str) -> "Definition":

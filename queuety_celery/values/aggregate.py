@@ -14,7 +14,7 @@ from ..records.values import SourceItems
 from . import codec
 from .frozen import FrozenDict, FrozenList, freeze
 from .pages import Read
-from .sequences import LoadPart, StoredSequence, columns
+from .sequences import LoadPart, StoredSequence
 
 _OUTPUTS_PER_READ = 10_000
 _LAZY_OUTPUTS_PER_READ = 1000
@@ -107,12 +107,12 @@ class AggregateBuilder:
         if not (rows := self._rows("outputs", start, stop)):
             return []
         entry = self._dict
-        indexes, ids, texts = columns(rows, 3)
-        items = self._decoded(map(self.item_text, indexes))
+        texts = [text for _, _, text in rows]
+        items = self._decoded(self.item_text(index) for index, _, _ in rows)
         outputs = map(self.load_output, texts) if refs.holds_writes(texts[0]) else self._decoded(texts)
         return [
             entry(index=index, item=item, output=output, branch_id=branch_id)
-            for index, item, output, branch_id in zip(indexes, items, outputs, ids, strict=True)
+            for (index, branch_id, _), item, output in zip(rows, items, outputs, strict=True)
         ]
 
     def _failures_from(self, start: int) -> tuple[list[Any], int]:

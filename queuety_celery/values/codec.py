@@ -313,8 +313,6 @@ _read_marked = json.JSONDecoder(object_hook=_restore).raw_decode
 
 
 def decode(text: str) -> Any:
-    if text.isdigit():  # an id is the commonest item, and the JSON parser takes longer to start than this to finish
-        return int(text)
     return (_read_marked if _MARKER in text else _read_plain)(text)[0]
 
 

@@ -30,7 +30,7 @@ class ValueLoader:
         if isinstance(ref, str):
             return self._finish(codec.decode(ref))
         if isinstance(ref, Paged):
-            return self._finish(codec.decode(pages.text(self.read, self.family, ref)))
+            return self._finish(codec.decode(pages.page_with(self.read, self.family, ref.digest, 0).text))
         if isinstance(ref, PagedList):
             # A page at a time, so that the whole list is never in memory both plain and frozen.
             parts = (self._finish(codec.decode_all([text])) for _, text in pages.of_list(self.read, self.family, ref))

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from ..errors import RunNotFound
 from ..records.refs import ELEMENT_BREAK
-from ..records.values import Page, Paged, PagedList, SourceItems
+from ..records.values import Page, PagedList, SourceItems
 from ..store import Reader
 
 T = TypeVar("T")
@@ -24,15 +24,11 @@ class Read(Protocol):
     def __call__(self, work: Callable[[Reader], T], /) -> T: ...
 
 
-def _page_with(read: Read, family: int, digest: str, position: int) -> Page:
+def page_with(read: Read, family: int, digest: str, position: int) -> Page:
     pages = read(lambda reader: reader.pages(family, digest, position, 1))
     if not pages or pages[0].first > position:
         raise ItemGone(family)
     return pages[0]
-
-
-def text(read: Read, family: int, ref: Paged) -> str:
-    return _page_with(read, family, ref.digest, 0).text
 
 
 def of_list(read: Read, family: int, ref: PagedList | SourceItems, start: int = 0) -> Iterator[tuple[int, str]]:
@@ -58,7 +54,7 @@ def item_texts(read: Read, family: int, ref: PagedList | SourceItems) -> Callabl
         first, texts = latest  # read once, since another thread may replace it
         if not 0 <= index - first < len(texts):
             digest, position = ref.locate(index)
-            page = _page_with(read, family, digest, position)
+            page = page_with(read, family, digest, position)
             latest = first, texts = index - position + page.first, page.text.split(ELEMENT_BREAK)
         return texts[index - first]
 

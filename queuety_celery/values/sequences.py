@@ -1,9 +1,8 @@
-"""Long sequences: splitting them up, and one that loads its entries from the database as they are read."""
+"""Long sequences: their runs of indexes, and one that loads its entries from the database as they are read."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from operator import itemgetter
 from typing import Any
 
 from ..errors import UsageError
@@ -12,11 +11,6 @@ from .plain import simplify
 
 # Given where to start, some entries and where the next ones start. It gives none only at the end.
 LoadPart = Callable[[int], tuple[list[Any], int]]
-
-
-def columns(rows: Sequence[Sequence[Any]], count: int) -> list[list[Any]]:
-    """The first columns. `zip(*rows)` would make an iterator for each row, and so set off full garbage collections."""
-    return [list(map(itemgetter(position), rows)) for position in range(count)]
 
 
 def spans(indexes: list[int]) -> list[range]:
