@@ -6,6 +6,7 @@ turn. Plain data is validated. So is an instance that cannot be put together, an
 
 import copy
 import inspect
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
@@ -22,7 +23,7 @@ from ..values.shapes import Shape, field_names, is_model, members, private_defau
 Rebuild = Callable[[str], Any]  # from an item's stored text
 Path = tuple[Any, ...]
 _PROBLEMS_NAMED = 5
-_COLLECTIONS = (tuple, set, frozenset)
+_COLLECTIONS = (tuple, set, frozenset, Counter, OrderedDict)
 # What pydantic may put into a message from the class. All else in an error's context may come from the item.
 _DECLARED_CONTEXT = frozenset(
     {"gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "expected", "class_name"}
@@ -59,7 +60,7 @@ def _fits(value: Any, annotation: Any) -> bool:
         return _is_record(kind) and isinstance(value, kind)
     if not (type(value) in (dict, list, *_COLLECTIONS) and inspect.isclass(kind) and issubclass(type(value), kind)):
         return False
-    if type(value) is dict:
+    if isinstance(value, dict):
         return all(map(_fits, value, repeat(arguments[0]))) and all(map(_fits, value.values(), repeat(arguments[-1])))
     if kind is tuple and arguments[-1] is not ...:
         return len(value) == len(arguments) and all(map(_fits, value, arguments))

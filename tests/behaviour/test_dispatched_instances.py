@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import Enum, StrEnum
@@ -369,3 +369,20 @@ def test_an_invalid_item_is_described_by_declared_names_alone(caplog):
     status = run(flow, {"items": [item for item, _ in expected]})
     assert [branch.error_message for branch in workflow_branches(status.id)] == [message for _, message in expected]
     assert "private" not in caplog.text and "987654" not in caplog.text
+
+
+@dataclass
+class Pantry:
+    counts: Counter[str]
+    shelves: OrderedDict[str, Cents]
+
+
+def takes_pantry(state, pantry: Pantry, index):
+    return [pantry.counts["pear"], pantry.counts.total(), pantry.shelves.popitem(last=False)[1].amount]
+
+
+@pytest.mark.django_db
+def test_a_counter_and_an_ordered_dict_keep_their_classes():
+    pantry = Pantry(Counter(apple=2), OrderedDict(b=Cents(5), a=Cents(6)))
+    status = run(workflow("w").for_each("items", takes_pantry), {"items": [pantry]})
+    assert [branch.output for branch in workflow_branches(status.id)] == [[0, 2, 500]]
