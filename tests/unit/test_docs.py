@@ -20,12 +20,12 @@ def pages_with(how):
 
 @pytest.fixture
 def import_examples(db, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(registry, "_definitions", registry.registered())
 
     def import_examples(page):
         code = "\n".join(block.code for block in blocks(CHECKOUT / page) if not block.how)
         (tmp_path / "manual_examples.py").write_text(code)
+        monkeypatch.syspath_prepend(tmp_path)
         return importlib.import_module("manual_examples")
 
     yield import_examples
