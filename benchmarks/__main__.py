@@ -10,10 +10,10 @@ from .turns import run_in_turns
 
 PARTS = ("peers", "shapes", "scale", "variants", "interfaces", "snapshot", "soak", "pending", "members", "holds")
 # These set up a database for themselves, and take options of their own.
-MODULES = ("controls", "composition", "admin", "cluster", "ceiling", "big-inputs", "backfills", "steering")
+MODULES = ("controls", "composition", "admin", "cluster", "big-inputs", "backfills", "steering")
 DATABASES = {"mariadb": "MariaDB", "sqlite": "SQLite"}
 # These know this checkout's tables or internal names, so they cannot measure another revision.
-THIS_REVISION_ONLY = ("admin", "backfills", "ceiling", "holds", "pending", "steering")
+THIS_REVISION_ONLY = ("admin", "backfills", "holds", "pending", "steering")
 
 
 def run_here(part: str, chart_path: Path | None, small: bool) -> None:

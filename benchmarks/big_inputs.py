@@ -4,7 +4,6 @@ import argparse
 
 from .database import scratch_database
 from .stage import print_heading, print_row, shown
-from .work import HAS_SOURCES
 
 ROWS = (
     "bulk-update",
@@ -58,9 +57,6 @@ def measure(names: list[str], size: int) -> None:
 
 def main() -> None:
     arguments = _parse()
-    if not HAS_SOURCES:
-        print("\nThis revision has no sources.")
-        return
     with scratch_database():
         measure(arguments.rows or list(ROWS), arguments.size)
 

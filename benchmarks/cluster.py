@@ -1,4 +1,4 @@
-"""How well a run fills many slots, and the rates of the common jobs, beside the peers and another revision."""
+"""How well a run fills many slots, and the rates of the common jobs, beside Celery's chord and another revision."""
 
 import argparse
 import json
@@ -10,13 +10,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
-from .cluster_rows import CHORD, OURS, PGQUEUER, Row, rows
+from .cluster_rows import CHORD, OURS, Row, rows
 from .distant import Added
 from .revision import CHECKOUT, exported, run_module
 from .stage import print_heading, print_row, shown
 from .turns import run_in_turns
 
-_HEADINGS = {OURS: "queuety-celery", CHORD: "Celery's chord or chain", PGQUEUER: "pgqueuer"}
+_HEADINGS = {OURS: "queuety-celery", CHORD: "Celery's chord"}
 
 
 class Timing(NamedTuple):
@@ -116,10 +116,6 @@ def main() -> None:
             trials.run(name, sides, in_turns=row.workers == 1)
             title = f"{row.title}, {'distant' if row.distant else 'local'}"
             print_row(name, title, *(trials.cell(name, row, column) for column in headings))
-    many = trials.timings.get(("atomic-16", OURS))
-    for column, heading in headings.items():
-        if many and (few := trials.timings.get(("atomic-2", column))):
-            print(f"\nOur atomic-16 is {many.rate / few.rate:.2f}x atomic-2 of {heading}.")
     if trials.added:
         print(f"\nDistant added, as measured: {Added(*map(statistics.median, zip(*trials.added, strict=True)))}.")
     sys.exit(None in trials.timings.values())

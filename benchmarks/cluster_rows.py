@@ -1,4 +1,4 @@
-"""The rows of the cluster benchmark: each one's job, its workers and its peers."""
+"""The rows of the cluster benchmark: each one's job, its workers and its peer."""
 
 import time
 from collections.abc import Callable
@@ -10,11 +10,11 @@ from django.db import connection
 
 from queuety_celery import workflow, workflow_result
 
-from . import composition, peers, work
+from . import peers, work
 from .contenders import TIMEOUT
 from .stage import DJANGO_BACKEND, REDIS_BACKEND, check, seconds, wait_for
 
-OURS, CHORD, PGQUEUER = "ours", "chord", "pgqueuer"
+OURS, CHORD = "ours", "chord"
 _UNRELATED_DELAY = 2
 
 
@@ -50,14 +50,6 @@ def _naps(length: float, contender, count: int) -> float:
 
 def _no_ops(contender, count: int) -> float:
     return seconds(partial(peers.fan_outs, contender, runs=1, items=count))
-
-
-def _steps(contender, count: int) -> float:
-    return seconds(partial(peers.steps, contender, count))
-
-
-def _children(_, count: int) -> float:
-    return composition.complete_children(count)
 
 
 def _updates(contender, count: int) -> float:
@@ -149,9 +141,6 @@ def rows(*, small: bool, ideal_seconds: float) -> dict[str, Row]:
             options={"max_attempts": 1},
             repeats=3,
         ),
-        "children": Row(title="children of two steps", job=_children, count=1000 // fewer, repeats=3),
-        "no-op": Row(title="no-op items", job=_no_ops, count=10_000 // fewer, peers=(CHORD, PGQUEUER), repeats=9),
-        "steps": Row(title="steps in a row", job=_steps, count=100 // fewer, peers=(CHORD,), repeats=15),
         "delays": Row(
             title=f"delays that end together: an unrelated {_UNRELATED_DELAY} s delay",
             job=_delay_among_many,
@@ -165,6 +154,5 @@ def rows(*, small: bool, ideal_seconds: float) -> dict[str, Row]:
             repeats=5,
             backend=DJANGO_BACKEND,
         ),
-        "chord-of-ten": drop_in(title="our `chord`: ten no-op tasks", count=10, repeats=101 // fewer),
         "chord-prefork": replace(prefork, title=f"our `chord`: {prefork.title}", is_drop_in=True, repeats=5),
     }

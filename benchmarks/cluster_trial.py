@@ -6,9 +6,10 @@ import statistics
 import sys
 from contextlib import ExitStack
 
+from queuety_celery import chord
 from testproject.rig import Rig
 
-from .cluster_rows import CHORD, OURS, PGQUEUER, Row, rows
+from .cluster_rows import CHORD, OURS, Row, rows
 from .contenders import Chord, Queuety
 from .database import scratch_database
 from .distant import distant_servers
@@ -60,15 +61,7 @@ def measure(row: Row, names: list[str]) -> dict[str, object]:
             settings = settings | dict.fromkeys(("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND"), distance.redis_url)
         rig = stack.enter_context(stage(settings, workers=row.workers, slots=row.slots, pool=row.pool))
         stack.callback(_show_complaints, rig)
-        contenders = {OURS: Queuety(**row.options), CHORD: Chord()}
-        if row.is_drop_in:
-            from queuety_celery import chord  # an older revision has none
-
-            contenders = {OURS: Chord(chord), CHORD: Chord()}
-        if PGQUEUER in names:
-            from . import pgqueuer_peer  # installed only with the bench extra
-
-            contenders[PGQUEUER] = stack.enter_context(pgqueuer_peer.running(rig))
+        contenders = {OURS: Chord(chord) if row.is_drop_in else Queuety(**row.options), CHORD: Chord()}
         timings = _take_turns(row, {name: contenders[name] for name in names})
         return {"timings": timings, "added": distance and distance.added}
 

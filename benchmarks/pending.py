@@ -6,14 +6,14 @@ from queuety_celery import api, cancel_workflow, complete_branch, workflow, work
 from queuety_celery.records.tokens import Address
 from queuety_celery.status.lookup import load_run
 
-from . import pending_work
+from . import work
 from .contenders import Queuety
 from .peers import fan_outs
 from .stage import check, median_of, print_heading, print_row, seconds, shown, stage, wait_for
 
 
 def _measure_beside(count: int) -> None:
-    run_id = workflow("pending").for_each("items", pending_work.submit).dispatch({"items": range(count)})
+    run_id = workflow("pending").for_each("items", work.submit).dispatch({"items": range(count)})
 
     def is_handed_off() -> bool:
         status = workflow_status(run_id)

@@ -7,8 +7,7 @@ from celery import shared_task
 from django.apps import apps
 from django.db.models import F
 
-import queuety_celery
-from queuety_celery import PermanentError, workflow
+from queuety_celery import Pending, PermanentError, workflow
 
 
 def noop(state, item, index):
@@ -49,7 +48,7 @@ def add_up(state, for_each):
     return {"sum": sum(int(result["output"]) for result in for_each["results"])}
 
 
-summing = workflow("bench_sum").for_each("items", noop, reducer=add_up).register()
+summing = workflow("bench_sum").for_each("items", noop, reducer=add_up)
 
 
 def numbers(state, cursor):
@@ -66,11 +65,8 @@ def refuse_multiples(state, items):
     return [item if item % state["of"] else PermanentError("broken on purpose") for item in items]
 
 
-HAS_SOURCES = hasattr(queuety_celery, "paged")  # a revision given to --against may be older than they are
-if HAS_SOURCES:
-    _source = queuety_celery.paged(numbers)
-    workflow("bench_source").for_each(_source, noop, reducer=add_up).register()
-    workflow("bench_chunks").for_each(_source, noop_chunk, chunk_size=1000, keep_results=False).register()
+def submit(state, item, index):
+    return Pending(timeout=3600)
 
 
 def always_fail(state, item, index):
