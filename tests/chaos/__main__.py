@@ -25,6 +25,7 @@ def parse_options():
     parser.add_argument("--runs", type=int, default=1000, help="at least this many runs")
     parser.add_argument("--faults", type=int, default=500, help="at least this many faults")
     parser.add_argument("--time-limit", type=int, default=1800, help="fail after this many seconds")
+    parser.add_argument("--old-worker", action="store_true", help="one of the three workers is of the last release")
     parser.add_argument("--without-token-check", action="store_true", help="break the workers, to see the checks fail")
     parser.add_argument("--measure", action="store_true", help="only measure recovery, connections and threads")
     options = parser.parse_args()

@@ -14,6 +14,7 @@ from django_queuety.models import Branch, FailedAttempt, Range, RunEvent, Share,
 from queuety_celery import workflow_status
 from testproject.rig import Rig
 
+from ..formats.restore import RELEASE_0_2_0
 from ..support.agreement import check_agreement
 from ..support.faults import Fault, Switches
 from ..support.invariants import check_invariants
@@ -45,17 +46,24 @@ class Chaos:
         began = time.monotonic()
         settings = {"LEASE_SECONDS": LEASE, "SWEEP_SECONDS": 0.25}
         with relayed(f"{LOOPBACK}:{database.port}") as relay, Rig(broker.url, directory, QUEUETY=settings) as rig:
-            storm = Storm(random.Random(f"faults {options.seed}"), rig, broker, database, relay)
+            old_code = RELEASE_0_2_0.check_out(directory / "released") if options.old_worker else None
+            storm = Storm(random.Random(f"faults {options.seed}"), rig, broker, database, relay, old_code)
             problems = self._drive(storm, began + options.time_limit)
         seconds = time.monotonic() - began
         problems += self._judge(storm.terminated)
+        if old_code:
+            print(f"tasks that the old worker ran: {storm.tasks_run_by(old_code)}")
+            problems += [] if storm.tasks_run_by(old_code) else ["The old worker ran nothing."]
         self._print_figures(storm.struck, seconds, problems)
         return problems
 
     def _drive(self, storm, deadline):
         options = self._options
         rng = random.Random(f"runs {options.seed}")
-        kinds = deck(rng, Counter(scenarios.MIX + big_inputs.MIX + steering.MIX + celery_work.MIX + holds.MIX))
+        mix = Counter(scenarios.MIX + big_inputs.MIX + steering.MIX + celery_work.MIX + holds.MIX)
+        if options.old_worker:  # the changelog says to restart every process before a handler returns Pending
+            del mix[scenarios.Answered]
+        kinds = deck(rng, mix)
         next_fault = next_word = 0
         while (now := time.monotonic()) < deadline:
             faults = storm.struck.total()

@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from operator import attrgetter
 
 from django.db import connection
@@ -50,12 +51,15 @@ class _NoTarget(Exception):
 class Storm:
     """Faults overlap: most are mended by a later `mend`, while the next ones strike."""
 
-    def __init__(self, rng, rig, broker, database, relay):
+    def __init__(self, rng, rig, broker, database, relay, old_code=None):
+        """If `old_code` is given, the second worker runs what is in that folder."""
         self._rng, self._rig, self._broker, self._database, self._relay = rng, rig, broker, database, relay
+        self._code = [rig.checkout, old_code or rig.checkout, rig.checkout]
         relay.set_delay(0)
         self._switches = Switches(rig.directory)
         self._deck = deck(rng, _WEIGHTS)
         self._missed = []
+        self._started = defaultdict(list)  # every worker, by its code
         self._repairs = {}  # by what is broken: when to mend it, and how
         self.struck = Counter()
         self.terminated = set()  # the processes that were sent SIGTERM
@@ -68,7 +72,14 @@ class Storm:
         # The first worker is always near the database, so that near and distant ones work on the same runs.
         database = connection.settings_dict | ({"PORT": self._relay.ports[0]} if number else {})
         arguments = "--include", f"{SABOTAGED[1]},{__package__}.celery_work", "-Q", ",".join(queues)
-        return self._rig.worker(*arguments, pool=pool, slots=slots, wait=wait, DATABASES={"default": database})
+        self._rig.checkout = self._code[number]
+        worker = self._rig.worker(*arguments, pool=pool, slots=slots, wait=wait, DATABASES={"default": database})
+        self._started[self._code[number]].append(worker)
+        return worker
+
+    def tasks_run_by(self, code):
+        """How many of our tasks the workers with that folder's code have finished."""
+        return sum(len(re.findall(r"queuety\.branch\S* succeeded", worker.log)) for worker in self._started[code])
 
     def strike(self):
         """Deal the next fault. One that finds no target is not counted, and goes back to be tried again."""
