@@ -40,7 +40,7 @@ class Feature(NamedTuple):
 FEATURES = (
     Feature("a source of no-op items", flows.no_ops, 5000),
     Feature("the same with `hold_while`", flows.held, 5000),
-    Feature("the same with `cost_limit`", flows.costed, 5000),
+    Feature("the same with `cost_limit`", flows.costed, 500),
     Feature("a Celery task for each item", flows.tasks, 100),
     Feature("`rows`, one atomic `save()` each", flows.each_row, 200),
     Feature("`rows` in atomic chunks", flows.row_chunks, 5000),
