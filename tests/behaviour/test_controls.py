@@ -11,6 +11,7 @@ from django_queuety.models import FailedAttempt, RateLimit
 from django_queuety.testing import drain
 from queuety_celery import (
     DefinitionError,
+    PermanentError,
     RetryAfter,
     UsageError,
     current,
@@ -275,3 +276,14 @@ def test_a_step_without_controls_sets_up_no_signal_watchdog_or_transaction(monke
     assert used == []
     finished(handlers.echo, [0], timeout=60, atomic=True)
     assert sorted(used) == ["signal", "transaction", "watchdog"]
+
+
+def test_an_attempt_whose_transaction_cannot_begin_has_a_time_of_its_own(monkeypatch):
+    def refuse(on_commit):
+        raise PermanentError("no transaction")
+
+    monkeypatch.setattr(get_backend(), "atomic", refuse)
+    status = workflow_status(finished(handlers.echo, [0], atomic=True))
+    (branch,) = workflow_branches(status.id)
+    assert branch.error_message == "no transaction"
+    assert abs(branch.started_at - status.created_at).total_seconds() < 600

@@ -1,10 +1,13 @@
 """`cost` and `cost_limit`: a limit on the sum of what the calls in a time cost."""
 
+import asyncio
 import random
 import time
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 
 import pytest
+from asgiref.sync import sync_to_async
 from celery import shared_task
 
 from django_queuety.models import RateLimit
@@ -12,6 +15,7 @@ from django_queuety.sources import rows
 from django_queuety.testing import drain
 from queuety_celery import (
     DefinitionError,
+    current,
     retry_workflow,
     update_workflow,
     workflow,
@@ -23,6 +27,7 @@ from queuety_celery.backend import get_backend
 from queuety_celery.definition.options import Options, Rate
 from queuety_celery.engine.supply.costs import Account as CostAccount
 from queuety_celery.engine.supply.costs import Payment, Spending
+from queuety_celery.errors import AttemptTimeout
 from queuety_celery.records.branches import HeldBack
 from testproject.backfill.models import Account
 
@@ -200,3 +205,59 @@ def test_a_function_that_a_deploy_has_removed_is_not_missed_once_the_limit_is_li
 def test_the_function_has_the_timeout_of_its_step():
     ended = run(flow(cost=hangs, timeout=0.2, max_attempts=1), {"items": [1]})
     assert [kind for kind, *_ in errors(ended.id)] == ["AttemptTimeout"]
+
+
+def locked_accounts(state):
+    return Account.objects.select_for_update()
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_queryset_that_locks_its_own_rows_can_have_a_cost():
+    Account.objects.create(points=5)
+    ended = run(flow(does_nothing, rows(locked_accounts), cost=points, atomic=True), {})
+    assert (errors(ended.id), ended.progress.succeeded) == ([], 1)
+
+
+@contextmanager
+def auditing(attempt):
+    Account.objects.create(points=attempt.index)
+    yield
+
+
+@pytest.mark.parametrize(("dry_run", "written"), [(True, []), (False, [0, 1])])
+def test_around_the_cost_of_an_atomic_handler_nothing_is_written(settings, dry_run, written):
+    settings.QUEUETY = {"MIDDLEWARE": [f"{__name__}.auditing"]}
+    assert run(flow(does_nothing, atomic=True), {"items": [1, 2]}, dry_run=dry_run).progress.succeeded == 2
+    assert sorted(Account.objects.values_list("points", flat=True)) == written
+
+
+async def restore_the_limit(state, item, index):
+    """The second branch is in flight until the slot has reported the first, and taken another in its place."""
+    run_id = current().run_id
+    if index == 0:
+        await sync_to_async(update_workflow)(run_id, cost_limit="100/m")
+    while index == 1 and not await sync_to_async(items_of)(run_id, "succeeded"):
+        await asyncio.sleep(0.01)
+
+
+def test_a_limit_that_comes_back_while_async_branches_run_applies_to_the_rest():
+    run_id = flow(restore_the_limit, per_slot=2, max_attempts=1).dispatch({"items": [1, 1, 1, 101]})
+    update_workflow(run_id, cost_limit=None)
+    drain()
+    assert [kind for kind, *_ in errors(run_id)] == ["LimitExceeded"]
+    assert workflow_status(run_id).progress.succeeded == 3
+
+
+def set_a_timeout(state, item, index):
+    update_workflow(current().run_id, timeout=0.2)
+
+
+def slow_for_two(state, item):
+    with suppress(AttemptTimeout):
+        time.sleep(60 if item == 2 else 0)
+    return item
+
+
+def test_the_function_has_a_timeout_that_was_set_in_flight():
+    ended = run(flow(set_a_timeout, cost=slow_for_two, max_attempts=1), {"items": [1, 2]})
+    assert errors(ended.id) == [("AttemptTimeout", "timed out: the attempt passed its timeout of 0.2 s", 1)]

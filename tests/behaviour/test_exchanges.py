@@ -11,13 +11,19 @@ from queuety_celery import (
     resume_workflow,
     signal_workflow,
     workflow,
+    workflow_branches,
     workflow_status,
 )
+from queuety_celery.backend import get_backend
+from queuety_celery.errors import DatabaseUnavailable
 from queuety_celery.records.branches import Succeeded
+from queuety_celery.store import Taken
+from queuety_celery.worker.inline import Inline
+from queuety_celery.worker.process import WorkerProcess
 
 from ..support import handlers, sagas
 from ..support.invariants import check_invariants
-from ..support.runs import Slots, run
+from ..support.runs import Slots, run, statuses
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("ledger")]
 STEERING = {
@@ -61,3 +67,25 @@ def test_steering_a_run_that_is_put_off_leaves_it_a_timer():
     slots.engine.put_off(run_id, RuntimeError("for a moment"))
     cancel_workflow(run_id)
     assert slots.engine.store.read(lambda reader: reader.due_runs(10, newest=False)) == [run_id]
+
+
+def test_a_range_whose_reply_was_lost_does_not_start_after_a_pause_that_came_meanwhile(monkeypatch):
+    run_id = workflow("w").for_each("items", handlers.echo).dispatch({"items": range(20)})
+    store, lost = get_backend().inline_store, []
+    write = store.write_unlocked
+
+    def lose_the_first_reply(work, **options):
+        reply = write(work, **options)
+        if isinstance(reply, Taken) and reply.ranges and not lost:
+            lost.extend(reply.ranges)
+            pause_workflow(run_id)
+            raise DatabaseUnavailable("the connection was lost")
+        return reply
+
+    monkeypatch.setattr(store, "write_unlocked", lose_the_first_reply)
+    monkeypatch.setattr(Inline, "patiently", WorkerProcess.patiently)
+    drain()
+    assert statuses(run_id)[lost[0].first] == "pending"
+    resume_workflow(run_id)
+    drain()
+    assert {(branch.status, branch.attempts) for branch in workflow_branches(run_id)} == {("succeeded", 1)}

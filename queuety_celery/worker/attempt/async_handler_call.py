@@ -12,7 +12,6 @@ from ...records.branches import Outcome
 from ...values.state import for_attempt
 from ..failures import error_outcomes
 from ..failures.exception_reading import is_a, traceback_of
-from .current import Current
 from .handler_call import HandlerCall
 from .invocations import Invocation
 from .middleware import Nested
@@ -39,24 +38,24 @@ class AsyncHandlerCall(HandlerCall):
         cancelled_by: Callable[[], type[BaseException] | None],
     ) -> Sequence[Outcome]:
         """Call an async handler once. Run this as a task of its own."""
-        current = self._enter(invocation, is_cancelled)
+        self._enter(invocation, is_cancelled)
         with self._reported(invocation) as outcomes:
             try:
-                outcomes += await self._call_in_savepoint(invocation, current)
+                outcomes += await self._call_in_savepoint(invocation)
             except BaseException as error:
                 if is_a(error, asyncio.CancelledError) and (reason := cancelled_by()):
                     error = reason().with_traceback(traceback_of(error))
                 outcomes += self.failed(error, invocation)
         return outcomes
 
-    async def _call_in_savepoint(self, invocation: Invocation, current: Current) -> Sequence[Outcome]:
+    async def _call_in_savepoint(self, invocation: Invocation) -> Sequence[Outcome]:
         savepoint, raised = None, None
         if self._savepoint and self._call.options.per_slot == 1:  # savepoints nest, so only one at a time
             savepoint = Nested([self._savepoint()])
             await sync_to_async(savepoint.__enter__)()
         try:
-            with Nested(self._managers(current, None)):
-                outcomes = await self._call_in_time(invocation, current)
+            with Nested(self._managers(None)):
+                outcomes = await self._call_in_time(invocation)
         except BaseException as error:
             raised = error
         if savepoint:  # outside the except block, where asgiref would test the exception's truth
@@ -65,10 +64,10 @@ class AsyncHandlerCall(HandlerCall):
             raise raised
         return outcomes
 
-    async def _call_in_time(self, invocation: Invocation, current: Current) -> Sequence[Outcome]:
+    async def _call_in_time(self, invocation: Invocation) -> Sequence[Outcome]:
         state = for_attempt(self._state)
         if invocation.needs_rows:
-            await sync_to_async(invocation.load)(state, current)
+            await sync_to_async(invocation.load)(state)
         limit, started = self._call.options.timeout, time.monotonic()
         try:
             async with asyncio.timeout(limit) as timer:

@@ -21,7 +21,7 @@ from ...records.sources import read_index
 from ...store import Reader
 from ...store.branch_rows import BranchRows
 from ...values.loading import ValueLoader
-from ...values.state import State, for_next_attempt
+from ...values.state import State, for_attempt
 from ..context import WorkerContext
 from ..failures import error_outcomes, sentry
 from ..failures.exception_reading import is_a, original
@@ -29,7 +29,7 @@ from ..lease import Lease
 from ..pool import interrupts
 from ..pool.interrupts import Guard
 from ..pool.pool_process import child_limits, interruptible, is_shutting_down
-from .current import Current, CurrentFactory, running
+from .current import CurrentFactory, running
 from .event_loop import LoopBridge, no_running_loop, running_loop, set_running_loop
 from .forks import ForkBarrier
 from .handler_loading import Callee, load_middleware
@@ -38,6 +38,7 @@ from .middleware import Nested
 from .weighing import CostInvocation
 
 T = TypeVar("T")
+Manager = AbstractContextManager[object]
 _LOOK_SECONDS = 0.01
 # By handler path: the loop that it left running in this thread, as Playwright's sync API does.
 _left_running = threading.local()
@@ -49,17 +50,18 @@ def _read(context: WorkerContext, work: Callable[[Reader], T]) -> T:
 
 
 class HandlerCall:
-    """Makes one slot's attempts at the branches of one step run, each isolated from the others."""
+    """Makes one slot's attempts at the branches of one step run under one set of options, each kept from the others."""
 
-    def __init__(self, context: WorkerContext, lease: Lease, care: ConnectionCare) -> None:
+    def __init__(
+        self, context: WorkerContext, lease: Lease, care: ConnectionCare, on_fatal: Callable[[BaseException], None]
+    ) -> None:
         assignment, call = lease.assignment, lease.call
         run, step = assignment.run, assignment.step
         self.care = care
         self.spare_failures = assignment.spec.spare_failures(step)
         # A batch ends after so many failures in a row that may be an outage's, so that the step can be held.
         self.failures_to_report = CALLS_OF_AN_OUTAGE if assignment.spec.outage_timeout else math.inf
-        # What must reach the pool, such as KeyboardInterrupt, once the attempt is on record.
-        self.fatal: BaseException | None = None
+        self._on_fatal = on_fatal
         self._context = context
         self._assignment = assignment
         self._spec = assignment.spec
@@ -99,10 +101,9 @@ class HandlerCall:
                 pass
 
     def serves(self, lease: Lease) -> bool:
-        call, own = lease.call, self._call
-        is_same = call == own if self._spec.has_several_handlers else call.handler == own.handler
-        is_same &= bool(call.options.cost_limit) == bool(own.options.cost_limit)
-        return is_same and lease.range.step_number == self._assignment.step.number
+        """Not if the step's options have been changed in flight."""
+        own = self._assignment.step.number, self._spec, self._call
+        return (lease.range.step_number, lease.assignment.spec, lease.call) == own
 
     def _prepare_for_loop(self) -> None:
         if not self._context.loads_in_any_thread:
@@ -112,13 +113,12 @@ class HandlerCall:
     def invocations(self, lease: Lease) -> Iterator[Invocation]:
         """The calls that a lease takes, in order. Making one may read items, which is no part of its attempt."""
         callee, leased = self._callee, lease.range
-        self._follow_options(lease)
         if leased.is_read:
             if (step := self._context.read(lambda reader: reader.step(*leased.step_id))) is None:
                 raise RunNotFound(leased.run_id)
-            yield PageInvocation(callee, leased.attempts[0], step)
+            yield PageInvocation(callee, leased.attempts, step)
         elif leased.is_check:
-            yield CheckInvocation(callee, leased.attempts[0])
+            yield CheckInvocation(callee, leased.attempts)
         elif not (attempts := lease.attempts_to_start):
             return
         elif self._call.options.chunk_size:
@@ -130,12 +130,6 @@ class HandlerCall:
     def weighing(self, lease: Lease) -> Invocation:
         """Under a `cost_limit` it must be called first, and its outcomes be put in the lease's `left_out`."""
         return CostInvocation(self._callee, lease)
-
-    def _follow_options(self, lease: Lease) -> None:
-        """They may have been changed in flight, while an async handler's earlier branches still run."""
-        if lease.assignment.spec is not self._spec:
-            self._spec, self._call = lease.assignment.spec, lease.call
-            self.spare_failures = self._spec.spare_failures(lease.assignment.step)
 
     def _attempt_reported(
         self, invocation: Invocation, is_cancelled: Callable[[], bool], guard: Guard | None
@@ -158,12 +152,12 @@ class HandlerCall:
     def _attempt(
         self, invocation: Invocation, is_cancelled: Callable[[], bool], guard: Guard | None
     ) -> Sequence[Outcome]:
-        current = self._enter(invocation, is_cancelled)
+        self._enter(invocation, is_cancelled)
         try:
-            with Nested(self._managers(current, self._outermost)):
+            with Nested(self._managers(self._outermost)):
                 if guard is None:
-                    return self._call_plain(invocation, current, None)
-                outcomes = interrupts.armed(guard, self._call_plain, invocation, current, guard)
+                    return self._call_plain(invocation, None)
+                outcomes = interrupts.armed(guard, self._call_plain, invocation, guard)
                 if time.monotonic() > guard.deadline:
                     raise error_outcomes.timed_out(self._call.options.timeout)
                 return outcomes
@@ -171,10 +165,10 @@ class HandlerCall:
             return self.failed(error, invocation, guard)
 
     @interruptible
-    def _call_plain(self, invocation: Invocation, current: Current, guard: Guard | None) -> Sequence[Outcome]:
-        state = self._state = for_next_attempt(self._state)
+    def _call_plain(self, invocation: Invocation, guard: Guard | None) -> Sequence[Outcome]:
+        state = for_attempt(self._state)
         if invocation.needs_rows:
-            invocation.load(state, current)
+            invocation.load(state)
         if self._own_loop is not None and not self._own_loop.is_closed():
             set_running_loop(self._own_loop)
         try:
@@ -219,26 +213,21 @@ class HandlerCall:
             raise stop if stop is not None else error  # type: ignore[misc]
         return returned
 
-    def _enter(self, invocation: Invocation, is_cancelled: Callable[[], bool]) -> Current:
+    def _enter(self, invocation: Invocation, is_cancelled: Callable[[], bool]) -> None:
         attempts = invocation.attempts
         first = attempts[0]
         indexes = [read_index(first.branch)] if self._is_read else [attempt.branch for attempt in attempts]
-        current = self._currents.make(
-            is_cancelled, first.branch if self._has_index else None, indexes, first.number, first.deferrals
-        )
-        running.set(current)
+        index = first.branch if self._has_index else None
+        running.set(self._currents.make(is_cancelled, index, indexes, first.number, first.deferrals))
         # Copies of a context share this one object, which handlers change in place.
         decimal.setcontext(self._decimal_context.copy())
         child_limits.count_attempt()
-        return current
 
-    def _managers(
-        self, current: Current, outermost: Callable[[], AbstractContextManager[object]] | None
-    ) -> Iterator[AbstractContextManager[object]]:
+    def _managers(self, outermost: Callable[[], Manager] | None) -> Iterator[Manager]:
         if outermost:
             yield outermost()
         for factory in self._middleware:
-            yield factory(current)
+            yield factory(running.get())
 
     def store_atomically(self, lease: Lease, successes: Sequence[Succeeded | Stored], timing: Timing) -> bool:
         """Write successes in the handler's transaction. False if they cannot count, and that must be rolled back."""
@@ -273,7 +262,7 @@ class HandlerCall:
     def failed(self, error: BaseException, invocation: Invocation, guard: Guard | None = None) -> Sequence[Outcome]:
         is_ours_to_report = guard is None or guard.reporting.acquire(blocking=False)
         if error_outcomes.is_fatal(error := original(error)):
-            self.fatal = error
+            self._on_fatal(error)
         return invocation.raised(self._outcome_of_error(error, *invocation.attempts, logs=is_ours_to_report))
 
     def _outcome_of_error(self, error: BaseException, *attempts: Attempt, logs: bool = True) -> Failed | Deferred:

@@ -16,7 +16,7 @@ from ...records.runs import StepRun
 from ...records.sources import PageRead
 from ...values import codec
 from ..failures.exception_reading import is_a, storable
-from .current import Current, running
+from .current import running
 from .handler_loading import Callee
 
 State = Mapping[str, Any]
@@ -35,11 +35,13 @@ class Invocation(ABC):
     It is made before the attempt begins. `load` and `invoke` then run inside the middleware and the transaction.
     """
 
-    attempts: Sequence[Attempt]
     needs_rows = False  # if so, `load` must be called first, in a thread that may make queries
-    _callee: Callee
 
-    def load(self, state: State, current: Current) -> None:
+    def __init__(self, callee: Callee, attempts: Sequence[Attempt]) -> None:
+        self.attempts = attempts
+        self._callee = callee
+
+    def load(self, state: State) -> None:
         raise NotImplementedError
 
     @abstractmethod
@@ -84,14 +86,13 @@ class ItemInvocation(Invocation):
     """A call for one branch."""
 
     def __init__(self, callee: Callee, attempt: Attempt) -> None:
-        self.attempts = (attempt,)
+        super().__init__(callee, (attempt,))
         self.needs_rows = callee.rows is not None
-        self._callee = callee
         self._index = attempt.branch
         self._text = callee.item_text(attempt.branch)
         self._left_out: Sequence[Outcome] = ()
 
-    def load(self, state: State, current: Current) -> None:
+    def load(self, state: State) -> None:
         instances, self._left_out = _load_rows(self._callee, state, {self.attempts[0]: codec.decode(self._text)})
         self._instance = instances.get(self.attempts[0])
 
@@ -109,20 +110,20 @@ class ChunkInvocation(Invocation):
     """A call for all the branches of a range."""
 
     def __init__(self, callee: Callee, attempts: Sequence[Attempt]) -> None:
-        self.attempts = self._given = attempts
-        self._callee = callee
+        super().__init__(callee, attempts)
+        self._given = attempts
         self._texts = [callee.item_text(attempt.branch) for attempt in attempts]
         self._items = [] if callee.rebuild else codec.decode_all(self._texts)
         self._left_out: list[Outcome] = []  # of the branches that the handler is not given
         self.needs_rows = callee.rows is not None
 
-    def load(self, state: State, current: Current) -> None:
+    def load(self, state: State) -> None:
         instances, self._left_out = _load_rows(self._callee, state, dict(zip(self.attempts, self._items, strict=True)))
-        self._give(instances, current)
+        self._give(instances)
 
-    def _give(self, items: dict[Attempt, Any], current: Current) -> None:
+    def _give(self, items: dict[Attempt, Any]) -> None:
         self._given, self._items = list(items), list(items.values())
-        current.indexes = [attempt.branch for attempt in items]
+        running.get().indexes = [attempt.branch for attempt in items]
 
     def invoke(self, state: State) -> Any:
         if self._callee.rebuild:
@@ -137,7 +138,7 @@ class ChunkInvocation(Invocation):
                 valid[attempt] = rebuild(text)
             except Exception as error:
                 self._left_out.append(self._callee.outcome_of_error(error, attempt))
-        self._give(valid, running.get())
+        self._give(valid)
 
     def outcomes(self, returned: Any) -> Sequence[Outcome]:
         callee, given, outcomes = self._callee, self._given, self._left_out
@@ -185,10 +186,6 @@ class ChunkInvocation(Invocation):
 class CheckInvocation(Invocation):
     """A call of the step's `hold_while`."""
 
-    def __init__(self, callee: Callee, attempt: Attempt) -> None:
-        self.attempts = (attempt,)
-        self._callee = callee
-
     def invoke(self, state: State) -> Any:
         return self._callee.handler(state)
 
@@ -207,10 +204,9 @@ def _kind_of(returned: Any) -> str:
 class PageInvocation(Invocation):
     """A read of the next page of a source. `step` must be fresh, since it has the cursor."""
 
-    def __init__(self, callee: Callee, attempt: Attempt, step: StepRun) -> None:
+    def __init__(self, callee: Callee, attempts: Sequence[Attempt], step: StepRun) -> None:
+        super().__init__(callee, attempts)
         assert step.source
-        self.attempts = (attempt,)
-        self._callee = callee
         self._cursor = step.source.cursor or "null"
         self._is_first = not step.source.pages
         self._read_before = step.total

@@ -11,8 +11,7 @@ from ...errors import InvalidOutput, LimitExceeded
 from ...records.branches import Attempt, Deferred, Failed, HeldBack, Outcome
 from ...values import codec
 from ..lease import Lease
-from .current import Current
-from .handler_loading import Callee, rows_of
+from .handler_loading import Callee
 from .invocations import Invocation, State
 
 
@@ -20,19 +19,18 @@ class CostInvocation(Invocation):
     """Fills in a lease's `costs`. Its outcomes are those of the branches that are not to start."""
 
     def __init__(self, callee: Callee, lease: Lease) -> None:
-        self.attempts = lease.range.attempts
+        super().__init__(callee, lease.range.attempts)
         self.needs_rows = callee.rows is not None
-        self._callee = callee
         self._lease = lease
         self._limit = lease.call.options.cost_limit or ""
         self._rate = Rate.parse(self._limit)
         self._texts = {attempt.branch: callee.item_text(attempt.branch) for attempt in self.attempts}
         self._instances: dict[int, Any] = {}
 
-    def load(self, state: State, current: Current) -> None:
-        """With no lock. The handler's call loads the rows again, after any wait for its start."""
-        assert self._callee.spec.source
-        rows = rows_of(self._callee.spec.source.read, atomic=False)(state)
+    def load(self, state: State) -> None:
+        """The handler's call loads the rows again, after any wait for its start."""
+        assert self._callee.rows
+        rows = self._callee.rows(state)
         self._instances = dict(zip(self._texts, rows.load(codec.decode_all(list(self._texts.values()))), strict=True))
 
     def invoke(self, state: State) -> list[Outcome]:

@@ -1,10 +1,10 @@
 """A slot's dealings with its run. It carries out the actions of `protocol`, until it has work or must leave."""
 
+import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from operator import methodcaller
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -31,6 +31,7 @@ from .protocol import Action, Known, Need, Reply, after, next_action
 from .slices import Slice
 
 Finished = Sequence[tuple[Lease, Report]]
+UnderLock = Callable[[RunTransaction], None]
 
 
 class RunClient:
@@ -51,22 +52,18 @@ class RunClient:
         self._has_successor = False
 
     def report_and_take(
-        self,
-        finished: Finished = (),
-        *,
-        room: int | None = None,
-        action: Callable[[RunTransaction], None] | None = None,
+        self, finished: Finished = (), *, room: int | None = None, under_lock: UnderLock | None = None
     ) -> list[Lease]:
         """Report on leases of one step run, and take more while the slice lasts.
 
-        With `room`, take at most that many ranges, and only of that step run. `action` is done under the run's lock.
+        With `room`, take at most that many ranges, and only of that step run.
         """
         self._step_number = finished[0][0].range.step_number if finished else self._step_number
         request = self._request(room) if room != 0 and (self._wake_up or not self._slice.is_over) else None
         clearance.hold_back_rate_limit(self._context, finished)
         while True:
             try:
-                self._report(finished, request, action)
+                self._report(finished, request, under_lock)
                 break
             except (StatementFailed, LimitExceeded) as error:
                 if not (lighter := error_outcomes.without_largest_outputs(finished, error)):
@@ -79,27 +76,25 @@ class RunClient:
         own = [lease for lease in self.leases if request and lease.range.token == request.holder.token]
         return sorted(own, key=lambda lease: lease.range.number)
 
-    def hand_back(self, leases: Sequence[Lease], action: Callable[[RunTransaction], None] | None = None) -> None:
+    def hand_back(self, leases: Sequence[Lease], under_lock: UnderLock | None = None) -> None:
         for step in {lease.range.step_id for lease in leases}:
             unstarted = [(lease, lease.report()) for lease in leases if lease.range.step_id == step]
-            self.report_and_take(unstarted, room=0, action=action)
+            self.report_and_take(unstarted, room=0, under_lock=under_lock)
 
     def clear_to_start(self, leases: Sequence[Lease]) -> bool:
         """Do what is left between getting ready for some leases and starting them. If False, hand them back."""
         if self._wants_refill:
-            self._drive(Known(need=Need.LIKELY), (), None, None)
+            self._drive(Known(need=Need.LIKELY))
         # The sweeper replaces wake-ups only for a run that stands still. One is enough, since each slot sends more.
         if self._slice.suspects_lost_wake_ups() and not leases[0].assignment.spec.has_several_handlers:
             self._announce(self._context.patiently(self._look), leases[0].range.route)
         return clearance.may_start(self._context, leases)
 
-    def _report(
-        self, finished: Finished, request: LeaseRequest | None, action: Callable[[RunTransaction], None] | None
-    ) -> None:
+    def _report(self, finished: Finished, request: LeaseRequest | None, under_lock: UnderLock | None) -> None:
         small = []
         for lease, report in finished:
             if is_too_large_to_wait(lease.assignment.spec, report):
-                self._drive(Known(has_reports=True, is_too_large=True), [(lease, report)], None, None)
+                self._drive(Known(has_reports=True, is_too_large=True), [(lease, report)])
             else:
                 small.append((lease, report))
         known = Known(
@@ -108,11 +103,11 @@ class RunClient:
             is_alone=len(small) == 1 and _is_whole_step(small[0][0]) and not small[0][1].stalled,
             wants_work=request is not None,
             knows_step=self._step_number is not None,
-            need=Need.URGENT if action or len(small) < len(finished) else self._need(finished, request),
+            need=Need.URGENT if under_lock or len(small) < len(finished) else self._need(finished, request),
             generation=self._wake_up and self._wake_up.generation,
             owes_wake_up=request is None and not self._has_successor,
         )
-        self._drive(known, small, request, action)
+        self._drive(known, small, request, under_lock)
 
     def _request(self, room: int | None) -> LeaseRequest:
         return LeaseRequest(
@@ -144,9 +139,9 @@ class RunClient:
     def _drive(
         self,
         known: Known,
-        finished: Finished,
-        request: LeaseRequest | None,
-        under_lock: Callable[[RunTransaction], None] | None,
+        finished: Finished = (),
+        request: LeaseRequest | None = None,
+        under_lock: UnderLock | None = None,
     ) -> None:
         seen: list[RangeSummary] = []
 
@@ -214,13 +209,18 @@ class RunClient:
         at_once = rate_limits.starts_at_once(lease.call.options, clearance.interval(self._context, lease))
         return int(min(ranges.ranges_per_slot(lease.assignment.spec, lease.call), request.room or 1, at_once))
 
-    def _decide(
-        self, report: Report | None, request: LeaseRequest | None, action: Callable[[RunTransaction], None] | None
-    ) -> Reply:
+    def _decide(self, report: Report | None, request: LeaseRequest | None, under_lock: UnderLock | None) -> Reply:
         self._wants_refill = False
-        decide = partial(self._context.engine.decide, self._run_id, self._step_number, self._context.batch_sizer.size)
         try:
-            _, leased = decide(report=report, request=request, action=action, on_commit=lambda got: self._adopt(*got))
+            _, leased = self._context.engine.decide(
+                self._run_id,
+                self._step_number,
+                self._context.batch_sizer.size,
+                report=report,
+                request=request,
+                action=under_lock,
+                on_commit=lambda decision: self._adopt(*decision),
+            )
         except RunBusy:
             return Reply.BUSY
         except (StatementFailed, LimitExceeded):
@@ -247,13 +247,14 @@ class RunClient:
         held = {(lease.range.step_id, lease.range.number) for lease in self.leases}
         for range_ in leased:
             if (range_.step_id, range_.number) not in held:
-                self._adopt(self._load_assignment(range_.step_id), [range_])
+                # During the outage, its step may have been paused or cancelled.
+                self._adopt(self._load_assignment(range_.step_id), [range_], age=math.inf)
         return Reply.GOT_WORK if leased else Reply.DONE
 
-    def _adopt(self, assignment: Assignment, taken: Sequence[Range]) -> Reply:
+    def _adopt(self, assignment: Assignment, taken: Sequence[Range], age: float = 0) -> Reply:
         for range_ in taken:
             self._assignment, self._step_number = assignment, range_.step_number
-            self.leases.add(lease := Lease(assignment, range_))
+            self.leases.add(lease := Lease(assignment, range_, confirmed_at=time.monotonic() - age))
             self._context.hold(lease)
         return Reply.GOT_WORK
 

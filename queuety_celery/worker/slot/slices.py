@@ -25,8 +25,13 @@ class Slice:
     def __init__(self, time_limit: float = math.inf) -> None:
         self.started = time.monotonic()
         self.closed = False
+        self.fatal: BaseException | None = None
         self._time_limit = time_limit
         self._may_yield = True
+
+    def abort(self, fatal: BaseException) -> None:
+        """End it for what must reach the pool, such as KeyboardInterrupt, once the attempts are on record."""
+        self.closed, self.fatal = True, fatal
 
     @property
     def is_over(self) -> bool:

@@ -19,7 +19,7 @@ from ..attempt.handler_loading import HandlerMissing, runs_on_loop
 from ..attempt.invocations import Invocation
 from ..context import WorkerContext
 from ..lease import Lease
-from .async_executor import AsyncExecutor
+from .async_executor import AsyncExecutor, Start
 from .run_client import RunClient
 from .slices import Slice
 from .sync_executor import SyncExecutor
@@ -29,6 +29,8 @@ logger = logging.getLogger("queuety")
 
 class Slot:
     """One Celery task's time in a worker's pool. It works on one run for one slice."""
+
+    _care: ConnectionCare  # once it has work
 
     def __init__(self, context: WorkerContext, wake_up: WakeUp, task_id: str, slice_: Slice) -> None:
         self._context = context
@@ -45,74 +47,78 @@ class Slot:
             with no_running_loop():
                 leases = self._client.report_and_take()
                 if found_work := bool(leases):
-                    with self._context.connection_care() as care:
+                    with self._context.connection_care() as self._care:
                         while leases:
-                            leases = self._run(leases, care)
+                            leases = self._run(leases)
         except RunNotFound:  # pruned since the message was sent
             pass
         except (UnreadableRun, StatementFailed) as error:
             self._context.on_engine_error(self._run_id, error)
         finally:
             self._give_up_leases()
-        for call in self._calls.values():
-            if call.fatal is not None:
-                raise call.fatal
+        if self._slice.fatal is not None:
+            raise self._slice.fatal
         if threads.is_exiting():  # the exception that was to end this process has been caught
             raise SystemExit(1)
         return found_work
 
-    def _run(self, leases: list[Lease], care: ConnectionCare) -> list[Lease]:
+    def _run(self, leases: list[Lease]) -> list[Lease]:
         """Run some leases, and give the next."""
         client = self._client
-        leases = sorted(leases, key=lambda lease: not lease.range.has_branches)
-        first = leases[0]
+        first, *others = sorted(leases, key=lambda lease: not lease.range.has_branches)
         try:
-            call = self._call_for(first, care)
+            call = self._call_for(first)
         except HandlerMissing as missing:
-            self._report_missing(leases, missing)
+            self._report_missing([first, *others], missing)
             return []
-        usable = [first]
         if isinstance(call, AsyncHandlerCall):
-            usable = [lease for lease in leases if call.serves(lease) or not lease.range.has_branches]
-        if len(usable) < len(leases):
-            client.hand_back([lease for lease in leases if lease not in usable])
-        if isinstance(call, AsyncHandlerCall):
-            invocations, run_aside = partial(self._invocations, call), partial(self._run_aside, care=care)
-            return AsyncExecutor(client, call, self._slice, invocations, run_aside).run(usable)
+            beside = [lease for lease in others if call.serves(lease) or not lease.range.has_branches]
+            client.hand_back([lease for lease in others if lease not in beside])
+            executor = AsyncExecutor(client, self._care, self._slice, self._prepare_async, self._run_aside)
+            return executor.run([first, *beside])
+        client.hand_back(others)
         report = self._run_plain(first, call, client.clear_to_start)
         # The answer of a slow check would be stale by the time that a wake-up had got through a long queue.
         with self._slice.without_yielding() if first.range.is_check else nullcontext():
             return client.report_and_take([(first, report)])
 
-    def _call_for(self, lease: Lease, care: ConnectionCare) -> HandlerCall:
+    def _call_for(self, lease: Lease) -> HandlerCall:
         call = self._calls.get(purpose := None if lease.range.has_branches else lease.range.kind)
         if call is None or not call.serves(lease):
             kind = AsyncHandlerCall if runs_on_loop(lease) else HandlerCall
-            call = self._calls[purpose] = kind(self._context, lease, care)
+            call = self._calls[purpose] = kind(self._context, lease, self._care, self._slice.abort)
         return call
 
     def _invocations(self, call: HandlerCall, lease: Lease) -> Iterator[Invocation]:
         if lease.call.options.cost_limit:
-            SyncExecutor(self._context, call, lease).weigh()
+            SyncExecutor(self._context, call, lease, self._slice).weigh()
         return call.invocations(lease)
 
     def _run_plain(self, lease: Lease, call: HandlerCall, is_cleared: Callable[[list[Lease]], bool]) -> Report:
         invocations = self._invocations(call, lease)
         first = next(invocations, None)  # it may read items, for which a booked start has no time left
         if not (first and is_cleared([lease])):
-            self._slice.closed |= call.fatal is not None
             return lease.report()
-        self._executor = SyncExecutor(self._context, call, lease)
-        self._slice.note_batch(self._executor.run(chain([first], invocations)))
-        self._slice.closed |= call.fatal is not None
+        self._executor = SyncExecutor(self._context, call, lease, self._slice)
+        self._executor.run(chain([first], invocations))
         return self._executor.final_report()
 
-    def _run_aside(self, lease: Lease, care: ConnectionCare) -> Report:
+    def _prepare_async(self, lease: Lease) -> Start | None:
+        call = self._call_beside_others(lease)
+        if isinstance(call, AsyncHandlerCall) and (invocation := next(self._invocations(call, lease), None)):
+            return partial(call.attempt_async, invocation)
+        return None
+
+    def _run_aside(self, lease: Lease) -> Report:
+        call = self._call_beside_others(lease)
+        return self._run_plain(lease, call, bool) if call else lease.report()  # it was cleared with the branches
+
+    def _call_beside_others(self, lease: Lease) -> HandlerCall | None:
         try:
-            return self._run_plain(lease, self._call_for(lease, care), bool)  # it was cleared with the branches
+            return self._call_for(lease)
         except HandlerMissing:  # a slot that takes the range by itself will say so
             self._slice.closed = True
-            return lease.report()
+            return None
 
     def _report_missing(self, leases: list[Lease], missing: HandlerMissing) -> None:
         run, step = leases[0].assignment.run, leases[0].assignment.step

@@ -23,6 +23,7 @@ from ..pool import interrupts
 from ..pool.interrupts import Guard
 from ..pool.pool_process import child_limits
 from . import clearance
+from .slices import Slice
 
 logger = logging.getLogger("queuety")
 
@@ -41,8 +42,9 @@ class _RollBack(Exception):
 class SyncExecutor:
     """Owns the progress through one lease. The slot's thread runs it and the watchdog inspects it, under one mutex."""
 
-    def __init__(self, context: WorkerContext, call: HandlerCall, lease: Lease) -> None:
+    def __init__(self, context: WorkerContext, call: HandlerCall, lease: Lease, slice_: Slice) -> None:
         self.lease = lease
+        self._slice = slice_
         self._context = context
         self._call = call
         self._options = options = lease.call.options
@@ -64,18 +66,20 @@ class SyncExecutor:
         self._stalled = False  # the watchdog has handed back what had not started
         self._timed_out = False  # the watchdog has recorded a timeout without waiting for the handler
 
-    def run(self, invocations: Iterable[Invocation]) -> float:
-        """Returns the seconds that the branches took."""
+    def run(self, invocations: Iterable[Invocation]) -> None:
         began = time.monotonic()
         with self._watched():
             self._run_all(invocations)
         seconds = time.monotonic() - began - self._slept
         if self._outcomes and not self._options.chunk_size:
             self._context.batch_sizer.observe(self.lease.call, len(self._outcomes), seconds)
-        return seconds
+        self._slice.note_batch(seconds)
 
     def weigh(self) -> None:
-        """Call the `cost` function as a handler is called: inside the middleware, and within the `timeout`."""
+        """Call the `cost` function as a handler is called: inside the middleware, and within the `timeout`.
+
+        An atomic handler's has a transaction too, which is rolled back since it holds no success.
+        """
         with self._watched():
             self._attempt(self._call.weighing(self.lease))
         self.lease.left_out += self._outcomes
@@ -94,7 +98,6 @@ class SyncExecutor:
 
     def _run_all(self, invocations: Iterable[Invocation]) -> None:
         call, booking = self._call, self.lease.booking
-        attempt_once = self._attempt_atomically if self._options.atomic else self._attempt
         size = suspects = 0
         for invocation in invocations:
             if self._commits_between and self._outcomes and not self._commit_latest():
@@ -104,7 +107,7 @@ class SyncExecutor:
             if booking and not self._wait_for_start():
                 return
             # Only a chunk has more than one, and it is the only call of its lease.
-            outcome = outcomes[0] if (outcomes := attempt_once(invocation)) else None
+            outcome = outcomes[0] if (outcomes := self._attempt(invocation)) else None
             if type(outcome) is Succeeded:
                 size, suspects = size + len(outcome.output), 0
             elif isinstance(outcome, Continued):
@@ -123,7 +126,7 @@ class SyncExecutor:
                 return  # that branch has taken over the lease's place
             elif outcome is None or isinstance(outcome, Superseded) or (booking and isinstance(outcome, Deferred)):
                 return  # in the last case, its rate limit must be held back before anything else starts
-            if size > _MAX_REPORT_BYTES or call.fatal is not None or child_limits.reached():
+            if size > _MAX_REPORT_BYTES or self._slice.fatal is not None or child_limits.reached():
                 return
 
     def _commit_latest(self) -> bool:
@@ -162,48 +165,41 @@ class SyncExecutor:
         return not booking.is_missed(position)
 
     def _attempt(self, invocation: Invocation) -> Sequence[Outcome]:
-        if not self._begin(invocation):
-            return ()
-        outcomes = contextvars.copy_context().run(self._call.attempt, invocation, self._is_cancelled, self._guard)
-        self._end(outcomes)
-        return outcomes
-
-    def _is_cancelled(self) -> bool:
-        return self.lease.cancelled or self._timed_out
-
-    def _begin(self, invocation: Invocation) -> bool:
-        """False if the branch must be handed back. It needs no mutex: the watchdog waits for `_running` to be set."""
-        self._running_since = now = time.monotonic()
-        # Opening a transaction may have taken long.
-        if threads.is_exiting() or (self._outcomes and (self._stalled or now > self._start_by + _LATE_START)):
-            return False
-        if self._is_guarded:
-            deadline = now + (self._options.timeout or math.inf)
-            self._guard = Guard(deadline, self._can_raise, threading.get_ident())
-        self._began_ns = time.time_ns()
-        self._running = invocation
-        return True
-
-    def _end(self, outcomes: Sequence[Outcome]) -> None:
+        outcomes = self._call_atomically(invocation) if self._options.atomic else self._call_once(invocation)
         with self._mutex:
             if not self._timed_out:
                 self._outcomes += outcomes
                 timing = self._timing_so_far()
                 for outcome in outcomes:
-                    self._timings[outcome[0]] = timing
+                    self._timings[outcome.branch] = timing
             guard, self._running, self._guard = self._guard, None, None
         self._call.care.after_attempt(guard is not None and guard.raised)
+        return outcomes
 
-    def _attempt_atomically(self, invocation: Invocation) -> Sequence[Outcome]:
+    def _is_cancelled(self) -> bool:
+        return self.lease.cancelled or self._timed_out
+
+    def _call_once(self, invocation: Invocation) -> Sequence[Outcome]:
+        """With no outcome if it is too late to start. It needs no mutex: the watchdog waits for `_running`."""
+        self._running_since = now = time.monotonic()
+        # Opening a transaction may have taken long.
+        if threads.is_exiting() or (self._outcomes and (self._stalled or now > self._start_by + _LATE_START)):
+            return ()
+        if self._is_guarded:
+            deadline = now + (self._options.timeout or math.inf)
+            self._guard = Guard(deadline, self._can_raise, threading.get_ident())
+        self._began_ns = time.time_ns()
+        self._running = invocation
+        return contextvars.copy_context().run(self._call.attempt, invocation, self._is_cancelled, self._guard)
+
+    def _call_atomically(self, invocation: Invocation) -> Sequence[Outcome]:
         """The handler's writes and the rows of its successes share one transaction."""
-        call = self._call
-        outcomes: Sequence[Outcome] = ()
+        call, self._began_ns = self._call, time.time_ns()
         commits: list[bool] = []
         try:
-            # Waiting for the transaction, as on SQLite, is no part of the attempt's time.
+            # Waiting for the transaction, as on SQLite, is no part of the attempt's time unless it fails.
             with get_backend().atomic(on_commit=lambda: commits.append(True)):
-                if self._begin(invocation):
-                    outcomes = contextvars.copy_context().run(call.attempt, invocation, self._is_cancelled, self._guard)
+                outcomes = self._call_once(invocation)
                 if not (successes := [outcome for outcome in outcomes if isinstance(outcome, Succeeded | Stored)]):
                     raise _RollBack
                 if self.lease.assignment.run.flow.dry_run:  # its outcomes are reported like those of any handler
@@ -217,24 +213,22 @@ class SyncExecutor:
         except _RollBack:
             pass
         except BaseException as error:
-            if commits and not error_outcomes.is_fatal(error):
+            if not commits:
+                # If the commit did go through, the engine finds the branch's row and ignores this.
+                return call.failed(error, invocation, self._guard)
+            if error_outcomes.is_fatal(error):
+                self._slice.abort(error)
+            else:
                 info = call.attempt_info(invocation.attempts)
                 message = "Run %s (%s), step %s, %s: an on_commit callback raised. The branch has succeeded."
                 where = (info.run_id, info.workflow, info.step, info.subject)
                 logger.error(message, *where, exc_info=Description(error).exc_info())
-            elif not commits:
-                # If the commit did go through, the engine finds the branch's row and ignores this.
-                outcomes = call.failed(error, invocation, self._guard)
-            else:
-                call.fatal = error
-        if outcomes:
-            self._end(outcomes)
         return outcomes
 
     def _store(self, successes: Sequence[Succeeded | Stored]) -> bool:
         with self._mutex:
             if self._timed_out:
-                return False  # and `_end` drops the outcomes
+                return False  # and `_attempt` drops the outcomes
             self._guard = None
         return self._call.store_atomically(self.lease, successes, self._timing_so_far())
 
