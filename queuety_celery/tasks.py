@@ -129,14 +129,7 @@ def relay(task: Any, *args: Any, signature: Any, kwargs: Mapping[str, Any], opti
     return relaying.relay(task, args, signature, kwargs, options)
 
 
-@shared_task(
-    name=FAIL_TASK,
-    base=Task,
-    bind=True,
-    acks_late=True,
-    ignore_result=True,
-    **_WITHOUT_TENANT,
-)
+@shared_task(name=FAIL_TASK, base=Task, bind=True, acks_late=True, ignore_result=True, **_WITHOUT_TENANT)
 def fail(task: Any, /, *args: Any, **keywords: Any) -> None:
     relaying.fail_in_place(task, keywords)
 

@@ -1,6 +1,5 @@
 """The real engine and slots without a broker, in the caller's own thread: eager mode and `drain()`."""
 
-import heapq
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -57,7 +56,6 @@ class Inline(WorkerContext):
         # The seconds that have been skipped, and by that clock each run's earliest timer.
         self._clock = 0.0
         self._due: dict[int, float] = {}
-        self._timers: list[tuple[float, int]] = []  # a heap, with entries that `_due` has since replaced
         self._activity = 0
         self._checks = Counter[object]()  # the answers to wait that each step has had since a branch last ended
 
@@ -71,9 +69,8 @@ class Inline(WorkerContext):
         for run_id, seconds in effects.timers.items():
             if seconds <= 0:
                 self._ready[run_id] = None
-            elif (due := self._clock + seconds) < self._due.get(run_id, math.inf):
-                self._due[run_id] = due
-                heapq.heappush(self._timers, (due, run_id))
+            else:
+                self._due[run_id] = min(self._clock + seconds, self._due.get(run_id, math.inf))
 
     def on_handler_error(self, error: BaseException) -> None:
         if self._raises_assertions and self._assertion is None and is_a(error, AssertionError):
@@ -94,7 +91,7 @@ class Inline(WorkerContext):
     def work(self, run_ids: Iterable[int] = (), *, skip_waits: bool = True) -> None:
         """Do what is due, and then end the earliest backoff or delay, until nothing is left."""
         self._ready |= dict.fromkeys(run_ids)
-        while not self._must_stop() and (self._ready or self._messages or (skip_waits and self._timers)):
+        while not self._must_stop() and (self._ready or self._messages or (skip_waits and self._due)):
             if self._messages:
                 self._deliver(self._messages.popleft())
             elif self._ready:
@@ -128,15 +125,12 @@ class Inline(WorkerContext):
         return get_backend().act_as_if_committed() if self._raises_assertions else False
 
     def _skip_earliest_wait(self) -> None:
-        due, run_id = heapq.heappop(self._timers)
-        if self._due.get(run_id) != due:
-            return
-        self._due[run_id] = -math.inf  # or a timeout, which is not skipped, would come round for ever
+        due, run_id = min(zip(self._due.values(), self._due, strict=True))
         with suppress(RunNotFound, UnreadableRun):
             if self.engine.steer(run_id, self._skip_waiting):
                 self._clock = max(self._clock, due)
                 self._ready[run_id] = None
-        del self._due[run_id]
+        del self._due[run_id]  # only now, or a timeout, which is not skipped, would come round for ever
 
     def _skip_waiting(self, txn: RunTransaction) -> bool:
         return not self._is_held_for_good(txn) and skip_waiting(txn)
@@ -165,7 +159,7 @@ class Inline(WorkerContext):
             earliest = min((due for run_id, due in self._due.items() if run_id not in left_held), default=end)
             before, self._clock = self._clock, min(max(earliest, self._clock + _SHORTEST_LEAP), end)
             # Each run's transaction sets its timer again.
-            self._due, self._timers, left_held = {}, [], set()
+            self._due, left_held = {}, set()
             for run_id in self._store.read(lambda reader: reader.unsettled_runs()):
                 with suppress(UnreadableRun):
                     if self.engine.steer(run_id, partial(self._pass_time, seconds=self._clock - before)):

@@ -71,10 +71,12 @@ class _Entry(NamedTuple):
     attempt: AttemptInfo
     error_type: str
     level: int
+    template: str = ""  # of its traceback
 
-    def kind(self, template: str = "") -> tuple[object, ...]:
+    @property
+    def kind(self) -> Hashable:
         # Without the run, or a fan-out of child runs would be a kind for each item.
-        return self.attempt.workflow, self.attempt.step, self.error_type, self.level, template
+        return self.attempt.workflow, self.attempt.step, self.error_type, self.level, self.template
 
     def summary(self, count: int) -> str:
         attempt = self.attempt
@@ -89,6 +91,10 @@ def _level(attempt: AttemptInfo, failure: Failure) -> int:
         return logging.WARNING
     is_error = not (attempt.tolerates_failure or attempt.may_be_split) if failure.permanent else attempt.is_last
     return logging.ERROR if is_error else logging.WARNING
+
+
+def _where(attempt: AttemptInfo) -> str:
+    return f"Run {attempt.run_id} ({attempt.workflow}), step {attempt.step}"
 
 
 def _log(level: int, message: str, *arguments: object, error: BaseException | None = None) -> None:
@@ -109,18 +115,20 @@ class FailureLog:
         self._events = Throttle[_Entry](_SENT_TO_SENTRY)
         self._sentry = sentry.Reporter()
 
-    def record(self, error: BaseException, failure: Failure, attempt: AttemptInfo) -> None:
-        """Call this inside the attempt's `sentry.attempt_scope`, if it has one that is still open."""
-        error = original(error)
-        entry = _Entry(attempt, failure.error_type, _level(attempt, failure))
-        kind = entry.kind(failure.traceback)
-        if sentry.is_active() and entry.level == logging.ERROR and self._events.admits(kind, entry):
-            self._sentry.send_error(error, attempt)
-        self._write(entry, failure, error)
+    def record(self, error: BaseException | None, failure: Failure, attempt: AttemptInfo) -> None:
+        """Call this inside the attempt's `sentry.attempt_scope`, if it has one that is still open.
 
-    def _write(self, entry: _Entry, failure: Failure, error: BaseException | None = None) -> None:
-        attempt = entry.attempt
-        if not self._lines.admits(entry.kind(failure.traceback), entry):
+        There is no `error` if the attempt has failed outside any slot.
+        """
+        error = None if error is None else original(error)
+        entry = _Entry(attempt, failure.error_type, _level(attempt, failure), failure.traceback)
+        if self._is_for_sentry(entry):
+            if error is None:
+                message = f"{_where(attempt)}, {attempt.subject}: failed with {failure.error_type}."
+                self._sentry.send_message(message, failure.error_type, attempt)
+            else:
+                self._sentry.send_error(error, attempt)
+        if not self._lines.admits(entry.kind, entry):
             return
         if attempt.is_check:
             message = "Run %s (%s), step %s is held, since its hold_while failed with %s."
@@ -135,6 +143,9 @@ class FailureLog:
                 error=error,
             )
 
+    def _is_for_sentry(self, entry: _Entry) -> bool:
+        return sentry.is_active() and entry.level == logging.ERROR and self._events.admits(entry.kind, entry)
+
     def record_effects(self, effects: Effects) -> None:
         """Report what a transaction has found: its own lines, and the attempts that no slot has seen fail."""
         for level, line in effects.log_lines:
@@ -143,24 +154,18 @@ class FailureLog:
         for attempts, worker in effects.lost:
             self.record_lost(attempts, worker)
         for attempt, failure in effects.failed_outside:
-            entry = _Entry(attempt, failure.error_type, _level(attempt, failure))
-            if sentry.is_active() and entry.level == logging.ERROR and self._events.admits(entry.kind(), entry):
-                where = f"Run {attempt.run_id} ({attempt.workflow}), step {attempt.step}, {attempt.subject}"
-                self._sentry.send_message(f"{where}: failed with {failure.error_type}.", failure.error_type, attempt)
-            self._write(entry, failure)
+            self.record(None, failure, attempt)
 
     def record_lost(self, attempts: Sequence[AttemptInfo], worker: str) -> None:
         """Report the attempts of one lease whose worker died, once they have been counted."""
         first, last_attempts = attempts[0], [attempt for attempt in attempts if attempt.is_last]
-        where = f"Run {first.run_id} ({first.workflow}), step {first.step}"
-        for attempt in last_attempts if sentry.is_active() else ():
-            entry = _Entry(attempt, _WORKER_LOST, logging.ERROR)
-            if self._events.admits(entry.kind(), entry):
-                message = f"{where}, {attempt.subject}: worker lost ({worker}) in its last attempt."
+        for attempt in last_attempts:
+            if self._is_for_sentry(_Entry(attempt, _WORKER_LOST, logging.ERROR)):
+                message = f"{_where(attempt)}, {attempt.subject}: worker lost ({worker}) in its last attempt."
                 self._sentry.send_message(message, _WORKER_LOST, attempt)
         held = first.subject if first.is_read else f"{len(attempts)} branch(es), from index {first.branch}"
         level = logging.ERROR if last_attempts else logging.WARNING
-        _log(level, "%s: worker lost (%s) while it held %s.", where, worker, held)
+        _log(level, "%s: worker lost (%s) while it held %s.", _where(first), worker, held)
 
     def flush(self, force: bool = False) -> None:
         """Report the counts that are due. Call it about once a second, and with `force` when work ends."""

@@ -73,10 +73,11 @@ def _runs_with_waiting_tasks() -> set[int]:
 
 def share_queues(worker: Any) -> None:
     """In the main process, which alone hears of `add_consumer` and `cancel_consumer`."""
+    # First, since a message that arrives in another thread can spoil this look.
+    worker.timer.call_after(_LOOK_SECONDS, share_queues, (worker,))
     consumer = getattr(worker.consumer, "task_consumer", None)
     queues = [queue.name for queue in consumer.queues] if consumer else worker.app.amqp.queues.consume_from
     pool_file.note_work(queues, _runs_with_waiting_tasks())
-    worker.timer.call_after(_LOOK_SECONDS, share_queues, (worker,))
 
 
 class Presence:

@@ -21,12 +21,10 @@ class Watchdog:
     def __init__(self) -> None:
         self._watched: dict[Inspect, bool] = {}  # whether each has attempts that may have to be stopped
         self._sleep = math.inf  # the longest that the thread may now be asleep
-        self._was_used = False  # since the last tick
         self._loop = threads.Loop("watchdog", self._tick)
 
     def watch(self, watched: Inspect, *, is_guarded: bool) -> None:
         self._watched[watched] = is_guarded
-        self._was_used = True
         if self._sleep > (_GUARD_SECONDS if is_guarded else _LONGEST_SLEEP):
             self._loop.wake()
 
@@ -40,9 +38,8 @@ class Watchdog:
         # Set before looking, so that one added meanwhile wakes the thread.
         self._sleep = math.inf
         now, watched = time.monotonic(), self._watched.copy()
-        if not (watched or self._was_used):  # so that each of many small runs need not wake it
+        if not watched:
             return None
-        self._was_used = False
         self._sleep = _GUARD_SECONDS if any(watched.values()) else _LONGEST_SLEEP
         next_look = min([now + self._sleep, *(inspect(now) for inspect in watched)])
         return max(next_look - now, _GUARD_SECONDS)
