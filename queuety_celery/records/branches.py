@@ -94,6 +94,11 @@ class BranchRow:
         """Whether an attempt has ended since it was last given fresh ones."""
         return self.attempts > 0 or self.deferrals > 0
 
+    @property
+    def is_queued(self) -> bool:
+        """Whether it is pending and in no range, so that no slot can change it."""
+        return self.status is BranchStatus.PENDING and self.due_at != IN_A_RANGE
+
     def set_error(self, failure: "Failure") -> None:
         self.error_type, self.error_message, self.details = failure.error_type, failure.message, failure.details
 

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from .branches import BlockReason, Hold
+from .branches import BlockReason, BranchRow, BranchStatus, Hold
 from .outages import Streak
 from .sources import SourceState
 from .values import Items, Ref, Refs
@@ -282,6 +282,25 @@ class StepRun:
     @hold.setter
     def hold(self, hold: Hold | None) -> None:
         self.hold_reason, self.held_until = hold or (None, None)
+
+    def count_in(self, row: BranchRow) -> None:
+        """Add a row to the counters. Successes are counted apart, since slots write their rows."""
+        self._count(row, 1)
+
+    def count_out(self, row: BranchRow) -> None:
+        """Before the row is changed."""
+        self._count(row, -1)
+
+    def _count(self, row: BranchRow, change: int) -> None:
+        if row.status is BranchStatus.FAILED:
+            self.failed += change
+        elif row.status is BranchStatus.SKIPPED:
+            self.skipped += change
+        elif row.status is BranchStatus.RUNNING:
+            self.in_flight += change
+        elif row.is_queued:
+            self.queued += change
+            self.retrying += change * row.was_tried
 
     def take_from_cursor(self, count: int) -> range:
         taken = range(self.cursor, min(self.cursor + count, self.end, *(self.taken_ahead or ())[:1]))

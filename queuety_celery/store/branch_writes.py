@@ -12,6 +12,7 @@ from .session import marks, numbers
 from .tables import BRANCHES
 
 _SEARCHED_LENGTH = 500
+_QUEUED = f"{OF_STEP} AND status = 'pending' AND due_at >= 0"
 
 
 def searchable(error_type: str, message: str) -> tuple[str, str]:
@@ -28,17 +29,25 @@ class BranchWrites(Reader, BranchRows):
             sql = 'DELETE FROM queuety_value WHERE run_id = %s AND digest = %s AND "last" = %s'
             self._db.write(sql, [family, cursors_digest(step), page - kept])
 
-    def next_due(self, step: StepRun) -> float | None:
-        queued = f"{OF_STEP} AND status = 'pending' AND due_at >= 0"
-        rows = self._rows(f"SELECT due_at FROM queuety_branch WHERE {queued} ORDER BY due_at LIMIT 1", step.id)
-        return rows[0][0] if rows else None
+    def refresh_next_due(self, step: StepRun) -> None:
+        """After a change to its queued rows."""
+        sql = f"SELECT due_at FROM queuety_branch WHERE {_QUEUED} ORDER BY due_at LIMIT 1"
+        rows = self._rows(sql, step.id) if step.queued else ()
+        step.next_due = rows[0][0] if rows else None
 
     def due_branch_at(self, step: StepRun, now: float, fraction: float) -> BranchRow | None:
         """The one that lies this far through the rows that are due."""
-        where = f"{OF_STEP} AND status = 'pending' AND due_at BETWEEN 0 AND %s"
+        where = f"{_QUEUED} AND due_at <= %s"
         (count,) = self._db.column(f"SELECT COUNT(*) FROM queuety_branch WHERE {where}", [*step.id, now])
         place = f'ORDER BY due_at, "index" LIMIT 1 OFFSET {int(fraction * max(count - 1, 0))}'
         return next(iter(self._select(BRANCHES, f"{where} {place}", *step.id, now)), None)
+
+    def put_changed(self, step: StepRun, rows: Sequence[BranchRow]) -> None:
+        """Store rows that the step has counted out, or that are new, and count them in."""
+        for row in rows:
+            step.count_in(row)
+        self.put_branches(step.id, rows)
+        self.refresh_next_due(step)
 
     def attempts_before(self, step: StepRun, since: float, error_types: Sequence[str]) -> dict[int, int]:
         """For each branch that has failed with one of these errors since then, the attempts that it had used before."""
@@ -71,6 +80,7 @@ class BranchWrites(Reader, BranchRows):
             f"UPDATE queuety_branch SET due_at = %s, waits_for = %s WHERE {where}",
             [due_at, waits_for and waits_for.value],
         )
+        self.refresh_next_due(step)
 
     def add_failed_attempts(self, family: int, step: StepRun, attempts: Sequence[FailedAttempt], now: float) -> None:
         templates = {attempt.failure.traceback for attempt in attempts}
@@ -92,37 +102,32 @@ class BranchWrites(Reader, BranchRows):
             self._db.ignore_duplicate,
         )
 
-    def _update_queued(self, step: StepRun, assignments: str) -> None:
-        sql = f"UPDATE queuety_branch SET {assignments} WHERE {OF_STEP} AND status = 'pending' AND due_at >= 0"
-        self._db.write(sql, step.id)
-
     def supersede_queued(self, step: StepRun) -> None:
-        self._update_queued(step, "status = 'superseded', due_at = 0")
+        self._db.write(f"UPDATE queuety_branch SET status = 'superseded', due_at = 0 WHERE {_QUEUED}", step.id)
 
     def hasten_queued(self, step: StepRun, seconds: float) -> None:
-        self._update_queued(
-            step, f"due_at = CASE WHEN due_at < {self._now} + {seconds} THEN 0 ELSE due_at - {seconds} END"
-        )
+        due_at = f"CASE WHEN due_at < {self._now} + {seconds} THEN 0 ELSE due_at - {seconds} END"
+        self._db.write(f"UPDATE queuety_branch SET due_at = {due_at} WHERE {_QUEUED}", step.id)
+        self.refresh_next_due(step)
 
-    def shorten_waits(self, step: StepRun, waits_for: BlockReason | None, latest: Sequence[float]) -> int:
-        """Make the rows that wait for this due by `latest[attempts - 1]`, or by the last of those; say how many."""
+    def shorten_waits(self, step: StepRun, waits_for: BlockReason | None, latest: Sequence[float]) -> bool:
+        """Make the rows that wait for this due by `latest[attempts - 1]`, or by the last of those; say if any were."""
         by_attempts = " ".join(f"WHEN {attempts} THEN {time!r}" for attempts, time in enumerate(latest, 1))
         due_at = f"CASE attempts {by_attempts} ELSE {latest[-1]!r} END"
-        return self._db.count(
+        shortened = self._db.count(
             f"UPDATE queuety_branch SET due_at = {due_at} WHERE {OF_STEP} AND status = 'pending' "
             f"AND due_at > {min(latest)!r} AND due_at > {due_at} AND COALESCE(waits_for, '') = %s",
             [*step.id, str(waits_for or "")],
         )
+        self.refresh_next_due(step)
+        return shortened > 0
 
     def revive(self, step: StepRun, status: BranchStatus, limit: int) -> int:
         """Queue up to `limit` rows of this status that have used attempts, with none used; say how many."""
         sql = f"SELECT id FROM queuety_branch WHERE {OF_STEP} AND status = %s AND due_at >= 0 AND attempts > 0 LIMIT %s"
         if ids := self._db.column(sql, [*step.id, status.value, limit]):
-            self._db.write(
-                "UPDATE queuety_branch SET status = 'pending', attempts = 0, deferrals = 0, due_at = 0, "
-                "chunk_limit = NULL "
-                f"WHERE id IN ({numbers(ids)})"
-            )
+            afresh = "status = 'pending', attempts = 0, deferrals = 0, due_at = 0, chunk_limit = NULL"
+            self._db.write(f"UPDATE queuety_branch SET {afresh} WHERE id IN ({numbers(ids)})")
         return len(ids)
 
     def copy_branches(self, source: StepRun, target: StepRun, statuses: Collection[BranchStatus]) -> int:

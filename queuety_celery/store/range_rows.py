@@ -136,21 +136,10 @@ def update_ranges(
     return session.update_unlocked("queuety_range", scope, '"number"', where, assignments, **options)
 
 
-def take_offered(
-    session: Session,
-    step: StepId,
-    holder: Holder,
-    seconds: float,
-    count: int,
-    route: str | None,
-    floor: Statement,
-    extra: Statement = ("0", ()),
-) -> tuple[list[Range], Sequence[Any]]:
-    """Lease the first offered ranges from number `floor`. If there are any, also gives the columns of `extra`."""
-    where, params = f"state = 'offered' AND \"number\" >= {floor[0]}", list(floor[1])
-    if route is not None:
-        where, params = f"{where} AND route = %s", [*params, route]
-    return lease_ranges(session, step, holder, seconds, count, (where, params), extra)
+def offered_from(floor: Statement, route: str | None) -> Statement:
+    """The condition for the offered ranges from the number that `floor` gives, on this route or on any."""
+    where = f"state = 'offered' AND \"number\" >= {floor[0]}"
+    return (where, floor[1]) if route is None else (f"{where} AND route = %s", [*floor[1], route])
 
 
 def lease_ranges(
@@ -160,10 +149,10 @@ def lease_ranges(
     seconds: float,
     count: int,
     where: Statement,
-    extra: Statement,
+    extra: Statement = ("0", ()),
     also: str = "",
 ) -> tuple[list[Range], Sequence[Any]]:
-    """`also` has further assignments, each with a comma after it."""
+    """If it leases any, it also gives the columns of `extra`. `also` has more assignments, each ending in a comma."""
     times = f"leased_at = {session.now}, expires_at = {session.now} + {seconds}"
     leasing = f"{also}state = 'leased', {times}, token = %s, task_id = %s, holder = %s", holder
     rows = update_ranges(session, step, where, leasing, limit=count, returning=(f"{_CONTENTS}, {extra[0]}", extra[1]))

@@ -13,9 +13,10 @@ from .range_rows import (
     RANGES_OF_STEP,
     dump_attempts,
     insert_ranges,
+    lease_ranges,
     load_range,
+    offered_from,
     ranges_query,
-    take_offered,
     update_ranges,
 )
 from .run_events import RunEvents
@@ -150,8 +151,8 @@ class Transaction(BranchWrites, Handoffs, HistoryWrites, RunEvents, SharedLimits
         update_ranges(self._db, step.id, where, ("state = 'offered'", ()), limit=count)
 
     def take_offered(self, step: StepRun, holder: Holder, route: str | None, count: int) -> Sequence[Range]:
-        floor = "%s", [step.oldest_range]
-        return take_offered(self._db, step.id, holder, self._lease_seconds, count, route, floor)[0]
+        where = offered_from(("%s", [step.oldest_range]), route)
+        return lease_ranges(self._db, step.id, holder, self._lease_seconds, count, where)[0]
 
     def lock_free_ranges(self, step: StepRun, known: Sequence[Range]) -> set[int]:
         """Those that are still free. It waits for a slot that is taking one, so that the lease is seen afterwards."""

@@ -10,7 +10,7 @@ from ..records.refs import digest
 from ..records.runs import RunEventKind, RunOutcome, StepId
 from ..records.tickets import Ticket
 from .branch_rows import BranchRows
-from .range_rows import RANGES_OF_STEP, dump_report, lease_ranges, take_offered, update_ranges
+from .range_rows import RANGES_OF_STEP, dump_report, lease_ranges, offered_from, update_ranges
 from .run_events import EVENT
 from .session import Session, Statement, numbers
 from .shared_limits import HAS_NEW_TURN, add_rate_limit
@@ -71,7 +71,8 @@ class UnlockedWrites(BranchRows):
         if generation:
             floor = _IN_STEP_ROW.format("take_from", " AND group_id = %s"), [*step, generation]
         columns = f"{_IN_STEP_ROW.format('refill_at', '')}, {_IN_STEP_ROW.format('group_id', '')}", [*step, *step]
-        leased, values = take_offered(self._db, step, holder, self._lease_seconds, count, route, floor, columns)
+        where = offered_from(floor, route)
+        leased, values = lease_ranges(self._db, step, holder, self._lease_seconds, count, where, columns)
         return Taken(leased, any(own.number == values[0] for own in leased), values[1]) if leased else Taken()
 
     def take_sent(self, ticket: Ticket, holder: Holder, *, is_last_attempt: bool) -> Taken:

@@ -3,7 +3,6 @@
 Such a branch has a running row and counts in `in_flight`, as a child's does.
 """
 
-import json
 from collections.abc import Mapping
 
 from ...definition.completion import ForEachMode
@@ -31,13 +30,13 @@ _TIMEOUT_CLASSES = frozenset(map(class_name, AttemptTimeout.__mro__))
 
 
 def count_answers(txn: RunTransaction, step: StepRun, answers: Mapping[int, Answer], rows: list[BranchRow]) -> None:
-    """The rows are those of the answered branches, which are running outside a slot."""
+    """The rows are those of the answered branches, which no slot has."""
     tally, spec = Tally(txn, step), txn.spec_of(step)
     for row in rows:
         attempt, answer = tally.take_back(row), answers[row.index]
         _note_failure(txn, step, attempt, answer)
-        if isinstance(answer, Failed) and spec.can_leave_rows_half_done:
-            tally.call_errors[row.index] = json.dumps([answer.failure.error_type, answer.failure.message])
+        if spec.can_leave_rows_half_done:
+            tally.note_call_error(row.index, answer)
         AttemptCounter(tally, spec.call(row.index)).count_outcome(attempt, answer)
     tally.save()
     txn.db.delete_handoffs(step, answers)

@@ -9,17 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Final
 
-from ...records.branches import (
-    Attempt,
-    BranchRow,
-    BranchStatus,
-    Deferred,
-    Failed,
-    HandedOff,
-    Outcome,
-    Stored,
-    Succeeded,
-)
+from ...records.branches import Attempt, BranchStatus, Deferred, Failed, HandedOff, Outcome, Stored, Succeeded
 from ...records.outages import CALLS_OF_AN_OUTAGE, Streak
 from ...records.ranges import Range
 from ...records.runs import StepRun, StepStatus
@@ -126,24 +116,17 @@ def give_back(txn: RunTransaction, step: StepRun) -> None:
     for start in range(0, len(indexes), _ROWS_PER_QUERY):
         rows = txn.db.branches_at(step, indexes[start : start + _ROWS_PER_QUERY])
         rows = [row for row in rows if row.error_type in streak.error_types and row.attempts > before[row.index]]
-        txn.db.put_branches(step.id, [row for row in rows if _reset(txn, step, row, before[row.index])])
-    step.next_due = txn.db.next_due(step) if step.queued else None
-
-
-def _reset(txn: RunTransaction, step: StepRun, row: BranchRow, attempts: int) -> bool:
-    """False if a slot may have the branch, or it has been skipped."""
-    if row.status is BranchStatus.FAILED:
-        step.failed, step.queued, notifications = step.failed - 1, step.queued + 1, txn.effects.notifications
-        notifications[:] = [
-            told for told in notifications if (told.step_number, told.branch) != (step.number, row.index)
+        rows = [row for row in rows if row.status is BranchStatus.FAILED or row.is_queued]
+        for row in rows:
+            step.count_out(row)
+            row.status, row.attempts = BranchStatus.PENDING, before[row.index]
+            row.due_at = row.due_at if row.waits_for else 0
+        txn.db.put_changed(step, rows)
+        # Those that failed for good in this very transaction have not, after all.
+        revived, effects = {(step.number, row.index) for row in rows}, txn.effects
+        effects.notifications = [
+            told for told in effects.notifications if (told.step_number, told.branch) not in revived
         ]
-    elif row.status is BranchStatus.PENDING and row.due_at >= 0:
-        step.retrying -= row.was_tried
-    else:
-        return False
-    row.status, row.attempts, row.due_at = BranchStatus.PENDING, attempts, row.due_at if row.waits_for else 0
-    step.retrying += row.was_tried
-    return True
 
 
 def _merged(known: Iterable[tuple[int, int]], indexes: list[int]) -> tuple[tuple[int, int], ...]:

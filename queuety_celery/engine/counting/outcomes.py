@@ -18,7 +18,7 @@ from ...records.runs import StepRun, StepStatus
 from ...records.sources import PageRead
 from ...store import RunBusy
 from ..transaction import RunTransaction
-from . import chunks, handoffs, outages, pace, sources
+from . import handoffs, outages, pace, sources
 from .attempts import AttemptCounter
 from .tally import Tally
 
@@ -64,15 +64,6 @@ def _report_time(range_: Range) -> float:
 
 def _has_run_out(txn: RunTransaction, range_: Range) -> bool:
     return range_.state is RangeState.LEASED and range_.overdue and (range_.expires_at or 0) <= txn.now
-
-
-def _call_error(outcome: Outcome | None) -> str | None:
-    """For `BranchRow.call_error`. A lost worker is none: most branches of its batch had ended well, or not begun."""
-    if isinstance(outcome, Deferred):
-        return json.dumps(["RetryAfter", "the call raised RetryAfter, or a shutdown interrupted it"])
-    if isinstance(outcome, Failed) and not outcome.lost:
-        return json.dumps([outcome.failure.error_type, outcome.failure.message])
-    return None
 
 
 class _RangeCounter:
@@ -209,7 +200,8 @@ class _RangeCounter:
         tally = self._tally
         ends = {branch: outcomes.get(branch, failed_chunk) for branch in holding}
         if self._spec.can_leave_rows_half_done:
-            tally.call_errors |= {branch: error for branch, end in ends.items() if (error := _call_error(end))}
+            for branch, end in ends.items():
+                tally.note_call_error(branch, end)
         if lost := [holding[branch] for branch, end in ends.items() if getattr(end, "lost", False)]:
             self._note_loss(lost)
         watch = outages.OutageWatch(self._txn, self._step, tally, self._range, ends)
@@ -228,14 +220,16 @@ class _RangeCounter:
             tally.hand_back(attempt._replace(isolated=True) if stalled and position < _SPREAD_AFTER_STALL else attempt)
 
     def _count_failed_chunk(self, attempts: list[Attempt], failed: Failed) -> None:
-        max_attempts = self._attempts.max_attempts(is_lost=failed.lost)
-        if parts := chunks.split(attempts, max_attempts):
-            for attempt in parts:
-                self._tally.hand_back(attempt)
-            return
+        """It is halved until the items at fault are alone.
+
+        Each part is then a range like any other, so rate limits, caps, pauses and crashes need nothing of their own.
+        """
         is_at_fault = len(attempts) == 1  # so it must not spoil another chunk
         for attempt in attempts:
-            self._attempts.count_outcome(attempt._replace(isolated=is_at_fault), failed)
+            if is_at_fault or self._attempts.max_attempts(is_lost=failed.lost) == 1:
+                self._attempts.count_outcome(attempt._replace(isolated=is_at_fault), failed)
+            else:
+                self._tally.hand_back(attempt._replace(chunk_limit=(len(attempts) + 1) // 2))
 
     def _note_loss(self, lost: list[Attempt]) -> None:
         where, infos = (self._txn.run.id, self._txn.run.name, self._step.name), []

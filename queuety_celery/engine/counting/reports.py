@@ -16,8 +16,6 @@ def is_too_large_to_wait(spec: StepSpec, report: Report) -> bool:
     """Whether `store_report` would leave too much in the range's one row."""
     texts: list[str] = []
     keeps_outputs = _keeps_outputs(spec, report)
-    if not keeps_outputs and {Succeeded, Stored}.issuperset(map(type, report.outcomes)):
-        return False
     for outcome in report.outcomes:
         if isinstance(outcome, PageRead):
             texts += outcome.items

@@ -1,5 +1,6 @@
 """Storing each branch's outcome once, and adding it to its step run's counters."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,9 +11,12 @@ from ...records.branches import (
     BlockReason,
     BranchRow,
     BranchStatus,
+    Deferred,
+    Failed,
     FailedAttempt,
     Failure,
     Hold,
+    Outcome,
     Succeeded,
     Timing,
     Timings,
@@ -36,8 +40,8 @@ class Tally:
         # Of the outcomes that it is given from now on.
         self.task_id: str | None = None
         self.timings: Timings = {}
-        self.call_errors: dict[int, str] = {}
         self.messages: dict[int, str] = {}
+        self._call_errors: dict[int, str] = {}
         self._txn = txn
         self._step = step
         self._done_before = step.done
@@ -74,10 +78,11 @@ class Tally:
     def skip(self, attempt: Attempt) -> None:
         if self._is_too_late(attempt):
             return
-        self._step.skipped += 1
-        self.drop_unkept_rows((attempt.branch,) if attempt.has_row else ())
         if self._step.keeps_results:
             self._row(attempt.unstarted(), BranchStatus.SKIPPED)
+        else:
+            self._step.skipped += 1
+            self.drop_unkept_rows((attempt.branch,) if attempt.has_row else ())
 
     def succeed(self, attempt: Attempt, success: Succeeded) -> None:
         if self._is_too_late(attempt):
@@ -98,7 +103,6 @@ class Tally:
         self._record_failure(attempt.branch, attempt.number, failure)
         if retry_in is None:
             row = self._row(attempt, BranchStatus.FAILED)
-            self._step.failed += 1
             if self._spec.fans_out:
                 self._txn.notify(NotificationKind.BRANCH_FAILED, str(failure), self._step, attempt.branch)
         else:
@@ -114,6 +118,14 @@ class Tally:
     def record_failed_read(self, attempt: Attempt, failure: Failure) -> None:
         self._record_failure(read_index(attempt.branch), attempt.number, failure)
 
+    def note_call_error(self, branch: int, outcome: Outcome | None) -> None:
+        """For `BranchRow.call_error`. A lost worker is none: most of its batch had ended well, or not begun."""
+        if isinstance(outcome, Deferred):
+            error = "RetryAfter", "the call raised RetryAfter, or a shutdown interrupted it"
+            self._call_errors[branch] = json.dumps(error)
+        elif isinstance(outcome, Failed) and not outcome.lost:
+            self._call_errors[branch] = json.dumps([outcome.failure.error_type, outcome.failure.message])
+
     def _record_failure(self, index: int, number: int, failure: Failure) -> None:
         self._failed_attempts.append(FailedAttempt(index, number, self.task_id, failure))
         self._step.last_error = str(failure)[:_LAST_ERROR_LENGTH]
@@ -124,18 +136,14 @@ class Tally:
             self._queue(attempt, delay).waits_for = waits_for
 
     def _queue(self, attempt: Attempt, delay: float) -> BranchRow:
-        step, row = self._step, self._row(attempt, BranchStatus.PENDING)
+        row = self._row(attempt, BranchStatus.PENDING)
         row.due_at = self._txn.now + delay if delay else 0
-        step.queued += 1
-        step.retrying += row.was_tried
-        step.next_due = row.due_at if step.next_due is None else min(step.next_due, row.due_at)
         return row
 
     def hand_off(self, attempt: Attempt, child_id: int | None = None) -> None:
         """The branch runs outside a slot, and holds a place, until `take_back`."""
         row = self._row(attempt, BranchStatus.RUNNING)
         row.child_id, row.started_at, row.duration = child_id, row.started_at or self._txn.now, None
-        self._step.in_flight += 1
 
     def await_answer(self, attempt: Attempt, timeout: float) -> None:
         if not self._is_too_late(attempt):
@@ -147,7 +155,7 @@ class Tally:
         """The attempt of a branch that has ended outside a slot. Its outcome must be given next."""
         ended_at = ended_at or self._txn.now
         self.task_id, self.timings = row.task_id, {row.index: timing_of(row.started_at or ended_at, ended_at)}
-        self._step.in_flight -= 1
+        self._step.count_out(row)
         return Attempt(row.index, max(row.attempts, 1), row.deferrals, has_row=True)
 
     def supersede(self, attempt: Attempt) -> None:
@@ -189,11 +197,12 @@ class Tally:
             isolated=attempt.isolated,
             chunk_limit=attempt.chunk_limit,
             task_id=self.task_id,
-            call_error=self.call_errors.get(attempt.branch),
+            call_error=self._call_errors.get(attempt.branch),
             message=self.messages.get(attempt.branch),
         )
         row.started_at, row.duration = in_seconds(self.timings.get(attempt.branch))
         self._rows.append(row)
+        self._step.count_in(row)
         return row
 
     def save(self, ended_at: float | None = None) -> None:
@@ -206,6 +215,8 @@ class Tally:
             db.add_pages(self._txn.run.family, [page for success in successes for page in success.pages])
             db.put_successes(step.id, task_id, successes, self._attempt_numbers, self._success_timings)
         db.put_branches(step.id, self._rows)
+        if due := [row.due_at for row in self._rows if row.is_queued]:
+            step.next_due = min(due if step.next_due is None else [step.next_due, *due])
         if self._timeouts:
             self._txn.note_handoffs(step)
             db.add_timeouts(step, self._timeouts)

@@ -6,7 +6,6 @@ from ...definition.completion import Verdict
 from ...definition.steps import StepSpec
 from ...records.branches import BranchRow, BranchStatus
 from ...records.runs import NotificationKind, RunStatus, StepRun, StepStatus, Track
-from ...store import Reader
 from ..counting.handoffs import count_timeouts
 from ..supply.replenish import supply
 from ..transaction import RunTransaction
@@ -79,8 +78,7 @@ def _move(txn: RunTransaction) -> bool:
         trials.pause_if_over(txn, verdict)
         return False
     if verdict is Verdict.FAILED:
-        reason, step.deciding_error = why_failed(step, txn.spec, txn.db)
-        stopping.fail_step(txn, reason)
+        _fail(txn, step)
     elif verdict is Verdict.SUCCEEDED:
         if txn.reads_old_snapshot and step.oldest_range < step.next_range:
             return False  # it cannot withdraw those ranges, and nothing would once the step had closed
@@ -101,17 +99,20 @@ def _revive_some(txn: RunTransaction, step: StepRun) -> None:
     step.retrying -= waiting
     step.reviving = _REVIVE_CHUNK in (waiting, failed)
     if not step.reviving:
-        step.next_due = txn.db.next_due(step)
+        txn.db.refresh_next_due(step)
 
 
-def why_failed(step: StepRun, spec: StepSpec, reader: Reader) -> tuple[str, str | None]:
-    """The reason, with the counts as they are now, and the branch's error that it quotes."""
+def _fail(txn: RunTransaction, step: StepRun) -> None:
     if step.source and step.source.error:
-        return f"page {step.source.pages + 1:,} of its source could not be read. {step.source.error}", None
-    return reason_quoting(next(iter(reader.branches(step, BranchStatus.FAILED, 0, 1)), None), step, spec)
+        reason = f"page {step.source.pages + 1:,} of its source could not be read. {step.source.error}"
+    else:
+        first = next(iter(txn.db.branches(step, BranchStatus.FAILED, 0, 1)), None)
+        reason, step.deciding_error = reason_quoting(first, step, txn.spec)
+    stopping.fail_step(txn, reason)
 
 
 def reason_quoting(failed: BranchRow | None, step: StepRun, spec: StepSpec) -> tuple[str, str | None]:
+    """Why the step has failed, with the counts as they are now, and the branch's error that this quotes."""
     reason = spec.rule.explain_failure(step.total - step.skipped, step.failed)
     if failed is None:
         return reason, None

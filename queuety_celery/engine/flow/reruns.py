@@ -10,16 +10,6 @@ from ..transaction import RunTransaction
 from . import transitions
 
 
-def _rerun_key(run: Run, last_pass: int) -> str:
-    """The idempotency key of the first linked run for a step. `last_pass` numbers its latest pass with failures."""
-    return digest("failures of", run.task_id, str(last_pass))
-
-
-def _replacement_key(key: str, given_up: int) -> str:
-    """The idempotency key of the linked run that follows one which was cancelled or compensated."""
-    return digest(key, str(given_up))
-
-
 def is_given_up(linked: Run) -> bool:
     return linked.status is not RunStatus.COMPLETED and not transitions.may_go_on(linked)
 
@@ -38,11 +28,12 @@ def plan(txn: RunTransaction, name: str | None) -> Run | tuple[str, Rerun]:
         raise InvalidTransition(
             f"The {failing[-1].failed} failed branch(es) of run {run.id} could not reach the quorum of {quorum}."
         )
-    key = _rerun_key(run, failing[-1].number)
+    # A linked run that follows one which was cancelled or compensated has a key that is made from that one's.
+    key = digest("failures of", run.task_id, str(failing[-1].number))
     while linked := txn.db.run_with_key(key):
         if not is_given_up(linked):
             return linked
-        passes, key = _passes_left_by(txn, linked, position, passes), _replacement_key(key, linked.id)
+        passes, key = _passes_left_by(txn, linked, position, passes), digest(key, str(linked.id))
     if not passes:
         raise InvalidTransition(f"Run {run.id} has no branches that are still failed: a linked run has done them.")
     if isinstance(txn.spec_of(failing[0]).work(0), Child) and txn.db.some_children(run.id, 1):

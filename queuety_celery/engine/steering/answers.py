@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ...definition.steps import Call
 from ...errors import UsageError
-from ...records.branches import Answer, BranchRow, BranchStatus, Succeeded
+from ...records.branches import IN_A_RANGE, Answer, BranchRow, BranchStatus, Succeeded
 from ...records.runs import StepRun, StepStatus, Track
 from ...records.tokens import Address
 from ..counting.handoffs import asks_for_retry, count_answers
@@ -32,19 +32,17 @@ def take_answer(txn: RunTransaction, token: str, pack: Callable[[StepRun, int], 
     earlier = None if is_running else txn.db.answers(step, [index]).get(index)
     if earlier and not asks_for_retry(earlier):
         return False
-    answer, is_queued = pack(step, index), row is not None and not is_running and row.due_at >= 0
-    if asks_for_retry(answer) and (earlier or is_queued):
+    answer = pack(step, index)
+    if asks_for_retry(answer) and (earlier or (row and row.is_queued)):
         return False  # that attempt is already coming
-    if row is None or row.due_at < 0:  # a slot has it
+    if row is None or row.due_at == IN_A_RANGE:  # a slot has it
         txn.note_handoffs(step)
         txn.db.add_pages(txn.run.family, answer.pages if isinstance(answer, Succeeded) else ())
         txn.db.delete_handoffs(step, [index] if earlier else ())
         txn.db.add_answer(step, answer)
         return True
-    if is_queued:  # it is counted as if its last attempt were still under way
-        step.queued, step.retrying, step.in_flight = step.queued - 1, step.retrying - row.was_tried, step.in_flight + 1
-    count_answers(txn, step, {index: answer}, [row])
-    step.next_due = txn.db.next_due(step) if step.queued else None
+    count_answers(txn, step, {index: answer}, [row])  # if it is queued, as if its last attempt were still under way
+    txn.db.refresh_next_due(step)
     return True
 
 

@@ -104,7 +104,7 @@ def _rows(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection:
     return [
         row
         for row in txn.db.branches_at(step, indexes)
-        if row.status is BranchStatus.FAILED or (row.status is BranchStatus.PENDING and row.due_at >= 0)
+        if row.status is BranchStatus.FAILED or row.is_queued
         if selection.error_type in (None, row.error_type) and selection.status in (None, row.status)
     ]
 
@@ -121,17 +121,12 @@ def skip(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection: 
     ranges.withdraw_any_of(txn, step, indexes)
     rows = _rows(txn, step, indexes, selection)
     for row in rows:
-        if row.status is BranchStatus.FAILED:
-            step.failed -= 1
-        else:
-            step.queued -= 1
-            step.retrying -= row.was_tried
+        step.count_out(row)
         row.status, row.due_at = BranchStatus.SKIPPED, 0
     if selection.error_type is None:
         ahead = {index for index in indexes if step.cursor <= index < step.end}.difference(step.taken_ahead or ())
         rows += [BranchRow(index=index, status=BranchStatus.SKIPPED) for index in sorted(ahead)]
         step.take_ahead(ahead)
-    step.skipped += len(rows)
     if skipped := _save(txn, step, rows):
         txn.db.mark_skipped_by(step.id, skipped, selection.id)
     return skipped
@@ -143,13 +138,12 @@ def retry(txn: RunTransaction, step: StepRun, indexes: Sequence[int], selection:
     if waits := [row.due_at for row in rows if row.waits_for is BlockReason.RETRY_AFTER]:
         # After the commit, since the slots of other runs would wait for the rate limit's row until then.
         txn.tell(txn.run.id, RunEventKind.LIFT_HOLD, max(waits))
+    has_waited = _ask_again(txn, step)
     for row in rows:
+        step.count_out(row)
         if row.status is BranchStatus.FAILED:
             row.attempts, row.deferrals, row.chunk_limit = 0, 0, None
-            step.failed -= 1
-            step.queued += 1
         row.status, row.due_at, row.waits_for = BranchStatus.PENDING, 0, None
-    has_waited = _ask_again(txn, step)
     if rows and not has_waited:
         outages.watch_afresh(step)
     if step.source and selection.indexes is None and selection.error_type is None:
@@ -187,9 +181,7 @@ def _rate_limited_options(txn: RunTransaction) -> set[Options]:
 
 def _end_retry_after(txn: RunTransaction, step: StepRun) -> bool:
     """On its branches, its source and its rate limits."""
-    has_waited = txn.db.shorten_waits(step, BlockReason.RETRY_AFTER, [txn.now]) > 0
-    if has_waited:
-        step.next_due = txn.db.next_due(step)
+    has_waited = txn.db.shorten_waits(step, BlockReason.RETRY_AFTER, [txn.now])
     if step.source and step.source.is_deferred and step.source.due_at > txn.now:
         has_waited = True
         sources.update(step, due_at=0)
@@ -213,8 +205,7 @@ def lift_hold(txn: RunTransaction, ends_by: float) -> None:
 
 def _save(txn: RunTransaction, step: StepRun, rows: Sequence[BranchRow]) -> list[int]:
     if rows:
-        txn.db.put_branches(step.id, rows)
-        step.next_due = txn.db.next_due(step) if step.queued else None
+        txn.db.put_changed(step, rows)
         pace.restart(step)
     return [row.index for row in rows]
 

@@ -14,17 +14,18 @@ def skip_waiting(txn: RunTransaction) -> bool:
     if txn.run.status is RunStatus.WAITING and (wait := waits.current_wait(txn)) and wait.signal is None:
         step.wake_at = txn.now
         return True
-    if txn.may_start_branches and step.hold_reason in (BlockReason.HELD, BlockReason.OUTAGE):
+    if not txn.may_start_branches:
+        return False
+    if step.hold_reason in (BlockReason.HELD, BlockReason.OUTAGE):
         holds.shorten(txn, txn.now)
         return True
-    if txn.may_start_branches and step.source and step.source.due_at > txn.now:
+    if step.source and step.source.due_at > txn.now:
         sources.update(step, due_at=0)
         return True
-    if txn.may_start_branches and max(step.next_due or 0, step.held_until or 0) > txn.now:
+    if max(step.next_due or 0, step.held_until or 0) > txn.now:
         if step.next_due is not None and step.next_due > txn.now:
             # With the tenth that backoff adds at random, so that branches which failed together take one leap.
             txn.db.hasten_queued(step, (step.next_due - txn.now) * 1.1 + 1)
-            step.next_due = txn.db.next_due(step)
         step.hold = None
         return True
     return False
@@ -54,4 +55,3 @@ def _hasten_work(txn: RunTransaction, step: StepRun, seconds: float) -> None:
         sources.update(step, due_at=step.source.due_at - seconds)
     if step.queued:
         txn.db.hasten_queued(step, seconds)
-        step.next_due = txn.db.next_due(step)

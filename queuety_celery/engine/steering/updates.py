@@ -74,4 +74,3 @@ def _resupply(txn: RunTransaction, changed: Mapping[str, Any]) -> None:
         txn.db.shorten_waits(step, None, latest)
         if step.source and step.source.attempts and not step.source.is_deferred:
             sources.update(step, due_at=min(step.source.due_at, txn.now + options.delay_after(step.source.attempts)))
-    step.next_due = txn.db.next_due(step) if step.queued else None

@@ -26,7 +26,9 @@ class Budget:
         """How many calls the rate limit has in reach."""
         if self.interval is None:
             return math.inf
-        return rate_limits.starts_in_reach(max(self.next_start - self.now, 0), self.interval)
+        if (spare := rate_limits.LOOKAHEAD - max(self.next_start - self.now, 0)) < 0:
+            return 0
+        return int(spare / self.interval) + 1 if self.interval else math.inf
 
     def ranges_in_reach(self, calls_in_a_range: int) -> float:
         return self.starts and max(self.starts / calls_in_a_range, 1)

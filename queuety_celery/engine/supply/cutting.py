@@ -105,17 +105,14 @@ class Cutter(ABC):
         next_start = rate_limits.next_start(txn.db, step, options, interval)
         if hold := Budget(now=txn.now, interval=interval, next_start=next_start).hold(in_use=0):
             txn.db.set_due(step, [index], hold.until or 0, hold.reason)
-            step.next_due = txn.db.next_due(step)
         return hold is not None
 
     def _dequeue(self, attempts: list[Attempt]) -> list[Attempt]:
         """Take their rows out of the step's queue."""
-        step, db = self._step, self._txn.db
         if attempts:
-            db.set_due(step, [attempt.branch for attempt in attempts], IN_A_RANGE)
-            step.queued -= len(attempts)
-            step.retrying -= sum(attempt.is_repeat for attempt in attempts)
-            step.next_due = db.next_due(step) if step.queued else None
+            self._step.queued -= len(attempts)
+            self._step.retrying -= sum(attempt.is_repeat for attempt in attempts)
+            self._txn.db.set_due(self._step, [attempt.branch for attempt in attempts], IN_A_RANGE)
         return attempts
 
     def _add(self, kind: RangeKind, first: int, size: int, listed: tuple[Attempt, ...] = ()) -> Range:
@@ -138,17 +135,16 @@ class Cutter(ABC):
         indexes = self._step.take_from_cursor(size)
         self._add(RangeKind.FRESH, indexes.start, len(indexes))
 
-    def _is_check_due(self) -> bool:
-        """A step that has nothing to start does not ask its `hold_while`, unless its status shows the last answer."""
+    def _add_check(self) -> None:
+        """Ahead of all else, so that busy slots come to it before the last answer is too old.
+
+        A step that has nothing to start does not ask its `hold_while`, unless its status shows the last answer.
+        """
         txn, step = self._txn, self._step
         if not holds.is_check_due(txn):
-            return False
-        return bool(step.hold_message) or self.has_uncut_work() or any(own.is_free for own in txn.ranges(step))
-
-    def _add_check(self) -> None:
-        """Ahead of all else, so that busy slots come to it before the last answer is too old."""
-        if self._is_check_due():
-            ranges.withdraw(self._txn)
+            return
+        if step.hold_message or self.has_uncut_work() or any(own.is_free for own in txn.ranges(step)):
+            ranges.withdraw(txn)
             self._add(RangeKind.CHECK, 0, 1, (Attempt(0),))
 
     def _add_read(self, items_wanted: int = 1) -> None:

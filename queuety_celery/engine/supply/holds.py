@@ -66,7 +66,6 @@ def lift_from_handlers(txn: RunTransaction) -> None:
     """In a parallel step, each handler waits for its rate limit on its own row."""
     if txn.step.queued and txn.spec.has_several_handlers:
         txn.db.shorten_waits(txn.step, BlockReason.RATE_LIMIT, [txn.now])
-        txn.step.next_due = txn.db.next_due(txn.step)
 
 
 def leave_rate_queue(txn: RunTransaction) -> None:

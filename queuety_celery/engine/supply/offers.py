@@ -97,7 +97,11 @@ class Offers:
         wake_ups = self._wake_ups(offered, resend=resend)
         txn.effects.wake_ups += wake_ups
         self._mark_refill(free, offered, may_grow=bool(wake_ups) or not txn.report_times)
-        self._mark_staleness(offered, is_fresh=bool(wake_ups) or has_moved)
+        if offered or not (sent := txn.ranges_in(RangeState.SENT)):
+            self._mark_staleness(offered, max(txn.settings.sweep_seconds, 0.5), is_fresh=bool(wake_ups) or has_moved)
+        else:
+            is_fresh = resend or bool(txn.report_times) or sent[-1].number >= self._stored_below
+            self._mark_staleness(sent, txn.settings.message_seconds, is_fresh=is_fresh)
 
     def _wake_ups(self, offered: list[Range], *, resend: bool) -> list[WakeUp]:
         step, wake_ups = self._step, []
@@ -119,11 +123,10 @@ class Offers:
         else:
             step.refill_at = free[len(free) // 2].number
 
-    def _mark_staleness(self, offered: list[Range], *, is_fresh: bool) -> None:
-        """Say when a sweeper should suspect that the wake-ups are lost."""
+    def _mark_staleness(self, waiting: list[Range], patience: float, *, is_fresh: bool) -> None:
+        """Say when a sweeper should suspect that the wake-ups or messages of these ranges are lost."""
         run, settings = self._txn.run, self._txn.settings
-        patience = max(settings.sweep_seconds, 0.5)
         stale_at = self._txn.now + min(patience * 2**self._step.resends, max(settings.lease_seconds, patience))
         if not is_fresh:  # the clock may have been set back
             stale_at = min(run.stale_at or stale_at, stale_at)
-        run.route, run.stale_at = (offered[0].route, stale_at) if offered else (None, None)
+        run.route, run.stale_at = (waiting[0].route, stale_at) if waiting else (None, None)

@@ -3,7 +3,6 @@
 So a cap, a pause, a lost worker and a second delivery need nothing of their own.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from uuid import uuid4
@@ -115,10 +114,7 @@ class Outbox(Cutter):
         super().__init__(txn)
         self.is_backed_up = False  # if so, slots need record no more messages for now
         self._messages = Messages(txn, txn.step)
-        self._stale_at = txn.run.stale_at
-        self._has_sent = False
-        if not txn.run.flow.hands_off:
-            txn.update_flow(hands_off=True)
+        txn.update_flow(hands_off=True)
 
     def offers_wanted(self) -> int:
         return 0
@@ -166,7 +162,6 @@ class Outbox(Cutter):
         # The retries that a task asks for are limited by its own `max_retries`, and so come on top.
         range_.max_attempts = self._txn.spec.call_options(attempt.branch).max_attempts + message.headers["retries"]
         self._messages.send(message, range_)
-        self._has_sent = True
 
     def resend(self, route: str | None) -> None:
         """Send copies of the messages on this route, or on all. Whichever is delivered first is the one that runs."""
@@ -182,16 +177,6 @@ class Outbox(Cutter):
         for range_ in lost:
             message = self._messages.of_branch(range_.first, stored.get(range_.first))
             self._messages.send(self._messages.as_due(message, range_.attempts[0]), range_)
-        self._has_sent = True
-
-    def mark_staleness(self) -> None:
-        """Say when a sweeper should suspect that the messages are lost, unless it is to look for wake-ups first."""
-        txn, run, settings = self._txn, self._txn.run, self._txn.settings
-        if run.route is None and (sent := txn.ranges_in(RangeState.SENT)):
-            patience = settings.message_seconds
-            stale_at = txn.now + min(patience * 2**self._step.resends, max(settings.lease_seconds, patience))
-            is_fresh = self._has_sent or txn.report_times
-            run.route, run.stale_at = sent[0].route, stale_at if is_fresh else min(self._stale_at or math.inf, stale_at)
 
 
 def report_lost_tasks(txn: RunTransaction) -> None:

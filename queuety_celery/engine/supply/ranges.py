@@ -56,15 +56,14 @@ def withdraw_any_of(txn: RunTransaction, step: StepRun, indexes: Collection[int]
     """See that none of these branches is in a free range, where it could not be changed."""
     if step is txn.step and not txn.reads_old_snapshot:
         free = (attempt.branch for range_ in txn.free_ranges() if range_.has_branches for attempt in range_.attempts)
-        if not set(indexes).isdisjoint(free):
+        if not (named := set(indexes)).isdisjoint(free):
             withdraw(txn)
-        named = set(indexes)
         _withdraw(txn, [range_ for range_ in txn.ranges_in(RangeState.SENT) if range_.first in named])
 
 
-def withdraw(txn: RunTransaction) -> list[Range]:
+def withdraw(txn: RunTransaction) -> None:
     """Delete the current step's ranges that slots could take, and hand their branches back."""
-    return _withdraw(txn, txn.free_ranges())
+    _withdraw(txn, txn.free_ranges())
 
 
 def withdraw_messages(txn: RunTransaction) -> None:

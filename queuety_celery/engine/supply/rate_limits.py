@@ -53,13 +53,6 @@ def starts_at_once(options: Options, interval: float | None) -> float:
     return 1 if options.cost else starts_in_a_booking(interval)
 
 
-def starts_in_reach(wait: float, interval: float) -> float:
-    """How many starts could be booked now, if the first can be made in `wait` seconds."""
-    if wait > LOOKAHEAD:
-        return 0
-    return int((LOOKAHEAD - wait) / interval) + 1 if interval else math.inf
-
-
 def _key(step: StepRun, options: Options) -> str:
     if options.rate_key:
         return digest("rate", options.rate_key)

@@ -88,8 +88,6 @@ def _replenish(
         ranges.withdraw(txn)
     _keep_hold(txn, budget, cutter)
     offers.announce(needs_lock=cutter.needs_lock or shares.is_lacking, resend=resend)
-    if outbox:
-        outbox.mark_staleness()
     shares.settle(has_uncut_work=cutter.has_uncut_work())
     return leased
 

@@ -76,7 +76,7 @@ class Shares:
         new = Share(run_id=txn.run.id, step_number=txn.step.number, key=key, cap=cap, queued_at=txn.now)
         self._current = own = next(known, new)
         line, held = txn.db.shares_in_line(key, cap + 2)
-        line = [share for share in line if share.run_id != own.run_id or share.step_number != own.step_number]
+        line = [share for share in line if not self._is_current(share)]
         own.cap, own.wanted = cap, cap
         # The clock may have been set back.
         own.queued_at = min(own.queued_at, txn.now)
