@@ -77,6 +77,7 @@ def _counters_equal_rows():
     skipped_by_hand = Counter()
     for run_id, details in Intervention.objects.filter(action="skip").values_list("run_id", "details"):
         skipped_by_hand[run_id] += json.loads(details)["count"]
+    in_trial = set(WorkflowRun.objects.filter(flow__contains='"pause_after"').values_list("id", flat=True))
     ranges = defaultdict(list)
     for one in Range.objects.all():
         ranges[one.run_id, one.step_number].append(one)
@@ -97,6 +98,8 @@ def _counters_equal_rows():
         )
         without_rows = sum(one.size - one.succeeded for one in own if one.listed is None) + step.end - step.cursor
         without_rows -= len(json.loads(step.skipped_ahead or "[]"))
+        if step.kind == "for_each" and step.run_id in in_trial:
+            without_rows += step.total - step.end
         assert step.retrying == retrying[step.run_id, step.number], f"retrying branches are counted: {where}"
         # The item of a probe may be listed with no row.
         without_rows += sum(not attempt[4] for one in own if one.listed for attempt in json.loads(one.listed))
