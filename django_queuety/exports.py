@@ -6,10 +6,8 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
-from itertools import chain
-from tempfile import SpooledTemporaryFile
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from django.http import StreamingHttpResponse
@@ -17,7 +15,7 @@ from django.utils import timezone
 
 from queuety_celery.errors import UnreadableRun, UsageError
 from queuety_celery.records.runs import Run
-from queuety_celery.status.failures import FailedBranch, FailureFilter, FailureSearch, with_failing_runs_below
+from queuety_celery.status.failures import FailedBranch, FailureSearch, with_failing_runs_below
 from queuety_celery.status.lookup import checked_id, read, values_of
 from queuety_celery.values.csv_row import CsvRow
 
@@ -30,7 +28,8 @@ Reason = Callable[[str, str], str]
 MAX_FIELDS = 1000
 _UNREADABLE = "This site cannot read the run, so its failures are missing."
 _HIDDEN_ITEM = "(this site cannot read the run)"
-_HELD_IN_MEMORY = 1024 * 1024
+# In characters, which make about 10,000 rows. Nothing is sent until these have been read.
+_READ_FOR_THE_HEADING = 2_000_000
 _COLUMNS = ("branch", "item", "error_type", "error_message", "run", "workflow", "step", "time", "details", "retried")
 # What a spreadsheet would take for a formula, or for a number or date that it would then write differently.
 _FORMULA = r"[\s\0]*[=+\-@＝＋－＠]|[\t\r]"  # noqa: RUF001
@@ -49,8 +48,7 @@ def failures_csv(
     """
     if isinstance(run_ids, int | str):
         raise UsageError(f"failures_csv takes a list of run ids, as in failures_csv([{run_ids!r:.40}]).")
-    failures = FailureSearch(with_failing_runs_below(map(checked_id, run_ids)), FailureFilter())
-    return csv_of(failures, filename, reason)
+    return csv_of(FailureSearch(with_failing_runs_below(map(checked_id, run_ids))), filename, reason)
 
 
 def csv_of(failures: Iterable[FailedBranch], filename: str, reason: Reason | None = None) -> StreamingHttpResponse:
@@ -96,8 +94,8 @@ class _Row(NamedTuple):
 
 
 def _row(failure: FailedBranch, item: Any) -> _Row:
-    run, step, branch, time = failure
-    local_time = timezone.localtime(datetime.fromtimestamp(time, UTC)).isoformat(timespec="seconds")
+    run, step, branch = failure
+    local_time = timezone.localtime(failure.time).isoformat(timespec="seconds")
     what = branch.index, item, branch.error_type, branch.error_message
     fields = item if isinstance(item, dict) else {}
     if isinstance(branch.item, CsvRow):
@@ -112,7 +110,7 @@ def _row_of_unreadable(run_id: int) -> _Row:
 
 def _line(failure: FailedBranch) -> int | None:
     """A step without items is no line of the input, unless it is in a child that was started for one."""
-    run, step, branch, _ = failure
+    run, step, branch = failure
     if isinstance(branch.item, CsvRow):
         return branch.item.line
     if step.items is not None:
@@ -126,23 +124,22 @@ def _row_for_supplier(failure: FailedBranch, item: Any, reason: Reason) -> _Row:
     return _Row([_line(failure)], item if isinstance(item, dict) else {} if item is None else {"item": item}, [why])
 
 
-def _table(first: Sequence[str], last: Sequence[str], to_mark: re.Pattern[str], rows: Iterable[_Row]) -> Iterator[str]:
-    """The heading names the fields of every row, so the rows wait in a file until all have been seen."""
+def _table(first: Sequence[str], last: Sequence[str], to_mark: re.Pattern[str], rows: Iterator[_Row]) -> Iterator[str]:
+    """The fields of the first rows get columns. Others are in that of the whole item, or else in an extra one."""
+    ahead, size = [], 0
+    while size < _READ_FOR_THE_HEADING and (row := next(rows, None)):
+        ahead.append(row)
+        size += len(repr(row))
+    seen = dict.fromkeys(name for row in ahead for name in row.fields)
+    names = dict.fromkeys(islice(seen, MAX_FIELDS))
+    has_all = "item" in first or (size < _READ_FOR_THE_HEADING and names == seen)
+    extra, cell = [] if has_all else ["other_fields"], partial(_cell, to_mark)
+    headings = [f"item.{name}" if name in (*first, *extra, *last) else name for name in names]
     yield "\ufeff"  # the mark tells Excel that it is UTF-8
-    names: dict[Any, None] = {}
-    cell = partial(_cell, to_mark)
-    with SpooledTemporaryFile(_HELD_IN_MEMORY) as spool:
-        for row in rows:
-            for name in row.fields:
-                if len(names) < MAX_FIELDS:
-                    names.setdefault(name)
-            parts = row.first, map(row.fields.get, names), row.last
-            spool.write(f"{json.dumps([list(map(cell, part)) for part in parts])}\n".encode())
-        headings = [f"item.{name}" if name in (*first, *last) else name for name in names]
-        yield _csv_line(map(cell, [*first, *headings, *last]))
-        spool.seek(0)
-        for start, fields, end in map(json.loads, spool):
-            yield _csv_line([*start, *fields, *[""] * (len(names) - len(fields)), *end])
+    yield _csv_line(map(cell, [*first, *headings, *extra, *last]))
+    for start, fields, end in chain(ahead, rows):
+        others = [{name: fields[name] for name in fields if name not in names} or None] if extra else []
+        yield _csv_line(map(cell, [*start, *map(fields.get, names), *others, *end]))
 
 
 def _csv_line(cells: Iterable[str]) -> str:

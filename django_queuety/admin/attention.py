@@ -28,6 +28,6 @@ def needing_a_person(request: HttpRequest) -> dict[str, Q]:
     return conditions
 
 
-def among(run_ids: Collection[int]) -> Q:
+def among(run_ids: Collection[int], column: str = "pk") -> Q:
     """As literals, since there may be more of them than a statement can have parameters."""
-    return Q(pk__in=RawSQL(numbers(run_ids), ()) if run_ids else ())
+    return Q((f"{column}__in", RawSQL(numbers(run_ids), ()) if run_ids else ()))

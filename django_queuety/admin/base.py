@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
 from django.db import connections
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.utils.html import format_html
@@ -71,6 +71,18 @@ class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         request.current_app = self.admin_site.name
         context = {**self.admin_site.each_context(request), "opts": self.opts, **context}
         return TemplateResponse(request, f"django_queuety/{template}.html", context)
+
+    def reply(
+        self, request: HttpRequest, run_id: int, message: str, level: int = messages.SUCCESS, number: int = 0
+    ) -> HttpResponse:
+        self.message_user(request, message, level)
+        return HttpResponseRedirect(self.way_back(request.POST, run_id, number))
+
+    def way_back(self, given: QueryDict, run_id: int, number: int) -> str:
+        """To the run's page, or to that of the step with its filters if the button was there."""
+        if not number or (query := given.get("step_query")) is None:
+            return self.run_url("change", run_id)
+        return f"{self.run_url('step', run_id, number)}?{query}".removesuffix("?")
 
     def run_url(self, view: str, *arguments: object) -> str:
         return reverse(f"admin:django_queuety_workflowrun_{view}", args=arguments, current_app=self.admin_site.name)

@@ -16,7 +16,7 @@ from django.utils.html import format_html
 from django.utils.text import Truncator
 
 from queuety_celery.errors import RunNotFound, UnreadableRun
-from queuety_celery.records.branches import BranchRow, BranchStatus
+from queuety_celery.records.branches import BranchStatus
 from queuety_celery.records.runs import StepId
 from queuety_celery.status.branches import Afterwards, afterwards
 from queuety_celery.status.lookup import read
@@ -89,16 +89,11 @@ def _describe(branches: Sequence[Any], *, hides_runs: bool) -> None:
         branch.item = subject.item(step, branch.index) if step and subject else None
         branch.hides_runs, branch.later = hides_runs, Afterwards(branch.attempts, None, None)
         if step and subject and step.last_error:
+            branch.status = BranchStatus(branch.status)  # so that it can stand for its `BranchRow`
             by_step[step.id].append(branch)
-    retries = read(lambda reader: Retries(reader, [subjects[step.run_id].run for step in by_step]))
+    retries = Retries([subjects[step.run_id].run for step in by_step])
     for step_id, of_step in by_step.items():
-        rows = [
-            BranchRow(
-                index=each.index, status=BranchStatus(each.status), attempts=each.attempts, child_id=each.child_id
-            )
-            for each in of_step
-        ]
-        for branch, later in zip(of_step, afterwards(steps[step_id], rows, retries), strict=True):
+        for branch, later in zip(of_step, afterwards(steps[step_id], of_step, retries), strict=True):
             branch.later = later
 
 

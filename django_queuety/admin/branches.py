@@ -12,7 +12,6 @@ from queuety_celery.definition.steps import Call
 from queuety_celery.records.branches import BranchRow, BranchStatus
 from queuety_celery.records.runs import RunStatus, StepRun, StepStatus
 from queuety_celery.status.branches import Afterwards, afterwards, branch_rows
-from queuety_celery.status.failures import resolved_among
 from queuety_celery.status.lookup import moment
 
 from ..models import Branch, FailedAttempt
@@ -75,14 +74,14 @@ class FailureGroup(NamedTuple):
 class Failures:
     """A step run's unresolved failures, or its pending ones that wait out a backoff, by error type."""
 
-    def __init__(self, step_run: StepRun, status: BranchStatus, examples_of: Subject | None = None) -> None:
+    def __init__(self, subject: Subject, step_run: StepRun, status: BranchStatus, *, has_examples: bool = True) -> None:
         rows = _stored(step_run, status)
         if status is BranchStatus.PENDING:
             rows = rows.filter(due_at__gt=0).order_by("due_at", "index")
-        by_type, unexamined = _by_error_type(step_run, rows)
+        by_type, unexamined = _by_error_type(subject, step_run, rows)
         commonest = sorted(by_type, key=lambda error_type: -len(by_type[error_type]))[:_ERROR_TYPES_SHOWN]
         first = sorted(index for error_type in commonest for index in by_type[error_type][:_EXAMPLES_SHOWN])
-        examples = branches_at(examples_of, step_run, first) if examples_of else []
+        examples = branches_at(subject, step_run, first) if has_examples else []
         self.status, self.other_types = status, len(by_type) - len(commonest)
         self.examined = None if unexamined is None else FAILURES_EXAMINED  # if that was not all of them
         self.groups = [
@@ -108,10 +107,9 @@ def _tracebacks(step_run: StepRun, rows: Sequence[BranchRow]) -> dict[int, str]:
 
 
 def _shown(subject: Subject, step_run: StepRun, rows: Sequence[BranchRow]) -> list[ShownBranch]:
-    texts, later = _tracebacks(step_run, rows), afterwards(step_run, rows, subject.retries if step_run.failed else None)
-    return [
-        ShownBranch(subject, step_run, *each, texts.get(each[0].index, "")) for each in zip(rows, later, strict=True)
-    ]
+    tracebacks = _tracebacks(step_run, rows)
+    pairs = zip(rows, afterwards(step_run, rows, subject.retries), strict=True)
+    return [ShownBranch(subject, step_run, row, later, tracebacks.get(row.index, "")) for row, later in pairs]
 
 
 def branches_at(subject: Subject, step_run: StepRun, indexes: Sequence[int]) -> list[ShownBranch]:
@@ -135,16 +133,20 @@ def slowest_page(subject: Subject, step_run: StepRun, start: int) -> BranchPage:
 
 def error_page(subject: Subject, step_run: StepRun, error_type: str, start: int) -> BranchPage:
     """The failed branches of one error type. A page may be short and still have a next one."""
-    by_type, unexamined = _by_error_type(step_run, _stored(step_run, BranchStatus.FAILED).filter(index__gte=start))
+    by_type, unexamined = _by_error_type(
+        subject, step_run, _stored(step_run, BranchStatus.FAILED).filter(index__gte=start)
+    )
     indexes = by_type.get(error_type, [])
     next_start = indexes[PAGE_SIZE] if len(indexes) > PAGE_SIZE else unexamined
     return BranchPage(branches_at(subject, step_run, indexes[:PAGE_SIZE]), next_start)
 
 
-def _by_error_type(step_run: StepRun, rows: QuerySet[Branch]) -> tuple[dict[str, list[int]], int | None]:
+def _by_error_type(
+    subject: Subject, step_run: StepRun, rows: QuerySet[Branch]
+) -> tuple[dict[str, list[int]], int | None]:
     """The indexes of the first unresolved rows by error type, and the index of the first row that was left out."""
     examined = list(rows.values_list("index", "error_type")[: FAILURES_EXAMINED + 1])
-    resolved = resolved_among(step_run, [index for index, _ in examined])
+    resolved = subject.retries.resolved_among(step_run, [index for index, _ in examined])
     by_type = defaultdict(list)
     for index, error_type in examined[:FAILURES_EXAMINED]:
         if error_type and index not in resolved:
@@ -155,5 +157,5 @@ def _by_error_type(step_run: StepRun, rows: QuerySet[Branch]) -> tuple[dict[str,
 def failures(subject: Subject, step_run: StepRun) -> list[Failures]:
     """The branches that are out of attempts, and then those that wait out a backoff."""
     counts = {BranchStatus.FAILED: subject.retries.unresolved(step_run), BranchStatus.PENDING: step_run.queued}
-    found = (Failures(step_run, status, subject) for status, count in counts.items() if count)
+    found = (Failures(subject, step_run, status) for status, count in counts.items() if count)
     return [of_status for of_status in found if of_status.groups]

@@ -3,35 +3,34 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from operator import methodcaller
 from typing import Any
 
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.auth import get_permission_codename
-from django.core.exceptions import PermissionDenied
 from django.db.models import Case, Count, Max, When
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html, format_html_join
 
-from queuety_celery.backend import get_backend
-from queuety_celery.errors import QueuetyError, UnreadableRun
-from queuety_celery.records.runs import FINISHED, Run, RunStatus
+from queuety_celery.errors import QueuetyError
+from queuety_celery.records.runs import FINISHED, RunStatus
 from queuety_celery.status.actions import Action
 from queuety_celery.status.attention import Attention
 from queuety_celery.status.lineage import in_batches
+from queuety_celery.status.lookup import read
+from queuety_celery.status.wording import counted
 
 from ..models import StepRun, WorkflowRun
 from ..pruning import delete_runs
-from ..templatetags.queuety_admin import counted
 from .base import ReadOnlyAdmin, id_in
-from .operations import OPERATIONS, Operation
+from .operations import OPERATIONS, perform, refusal
 from .run_list import Runs
 
 # "Select all" may mean millions, and this is done within one request.
 BULK_LIMIT = 500
 _MOST_NAMED = 1000
 _NAMED_AT_ONCE = 8
-_RUNS_PER_READ = 500
 _FAR_AHEAD = 1e11
 _NOT_ALLOWED = "not yours to change"
 _GONE = "it no longer exists"
@@ -45,20 +44,14 @@ def _seen_at(request: HttpRequest) -> float:
     return _FAR_AHEAD
 
 
-def _records(run_ids: Sequence[int]) -> dict[int, Run]:
-    with suppress(UnreadableRun):  # then each is asked by itself, when its turn comes
-        return {run.id: run for run in get_backend().shared_store.read(lambda reader: reader.runs(run_ids))}
-    return {}
-
-
 def _with_items_to_retry(chosen: Runs) -> set[int]:
     """Those whose pages offer Retry failed items."""
     completed = chosen.filter(status=RunStatus.COMPLETED).order_by().values("pk")
     # Most runs have no failures, and need not be read.
     failing = list(StepRun.objects.filter(run__in=completed, failed__gt=0).values_list("run", flat=True).distinct())
     found: set[int] = set()
-    for batch in in_batches(failing, _RUNS_PER_READ):
-        runs = list(_records(batch).values())
+    for batch in in_batches(failing):
+        runs = list(read(methodcaller("readable_runs", batch)).values())
         attention = Attention(runs)
         found.update(run.id for run in runs if Action.RETRY_FAILED in attention.actions(run))
     return found
@@ -111,18 +104,18 @@ def _permission_check(action: str) -> Callable[..., bool]:
     return has_permission
 
 
-def _action(name: str) -> Callable[..., None]:
-    @admin.action(permissions=[OPERATIONS[name].permission], description=f"{name.capitalize()} selected runs")
-    def action(self: "BulkActionsAdmin", request: HttpRequest, queryset: Runs) -> None:
-        self._apply_to_chosen(request, queryset, OPERATIONS[name])
+def _for_the_list(action: Action) -> Callable[..., None]:
+    @admin.action(permissions=[OPERATIONS[action].permission], description=f"{action.capitalize()} selected runs")
+    def apply(self: "BulkActionsAdmin", request: HttpRequest, queryset: Runs) -> None:
+        self._apply_to_chosen(request, queryset, action)
 
-    return action
+    return apply
 
 
 class BulkActionsAdmin(ReadOnlyAdmin):
     actions = ["retry", "pause", "resume", "cancel", "delete_selected"]
 
-    retry, pause, resume = _action("retry"), _action("pause"), _action("resume")
+    retry, pause, resume = map(_for_the_list, (Action.RETRY, Action.PAUSE, Action.RESUME))
     has_retry_permission = _permission_check("retry")
     has_cancel_permission = _permission_check("cancel")
     has_pause_permission = _permission_check("pause")
@@ -136,12 +129,11 @@ class BulkActionsAdmin(ReadOnlyAdmin):
 
     @admin.action(permissions=["cancel"], description="Cancel selected runs")
     def cancel(self, request: HttpRequest, queryset: Runs) -> HttpResponse | None:
-        operation = OPERATIONS["cancel"]
         if request.POST.get("post"):
-            self._apply_to_chosen(request, queryset, operation)
+            self._apply_to_chosen(request, queryset, Action.CANCEL)
             return None
-        outcomes = Outcomes(operation.done, self.run_link)
-        runs = list(self._applicable(request, self._chosen(request, queryset, outcomes), operation, outcomes))
+        outcomes = Outcomes("cancelled", self.run_link)
+        runs = list(self._applicable(request, self._chosen(request, queryset, outcomes), Action.CANCEL, outcomes))
         title = f"Cancel {counted(len(runs), 'run')}?"
         return self._confirm(request, "cancel", outcomes, title=title, runs=runs, back=request.get_full_path())
 
@@ -157,14 +149,7 @@ class BulkActionsAdmin(ReadOnlyAdmin):
         self._delete(request, runs, outcomes)
         return None
 
-    def delete_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
-        # Django's own view would load every related row.
-        try:
-            run = self.visible_object(request, object_id)
-        except Http404 as error:
-            return self.not_found(request, error)
-        if not self.has_delete_permission(request, run):
-            raise PermissionDenied
+    def delete_one(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
         back = self.run_url("change", run.pk)
         if request.method != "POST":
             return self._confirm_deletion(request, [run], Outcomes("deleted", self.run_link), back)
@@ -187,10 +172,10 @@ class BulkActionsAdmin(ReadOnlyAdmin):
             self.message_user(request, f"{left} Repeat it for the rest.", messages.WARNING)
 
     def _applicable(
-        self, request: HttpRequest, chosen: Runs, operation: Operation, outcomes: Outcomes
+        self, request: HttpRequest, chosen: Runs, action: Action, outcomes: Outcomes
     ) -> Iterator[WorkflowRun]:
         """Up to the limit. A run that must be skipped does not count against it, so a repeat gets further."""
-        seen_at, candidates, is_retry = _seen_at(request), [], operation.name == "retry"
+        operation, seen_at, candidates, is_retry = OPERATIONS[action], _seen_at(request), [], action is Action.RETRY
         retried = set(chosen.filter(retried_at__gt=seen_at).values_list("pk", flat=True) if is_retry else ())
         tolerant = _with_items_to_retry(chosen) if is_retry else set()
         # A run that has been retried and has failed again comes last.
@@ -200,47 +185,50 @@ class BulkActionsAdmin(ReadOnlyAdmin):
                 outcomes.already_done.append(run_id)
             elif is_retry and status == RunStatus.FAILED and finished_at and finished_at.timestamp() > seen_at + 1e-6:
                 outcomes.skip(run_id, "it has failed since that page was shown, so look at it first")
-            elif status in operation.statuses:
+            elif status in action.statuses:
                 candidates.append(run_id)
             elif run_id in tolerant:
                 outcomes.skip(run_id, "completed with failed items, so press Retry failed items on the run's page")
             else:
-                outcomes.skip(run_id, operation.refusal(status))
-        count = 0
-        for start in range(0, len(candidates), _RUNS_PER_READ):
-            some = candidates[start : start + _RUNS_PER_READ]
-            records, runs = _records(some), self.get_queryset(request).in_bulk(some)
-            for position, run_id in enumerate(some, start):
-                if count == BULK_LIMIT:
-                    self._mention_the_rest(request, len(candidates) - position)
+                outcomes.skip(run_id, refusal(action, status))
+        taken, left = 0, len(candidates)
+        for batch in in_batches(candidates):
+            records, runs = read(methodcaller("readable_runs", batch)), self.get_queryset(request).in_bulk(batch)
+            for run_id in batch:
+                if taken == BULK_LIMIT:
+                    self._mention_the_rest(request, left)
                     return
+                left -= 1
                 if run_id not in runs:
                     outcomes.skip(run_id, _GONE)
                 elif not self.may(request, operation.permission, runs[run_id]):
                     outcomes.skip(run_id, _NOT_ALLOWED)
-                elif run_id in records and (obstacle := operation.obstacle(records[run_id])):
+                elif run_id in records and (obstacle := action.obstacle(records[run_id])):
                     outcomes.skip(run_id, obstacle)
                 else:
-                    count += 1
+                    taken += 1
                     yield runs[run_id]
 
-    def _apply_to_chosen(self, request: HttpRequest, filtered: Runs, operation: Operation) -> None:
-        outcomes = Outcomes(operation.done, self.run_link)
-        self.apply(request, operation, self._chosen(request, filtered, outcomes), outcomes)
+    def _apply_to_chosen(self, request: HttpRequest, filtered: Runs, action: Action) -> None:
+        outcomes = Outcomes(OPERATIONS[action].done, self.run_link)
+        self._apply(request, action, self._chosen(request, filtered, outcomes), outcomes)
 
-    def apply(self, request: HttpRequest, operation: Operation, chosen: Runs, outcomes: Outcomes) -> None:
-        for run in self._applicable(request, chosen, operation, outcomes):
+    def apply_to_one(self, request: HttpRequest, run: WorkflowRun, action: Action) -> HttpResponse:
+        chosen = self.get_queryset(request).filter(pk=run.pk)
+        self._apply(request, action, chosen, Outcomes(OPERATIONS[action].done, self.run_link))
+        return HttpResponseRedirect(self.run_url("change", run.pk))
+
+    def _apply(self, request: HttpRequest, action: Action, chosen: Runs, outcomes: Outcomes) -> None:
+        for run in self._applicable(request, chosen, action, outcomes):
             try:
-                is_changed = operation.perform(run.pk, _seen_at(request))
+                if perform(action, run.pk, _seen_at(request)):
+                    outcomes.done.append(run.pk)
+                elif action is Action.RETRY:  # by a request that came at the same moment
+                    outcomes.already_done.append(run.pk)
+                else:
+                    outcomes.skip(run.pk, "its status has just changed")
             except QueuetyError as error:
                 outcomes.skip(run.pk, str(error))
-                continue
-            if is_changed:
-                outcomes.done.append(run.pk)
-            elif operation.name == "retry":  # by a request that came at the same moment
-                outcomes.already_done.append(run.pk)
-            else:
-                outcomes.skip(run.pk, "its status has just changed")
         self._report(request, outcomes)
 
     def _report(self, request: HttpRequest, outcomes: Outcomes) -> None:

@@ -5,15 +5,15 @@ from dataclasses import replace
 from django.db.models import Max
 from django.http import QueryDict
 
-from queuety_celery.backend import get_backend
 from queuety_celery.engine.steering.branches import Selection
 from queuety_celery.errors import UsageError
 from queuety_celery.records.branches import BranchStatus
 from queuety_celery.records.runs import StepRun
-from queuety_celery.status.failures import resolved_among
+from queuety_celery.status.lookup import read
 
 from ..models import FailedAttempt
 from ..typed import number_in
+from .subject import Subject
 
 _STATUSES = {"": None, "failed": BranchStatus.FAILED, "pending": BranchStatus.PENDING}
 
@@ -38,17 +38,16 @@ def selection_in(given: QueryDict, number: int) -> Selection:
     return replace(selection, status=_STATUSES[status], step_number=number)
 
 
-def troubled(step_run: StepRun, selection: Selection) -> list[int]:
+def troubled(subject: Subject, step_run: StepRun, selection: Selection) -> list[int]:
     """Those of the selection that are failed or waiting now, in order."""
-    read = get_backend().shared_store.read
     found = set(read(lambda reader: reader.troubled_branches(step_run, selection.error_type, selection.status)))
-    found -= resolved_among(step_run, found)
+    found -= subject.retries.resolved_among(step_run, found)
     return sorted(found if selection.indexes is None else found.intersection(selection.indexes))
 
 
-def as_shown(step_run: StepRun, selection: Selection, given: QueryDict) -> list[int]:
+def as_shown(subject: Subject, step_run: StepRun, selection: Selection, given: QueryDict) -> list[int]:
     """Without those that have failed since the page was shown, and no more than it counted."""
-    indexes = troubled(step_run, selection)
+    indexes = troubled(subject, step_run, selection)
     if (newest := count_in(given, "newest")) is not None:
         since = set(FailedAttempt.objects.of_step(step_run).filter(pk__gt=newest).values_list("index", flat=True))
         indexes = [index for index in indexes if index not in since]

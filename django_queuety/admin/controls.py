@@ -8,7 +8,6 @@ from django import forms
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 
-from queuety_celery.backend import get_backend
 from queuety_celery.caller_engine import caller_engine
 from queuety_celery.definition import overrides
 from queuety_celery.definition.options import Options
@@ -21,13 +20,14 @@ from queuety_celery.engine.transaction import RunTransaction
 from queuety_celery.errors import InvalidTransition, QueuetyError, UsageError
 from queuety_celery.records.branches import BranchStatus
 from queuety_celery.records.runs import RunStatus, StepRun
+from queuety_celery.status.lookup import read
 from queuety_celery.status.passed_steps import Prospect, prospect_of
 from queuety_celery.status.skips import forecast_skip
+from queuety_celery.status.wording import counted
 from queuety_celery.transport.broker import celery_app
 from queuety_celery.transport.routing import queue_name
 
 from ..models import WorkflowRun
-from ..templatetags.queuety_admin import counted
 from ..typed import option_text, option_value
 from .base import ReadOnlyAdmin
 from .chosen_branches import as_shown, count_in, selection_in, troubled
@@ -97,7 +97,7 @@ def _changeable_steps(definition: Definition) -> dict[str, StepSpec]:
 
 
 def _defined_options(subject: Subject, name: str) -> dict[str, Any]:
-    dispatched = get_backend().shared_store.read(partial(overrides.definition_of, replace(subject.run, overrides=None)))
+    dispatched = read(partial(overrides.definition_of, replace(subject.run, overrides=None)))
     return overrides.changeable(_changeable_steps(dispatched)[name])
 
 
@@ -117,7 +117,7 @@ def _unserved_queue(spec: StepSpec, changes: dict[str, Any]) -> str | None:
     if "queue" not in changes or app.conf.task_always_eager or (spec.sends_tasks and not changes["queue"]):
         return None
     queue = queue_name(app, Options(queue=changes["queue"]).route)
-    return None if get_backend().shared_store.read(lambda reader: reader.has_worker(queue)) else queue
+    return None if read(lambda reader: reader.has_worker(queue)) else queue
 
 
 def _selection(action: BranchAction, subject: Subject, number: int, given: QueryDict) -> Selection:
@@ -127,9 +127,16 @@ def _selection(action: BranchAction, subject: Subject, number: int, given: Query
     return selection
 
 
+def _to_skip(subject: Subject, number: int, given: QueryDict) -> tuple[Selection, list[int]]:
+    selection = _selection(SKIP, subject, number, given)
+    if not (chosen := troubled(subject, subject.step(number), selection)):
+        raise UsageError(_NONE_LEFT)
+    return selection, chosen
+
+
 class ControlsAdmin(ReadOnlyAdmin):
     def change_limits(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
-        subject, back = Subject(run.pk), HttpResponseRedirect(self.run_url("change", run.pk))
+        subject = Subject(run.pk)
         steps = _changeable_steps(subject.definition)
         context = {"title": "Change limits", "subject": subject, "run": subject.run, "steps": list(steps)}
         if not steps:
@@ -142,8 +149,7 @@ class ControlsAdmin(ReadOnlyAdmin):
         form = LimitsForm(overrides.changeable(steps[name]), _defined_options(subject, name), given)
         if form.is_valid():
             if not (changes := form.changes()):
-                self.message_user(request, "Nothing was changed, since no field was edited.", messages.INFO)
-                return back
+                return self.reply(request, run.pk, "Nothing was changed, since no field was edited.", messages.INFO)
             try:
                 caller_engine().steer(run.pk, lambda txn: _update(txn, name, changes, "all_the_same" in request.POST))
             except QueuetyError as error:
@@ -153,53 +159,39 @@ class ControlsAdmin(ReadOnlyAdmin):
                 if queue := _unserved_queue(steps[name], changes):
                     said += f" No running worker consumes the queue {queue!r}: start one, or change the queue again."
                     level = messages.WARNING
-                self.message_user(request, said, level)
-                return back
+                return self.reply(request, run.pk, said, level)
         shown = prospect(name, form.changed_data) if form.is_bound else prospect(name)
         context |= {"is_passed": shown is Prospect.PASSED, "may_return": shown is Prospect.MAY_RETURN}
         return self.render(request, "limits", step=name, form=form, **context)
 
     def run_now(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
         subject = Subject(run.pk)
-        step_run = subject.step(number)
-        try:
-            selection = _selection(RETRY, subject, number, request.POST)
-            indexes = as_shown(step_run, selection, request.POST)
-            if not (indexes and (count := RETRY.apply(caller_engine(), run.pk, replace(selection, indexes=indexes)))):
-                raise UsageError("Those branches are already due, or have moved on since the page showed them.")
-        except QueuetyError as error:
-            return self._refuse(request, run, number, str(error))
-        return self._done(request, run, number, sentence(RETRY.name, step_run.name, {"count": count}))
+        step_run, selection = subject.step(number), _selection(RETRY, subject, number, request.POST)
+        indexes = as_shown(subject, step_run, selection, request.POST)
+        if not (indexes and (count := RETRY.apply(caller_engine(), run.pk, replace(selection, indexes=indexes)))):
+            raise UsageError("Those branches are already due, or have moved on since the page showed them.")
+        return self.reply(request, run.pk, sentence(RETRY.name, step_run.name, {"count": count}), number=number)
 
     def look_again(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
         """Run now, for a step that is held."""
         step_run = Subject(run.pk).step(number)
-        try:
-            if not caller_engine().steer(run.pk, partial(branches.look_again, step_number=number)):
-                raise UsageError("The step is no longer held.")
-        except QueuetyError as error:
-            return self._refuse(request, run, number, str(error))
-        return self._done(request, run, number, sentence("look_again", step_run.name, {}))
+        if not caller_engine().steer(run.pk, partial(branches.look_again, step_number=number)):
+            raise UsageError("The step is no longer held.")
+        return self.reply(request, run.pk, sentence("look_again", step_run.name, {}), number=number)
 
     def skip(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
         """It asks first, and then skips no more branches than the question has said."""
         subject = Subject(run.pk)
-        step_run = subject.step(number)
-        try:
-            selection = _selection(SKIP, subject, number, request.POST)
-            if not (chosen := troubled(step_run, selection)):
-                raise UsageError(_NONE_LEFT)
-            said, last = count_in(request.POST, "count"), count_in(request.POST, "last")
-            if said is not None and last is not None:
-                agreed = [index for index in chosen if index <= last]
-                if len(agreed) <= said:
-                    if not (count := SKIP.apply(caller_engine(), run.pk, replace(selection, indexes=agreed))):
-                        raise UsageError(_NONE_LEFT)
-                    details = {"count": count, "reason": selection.reason}
-                    return self._done(request, run, number, sentence(SKIP.name, step_run.name, details))
-                self.message_user(request, "Nothing was skipped yet: more branches have failed.", messages.WARNING)
-        except QueuetyError as error:
-            return self._refuse(request, run, number, str(error))
+        step_run, (selection, chosen) = subject.step(number), _to_skip(subject, number, request.POST)
+        said, last = count_in(request.POST, "count"), count_in(request.POST, "last")
+        if said is not None and last is not None:
+            agreed = [index for index in chosen if index <= last]
+            if len(agreed) <= said:
+                if not (count := SKIP.apply(caller_engine(), run.pk, replace(selection, indexes=agreed))):
+                    raise UsageError(_NONE_LEFT)
+                done = sentence(SKIP.name, step_run.name, {"count": count, "reason": selection.reason})
+                return self.reply(request, run.pk, done, number=number)
+            self.message_user(request, "Nothing was skipped yet: more branches have failed.", messages.WARNING)
         # The question has an address of its own, so that the browser's Back button posts nothing again.
         query = QueryDict(mutable=True)
         for name in ("index", "error_type", "status", "reason", "step_query"):
@@ -208,15 +200,13 @@ class ControlsAdmin(ReadOnlyAdmin):
 
     def skip_question(self, request: HttpRequest, run: WorkflowRun, number: int) -> HttpResponse:
         subject = Subject(run.pk)
-        step_run, back = subject.step(number), self._back(request.GET, run, number).url
+        step_run, back = subject.step(number), self.way_back(request.GET, run.pk, number)
         context = {"subject": subject, "run": subject.run, "step_run": step_run, "back": back}
         try:
-            selection = _selection(SKIP, subject, number, request.GET)
-            if not (chosen := troubled(step_run, selection)):
-                raise UsageError(_NONE_LEFT)
+            selection, chosen = _to_skip(subject, number, request.GET)
         except QueuetyError as error:
             return self.render(request, "confirm_skip", title="Nothing to skip", obstacle=str(error), **context)
-        failed = len(set(chosen).intersection(troubled(step_run, replace(selection, status=BranchStatus.FAILED))))
+        failed = len(troubled(subject, step_run, replace(selection, indexes=chosen, status=BranchStatus.FAILED)))
         counts = {"failed": failed, "waiting": len(chosen) - failed}
         named = chosen[:_NAMED_IN_A_QUESTION]
         return self.render(
@@ -232,17 +222,3 @@ class ControlsAdmin(ReadOnlyAdmin):
             last=chosen[-1],
             **context,
         )
-
-    def _done(self, request: HttpRequest, run: WorkflowRun, number: int, message: str) -> HttpResponse:
-        self.message_user(request, message, messages.SUCCESS)
-        return self._back(request.POST, run, number)
-
-    def _refuse(self, request: HttpRequest, run: WorkflowRun, number: int, reason: str) -> HttpResponse:
-        self.message_user(request, f"Nothing was done. {reason}", messages.WARNING)
-        return self._back(request.POST, run, number)
-
-    def _back(self, given: QueryDict, run: WorkflowRun, number: int) -> HttpResponseRedirect:
-        """To the step's page with its filters, if the button was there."""
-        if (query := given.get("step_query")) is None:
-            return HttpResponseRedirect(self.run_url("change", run.pk))
-        return HttpResponseRedirect(f"{self.run_url('step', run.pk, number)}?{query}".removesuffix("?"))

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from django.http import Http404, QueryDict, StreamingHttpResponse
 from django.utils.text import slugify
@@ -15,7 +15,7 @@ from queuety_celery.records.branches import BranchStatus
 from queuety_celery.records.runs import StepRun
 from queuety_celery.records.values import Aggregate, Ref
 from queuety_celery.status.branches import BranchInfo, branch_infos, branch_rows
-from queuety_celery.status.failures import FailedBranch, failure_time
+from queuety_celery.status.failures import FailedBranch
 from queuety_celery.status.lookup import values_of
 from queuety_celery.values import codec
 
@@ -23,20 +23,11 @@ from ..attachments import attachment
 from ..exports import csv_of
 from ..json_lines import json_lines
 from ..masking import is_secret, masked
-from .item_search import ItemSearch
 from .run_page import key_handle
 from .step_pages import LARGEST_INDEX, BranchFilter
 from .subject import Subject
 
 _ROWS_AT_ONCE = 50  # of a search, each with its whole output
-
-
-class _Chosen(NamedTuple):
-    """Which of a step's branches a download has."""
-
-    status: BranchStatus | None = None
-    error_type: str = ""
-    search: ItemSearch | None = None
 
 
 def state(subject: Subject, query: QueryDict) -> StreamingHttpResponse:
@@ -55,16 +46,14 @@ def context(subject: Subject, query: QueryDict) -> StreamingHttpResponse:
 
 
 def step(subject: Subject, query: QueryDict, number: int) -> StreamingHttpResponse:
-    step_run = subject.step(number)
-    return _attachment(subject, f"step-{number}", _branches_json(subject, step_run, _chosen(subject, step_run, query)))
+    return _attachment(subject, f"step-{number}", _branches_json(subject, subject.step(number), query))
 
 
 def failures(subject: Subject, query: QueryDict, number: int) -> StreamingHttpResponse:
     step_run = subject.step(number)
-    chosen = _chosen(subject, step_run, query)
-    given_up = BranchStatus.SKIPPED if chosen.status is BranchStatus.SKIPPED else BranchStatus.FAILED
-    left = (info for info in _branches(subject, step_run, chosen._replace(status=given_up)) if not info.is_resolved)
-    found = (FailedBranch(subject.run, step_run, info, failure_time(subject.run, step_run, info)) for info in left)
+    given_up = BranchStatus.SKIPPED if query.get("status") == BranchStatus.SKIPPED else BranchStatus.FAILED
+    left = (info for info in _branches(subject, step_run, query, given_up) if not info.is_resolved)
+    found = (FailedBranch(subject.run, step_run, info) for info in left)
     return csv_of(found, f"run-{subject.run.id}-step-{number}-{given_up}.csv")
 
 
@@ -74,12 +63,6 @@ def branch(subject: Subject, query: QueryDict, number: int, index: int) -> Strea
     for info in branch_infos(subject.run, step_run, (row for row in rows if row.index == index)):
         return _attachment(subject, f"step-{number}-branch-{index}", _branch_json(subject, step_run, info))
     raise Http404("The step has no such branch.")
-
-
-def _chosen(subject: Subject, step_run: StepRun, query: QueryDict) -> _Chosen:
-    if not (form := BranchFilter(query)).is_valid():
-        raise Http404("Branches cannot be filtered like that.")
-    return _Chosen(form.cleaned_data["status"], form.cleaned_data["error"], form.search(subject, step_run))
 
 
 def _attachment(subject: Subject, name: str, pieces: Iterable[str]) -> StreamingHttpResponse:
@@ -126,22 +109,28 @@ def _value_json(subject: Subject, ref: Ref, key: str = "") -> Iterable[str]:
         return [_text(None, key)]
     if isinstance(ref, Aggregate):
         owner = Subject(ref.run_id)
-        return _branches_json(owner, owner.step(ref.number), _Chosen())
+        return _branches_json(owner, owner.step(ref.number), QueryDict())
     if length := refs.list_length(ref):
         element = values.item_texts(ref)
         return _array([_text(codec.decode(element(index)))] for index in range(length))
     return [_text(values.load(ref))]
 
 
-def _branches(subject: Subject, step_run: StepRun, chosen: _Chosen) -> Iterator[BranchInfo]:
-    status = BranchStatus.FAILED if chosen.error_type else chosen.status
-    groups = chosen.search.in_groups(_ROWS_AT_ONCE) if chosen.search else [None]
+def _branches(
+    subject: Subject, step_run: StepRun, query: QueryDict, status: BranchStatus | None = None
+) -> Iterator[BranchInfo]:
+    """Those that the step's page lists for this query. `status` takes the place of the query's."""
+    if not (form := BranchFilter(query)).is_valid():
+        raise Http404("Branches cannot be filtered like that.")
+    error_type, search = form.cleaned_data["error"], form.search(subject, step_run)
+    status = BranchStatus.FAILED if error_type else status or form.cleaned_data["status"]
+    groups = search.in_groups(_ROWS_AT_ONCE) if search else [None]
     rows = (row for indexes in groups for row in branch_rows(step_run, status, among=indexes))
-    return branch_infos(subject.run, step_run, (row for row in rows if chosen.error_type in ("", row.error_type)))
+    return branch_infos(subject.run, step_run, (row for row in rows if error_type in ("", row.error_type)))
 
 
-def _branches_json(subject: Subject, step_run: StepRun, chosen: _Chosen) -> Iterator[str]:
-    return _array(_branch_json(subject, step_run, info) for info in _branches(subject, step_run, chosen))
+def _branches_json(subject: Subject, step_run: StepRun, query: QueryDict) -> Iterator[str]:
+    return _array(_branch_json(subject, step_run, info) for info in _branches(subject, step_run, query))
 
 
 def _branch_json(subject: Subject, step_run: StepRun, info: BranchInfo) -> Iterator[str]:

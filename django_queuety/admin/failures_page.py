@@ -1,32 +1,21 @@
 """The unresolved failures of all runs: a page that narrows them, and their download."""
 
 import heapq
-from datetime import UTC, datetime
+import math
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
 
 from django import forms
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.db import connections
-from django.db.models import Exists, F, OuterRef, Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.functions import Coalesce, Length
 from django.http import HttpRequest
 from django.http.response import HttpResponseBase
-from django.urls import URLPattern, path
-from django.views.decorators.http import require_safe
 
 from queuety_celery.records.runs import RunStatus
-from queuety_celery.status.failures import (
-    AFTER_THE_END,
-    FailedBranch,
-    FailureFilter,
-    FailureSearch,
-    with_failing_runs_below,
-)
-from queuety_celery.status.lineage import in_batches, parent_or_retried, ways_up
-from queuety_celery.status.lookup import read
+from queuety_celery.status.failures import AFTER_THE_END, FailureSearch, with_failing_runs_below
 
 from ..exports import csv_of, with_masked_items
 from ..managers import database_alias
@@ -61,11 +50,12 @@ class FailuresForm(forms.Form):
         if since and until and until <= since:
             self.add_error("until", "This must be later than Since.")
 
-    def wanted(self) -> FailureFilter:
-        since, until = (time and time.timestamp() for time in map(self.cleaned_data.get, ("since", "until")))
+    def search(self, run_ids: set[int]) -> FailureSearch:
+        given = self.cleaned_data
+        since = given["since"].timestamp() if given["since"] else -math.inf
+        until = given["until"].timestamp() if given["until"] else math.inf
         # A dry run has left nothing to be dealt with, and in a file its rows would pass for real ones.
-        is_of_one_run = bool(self.cleaned_data["run"])
-        return FailureFilter(since=since, until=until, error=self.cleaned_data["error"], dry_runs=is_of_one_run)
+        return FailureSearch(run_ids, since, until, given["error"], dry_runs=bool(given["run"]))
 
     def narrow(self, runs: QuerySet[WorkflowRun]) -> QuerySet[WorkflowRun]:
         """To those that may have such failures. A run is also chosen by the name and tags of the runs above it."""
@@ -78,10 +68,11 @@ class FailuresForm(forms.Form):
         # `FailureSearch` would pass over these, but they must not use up what the page looks through.
         counted_above = Q(parent__isnull=False, status__in=(RunStatus.FAILED, RunStatus.CANCELLED))
         if name := given["workflow"]:
-            named = WorkflowRun.objects.filter(name=name)
-            is_below = Exists(named.filter(pk=OuterRef("parent_id"))) | Exists(named.filter(pk=OuterRef("root_id")))
-            further = _far_below(named, runs.exclude(is_below))
-            runs, counted_above = runs.filter(Q(name=name) | is_below | among(further)), counted_above & is_below
+            families = set(runs.filter(root__isnull=False).order_by().values_list("root_id", flat=True).distinct())
+            parents = WorkflowRun.objects.filter(Exists(WorkflowRun.objects.filter(parent=OuterRef("pk"))), name=name)
+            above = parents.filter(among(families) | among(families, "root_id")).values_list("pk", flat=True)
+            runs = runs.filter(Q(name=name) | among(with_failing_runs_below(above)))
+            counted_above &= ~Q(name=name)
         if given["run"]:
             runs = runs.filter(among(with_failing_runs_below([given["run"]])))
             counted_above &= ~Q(pk=given["run"])
@@ -96,63 +87,27 @@ class FailuresForm(forms.Form):
         return runs.exclude(counted_above)
 
 
-def _far_below(named: QuerySet[WorkflowRun], runs: QuerySet[WorkflowRun]) -> set[int]:
-    """Those of `runs` that have one of `named` somewhere between them and their root."""
-    deep = runs.filter(root__isnull=False).exclude(parent_id=F("root_id"))
-    run_ids = list(deep.filter(Exists(named.filter(root_id=OuterRef("root_id")))).values_list("pk", flat=True))
-    ways = read(lambda reader: ways_up(reader, run_ids, parent_or_retried))
-    above = in_batches({run_id for way in ways.values() for run_id in way[1:]})
-    found = {run_id for batch in above for run_id in named.filter(pk__in=batch).values_list("pk", flat=True)}
-    return {run_id for run_id, way in ways.items() if not found.isdisjoint(way)}
-
-
-class ShownFailure(NamedTuple):
-    failure: FailedBranch
-    item: Preview | None
-    time: datetime
-
-
 class FailuresAdmin(ReadOnlyAdmin):
-    def get_urls(self) -> list[URLPattern]:
-        view, name = self.admin_site.admin_view(require_safe(self._failures)), f"{self.opts.app_label}_workflowrun"
-        return [
-            path("failures/", view, name=f"{name}_failures"),
-            path("failures/download/", view, {"as_csv": True}, name=f"{name}_download_all_failures"),
-            *super().get_urls(),
-        ]
-
-    def _failures(self, request: HttpRequest, as_csv: bool = False) -> HttpResponseBase:
+    def all_failures(self, request: HttpRequest, as_csv: bool = False) -> HttpResponseBase:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        form, context = FailuresForm(request.GET, label_suffix=""), {}
+        form = FailuresForm(request.GET, label_suffix="")
+        if not form.is_valid():
+            return self.render(request, "all_failures", title="Failures", form=form)
         with translated_errors(connections[database_alias()]):
-            if form.is_valid():
-                # With an order and a limit, a database may go through all the runs to find a few.
-                run_ids = list(form.narrow(self.get_queryset(request)).order_by().values_list("pk", flat=True))
-                if as_csv:
-                    return csv_of(FailureSearch(run_ids, form.wanted()), "failures.csv")
-                context = _first_rows(run_ids, form.wanted())
-                if unreadable := ", ".join(f"#{run_id}" for run_id in context["unreadable"]):
-                    said = f"This site cannot read these runs, so their failures are missing: {unreadable}."
-                    self.message_user(request, said, messages.WARNING)
-        return self.render(request, "all_failures", title="Failures", form=form, **context)
-
-
-def _first_rows(run_ids: list[int], wanted: FailureFilter) -> dict[str, Any]:
-    search = FailureSearch(heapq.nlargest(_RUNS_EXAMINED, run_ids), wanted, _BRANCHES_EXAMINED)
-    found = list(islice(search, ROWS_SHOWN + 1))
-    rows = [
-        ShownFailure(
-            failure,
-            None if item is None else Preview(partial(Excerpt, item), ""),
-            datetime.fromtimestamp(failure.time, UTC),
-        )
-        for failure, item in with_masked_items(found[:ROWS_SHOWN])
-    ]
-    is_cut_short = search.is_cut_short or len(run_ids) > _RUNS_EXAMINED
-    return {
-        "rows": rows,
-        "has_more": len(found) > ROWS_SHOWN,
-        "is_cut_short": is_cut_short,
-        "unreadable": search.unreadable,
-    }
+            # With an order and a limit, a database may go through all the runs to find a few.
+            run_ids = set(form.narrow(self.get_queryset(request)).order_by().values_list("pk", flat=True))
+        if as_csv:
+            return csv_of(form.search(run_ids), "failures.csv")
+        search = form.search(set(heapq.nlargest(_RUNS_EXAMINED, run_ids)))
+        search.budget = _BRANCHES_EXAMINED
+        found = list(islice(search, ROWS_SHOWN + 1))
+        if unreadable := ", ".join(f"#{run_id}" for run_id in search.unreadable):
+            said = f"This site cannot read these runs, so their failures are missing: {unreadable}."
+            self.message_user(request, said, messages.WARNING)
+        rows = [
+            (failure, None if item is None else Preview(partial(Excerpt, item), ""))
+            for failure, item in with_masked_items(found[:ROWS_SHOWN])
+        ]
+        notes = {"has_more": len(found) > ROWS_SHOWN, "is_cut_short": search.budget < 0 or run_ids != search.run_ids}
+        return self.render(request, "all_failures", title="Failures", form=form, rows=rows, **notes)

@@ -10,9 +10,9 @@ from django.contrib.admin.options import get_content_type_for_model
 from queuety_celery.records.actors import Via
 from queuety_celery.records.runs import StepRun
 from queuety_celery.status.history import HistoryEntry, history_of, skip_of
+from queuety_celery.status.wording import counted
 
 from ..models import WorkflowRun
-from ..templatetags.queuety_admin import counted
 from ..typed import assignments
 
 LINES_SHOWN = 200
@@ -25,22 +25,13 @@ class Line(NamedTuple):
     who: str
     what: str
     parent_id: int | None = None  # if it was done through the parent, whose own history says by whom
-
-
-class Skip(NamedTuple):
-    time: datetime
-    who: str
-    reason: str
-
-
-def _who(entry: HistoryEntry) -> str:
-    return entry.by or _WHO.get(entry.via, "code or a command")
+    reason: str = ""
 
 
 def _line(entry: HistoryEntry) -> Line:
-    details = dict(entry.details)
+    details, who = dict(entry.details), entry.by or _WHO.get(entry.via, "code or a command")
     parent_id = details.pop("parent_id", None)
-    return Line(entry.time, _who(entry), sentence(entry.action, entry.step, details), parent_id)
+    return Line(entry.time, who, sentence(entry.action, entry.step, details), parent_id, details.get("reason", ""))
 
 
 def history(run: WorkflowRun) -> list[Line]:
@@ -57,10 +48,9 @@ def history(run: WorkflowRun) -> list[Line]:
     return [start, *sorted(lines, key=lambda line: line.time)[-LINES_SHOWN:]]
 
 
-def skipped_by(step_run: StepRun, index: int) -> Skip | None:
-    """What skipped_by.html shows of a skipped branch."""
+def skipped_by(step_run: StepRun, index: int) -> Line | None:
     entry = skip_of(step_run.id, index)
-    return Skip(entry.time, _who(entry), entry.details.get("reason", "")) if entry else None
+    return entry and _line(entry)
 
 
 def sentence(action: str, step: str, details: Mapping[str, Any]) -> str:

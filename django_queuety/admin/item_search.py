@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from queuety_celery.backend import get_backend
 from queuety_celery.records import refs
 from queuety_celery.records.values import Items, PagedList, SourceItems
 from queuety_celery.status.lineage import in_batches
+from queuety_celery.status.lookup import read
 from queuety_celery.values import codec, pages
 
 from ..masking import is_secret, masked
@@ -53,7 +53,7 @@ class ItemSearch:
         if isinstance(items := self._items, str):
             return iter([(0, items[1:-1])] if items[1:-1] else [])
         assert isinstance(items, PagedList | SourceItems)
-        return pages.of_list(get_backend().shared_store.read, self._family, items, start)
+        return pages.of_list(read, self._family, items, start)
 
     def _has_secrets(self, text: str) -> bool:
         """A guess, which spares most items the time that masking takes."""

@@ -1,7 +1,6 @@
 """What an operator can do to a run: when it applies, what it will do, and doing it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from queuety_celery import api
 from queuety_celery.caller_engine import caller_engine
@@ -9,49 +8,54 @@ from queuety_celery.definition.steps import Reduce, Wait
 from queuety_celery.engine.flow import transitions
 from queuety_celery.engine.steering import control
 from queuety_celery.engine.transaction import RunTransaction
-from queuety_celery.records.runs import Run, RunStatus, StepRun, Track
+from queuety_celery.records.runs import RunStatus, StepRun, Track
 from queuety_celery.status.actions import Action
+from queuety_celery.status.wording import counted
 
-from ..templatetags.queuety_admin import counted
 from .subject import Subject
 
 
-@dataclass(frozen=True, kw_only=True)
-class Operation:
-    name: str
+class Operation(NamedTuple):
     done: str
     permission: str
-    perform: Callable[[int, float], bool]  # it takes the run's id, and when the operator last saw it
-    outcome: tuple[RunStatus, ...]  # the statuses of a run to which it has already been done
-    # What it would do to a run with one of `statuses`, at its current step run.
-    forecast: Callable[[Subject, StepRun], str]
-    irreversible: bool = False
-
-    @property
-    def statuses(self) -> tuple[RunStatus, ...]:
-        return Action(self.name).statuses
-
-    def obstacle(self, run: Run) -> str | None:
-        return Action(self.name).obstacle(run)
-
-    def refusal(self, status: str) -> str:
-        *others, last = self.statuses
-        wanted = f"{', '.join(others)} or {last}" if others else last
-        return f"{status}, and only a {wanted} run can be {self.done}"
+    outcome: tuple[RunStatus, ...] = ()  # the statuses of a run to which it has already been done
 
 
-def _retry(run_id: int, seen_at: float) -> bool:
-    """Under the run's lock, so that two requests cannot both find the failure that they saw."""
+OPERATIONS = {
+    Action.RETRY: Operation("retried", "retry"),
+    Action.RESUME: Operation("resumed", "pause", (RunStatus.RUNNING, RunStatus.WAITING)),
+    Action.PAUSE: Operation("paused", "pause", (RunStatus.PAUSED,)),
+    Action.CANCEL: Operation("cancelled", "cancel", (RunStatus.CANCELLED,)),
+}
+_CALLS = {Action.RESUME: api.resume_workflow, Action.PAUSE: api.pause_workflow, Action.CANCEL: api.cancel_workflow}
+
+
+def refusal(action: Action, status: str) -> str:
+    *others, last = action.statuses
+    wanted = f"{', '.join(others)} or {last}" if others else last
+    return f"{status}, and only a {wanted} run can be {OPERATIONS[action].done}"
+
+
+def perform(action: Action, run_id: int, seen_at: float) -> bool:
+    """`seen_at` is when the operator last saw the run."""
 
     def retry_if_unchanged(txn: RunTransaction) -> bool:
+        """Under the run's lock, so that two requests cannot both find the failure that they saw."""
         if is_unchanged := txn.run.status is RunStatus.FAILED and (txn.run.finished_at or 0) <= seen_at:
             control.retry_for_caller(txn)
         return is_unchanged
 
-    return caller_engine().steer(run_id, retry_if_unchanged)
+    return caller_engine().steer(run_id, retry_if_unchanged) if action is Action.RETRY else _CALLS[action](run_id)
 
 
-def _retry_forecast(subject: Subject, step_run: StepRun) -> str:
+def forecast(action: Action, subject: Subject, step_run: StepRun) -> str:
+    """What it would do to a run to which it applies, at its current step run."""
+    if action is Action.RESUME:
+        return f"Carries on at {step_run.name}."
+    if action is Action.PAUSE:
+        return "Starts nothing more until you resume; running branches finish."
+    if action is Action.CANCEL:
+        return _cancel_forecast(subject)
     sentences = [_retried_work(subject, step_run)]
     if subject.definition.deadline_seconds is not None and not transitions.cleanup_failed(subject.run):
         sentences.append("The deadline starts afresh.")
@@ -73,9 +77,7 @@ def _retried_work(subject: Subject, step_run: StepRun) -> str:
         return f"Re-runs only the reducer of {step_run.name}; keeps the branches' results."
     if not spec.fans_out:
         return f"Re-runs {step_run.name}; keeps what earlier steps did."
-    recovered = 0
-    if subject.definition.children:
-        recovered = subject.retries.recovered[step_run.id]
+    recovered = subject.retries.recovered[step_run.id]
     counts = {"failed": step_run.failed - recovered, "unfinished": step_run.unfinished}
     kinds = {kind: count for kind, count in counts.items() if count}
     which = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no"
@@ -91,7 +93,7 @@ def _retried_work(subject: Subject, step_run: StepRun) -> str:
     return f"Re-runs {which} {branches}; {kept}."
 
 
-def _cancel_forecast(subject: Subject, step_run: StepRun) -> str:
+def _cancel_forecast(subject: Subject) -> str:
     definition = subject.definition
     follows = {
         "cancels its children": definition.children,
@@ -100,43 +102,3 @@ def _cancel_forecast(subject: Subject, step_run: StepRun) -> str:
     }
     effects = ["Ends the run for good", *(effect for effect, applies in follows.items() if applies)]
     return f"{'; '.join(effects)}."
-
-
-OPERATIONS = {
-    operation.name: operation
-    for operation in (
-        Operation(
-            name="retry",
-            done="retried",
-            permission="retry",
-            perform=_retry,
-            outcome=(),
-            forecast=_retry_forecast,
-        ),
-        Operation(
-            name="resume",
-            done="resumed",
-            permission="pause",
-            perform=lambda run_id, seen_at: api.resume_workflow(run_id),
-            outcome=(RunStatus.RUNNING, RunStatus.WAITING),
-            forecast=lambda subject, step_run: f"Carries on at {step_run.name}.",
-        ),
-        Operation(
-            name="pause",
-            done="paused",
-            permission="pause",
-            perform=lambda run_id, seen_at: api.pause_workflow(run_id),
-            outcome=(RunStatus.PAUSED,),
-            forecast=lambda subject, step_run: "Starts nothing more until you resume; running branches finish.",
-        ),
-        Operation(
-            name="cancel",
-            done="cancelled",
-            permission="cancel",
-            perform=lambda run_id, seen_at: api.cancel_workflow(run_id),
-            outcome=(RunStatus.CANCELLED,),
-            forecast=_cancel_forecast,
-            irreversible=True,
-        ),
-    )
-}

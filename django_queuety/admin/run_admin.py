@@ -16,16 +16,16 @@ from django.views.decorators.http import require_safe
 from queuety_celery import api
 from queuety_celery.errors import QueuetyError, RunNotFound, UnreadableRun
 from queuety_celery.records.actors import Via, acting
+from queuety_celery.status.actions import Action
 
 from ..models import WorkflowRun
 from ..typed import strict_json
 from . import downloads
 from .base import id_in
-from .bulk import Outcomes
 from .chosen_branches import newest_attempt
 from .controls import ControlsAdmin
 from .history import history
-from .operations import OPERATIONS, Operation
+from .operations import OPERATIONS
 from .run_list import RunListAdmin
 from .run_page import run_page, task_result_url
 from .starting import StartAdmin
@@ -67,7 +67,7 @@ class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
             (f"{branch}/download", "download_branch", _download(downloads.branch)),
         ]
         buttons: list[tuple[str, str, View]] = [
-            *((name, each.permission, partial(self._operate, operation=each)) for name, each in OPERATIONS.items()),
+            *((name, each.permission, partial(self.apply_to_one, action=name)) for name, each in OPERATIONS.items()),
             ("retry_failed", "retry", self._retry_failed),
             ("signal", "signal", self._signal),
             ("start_for_real", "start", self.start_for_real),
@@ -80,16 +80,17 @@ class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
             routes.append((route, route.removeprefix(f"{step}/"), self._of_run(self._button(view), permission)))
         routes.append((f"{step}/skip/ask", "skip_question", require_safe(self._of_run(self.skip_question, "skip"))))
         routes.append(("limits", "limits", self._of_run(self.change_limits, "update")))
-        urls = [
-            path(
-                f"<int:run_id>/{route}/",
-                self.admin_site.admin_view(sensitive_post_parameters("payload")(view)),
-                name=f"{self.opts.app_label}_{self.opts.model_name}_{name}",
-            )
-            for route, name, view in routes
+        views = [(f"<int:run_id>/{route}/", name, view) for route, name, view in routes]
+        views += [
+            ("start/", "start", self.start),
+            ("failures/", "failures", require_safe(self.all_failures)),
+            ("failures/download/", "download_all_failures", require_safe(partial(self.all_failures, as_csv=True))),
         ]
-        start = self.admin_site.admin_view(sensitive_post_parameters()(self.start))
-        urls += [path("start/", start, name=f"{self.opts.app_label}_{self.opts.model_name}_start"), *super().get_urls()]
+        prefix, admin_view = f"{self.opts.app_label}_{self.opts.model_name}", self.admin_site.admin_view
+        urls = [
+            path(at, admin_view(sensitive_post_parameters()(view)), name=f"{prefix}_{name}") for at, name, view in views
+        ]
+        urls += super().get_urls()
         # Under ATOMIC_REQUESTS, a bulk action would hold the locks of all its runs at once, and deleting could
         # not commit in chunks. Each change is a transaction of its own instead.
         for url in urls:
@@ -121,15 +122,17 @@ class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
         return checked
 
     def _button(self, view: View) -> View:
-        """After a login in between, the browser comes back to a button's address with GET."""
+        """It says so if `view` refuses. After a login in between, the browser comes back to its address with GET."""
 
         @wraps(view)
         def on_post(request: HttpRequest, run: WorkflowRun, **arguments: Any) -> HttpResponseBase:
-            if request.method == "POST":
-                return view(request, run, **arguments)
             message = "Nothing was done, perhaps because you had to log in again. Press the button once more."
-            self.message_user(request, message, messages.WARNING)
-            return HttpResponseRedirect(self.run_url("change", run.pk))
+            try:
+                if request.method == "POST":
+                    return view(request, run, **arguments)
+            except QueuetyError as error:
+                message = f"Nothing was done. {error}"
+            return self.reply(request, run.pk, message, messages.WARNING, **arguments)
 
         return on_post
 
@@ -143,7 +146,7 @@ class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
     def _unreadable_page(self, request: HttpRequest, run: WorkflowRun, problem: UnreadableRun) -> HttpResponse:
         """What the run's own row says, and the way to be rid of it."""
         permissions = self._permissions(request, run)
-        may_cancel = "cancel" in permissions and run.status in OPERATIONS["cancel"].statuses
+        may_cancel = "cancel" in permissions and run.status in Action.CANCEL.statuses
         context = {"run": run, "problem": problem, "permissions": permissions, "may_cancel": may_cancel}
         return self.render(request, "unreadable", title=str(run), **context)
 
@@ -151,6 +154,10 @@ class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
         if request.method == "POST":
             raise PermissionDenied
         return self._of_run(partial(self._run_page, **extra_context or {}), "view")(request, object_id)
+
+    def delete_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
+        # Django's own view would load every related row.
+        return self._of_run(self.delete_one, "delete")(request, object_id)
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
         return self._of_run(self._history, "view")(request, object_id)
@@ -168,23 +175,12 @@ class WorkflowRunAdmin(StartAdmin, ControlsAdmin, RunListAdmin):
         return self.render(request, template, **context)
 
     def _branch(self, request: HttpRequest, run: WorkflowRun, number: int, index: int) -> HttpResponse:
-        return self.render(
-            request, "branch", **branch_page(Subject(run.pk), number, index, self._permissions(request, run))
-        )
-
-    def _operate(self, request: HttpRequest, run: WorkflowRun, operation: Operation) -> HttpResponse:
-        chosen = self.get_queryset(request).filter(pk=run.pk)
-        self.apply(request, operation, chosen, Outcomes(operation.done, self.run_link))
-        return HttpResponseRedirect(self.run_url("change", run.pk))
+        context = branch_page(Subject(run.pk), number, index, self._permissions(request, run))
+        return self.render(request, "branch", **context)
 
     def _retry_failed(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
-        try:
-            linked_id = api.retry_failed(run.pk, request.POST.get("step") or None)
-        except QueuetyError as error:
-            self.message_user(request, str(error), messages.WARNING)
-            return HttpResponseRedirect(self.run_url("change", run.pk))
-        self.message_user(request, f"This run retries the failed items of run #{run.pk}.", messages.SUCCESS)
-        return HttpResponseRedirect(self.run_url("change", linked_id))
+        linked_id = api.retry_failed(run.pk, request.POST.get("step") or None)
+        return self.reply(request, linked_id, f"This run retries the failed items of run #{run.pk}.")
 
     def _signal(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
         # A missing token is an empty one, which matches no wait: a form only ever answers the wait that it was for.

@@ -14,10 +14,11 @@ from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 from django.utils.text import Truncator
 
-from queuety_celery.backend import get_backend
 from queuety_celery.records.runs import RunStatus
+from queuety_celery.status.lookup import read
 from queuety_celery.status.needs import Need
 from queuety_celery.status.runs import StatusSnapshot, status_snapshots
+from queuety_celery.status.waits import unread
 
 from ..masking import masked_tags
 from ..models import StepRun, WorkflowRun
@@ -94,7 +95,7 @@ class ChildrenFilter(admin.SimpleListFilter):
 class RunChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         # Before the rows are read, so that no action takes a run for older than its row shows it.
-        self.shown_at = repr(get_backend().shared_store.read(lambda reader: reader.now()))
+        self.shown_at = repr(read(lambda reader: reader.now()))
         # A search may read the whole table, so its newest matches serve for the count and the page where they can.
         found = list(self.queryset.order_by("-pk").values_list("pk", flat=True)[:_NEWEST_MATCHES]) if self.query else []
         if self.query and len(found) < _NEWEST_MATCHES:
@@ -182,7 +183,7 @@ class RunListAdmin(FailuresAdmin):
             return None
         total, progress = show.number(step.total), run.snapshot.status.progress
         if step.has_more_pages:
-            total = f"about {show.number(step.source.estimate)}" if show.unread(step) else f"{total} read so far"
+            total = f"about {show.number(step.source.estimate)}" if unread(step) else f"{total} read so far"
         return format_html(
             '{}<div class="q-aside" title="Branches of {} that have succeeded">{} of {}</div>'
             '<div class="q-aside">{}</div>',

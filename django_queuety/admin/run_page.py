@@ -1,7 +1,7 @@
 """What a run's page shows, besides its timeline."""
 
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from django.apps import apps
 from django.contrib.admin import AdminSite
@@ -10,36 +10,25 @@ from django.http import HttpRequest
 from django.template.defaultfilters import filesizeformat
 from django.urls import reverse
 
-from queuety_celery.backend import get_backend
 from queuety_celery.engine.steering.branches import can_look_again
 from queuety_celery.records import refs
 from queuety_celery.records.branches import BranchStatus
-from queuety_celery.records.runs import Run, RunStatus, StepStatus
-from queuety_celery.records.runs import StepRun as StepRecord
+from queuety_celery.records.runs import Run, RunStatus, StepRun, StepStatus
 from queuety_celery.records.values import Aggregate, Ref
 from queuety_celery.status.actions import Action
 from queuety_celery.status.lookup import moment
 from queuety_celery.status.runs import status_snapshot
+from queuety_celery.status.wording import counted
 
 from ..masking import masked_tags
-from ..templatetags.queuety_admin import counted
-from .operations import OPERATIONS, Operation
-from .previews import LONGEST_START, Preview
+from .branches import branch_page
+from .operations import OPERATIONS, forecast
 from .starting import can_be_started_for_real
 from .subject import Subject
 from .timeline import STEPS_SHOWN, Timeline
 
 _TRIAL_OUTPUTS = 10
 _KEYS_SHOWN = 100
-
-
-class Offer(NamedTuple):
-    operation: Operation
-    forecast: str
-
-    @property
-    def view(self) -> str:
-        return f"admin:django_queuety_workflowrun_{self.operation.name}"
 
 
 class StateEntry:
@@ -59,7 +48,7 @@ def key_handle(key: str) -> str:
     return refs.digest(key)
 
 
-def refresh_ms(run: Run, step_run: StepRecord) -> int:
+def refresh_ms(run: Run, step_run: StepRun) -> int:
     """A page that is at rest still looks, in case a colleague retries or deletes the run."""
     is_moving = step_run.status is StepStatus.OPEN or step_run.in_flight
     return 1500 if is_moving or (step_run.number == run.step_number and not run.status.finished) else 4000
@@ -67,13 +56,11 @@ def refresh_ms(run: Run, step_run: StepRecord) -> int:
 
 def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str, Any]:
     status, run, step_run, _, attention = status_snapshot(run_id)
-    subject = Subject(run, step_run)  # so that the whole page shows one moment
-    actions = status.actions
-    offers = [
-        Offer(operation, operation.forecast(subject, step_run))
-        for operation in OPERATIONS.values()
-        if operation.permission in permissions and operation.name in actions
+    subject = Subject(run, step_run, attention=attention)  # so that the whole page shows one moment
+    offered = [
+        action for action in status.actions if action in OPERATIONS and OPERATIONS[action].permission in permissions
     ]
+    trial = branch_page(subject, step_run, BranchStatus.SUCCEEDED, 0).branches if run.flow.has_ended_trial else []
     keys = list(run.state)
     return {
         "subject": subject,
@@ -87,9 +74,9 @@ def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str,
         "may_change_limits": "update" in permissions and run.status not in (RunStatus.COMPLETED, RunStatus.CANCELLED),
         "may_look_again": "retry" in permissions and status.blocked and can_look_again(status.blocked.reason),
         "permissions": permissions,
-        "offers": offers,
+        "offers": [(action, forecast(action, subject, step_run)) for action in offered],
         "may_start_for_real": "start" in permissions and can_be_started_for_real(run),
-        "trial_outputs": _trial_outputs(subject, step_run) if run.flow.has_ended_trial else [],
+        "trial_outputs": trial[:_TRIAL_OUTPUTS],
         "seen": repr(run.finished_at),
         "retry_obstacle": Action.RETRY.obstacle(run) if run.status is RunStatus.FAILED else None,
         "tolerated": [(*step, _later_steps(subject, step.step)) for step in attention.tolerated(run)[:STEPS_SHOWN]],
@@ -98,17 +85,6 @@ def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str,
         "unshown_keys": len(keys[_KEYS_SHOWN:]),
         "run_context": None if run.context == "{}" else subject.previews.value(run.context),
     }
-
-
-def _trial_outputs(subject: Subject, step_run: StepRecord) -> list[tuple[int, Preview | None, Preview]]:
-    """The index, item and output of its first successes."""
-    read, key = get_backend().shared_store.read, subject.keys.of_outputs(step_run)
-    rows = read(lambda reader: reader.branches(step_run, BranchStatus.SUCCEEDED, 0, _TRIAL_OUTPUTS, cut=LONGEST_START))
-    return [
-        (row.index, subject.item(step_run, row.index), subject.previews.output(row.output, key))
-        for row in rows
-        if row.output is not None
-    ]
 
 
 def _later_steps(subject: Subject, name: str) -> list[str]:

@@ -6,16 +6,15 @@ from typing import Any
 from uuid import uuid4
 
 from django import forms
-from django.contrib import messages
 from django.core.exceptions import PermissionDenied
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import Http404, HttpRequest, HttpResponse
 
-from queuety_celery import api, workflow_status
+from queuety_celery import api
 from queuety_celery.definition import registry
 from queuety_celery.definition.careful_starts import allows_trial, dry_run_obstacle
 from queuety_celery.definition.workflow import Definition
 from queuety_celery.engine.dispatch import stored_key
-from queuety_celery.errors import IdempotencyConflict, QueuetyError
+from queuety_celery.errors import IdempotencyConflict, QueuetyError, UsageError
 from queuety_celery.records.refs import digest
 from queuety_celery.records.runs import Run
 from queuety_celery.status.lookup import values_of
@@ -83,22 +82,18 @@ class StartAdmin(BulkActionsAdmin):
         return self.render(request, "start", **context, form=form, care=care, media=self.media + form.media)
 
     def start_for_real(self, request: HttpRequest, run: WorkflowRun) -> HttpResponse:
-        subject, back = Subject(run.pk), HttpResponseRedirect(self.run_url("change", run.pk))
+        subject = Subject(run.pk)
         if not can_be_started_for_real(subject.run):
-            self.message_user(request, "Nothing was started: this is no finished dry run.", messages.WARNING)
-            return back
-        try:
-            definition = registry.lookup(run.name)
-            if not (care := CareForm(definition, request.POST)).is_valid():
-                self.message_user(request, "Nothing was started: a trial has 1 item or more.", messages.WARNING)
-                return back
-            values, dry = values_of(subject.run, frozen=False), workflow_status(run.pk)
-            state = nullcontext({key: values.load(ref) for key, ref in subject.step(1).state.items()})
-            same = {"context": dry.context, "tags": dry.tags, "pause_after": care.cleaned_data.get("pause_after")}
-            return self._start_once(request, definition, state, f"after:{run.task_id}", **same)
-        except QueuetyError as error:
-            self.message_user(request, f"Nothing was started. {error}", messages.WARNING)
-            return back
+            raise UsageError("This is no finished dry run.")
+        definition = registry.lookup(run.name)
+        if not (care := CareForm(definition, request.POST)).is_valid():
+            raise UsageError("A trial has 1 item or more.")
+        values = values_of(subject.run, frozen=False)
+        state = nullcontext({key: values.load(ref) for key, ref in subject.step(1).state.items()})
+        context, size = values.load(subject.run.context), care.cleaned_data.get("pause_after")
+        return self._start_once(
+            request, definition, state, f"after:{run.task_id}", context, subject.run.tags, pause_after=size
+        )
 
     def _start_once(
         self,
@@ -117,5 +112,4 @@ class StartAdmin(BulkActionsAdmin):
             with suppress(IdempotencyConflict), prepared_state as state:
                 api.dispatch_definition(definition, state, None, context, tags, request_key=key, **care)
                 said = sentence("start", definition.steps[0].name, care)
-        self.message_user(request, said, messages.SUCCESS)
-        return HttpResponseRedirect(self.run_url("change", started.get().pk))
+        return self.reply(request, started.get().pk, said)

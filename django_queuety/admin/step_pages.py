@@ -12,8 +12,8 @@ from queuety_celery.status.runs import workflow_status
 
 from ..masking import is_secret
 from ..models import FailedAttempt
-from ..templatetags.queuety_admin import segments
 from . import branches
+from .branches import BranchPage
 from .controls import applicable_controls
 from .history import skipped_by
 from .item_phrase import Phrase
@@ -48,29 +48,13 @@ def _is_searchable(subject: Subject, step_run: StepRun) -> bool:
 
 
 def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[str]) -> dict[str, Any]:
-    step_run = subject.step(number)
-    form = BranchFilter(query)
+    step_run, form = subject.step(number), BranchFilter(query)
     form.full_clean()
-    status, error = form.cleaned_data.get("status"), form.cleaned_data.get("error")
-    start = form.cleaned_data.get("start") or 0
-    spec = subject.spec(step_run)
-    search, by_duration = form.search(subject, step_run), form.cleaned_data.get("slowest")
-    phrase = form.cleaned_data["item"] if search else ""
-    # `chosen` is what has narrowed the list, which its links and forms keep.
-    if search:
-        chosen = {"item": phrase} | ({"exact": "1"} if form.cleaned_data["exact"] else {})
-        status, error, page = None, None, _search_page(subject, step_run, search, start)
-    elif by_duration:
-        chosen = {"slowest": "1"}
-        status, error, page = None, None, branches.slowest_page(subject, step_run, start)
-    elif error:
-        chosen = {"error": error}
-        status, page = BranchStatus.FAILED, branches.error_page(subject, step_run, error, start)
-    else:
-        chosen = {"status": status} if status else {}
-        page = branches.branch_page(subject, step_run, status, start)
+    spec, start = subject.spec(step_run), form.cleaned_data.get("start") or 0
+    chosen, page = _listed(subject, step_run, form, start)
     # Only then are the indexes consecutive, so that the page before can be worked out.
-    consecutive = not (status or phrase or by_duration) and step_run.end == step_run.total and step_run.keeps_results
+    consecutive = not chosen and step_run.end == step_run.total and step_run.keeps_results
+    has_pace = step_run.status is StepStatus.OPEN and spec.fans_out
     return {
         "title": f"Step {step_run.name}",
         "subject": subject,
@@ -80,30 +64,39 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
         "controls": applicable_controls(subject, step_run, permissions),
         "step_query": query.urlencode(),
         # A search or a sort looks through far more than a page, so it is not repeated every moment.
-        "refresh_ms": None if phrase or by_duration else refresh_ms(subject.run, step_run),
-        "pace": workflow_status(subject.run.id).progress
-        if step_run.status is StepStatus.OPEN and spec.fans_out
-        else None,
+        "refresh_ms": None if chosen.keys() & {"item", "slowest"} else refresh_ms(subject.run, step_run),
+        "pace": workflow_status(subject.run.id).progress if has_pace else None,
         "is_searchable": _is_searchable(subject, step_run),
-        "phrase": phrase,
         "chosen": chosen,
-        "search_query": urlencode(chosen) if search else "",
-        "by_duration": by_duration and not phrase,
-        "durations_examined": branches.DURATIONS_EXAMINED if step_run.total > branches.DURATIONS_EXAMINED else None,
+        "chosen_query": f"?{urlencode(chosen)}" if chosen else "",
+        "durations_examined": branches.DURATIONS_EXAMINED,
+        "failures_examined": branches.FAILURES_EXAMINED,
         "step_status": step_status(subject, step_run),
         "reads": step_run.source and SourceReads(subject, step_run, step_run.source),
         "failed_reads": FailedAttempt.objects.of_reads(step_run)[:_ATTEMPTS_SHOWN] if step_run.source else [],
         "form": form,
-        "chosen_status": status,
-        "chosen_error": error,
         "start": start,
-        "tabs": segments(step_run),
-        "failures": [branches.Failures(step_run, BranchStatus.FAILED)] if step_run.failed else [],
+        "failures": subject.retries.unresolved(step_run)
+        and branches.Failures(subject, step_run, BranchStatus.FAILED, has_examples=False),
         "page": page,
         "has_troubled": any(branch.is_troubled for branch in page.branches),
         "previous_start": max(start - branches.PAGE_SIZE, 0) if start and consecutive else None,
-        "examined": branches.FAILURES_EXAMINED if error and step_run.failed > branches.FAILURES_EXAMINED else None,
     }
+
+
+def _listed(subject: Subject, step_run: StepRun, form: BranchFilter, start: int) -> tuple[dict[str, str], BranchPage]:
+    """What has narrowed the list, which its links and forms keep, and the page. A short one may still have a next."""
+    given = form.cleaned_data
+    if search := form.search(subject, step_run):
+        indexes, next_start = search.some(start, branches.PAGE_SIZE)
+        page = BranchPage(branches.branches_at(subject, step_run, indexes), next_start)
+        return {"item": given["item"]} | ({"exact": "1"} if given["exact"] else {}), page
+    if given.get("slowest"):
+        return {"slowest": "1"}, branches.slowest_page(subject, step_run, start)
+    if error := given.get("error"):
+        return {"error": error}, branches.error_page(subject, step_run, error, start)
+    status = given.get("status")
+    return {"status": status} if status else {}, branches.branch_page(subject, step_run, status, start)
 
 
 def branch_page(subject: Subject, number: int, index: int, permissions: set[str]) -> dict[str, Any]:
@@ -130,9 +123,3 @@ def branch_page(subject: Subject, number: int, index: int, permissions: set[str]
         "attempts": list(zip(range(count, 0, -1), attempts, strict=False)),
         "has_earlier_attempts": count > _ATTEMPTS_SHOWN,
     }
-
-
-def _search_page(subject: Subject, step_run: StepRun, search: ItemSearch, start: int) -> branches.BranchPage:
-    """A page may be short and still have a next one."""
-    indexes, next_start = search.some(start, branches.PAGE_SIZE)
-    return branches.BranchPage(branches.branches_at(subject, step_run, indexes), next_start)

@@ -1,14 +1,13 @@
 """The run that a page is about."""
 
 from collections.abc import Collection
-from functools import cached_property
 
 from django.http import Http404
 
-from queuety_celery.backend import get_backend
 from queuety_celery.definition.steps import StepSpec
 from queuety_celery.records.runs import Run, StepId, StepRun
-from queuety_celery.status.lookup import load_run
+from queuety_celery.status.attention import Attention
+from queuety_celery.status.lookup import load_run, read
 from queuety_celery.status.retries import Retries
 
 from ..masking import MaskingKeys
@@ -18,17 +17,17 @@ from .previews import Preview, Previews
 class Subject:
     """Owns a run, its definition, its step runs and the previews of its values, for one request."""
 
-    def __init__(self, run_or_id: Run | int, *known_steps: StepRun) -> None:
+    def __init__(self, run_or_id: Run | int, *known_steps: StepRun, attention: Attention | None = None) -> None:
         self._steps = {step_run.number: step_run for step_run in known_steps}
         self.run = run = run_or_id if isinstance(run_or_id, Run) else load_run(run_or_id)
-        self._read = get_backend().shared_store.read
-        self.keys = self._read(lambda reader: MaskingKeys(run, reader))
+        self._attention = attention or Attention([run])
+        self.keys = read(lambda reader: MaskingKeys(run, reader))
         self.definition = self.keys.definition
         self.previews = Previews(run.family)
 
-    @cached_property
+    @property
     def retries(self) -> Retries:
-        return self._read(lambda reader: Retries(reader, [self.run]))
+        return self._attention.retries
 
     def __str__(self) -> str:
         return f"{self.run.name} #{self.run.id}"
@@ -41,13 +40,12 @@ class Subject:
     def steps(self, numbers: Collection[int]) -> dict[int, StepRun]:
         unread = [number for number in numbers if number <= self.run.step_count and number not in self._steps]
         if wanted := [StepId(self.run.id, number) for number in unread]:
-            self._steps |= {step.number: step for step in self._read(lambda reader: reader.live_steps(wanted)).values()}
+            self._steps |= {step.number: step for step in read(lambda reader: reader.live_steps(wanted)).values()}
         return {number: self._steps[number] for number in numbers if number in self._steps}
 
     def spec(self, step_run: StepRun) -> StepSpec:
         return self.definition.spec(step_run.track, step_run.position)
 
     def item(self, step_run: StepRun, index: int) -> Preview | None:
-        return (
-            None if step_run.items is None else self.previews.item(step_run.items, index, self.keys.of_items(step_run))
-        )
+        items = step_run.items
+        return None if items is None else self.previews.item(items, index, self.keys.of_items(step_run))

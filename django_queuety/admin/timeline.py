@@ -10,9 +10,10 @@ from queuety_celery.definition.steps import Call, Child, ForEach, Reduce, StepSp
 from queuety_celery.records.runs import RunStatus, StepRun, StepStatus, Track
 from queuety_celery.records.sources import SourceState
 from queuety_celery.status.lookup import moment
+from queuety_celery.status.wording import counted
 
 from ..models import FailedAttempt
-from ..templatetags.queuety_admin import counted, duration
+from ..templatetags.queuety_admin import duration
 from .branches import Failures, failures
 from .controls import applicable_controls
 from .subject import Subject

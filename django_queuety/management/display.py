@@ -21,7 +21,8 @@ from queuety_celery import (
     workflow_branches,
 )
 from queuety_celery.records.runs import StepRun
-from queuety_celery.status.failures import FailureFilter, FailureSearch, with_failing_runs_below
+from queuety_celery.status.failures import FailureSearch, with_failing_runs_below
+from queuety_celery.status.progress import progress_json
 
 from ..json_lines import json_lines
 from ..masking import masked_tags
@@ -59,11 +60,9 @@ def _as_text(value: object) -> str:
 
 def facts(run: WorkflowStatus) -> dict[str, Any]:
     public = {field.name: getattr(run, field.name) for field in fields(run) if not field.name.startswith("_")}
-    progress = run.progress and asdict(run.progress) | {"done": run.progress.done}
-    if run.progress and progress and run.progress.eta is not None:
-        progress["eta"] = run.progress.eta.total_seconds()
     public |= {name: getattr(run, name) for name in _WORKED_OUT}
-    return public | {"progress": progress, "blocked": run.blocked and asdict(run.blocked)}
+    progress, blocked = run.progress and progress_json(run.progress), run.blocked and asdict(run.blocked)
+    return public | {"progress": progress, "blocked": blocked}
 
 
 def failures(run: WorkflowStatus, *, in_full: bool) -> list[dict[str, Any]]:
@@ -76,7 +75,7 @@ def failures(run: WorkflowStatus, *, in_full: bool) -> list[dict[str, Any]]:
 
 def failures_below(run: WorkflowStatus, *, in_full: bool) -> list[dict[str, Any]]:
     """The same for the unresolved failures of its descendants and linked runs."""
-    below = FailureSearch(with_failing_runs_below([run.id]) - {run.id}, FailureFilter()) if run.failures_below else ()
+    below = FailureSearch(with_failing_runs_below([run.id]) - {run.id}) if run.failures_below else ()
     failed = islice(below, None if in_full else _FAILURES_SHOWN)
     return [{"run": each.run.id} | _failure(each.branch, with_item=in_full) for each in failed]
 
@@ -116,15 +115,13 @@ def _counts(progress: Progress) -> str:
 
 
 def _bar(progress: Progress) -> str:
+    """With the counts and the pace."""
+    figures = ", ".join(filter(None, [_counts(progress), pace(progress)]))
     if progress.more_to_read and progress.estimated_total is None:
-        return f"[{'?' * _BAR_WIDTH}] {_counts(progress)}"
+        return f"[{'?' * _BAR_WIDTH}] {figures}"
     whole = _expected(progress) + progress.more_to_read  # so that it is never full before the source has ended
     filled = _BAR_WIDTH * progress.done // whole if whole else _BAR_WIDTH
-    return f"[{'#' * filled:.<{_BAR_WIDTH}}] {_counts(progress)}"
-
-
-def _pace(progress: Progress) -> str:
-    return f", {text}" if (text := pace(progress)) else ""
+    return f"[{'#' * filled:.<{_BAR_WIDTH}}] {figures}"
 
 
 def _standing(run: WorkflowStatus) -> str:
@@ -139,7 +136,7 @@ def _standing(run: WorkflowStatus) -> str:
 def progress_line(run: WorkflowStatus) -> str:
     where = _standing(run) if run.status is RunStatus.COMPLETED else f"{run.current_step}: {_standing(run)}"
     where += f" ({run.blocked.reason})" if run.blocked and run.status is RunStatus.RUNNING else ""
-    return f"{_bar(run.progress)}{_pace(run.progress)}  {where}" if run.progress else where
+    return f"{_bar(run.progress)}  {where}" if run.progress else where
 
 
 def _history_line(entry: HistoryEntry) -> str:
@@ -165,7 +162,7 @@ def description(
     reruns = WorkflowRun.objects.filter(source_id=run.id, pruned=False).order_by("pk").values_list("pk", "status")
     rows = [
         ("step", run.current_step),
-        ("progress", run.progress and f"{run.progress.step} {_bar(run.progress)}{_pace(run.progress)}"),
+        ("progress", run.progress and f"{run.progress.step} {_bar(run.progress)}"),
         ("running", run.progress and run.progress.running and f"{run.progress.running:,} branch(es)"),
         ("tags", ", ".join(f"{name}={value}" for name, value in masked_tags(run.tags))),
         ("started", clock(run.created_at)),
@@ -199,8 +196,10 @@ def table(runs: Sequence[WorkflowStatus]) -> Iterator[str]:
     for run in runs:
         progress = _counts(run.progress) if run.progress else "-"
         status = str(run.status)
-        if run.needs is Need.STUCK:
-            status += f" ({run.blocked.cause if run.blocked and run.blocked.needs_person else run.needs})"
+        if run.blocked and run.blocked.needs_person:
+            status += f" ({run.blocked.cause})"
+        elif run.needs is Need.STUCK:
+            status += " (stuck)"
         status += " (failed items)" * (run.needs is Need.TOLERATED)
         status += " (late)" * (run.is_late and not run.finished_at) + " (dry run)" * run.dry_run
         rows.append([str(run.id), run.name, status, run.current_step, progress, clock(run.created_at)])

@@ -11,8 +11,12 @@ from django.utils.safestring import SafeString
 from queuety_celery.records.branches import BranchStatus
 from queuety_celery.records.runs import StepRun, StepStatus
 from queuety_celery.status.progress import Progress, branch_counts
+from queuety_celery.status.waits import unread
+from queuety_celery.status.wording import counted
 
 register = template.Library()
+register.filter(counted)
+register.filter(unread)
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 # In percent of the bar, so that one failure in a million can be seen.
@@ -22,12 +26,6 @@ _THINNEST_SEGMENT = 1.5
 @register.filter
 def number(count: int) -> str:
     return f"{count:,}"
-
-
-@register.filter
-def counted(count: int, noun: str) -> str:
-    ending = "" if count == 1 else "es" if noun.endswith("ch") else "s"
-    return f"{count:,} {noun}{ending}"
 
 
 @register.filter
@@ -47,10 +45,8 @@ def duration(span: timedelta | float, units: int = 2) -> str:
 
 def _rate(per_second: float) -> str:
     """In the unit that keeps it above one, where there is such a unit."""
-    amount, unit = next(
-        ((per_second * size, unit) for unit, size in (("s", 1), ("min", 60)) if per_second * size >= 1),
-        (per_second * 3600, "h"),
-    )
+    per_unit = {"s": per_second, "min": per_second * 60, "h": per_second * 3600}
+    unit, amount = next((each for each in per_unit.items() if each[1] >= 1), ("h", per_unit["h"]))
     return f"{amount:,.{0 if amount >= 10 else 1}f}/{unit}"
 
 
@@ -91,13 +87,6 @@ def label(status: BranchStatus, step_run: StepRun) -> str:
 def segments(step_run: StepRun) -> list[tuple[BranchStatus, int]]:
     """How many branches have each status, for those that any has."""
     return [(status, count) for status, count in branch_counts(step_run).items() if count]
-
-
-@register.filter
-def unread(step_run: StepRun) -> int:
-    """How many more items its source is thought to have."""
-    estimate = step_run.source.estimate if step_run.source and step_run.has_more_pages else None
-    return max((estimate or 0) - step_run.total, 0)
 
 
 @register.filter

@@ -46,18 +46,17 @@ class Attention:
     @cached_property
     def retries(self) -> Retries:
         # A linked run's own failures may have been repeated by the run that replaced it.
-        runs = [run for run in self._runs.values() if run.id in self._families or run.retried_run_id]
-        return read(lambda reader: Retries(reader, runs))
+        return Retries([run for run in self._runs.values() if run.id in self._families or run.retried_run_id])
 
     @cached_property
     def failures_below(self) -> Counter[int]:
         families = {run_id: family for run_id, family in self._families.items() if run_id not in self._written_off}
-        counts = read(lambda reader: count_below(reader, families))
+        counts = count_below(set(families.values()))
         return Counter({run_id: counts[run_id] for run_id in families})
 
     @cached_property
     def _written_off(self) -> set[int]:
-        return read(partial(written_off, [run.id for run in self._runs.values() if run.root_id]))
+        return written_off([run.id for run in self._runs.values() if run.root_id])
 
     def own_failures(self, run: Run) -> int:
         steps = () if run.id in self._written_off else self._failing_steps.get(run.id, ())

@@ -94,7 +94,7 @@ class _Diagnosis:
         if held := self._held():
             unserved = self._in_queue(run.route) if run.route else self._unattended()
             return unserved if unserved and unserved.needs_person else held
-        if (step.in_flight or step.source) and step.oldest_range < step.next_range and self.reader.live_leases(step)[0]:
+        if (step.in_flight or step.source) and step.oldest_range < step.next_range and self.reader.activity(step)[0]:
             return None
         has_children = isinstance(work, Child) or step.status is not StepStatus.OPEN or self.spec.sends_tasks
         if has_children and (children := self.reader.some_children(run.id, self.children_asked)):

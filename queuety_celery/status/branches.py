@@ -13,8 +13,6 @@ from ..definition.steps import Reduce
 from ..errors import UsageError
 from ..records.branches import BranchRow, BranchStatus
 from ..records.runs import Run, StepRun, StepStatus
-from ..store import Reader
-from ..store.failures import FailedAttempts
 from ..values import codec
 from ..values.pages import ItemGone
 from .lookup import load_run, moment, read, values_of
@@ -78,14 +76,10 @@ class Afterwards(NamedTuple):
     retried: Retried | None
 
 
-def afterwards(step: StepRun, rows: Sequence[BranchRow], retries: Retries | None) -> list[Afterwards]:
-    """For each row. `retries` is needed if the step has failed branches."""
-
-    def query(reader: Reader) -> tuple[dict[int, FailedAttempts], dict[int, Retried]]:
-        failed = reader.failed_attempts(step.id, [row.index for row in rows])
-        return failed, retries.of_rows(reader, step, rows) if retries else {}
-
-    failed, retried = read(query) if rows else ({}, {})
+def afterwards(step: StepRun, rows: Sequence[BranchRow], retries: Retries) -> list[Afterwards]:
+    """For each row."""
+    failed = read(lambda reader: reader.failed_attempts(step.id, [row.index for row in rows])) if rows else {}
+    retried = retries.of_rows(step, rows)
     found = []
     for row in rows:
         count, latest_at = failed.get(row.index, (0, None))
@@ -95,7 +89,7 @@ def afterwards(step: StepRun, rows: Sequence[BranchRow], retries: Retries | None
 
 
 def _with_afterwards(
-    step: StepRun, rows: Iterable[BranchRow], retries: Retries | None
+    step: StepRun, rows: Iterable[BranchRow], retries: Retries
 ) -> Iterator[tuple[BranchRow, Afterwards]]:
     """In batches that grow, since a caller may want only the first few, and that hold few large outputs."""
     batch, size, limit = [], 0, 1
@@ -114,8 +108,7 @@ def branch_infos(
     """The rows with their items, and with their values decoded."""
     values = values_of(run, frozen=False)
     item_text = values.item_texts(step.items)
-    if step.failed and retries is None:
-        retries = read(lambda reader: Retries(reader, [run]))
+    retries = retries or Retries([run] if step.failed else [])
     for row, (total_attempts, failed_at, retried) in _with_afterwards(step, rows, retries):
         try:
             item = codec.decode(item_text(row.index))
@@ -150,10 +143,8 @@ def _stored_rows(step: StepRun, status: BranchStatus | None, start: int, cut: in
         if len(rows) < limit:
             return
         size = sum(len(row.output or "") for row in rows)
-        start, limit = (
-            rows[-1].index + 1,
-            max(1, min(limit * 16, _ROWS_PER_READ, limit * _BYTES_PER_READ // (size + 1))),
-        )
+        start = rows[-1].index + 1
+        limit = max(1, min(limit * 16, _ROWS_PER_READ, limit * _BYTES_PER_READ // (size + 1)))
 
 
 def branch_rows(

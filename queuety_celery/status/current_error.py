@@ -9,15 +9,13 @@ from ..definition.overrides import definition_of
 from ..definition.steps import StepSpec
 from ..engine.flow.advance import reason_quoting
 from ..errors import UnreadableRun
-from ..records.branches import BranchRow, BranchStatus
+from ..records.branches import BranchStatus
 from ..records.runs import Run, StepRun
-from ..store import Reader
 from .actions import Action
+from .branches import branch_rows
 from .lookup import read
 from .retries import Retries
 from .wording import counted
-
-_ROWS_PER_READ = 500
 
 
 def _is_due_to_branches(run: Run, step: StepRun) -> bool:
@@ -43,25 +41,15 @@ def _cause(run: Run, step: StepRun, spec: StepSpec, retries: Retries) -> str:
     recovered = retries.recovered[step.id]
     at_best = replace(step, failed=step.failed - recovered, succeeded=step.succeeded + recovered + step.unfinished)
     if spec.verdict(at_best) is Verdict.FAILED:
-        reason, _ = reason_quoting(_first_unrecovered(step, retries), at_best, spec)
+        done = retries.recovered_for(step)
+        first = next((row for row in branch_rows(step, BranchStatus.FAILED, cut=1) if row.index not in done), None)
+        reason, _ = reason_quoting(first, at_best, spec)
         return f"Step {step.name!r} failed: {reason}"
     changes = {
         f"{counted(recovered, 'failed child has', 'failed children have')} completed": recovered,
         f"{counted(step.skipped, 'branch has', 'branches have')} been skipped": step.skipped,
-        f"it now tolerates its {counted(at_best.failed, 'failure', 'failures')}": at_best.failed,
+        f"it now tolerates its {counted(at_best.failed, 'failure')}": at_best.failed,
     }
     since = ", and ".join(text for text, count in changes.items() if count)
     advice = "" if Action.RETRY.obstacle(run) else " Retry the run to go on."
     return f"Step {step.name!r} failed, but that no longer holds: {since}.{advice}"
-
-
-def _first_unrecovered(step: StepRun, retries: Retries) -> BranchRow | None:
-    start, limit = 0, min(retries.recovered[step.id] + 1, _ROWS_PER_READ)
-    while rows := read(
-        partial(Reader.branches, step=step, status=BranchStatus.FAILED, start=start, limit=limit, cut=1)
-    ):
-        retried = read(partial(retries.of_rows, step=step, rows=rows))
-        if left := [row for row in rows if row.index not in retried]:
-            return left[0]
-        start = rows[-1].index + 1
-    return None

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 from ..engine.counting import pace
 from ..records.branches import BranchStatus
@@ -32,6 +33,13 @@ class Progress:
     @property
     def done(self) -> int:
         return self.succeeded + self.failed + self.superseded + self.skipped
+
+
+def progress_json(progress: Progress) -> dict[str, Any]:
+    return vars(progress) | {
+        "done": progress.done,
+        "eta": None if progress.eta is None else progress.eta.total_seconds(),
+    }
 
 
 def branch_counts(step: StepRun) -> dict[BranchStatus, int]:

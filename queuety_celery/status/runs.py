@@ -27,7 +27,8 @@ from .blocking import Blocked, why_blocked
 from .current_error import current_error, is_unchanged
 from .lookup import checked_id, load_run, moment, read, values_of
 from .needs import Need
-from .progress import Progress, progress_of
+from .progress import Progress, progress_json, progress_of
+from .wording import counted
 
 _RUNS_PER_READ = 50
 
@@ -64,13 +65,10 @@ class WorkflowStatus:
 
     def as_dict(self) -> dict[str, Any]:
         """Plain JSON for a progress page. It has no state, context, tags or token, and no text of an error."""
-        progress = None
-        if self.progress:
-            progress = {name: value for name, value in vars(self.progress).items() if name != "last_error"}
-            progress |= {
-                "done": self.progress.done,
-                "eta": None if self.progress.eta is None else self.progress.eta.total_seconds(),
-            }
+        if progress := self.progress and progress_json(self.progress):
+            del progress["last_error"]
+            if not progress["more_to_read"]:  # the total is known, and a bar must not go by the guess
+                progress["estimated_total"] = None
         return {
             "id": self.id,
             "name": self.name,
@@ -89,7 +87,7 @@ class WorkflowStatus:
     @property
     def needs(self) -> Need | None:
         """Why it needs a person, if it or a descendant does."""
-        return Need.STUCK if self.blocked and self.blocked.needs_person else self._attention.need(self._run)
+        return self._attention.need(self._run)
 
     @property
     def need_message(self) -> str | None:
@@ -99,7 +97,7 @@ class WorkflowStatus:
         if not self.status.finished and self.needs is Need.STUCK:
             return "It cannot finish: no worker is running, or a run below it is stuck."
         if (below := self.failures_below) and self.needs is Need.TOLERATED:
-            return f"The runs below it have {below:,} unresolved failure{'s' * (below != 1)}."
+            return f"The runs below it have {counted(below, 'unresolved failure')}."
         return None
 
     @property
@@ -176,9 +174,8 @@ def _snapshots(run_ids: Sequence[int], reader: Reader) -> dict[int, StatusSnapsh
     for run in runs:
         fan_out = steps.get(StepId(run.id, run.fan_out_number or 0))
         if step := steps.get(StepId(run.id, run.step_number)):
-            snapshots[run.id] = StatusSnapshot(
-                _status(run, step, fan_out, attention, reader, now), run, step, fan_out, attention
-            )
+            status = _status(run, step, fan_out, attention, reader, now)
+            snapshots[run.id] = StatusSnapshot(status, run, step, fan_out, attention)
     return snapshots
 
 

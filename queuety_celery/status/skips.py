@@ -21,7 +21,7 @@ def forecast_skip(run: Run, step: StepRun, spec: StepSpec, *, failed: int, waiti
     left, needed = after.total - after.skipped, spec.rule.enough(after.total - after.skipped)
     has_stopped, when = step.status is not StepStatus.OPEN, " once it is resumed" * (run.status is RunStatus.PAUSED)
     if spec.verdict(replace(after, failed=0)) is Verdict.FAILED:
-        why = f"needs {counted(needed, 'success', 'successes')}, and would have {counted(left, 'branch', 'branches')}"
+        why = f"needs {counted(needed, 'success')}, and would have {counted(left, 'branch')}"
         ending = "stays failed" if has_stopped else f"will fail{when}"
         return SkipForecast(f"The step {why} left. The run {ending}, and no retry can mend that.", fails=True)
     if has_stopped:
@@ -34,6 +34,6 @@ def forecast_skip(run: Run, step: StepRun, spec: StepSpec, *, failed: int, waiti
         ending = "its trial ends" if run.flow.pause_after is not None else "the run goes on"
         return SkipForecast(f"No other branch is left, so {ending}{when}.")
     if spec.rule.is_race:
-        more = counted(needed - after.succeeded, "more success", "more successes")
+        more = counted(needed - after.succeeded, "more success")
         return SkipForecast(f"The step still needs {more} from its other branches.")
     return SkipForecast(f"The step goes on with its other branches{when}.")

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from ..backend import get_backend
 from ..definition.options import Options
 from ..records.branches import BlockReason
 from ..records.limits import Backlog
@@ -10,6 +9,7 @@ from ..records.runs import RunStatus
 from ..store import Reader
 from ..transport.broker import celery_app
 from ..transport.routing import backlog_by_queue, shown_queue
+from .lookup import read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,18 +23,17 @@ class Stats:
 
 
 def workflow_stats() -> Stats:
-    app = celery_app()
+    return read(_stats)
 
-    def read(reader: Reader) -> Stats:
-        counts = sorted(reader.run_counts().items())
-        held: dict[str, dict[BlockReason, int]] = {}
-        for name, reason, count in sorted(reader.hold_counts()):
-            held.setdefault(name, {})[BlockReason(reason)] = count
-        return Stats(
-            queues=backlog_by_queue(app, reader, [shown_queue(app, Options().route)]),
-            workflows={name: dict.fromkeys(RunStatus, 0) | by_status for name, by_status in counts},
-            held=held,
-            late=reader.late_counts(),
-        )
 
-    return get_backend().shared_store.read(read)
+def _stats(reader: Reader) -> Stats:
+    app, counts = celery_app(), sorted(reader.run_counts().items())
+    held: dict[str, dict[BlockReason, int]] = {}
+    for name, reason, count in sorted(reader.hold_counts()):
+        held.setdefault(name, {})[BlockReason(reason)] = count
+    return Stats(
+        queues=backlog_by_queue(app, reader, [shown_queue(app, Options().route)]),
+        workflows={name: dict.fromkeys(RunStatus, 0) | by_status for name, by_status in counts},
+        held=held,
+        late=reader.late_counts(),
+    )

@@ -113,10 +113,15 @@ def _rule(step: StepRun) -> Rule:
     return Rule(mode=step.mode, quorum=step.quorum)
 
 
+def unread(step: StepRun) -> int:
+    """How many more items its source is thought to have."""
+    estimate = step.source.estimate if step.source and step.has_more_pages else None
+    return max((estimate or 0) - step.total, 0)
+
+
 def branches_needed(step: StepRun) -> int:
     """How many more must end, with those that its source is thought to have. A race needs only those that decide it."""
-    estimate = step.source.estimate if step.source and step.has_more_pages else None
-    left = step.unfinished + max((estimate or 0) - step.total, 0)
+    left = step.unfinished + unread(step)
     if not (rule := _rule(step)).is_race:
         return left
     to_win = rule.enough(step.total) - step.succeeded

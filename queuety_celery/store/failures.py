@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from enum import StrEnum
 from typing import NamedTuple
 
 from ..errors import UnreadableRun
@@ -10,6 +11,8 @@ from .overview import UNFINISHED, Overview
 from .session import Rows, marks, numbers
 from .tables import RUNS, STEPS
 
+IDS_PER_READ = 500
+_IDS = "<ids>"
 _TOLERATED = "s.mode = 'all_settled' AND s.status = 'succeeded'"
 _IS_PASSED = (
     'EXISTS (SELECT 1 FROM queuety_step n WHERE n.run_id = s.run_id AND n."number" > s."number" AND n.track = \'main\')'
@@ -25,12 +28,14 @@ _IS_STOPPED_CHILD = "r.parent_id IS NOT NULL AND r.status IN ('failed', 'cancell
 _IS_FAILED = "b.status = 'failed' AND b.due_at = 0"
 
 
-class Origin(NamedTuple):
-    """Where a run came from."""
+class Above(StrEnum):
+    """Ways to say which run is above the run `r`."""
 
-    parent_id: int | None
-    retried_run_id: int | None
-    is_stopped_child: bool
+    PARENT = "r.parent_id"
+    PARENT_OR_RETRIED = _ABOVE
+    # A failed or cancelled child is one failure, at its parent's branch, whatever has failed below it.
+    COUNTED_IN = f"CASE WHEN NOT ({_IS_STOPPED_CHILD}) THEN {_ABOVE} END"
+    PARENT_UNLESS_STOPPED = f"CASE WHEN NOT ({_IS_STOPPED_CHILD}) THEN r.parent_id END"
 
 
 class Recovery(NamedTuple):
@@ -49,13 +54,6 @@ class Scope(NamedTuple):
     families: Collection[int]
 
 
-class FailedAttempts(NamedTuple):
-    """Those of one branch, across all its retries."""
-
-    number: int
-    latest_at: float
-
-
 def _within(scope: Scope | None) -> str:
     if scope is None:
         return "NOT r.pruned"
@@ -64,52 +62,64 @@ def _within(scope: Scope | None) -> str:
 
 
 class FailureQueries(Overview):
-    """Each method takes at least one id, and no more than suit one statement."""
+    def _for_ids(self, ids: Collection[int], *statements: str) -> Rows:
+        """The rows of the statements for any number of ids, which replace `_IDS` a batch at a time, highest first."""
+        listed = sorted(ids, reverse=True)
+        batches = (numbers(listed[start : start + IDS_PER_READ]) for start in range(0, len(listed), IDS_PER_READ))
+        queries = ([(sql.replace(_IDS, batch), ()) for sql in statements] for batch in batches)
+        return [row for of_batch in queries for rows in self._db.rows_of_each(of_batch) for row in rows]
 
     def failing_steps(self, run_ids: Collection[int]) -> list[StepRun]:
-        sql = f"SELECT {STEPS.columns} FROM queuety_step s WHERE s.run_id IN ({numbers(run_ids)}) AND {_HAS_FAILURES}"
-        return list(map(STEPS.load, self._db.rows(f'{sql} ORDER BY s.run_id DESC, s."number"')))
+        """Newest run first."""
+        sql = f"SELECT {STEPS.columns} FROM queuety_step s WHERE s.run_id IN ({_IDS}) AND {_HAS_FAILURES}"
+        return list(map(STEPS.load, self._for_ids(run_ids, f'{sql} ORDER BY s.run_id DESC, s."number"')))
 
-    def readable_runs(self, run_ids: Collection[int]) -> list[Run]:
-        return self._readable(f"id IN ({numbers(run_ids)})") if run_ids else []
-
-    def _readable(self, where: str) -> list[Run]:
-        """Oldest first. One damaged run must not hide the failures of all the others."""
+    def readable_runs(self, ids: Collection[int], where: str = f"id IN ({_IDS})") -> dict[int, Run]:
+        """One damaged run must not hide the failures of all the others."""
         runs = []
-        for row in self._db.rows(f"{RUNS.select} WHERE {where} AND NOT pruned ORDER BY id"):
+        for row in self._for_ids(ids, f"{RUNS.select} WHERE {where} AND NOT pruned ORDER BY id"):
             with suppress(UnreadableRun):
                 runs.append(RUNS.load(row))
-        return runs
+        return {run.id: run for run in runs}
 
-    def stopped_children(self, run_ids: Collection[int]) -> list[Run]:
+    def stopped_children(self, run_ids: Collection[int]) -> dict[int, Run]:
         """Those of these runs that are failed or cancelled children."""
-        sql = f"SELECT r.id FROM queuety_run r WHERE r.id IN ({numbers(run_ids)}) AND {_IS_STOPPED_CHILD}"
-        return self.readable_runs(self._db.column(sql))
+        sql = f"SELECT r.id FROM queuety_run r WHERE r.id IN ({_IDS}) AND {_IS_STOPPED_CHILD}"
+        return self.readable_runs([run_id for (run_id,) in self._for_ids(run_ids, sql)])
 
     def unpruned_among(self, run_ids: Collection[int]) -> list[int]:
         return self._db.column(f"SELECT id FROM queuety_run WHERE id IN ({numbers(run_ids)}) AND NOT pruned")
 
     def with_runs_below(self, run_ids: Collection[int]) -> dict[int, int]:
         """The family of each of these runs that has a child or a linked run."""
-        sql = f"SELECT r.id, COALESCE(r.root_id, r.id) FROM queuety_run r WHERE r.id IN ({numbers(run_ids)})"
-        return dict(self._db.rows(f"{sql} AND ({_HAS_CHILDREN} OR {_HAS_LINKED_RUNS})"))
+        sql = f"SELECT r.id, COALESCE(r.root_id, r.id) FROM queuety_run r WHERE r.id IN ({_IDS})"
+        return dict(self._for_ids(run_ids, f"{sql} AND ({_HAS_CHILDREN} OR {_HAS_LINKED_RUNS})"))
 
-    def linked_runs(self, families: Collection[int]) -> tuple[list[Run], list[StepRun]]:
-        """Oldest first, with their step runs that repeat the failures of an earlier one."""
-        if not (runs := self._readable(f"source_id IS NOT NULL AND root_id IN ({numbers(families)})")):
-            return [], []
-        repeats = f"run_id IN ({numbers([run.id for run in runs])}) AND original_total IS NOT NULL"
-        return runs, list(map(STEPS.load, self._db.rows(f'{STEPS.select} WHERE {repeats} ORDER BY run_id, "number"')))
+    def runs_above(self, run_ids: Collection[int], above: Above) -> Rows:
+        """Pairs of one of these runs, and a run that is anywhere above it."""
+        # A subquery, since for a join a planner may read all the runs.
+        sql = (
+            f"WITH RECURSIVE way (lowest, higher) AS (SELECT r.id, {above} FROM queuety_run r WHERE r.id IN ({_IDS}) "
+            f"UNION ALL SELECT lowest, (SELECT {above} FROM queuety_run r WHERE r.id = higher) FROM way "
+            "WHERE higher IS NOT NULL) SELECT lowest, higher FROM way WHERE higher IS NOT NULL"
+        )
+        return self._for_ids(run_ids, sql)
+
+    def linked_runs(self, families: Collection[int]) -> tuple[dict[int, Run], list[StepRun]]:
+        """Those of a family oldest first, with their step runs that repeat the failures of an earlier one."""
+        runs = self.readable_runs(families, f"source_id IS NOT NULL AND root_id IN ({_IDS})")
+        repeats = f"{STEPS.select} WHERE run_id IN ({_IDS}) AND original_total IS NOT NULL"
+        return runs, list(map(STEPS.load, self._for_ids(runs, repeats)))
 
     def recoveries(self, run_ids: Collection[int]) -> list[Recovery]:
-        parents = self._db.column(f"SELECT id FROM queuety_run r WHERE id IN ({numbers(run_ids)}) AND {_HAS_CHILDREN}")
+        parents = self._for_ids(run_ids, f"SELECT id FROM queuety_run r WHERE id IN ({_IDS}) AND {_HAS_CHILDREN}")
         key = 'SELECT s."key" FROM queuety_step s WHERE s.run_id = b.run_id AND s."number" = b.visit'
         sql = (
             f'SELECT b.run_id, b.visit, ({key}), b."index", c.id FROM queuety_branch b '
-            f"JOIN queuety_run c ON c.id = b.child_id WHERE b.run_id IN ({numbers(parents)}) AND {_IS_FAILED} "
+            f"JOIN queuety_run c ON c.id = b.child_id WHERE b.run_id IN ({_IDS}) AND {_IS_FAILED} "
             "AND c.status = 'completed'"
         )
-        rows = self._db.rows(sql) if parents else ()
+        rows = self._for_ids([run_id for (run_id,) in parents], sql)
         return [Recovery(StepId(run_id, number), *rest) for run_id, number, *rest in rows]
 
     def run_in_place_of(self, child: Run) -> int | None:
@@ -128,17 +138,12 @@ class FailureQueries(Overview):
         linked_id: int | None = self._db.column(sql, params)[0]
         return linked_id
 
-    def failed_attempts(self, step: StepId, indexes: Collection[int]) -> dict[int, FailedAttempts]:
-        """By index."""
+    def failed_attempts(self, step: StepId, indexes: Collection[int]) -> dict[int, tuple[int, float]]:
+        """By index, how many a branch has had across all its retries, and the time of the latest."""
         table = "queuety_failed_attempt"
         where = f'run_id = {step.run_id:d} AND visit = {step.number:d} AND "index" IN ({numbers(indexes)})'
         rows = self._db.rows(f'SELECT "index", COUNT(*), MAX(failed_at) FROM {table} WHERE {where} GROUP BY 1')
-        return {index: FailedAttempts(count, float(latest)) for index, count, latest in rows}
-
-    def origins(self, run_ids: Collection[int]) -> dict[int, Origin]:
-        columns = f"id, parent_id, source_id, {_IS_STOPPED_CHILD}"
-        rows = self._db.rows(f"SELECT {columns} FROM queuety_run r WHERE id IN ({numbers(run_ids)})")
-        return {run_id: Origin(*origin) for run_id, *origin in rows}
+        return {index: (count, float(latest)) for index, count, latest in rows}
 
     def failures_below_roots(self, families: Collection[int]) -> Rows:
         """Rows of a run, perhaps one just below it, and a number of failed branches there, without repeated ones.
@@ -164,9 +169,9 @@ class FailureQueries(Overview):
             f"{unsuccessful} AND r.{UNFINISHED} AND r.source_id IS NULL",
             f"{unsuccessful} AND r.source_id IS NOT NULL",
         )
-        where = f"r.root_id IN ({numbers(families)}) AND NOT r.pruned AND s.failed > 0"
-        queries = [(f"{select} FROM {_STEPS_AND_RUNS} WHERE {where} AND {part} {rest}", ()) for part in parts]
-        return [row for rows in self._db.rows_of_each(queries) for row in rows]
+        where = f"r.root_id IN ({_IDS}) AND NOT r.pruned AND s.failed > 0"
+        statements = (f"{select} FROM {_STEPS_AND_RUNS} WHERE {where} AND {part} {rest}" for part in parts)
+        return self._for_ids(families, *statements)
 
     def runs_with_tolerated_failures(self, scope: Scope | None) -> Rows:
         """The completed ones whose failures no linked run has taken over: id, parent, retried run, any linked run."""

@@ -86,12 +86,8 @@ class Overview:
     def _is_live(self) -> str:
         return f"g.state = 'leased' AND NOT g.overdue AND g.expires_at > {self._now}"
 
-    def live_leases(self, step: StepRun) -> tuple[int, float]:
-        """How many have not run out, and the mean of the times at which they were taken."""
-        return self.activity(step)[:2]
-
     def activity(self, step: StepRun) -> tuple[int, float, int]:
-        """Its `live_leases`, and how many of its branches run outside a slot."""
+        """Its live leases, the mean of the times at which they were taken, and its branches outside a slot."""
         of_step = 'g.run_id = %s AND g.step_number = %s AND g."number" >= %s'
         handed_off = 'SELECT in_flight FROM queuety_step WHERE run_id = %s AND "number" = %s'
         ((count, mean, outside),) = self._db.rows(

@@ -79,6 +79,24 @@ def test_the_items_of_a_secret_list_are_secret_in_branches_and_children(admin_cl
         assert download(admin_client, url("download_state", descendant))["item"] == STARS
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_items_of_a_secret_list_are_secret_in_the_results_that_a_child_gives_its_parent(admin_client, depth):
+    flow = workflow("inner").for_each("tokens", length, "lengths", mode="first_success")
+    for _ in range(depth):
+        flow = workflow("outer").for_each("items", flow, "done")
+    run_id = flow.dispatch({"items": [1, 2], "tokens": ["hunter2"]})
+    drain()
+    for address, _, body in everything_served(admin_client, run_id, 1):
+        assert "hunter" not in body, address
+
+
+def test_a_number_too_long_to_write_breaks_no_page_or_download(admin_client):
+    run_id = workflow("w").for_each("items", refuse, mode="all_settled").dispatch({"items": [10**5000, [10**5000]]})
+    drain()
+    assert list(everything_served(admin_client, run_id, 1))
+    assert admin_client.get(url("download_all_failures")).getvalue().count(b"\r\n") == 2
+
+
 def test_filters_cannot_probe_masked_values(admin_client):
     fan_out([1], state={"api_key": "hunter2"})
     for lookup in ("state__contains", "context__regex", "steps__state__contains", "parent__state__contains"):

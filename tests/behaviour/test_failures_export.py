@@ -7,7 +7,6 @@ import pytest
 from django.db.models import F
 from django.utils import timezone
 
-from django_queuety import exports
 from django_queuety.admin import WorkflowRunAdmin, failures_page
 from django_queuety.exports import failures_csv
 from django_queuety.models import FailedAttempt, WorkflowRun
@@ -45,7 +44,7 @@ def sheet(client, **query):
 def runs_in(client, **query):
     """Those of the download, which are also those of the page."""
     found = [int(row["run"]) for row in sheet(client, **query)]
-    assert [row.failure.run.id for row in client.get(url("failures"), query).context["rows"]] == found
+    assert [failure.run.id for failure, _ in client.get(url("failures"), query).context["rows"]] == found
     return found
 
 
@@ -73,8 +72,7 @@ def test_one_file_has_the_failures_of_all_runs_with_the_fields_of_their_items(ad
     assert "hunter2" not in text(admin_client, url("failures"))
 
 
-def test_the_file_is_not_cut_where_the_page_is(admin_client, monkeypatch):
-    monkeypatch.setattr(exports, "_HELD_IN_MEMORY", 100)
+def test_the_file_is_not_cut_where_the_page_is(admin_client):
     flow = workflow("w").for_each("items", decline, mode="all_settled", max_batch=500)
     flow.dispatch({"items": [*range(1100), {"only": "last"}]})
     drain()
