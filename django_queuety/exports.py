@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from queuety_celery.errors import UnreadableRun, UsageError
 from queuety_celery.records.runs import Run
 from queuety_celery.status.failures import FailedBranch, FailureSearch, with_failing_runs_below
 from queuety_celery.status.lookup import checked_id, read, values_of
+from queuety_celery.values import codec
 from queuety_celery.values.csv_row import CsvRow
 
 from .attachments import attachment
@@ -28,7 +30,7 @@ Reason = Callable[[str, str], str]
 MAX_FIELDS = 1000
 _UNREADABLE = "This site cannot read the run, so its failures are missing."
 _HIDDEN_ITEM = "(this site cannot read the run)"
-# In characters, which make about 10,000 rows. Nothing is sent until these have been read.
+# In characters of the first rows. Nothing is sent until they have been read, and a proxy will not wait long.
 _READ_FOR_THE_HEADING = 2_000_000
 _COLUMNS = ("branch", "item", "error_type", "error_message", "run", "workflow", "step", "time", "details", "retried")
 # What a spreadsheet would take for a formula, or for a number or date that it would then write differently.
@@ -126,14 +128,14 @@ def _row_for_supplier(failure: FailedBranch, item: Any, reason: Reason) -> _Row:
 
 def _table(first: Sequence[str], last: Sequence[str], to_mark: re.Pattern[str], rows: Iterator[_Row]) -> Iterator[str]:
     """The fields of the first rows get columns. Others are in that of the whole item, or else in an extra one."""
-    ahead, size = [], 0
+    cell, ahead, size = partial(_cell, to_mark), [], 0
     while size < _READ_FOR_THE_HEADING and (row := next(rows, None)):
         ahead.append(row)
-        size += len(repr(row))
+        size += sum(len(cell(value)) + 1 for value in (*row.first, row.fields, *row.last))
     seen = dict.fromkeys(name for row in ahead for name in row.fields)
     names = dict.fromkeys(islice(seen, MAX_FIELDS))
     has_all = "item" in first or (size < _READ_FOR_THE_HEADING and names == seen)
-    extra, cell = [] if has_all else ["other_fields"], partial(_cell, to_mark)
+    extra = [] if has_all else ["other_fields"]
     headings = [f"item.{name}" if name in (*first, *extra, *last) else name for name in names]
     yield "\ufeff"  # the mark tells Excel that it is UTF-8
     yield _csv_line(map(cell, [*first, *headings, *extra, *last]))
@@ -152,6 +154,9 @@ def _cell(to_mark: re.Pattern[str], value: object) -> str:
     """A leading apostrophe makes a spreadsheet keep a cell as text."""
     if value is None:
         return ""
-    text = json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
+    try:
+        text = json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
+    except ValueError:  # it has an int with more digits than Python will write
+        text = codec.encode(value, "value", sys.maxsize)
     is_exact_number = type(value) is int and 0 <= value < 10**11
     return f"'{text}" if to_mark.match(text) and not is_exact_number else text

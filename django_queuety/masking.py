@@ -11,7 +11,10 @@ from django.views.debug import get_default_exception_reporter_filter
 from queuety_celery.definition.overrides import definition_of
 from queuety_celery.definition.steps import Child, ForEach
 from queuety_celery.records.runs import Run, StepRun
+from queuety_celery.records.values import Aggregate, Ref
+from queuety_celery.status.lookup import load_run
 from queuety_celery.store import Reader
+from queuety_celery.values.loading import ValueLoader
 
 
 def masked(value: Any, key: str = "") -> Any:
@@ -68,3 +71,15 @@ class MaskingKeys:
         """And its outputs as the key that they go to."""
         spec = self.definition.spec(step_run.track, step_run.position)
         return spec.result_key if isinstance(spec, ForEach) else ""
+
+
+class MaskingLoader(ValueLoader):
+    """The results of a for_each name its items, under a key that does not show them to be secret."""
+
+    def load(self, ref: Ref) -> Any:
+        if isinstance(ref, Aggregate):
+            run = load_run(ref.run_id)
+            keys, step_run = self.read(lambda reader: (MaskingKeys(run, reader), reader.step(run.id, ref.number)))
+            if step_run and is_secret(key := keys.of_items(step_run)):
+                return masked(None, key)
+        return super().load(ref)

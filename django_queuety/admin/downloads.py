@@ -4,25 +4,24 @@ import json
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from itertools import islice
 from typing import Any
 
 from django.http import Http404, QueryDict, StreamingHttpResponse
 from django.utils.text import slugify
 
 from queuety_celery.records import refs
-from queuety_celery.records.branches import BranchStatus
+from queuety_celery.records.branches import BranchRow, BranchStatus
 from queuety_celery.records.runs import StepRun
 from queuety_celery.records.values import Aggregate, Ref
 from queuety_celery.status.branches import BranchInfo, branch_infos, branch_rows
 from queuety_celery.status.failures import FailedBranch
-from queuety_celery.status.lookup import values_of
+from queuety_celery.status.lookup import read, values_of
 from queuety_celery.values import codec
 
 from ..attachments import attachment
 from ..exports import csv_of
 from ..json_lines import json_lines
-from ..masking import is_secret, masked
+from ..masking import MaskingLoader, is_secret, masked
 from .run_page import key_handle
 from .step_pages import LARGEST_INDEX, BranchFilter
 from .subject import Subject
@@ -59,8 +58,8 @@ def failures(subject: Subject, query: QueryDict, number: int) -> StreamingHttpRe
 
 def branch(subject: Subject, query: QueryDict, number: int, index: int) -> StreamingHttpResponse:
     step_run = subject.step(number)
-    rows = islice(branch_rows(step_run, None, index), 1) if index <= LARGEST_INDEX else ()
-    for info in branch_infos(subject.run, step_run, (row for row in rows if row.index == index)):
+    rows = branch_rows(step_run, among=[index]) if index <= LARGEST_INDEX else ()
+    for info in _infos(subject, step_run, rows):
         return _attachment(subject, f"step-{number}-branch-{index}", _branch_json(subject, step_run, info))
     raise Http404("The step has no such branch.")
 
@@ -116,6 +115,10 @@ def _value_json(subject: Subject, ref: Ref, key: str = "") -> Iterable[str]:
     return [_text(values.load(ref))]
 
 
+def _infos(subject: Subject, step_run: StepRun, rows: Iterable[BranchRow]) -> Iterator[BranchInfo]:
+    return branch_infos(subject.run, step_run, rows, subject.retries, MaskingLoader(read, subject.run.family))
+
+
 def _branches(
     subject: Subject, step_run: StepRun, query: QueryDict, status: BranchStatus | None = None
 ) -> Iterator[BranchInfo]:
@@ -126,7 +129,7 @@ def _branches(
     status = BranchStatus.FAILED if error_type else status or form.cleaned_data["status"]
     groups = search.in_groups(_ROWS_AT_ONCE) if search else [None]
     rows = (row for indexes in groups for row in branch_rows(step_run, status, among=indexes))
-    return branch_infos(subject.run, step_run, (row for row in rows if error_type in ("", row.error_type)))
+    return _infos(subject, step_run, (row for row in rows if error_type in ("", row.error_type)))
 
 
 def _branches_json(subject: Subject, step_run: StepRun, query: QueryDict) -> Iterator[str]:

@@ -50,7 +50,7 @@ def history(run: WorkflowRun) -> list[Line]:
 
 def skipped_by(step_run: StepRun, index: int) -> Line | None:
     entry = skip_of(step_run.id, index)
-    return entry and _line(entry)
+    return _line(entry) if entry else None
 
 
 def sentence(action: str, step: str, details: Mapping[str, Any]) -> str:

@@ -59,6 +59,10 @@ class Preview:
     @cached_property
     def _excerpt(self) -> Excerpt:
         value, cut = Excerpt(None) if self.secret else self._read()
+        try:
+            repr(value)
+        except ValueError:  # it has an int with more digits than Python will write
+            return _TOO_LARGE
         return Excerpt(masked(value, self._key), cut)
 
     @cached_property

@@ -57,9 +57,7 @@ def refresh_ms(run: Run, step_run: StepRun) -> int:
 def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str, Any]:
     status, run, step_run, _, attention = status_snapshot(run_id)
     subject = Subject(run, step_run, attention=attention)  # so that the whole page shows one moment
-    offered = [
-        action for action in status.actions if action in OPERATIONS and OPERATIONS[action].permission in permissions
-    ]
+    permitted = [action for action, operation in OPERATIONS.items() if operation.permission in permissions]
     trial = branch_page(subject, step_run, BranchStatus.SUCCEEDED, 0).branches if run.flow.has_ended_trial else []
     keys = list(run.state)
     return {
@@ -74,7 +72,7 @@ def run_page(run_id: int, permissions: set[str], until: int | None) -> dict[str,
         "may_change_limits": "update" in permissions and run.status not in (RunStatus.COMPLETED, RunStatus.CANCELLED),
         "may_look_again": "retry" in permissions and status.blocked and can_look_again(status.blocked.reason),
         "permissions": permissions,
-        "offers": [(action, forecast(action, subject, step_run)) for action in offered],
+        "offers": [(action, forecast(action, subject, step_run)) for action in status.actions if action in permitted],
         "may_start_for_real": "start" in permissions and can_be_started_for_real(run),
         "trial_outputs": trial[:_TRIAL_OUTPUTS],
         "seen": repr(run.finished_at),

@@ -54,6 +54,7 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
     chosen, page = _listed(subject, step_run, form, start)
     # Only then are the indexes consecutive, so that the page before can be worked out.
     consecutive = not chosen and step_run.end == step_run.total and step_run.keeps_results
+    has_failures = subject.retries.unresolved(step_run) > 0
     has_pace = step_run.status is StepStatus.OPEN and spec.fans_out
     return {
         "title": f"Step {step_run.name}",
@@ -76,8 +77,7 @@ def step_page(subject: Subject, number: int, query: QueryDict, permissions: set[
         "failed_reads": FailedAttempt.objects.of_reads(step_run)[:_ATTEMPTS_SHOWN] if step_run.source else [],
         "form": form,
         "start": start,
-        "failures": subject.retries.unresolved(step_run)
-        and branches.Failures(subject, step_run, BranchStatus.FAILED, has_examples=False),
+        "failures": has_failures and branches.Failures(subject, step_run, BranchStatus.FAILED, has_examples=False),
         "page": page,
         "has_troubled": any(branch.is_troubled for branch in page.branches),
         "previous_start": max(start - branches.PAGE_SIZE, 0) if start and consecutive else None,

@@ -14,6 +14,7 @@ from ..errors import UsageError
 from ..records.branches import BranchRow, BranchStatus
 from ..records.runs import Run, StepRun, StepStatus
 from ..values import codec
+from ..values.loading import ValueLoader
 from ..values.pages import ItemGone
 from .lookup import load_run, moment, read, values_of
 from .retries import Retried, Retries
@@ -103,10 +104,14 @@ def _with_afterwards(
 
 
 def branch_infos(
-    run: Run, step: StepRun, rows: Iterable[BranchRow], retries: Retries | None = None
+    run: Run,
+    step: StepRun,
+    rows: Iterable[BranchRow],
+    retries: Retries | None = None,
+    values: ValueLoader | None = None,
 ) -> Iterator[BranchInfo]:
     """The rows with their items, and with their values decoded."""
-    values = values_of(run, frozen=False)
+    values = values or values_of(run, frozen=False)
     item_text = values.item_texts(step.items)
     retries = retries or Retries([run] if step.failed else [])
     for row, (total_attempts, failed_at, retried) in _with_afterwards(step, rows, retries):

@@ -56,7 +56,7 @@ def count_below(families: Collection[int]) -> Counter[int]:
 
 def with_failing_runs_below(run_ids: Iterable[int]) -> set[int]:
     given = set(run_ids)
-    above = dict(read(lambda reader: reader.failing_runs_below_roots(set(reader.with_runs_below(given).values()))))
+    above = read(lambda reader: reader.failing_runs_below_roots(set(reader.with_runs_below(given).values())))
     counted_in = lineages(above.values(), Above.COUNTED_IN)
     return given | {run_id for run_id, higher in above.items() if given & counted_in[higher]}
 

@@ -154,9 +154,9 @@ class FailureQueries(Overview):
         select = f"SELECT {_ABOVE}, {has_any_below}, SUM(s.failed)"
         return self._failing_below(select, families, "AND s.original_total IS NULL GROUP BY 1, 2")
 
-    def failing_runs_below_roots(self, families: Collection[int]) -> Rows:
+    def failing_runs_below_roots(self, families: Collection[int]) -> dict[int, int]:
         """Each with the run above it."""
-        return self._failing_below(f"SELECT DISTINCT r.id, {_ABOVE}", families)
+        return dict(self._failing_below(f"SELECT DISTINCT r.id, {_ABOVE}", families))
 
     def _failing_below(self, select: str, families: Collection[int], rest: str = "") -> Rows:
         """In parts, each of which has an index that spares it the family's many children that went well.

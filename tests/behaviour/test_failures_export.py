@@ -7,6 +7,7 @@ import pytest
 from django.db.models import F
 from django.utils import timezone
 
+from django_queuety import exports
 from django_queuety.admin import WorkflowRunAdmin, failures_page
 from django_queuety.exports import failures_csv
 from django_queuety.models import FailedAttempt, WorkflowRun
@@ -79,6 +80,29 @@ def test_the_file_is_not_cut_where_the_page_is(admin_client):
     rows = sheet(admin_client)
     assert [row["branch"] for row in rows] == list(map(str, range(1101))) and rows[-1]["only"] == "last"
     assert "These are the first 25" in text(admin_client, url("failures"))
+
+
+def test_a_large_file_begins_before_its_end_has_been_read(monkeypatch):
+    monkeypatch.setattr(exports, "_READ_FOR_THE_HEADING", 1)
+    monkeypatch.setattr("django_queuety.attachments._CHUNK_LENGTH", 1)
+    seen = []
+    chunks = iter(failures_csv([declined([{"id": 7}] * 9)], reason=lambda kind, message: seen.append(kind) or "No."))
+    assert next(chunk for chunk in chunks if b"No." in chunk) and len(seen) < 9
+
+
+@pytest.mark.parametrize("limit", ["_READ_FOR_THE_HEADING", "MAX_FIELDS"])
+def test_a_field_that_has_no_column_is_still_in_the_file(monkeypatch, limit):
+    monkeypatch.setattr(exports, limit, 1)
+    items = [{"id": 7}, {"id": 8, "late": "é"}]
+    run_id = declined(items)
+    assert [(row["id"], json.loads(row["item"])) for row in csv_rows(failures_csv([run_id]))] == [
+        ("7", items[0]),
+        ("8", items[1]),
+    ]
+    assert csv_rows(failures_csv([run_id], reason=lambda kind, message: "No.")) == [
+        {"line": "1", "id": "7", "other_fields": "", "reason": "No."},
+        {"line": "2", "id": "8", "other_fields": '{"late": "é"}', "reason": "No."},
+    ]
 
 
 def test_a_page_that_stops_looking_says_so(admin_client, monkeypatch):

@@ -173,3 +173,11 @@ def test_the_results_of_a_childs_source_download_masked_and_a_part_at_a_time(adm
     loaded = letters.watch_loads(monkeypatch)
     next(chunk for chunk in admin_client.get(address).streaming_content if b'"index":1,' in chunk)
     assert 0 < max(loaded) < 6
+
+
+def test_a_progress_page_gets_the_estimate_only_until_the_source_has_ended():
+    run_id = with_a_page_read(1000).run_id
+    assert workflow_status(run_id).as_dict()["progress"]["estimated_total"] == 1000
+    drain()
+    progress = workflow_status(run_id).as_dict()["progress"]
+    assert (progress["more_to_read"], progress["estimated_total"]) == (False, None)

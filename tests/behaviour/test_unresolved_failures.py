@@ -4,6 +4,8 @@ import copy
 import pickle
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
 from django_queuety.exports import failures_csv
@@ -103,6 +105,21 @@ def test_an_item_that_fails_again_is_left_to_do_once(admin_client, ledger):
     assert "boom 1" in page and "boom 0" not in page
     third = rerun(second, ledger, "later")
     assert retried(run_id)[1] == Retried(third, BranchStatus.SUCCEEDED) and to_do(run_id) == []
+
+
+def test_a_step_offers_its_failures_as_a_file_only_while_it_has_some_left(admin_client, ledger):
+    run_id = fan_out([BROKEN], mode="all_settled")
+    assert url("download_failures", run_id, 2) in links(admin_client, url("step", run_id, 2))
+    rerun(run_id, ledger)
+    assert url("download_failures", run_id, 2) not in links(admin_client, url("step", run_id, 2))
+
+
+def test_a_page_reads_the_linked_runs_once(admin_client, ledger):
+    rerun(run_id := fan_out([BROKEN, LATER], mode="all_settled"), ledger)
+    for address in (url("change", run_id), url("step", run_id, 2)):
+        with CaptureQueriesContext(connection) as queries:
+            text(admin_client, address)
+        assert sum("source_id IS NOT NULL AND root_id IN" in query["sql"] for query in queries) == 1
 
 
 def test_an_item_is_left_to_do_while_its_retry_has_not_ended(ledger):
