@@ -71,3 +71,12 @@ class NoteCount(models.Model):
 
     class Meta:
         managed = False
+
+
+class Account(models.Model):
+    """What the random workflows of tests/differential work on."""
+
+    id = models.BigIntegerField(primary_key=True)
+    stage = models.IntegerField(default=0)
+    visits = models.IntegerField(default=0)
+    balance = models.DecimalField(max_digits=12, decimal_places=2, default=0)
