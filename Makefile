@@ -8,7 +8,7 @@ QUICK = $(addprefix unit/test_,builder checks codec docs packing) \
 	$(addprefix behaviour/test_,admin_actions all_settled attempts branch_control celery_tasks children chunks command \
 	compensation controls dispatch for_each paged_sources retrying_failed_items row_sources state updates waits)
 
-.PHONY: demo demo-admin test test-quick test-install lint chaos bench
+.PHONY: demo demo-admin test test-quick test-install lint differential chaos bench
 
 demo: $(VENV)/.demo
 	@$(RUN) -m testproject.demo $(if $(FOLDER),"$(FOLDER)")
@@ -37,6 +37,15 @@ lint: $(VENV)/.test
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+# More of the random workflows and canvases than `make test` runs, on other samples of the settings.
+differential: export DIFFERENTIAL_SEED ?= 1
+differential: export DIFFERENTIAL_ROUNDS ?= 3
+differential: export DIFFERENTIAL_SCALE ?= 4
+differential: $(VENV)/.test
+	TEST_DATABASE=sqlite $(RUN) -m pytest -q -n $(JOBS) tests/differential $(ARGS)
+	TEST_DATABASE=postgres $(RUN) -m pytest -q -n $(JOBS) tests/differential $(ARGS)
+	TEST_DATABASE=mariadb $(RUN) -m pytest -q -n $(JOBS) tests/differential $(ARGS)
 
 chaos: $(VENV)/.test
 	$(RUN) -m tests.chaos $(ARGS)

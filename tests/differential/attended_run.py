@@ -17,9 +17,8 @@ PATIENCE = 200
 class AttendedRun:
     """Owns a case's runs, and the record of what the person had to do."""
 
-    def __init__(self, seed, number):
-        self.context = {"seed": seed, "number": number}
-        self.case = generate(seed, number)
+    def __init__(self, recipe):
+        self.recipe, self.case = recipe, generate(**recipe)
         self.bank = Bank(self.case, "default")
         self.stopped_by, self.trial = set(), None
 
@@ -27,7 +26,7 @@ class AttendedRun:
         case = self.case
         self.bank.open_accounts()
         flow, state = build(case)
-        run_id = flow.dispatch(state, context=self.context, dry_run=case.dry_run, pause_after=case.pause_after)
+        run_id = flow.dispatch(state, context=self.recipe, dry_run=case.dry_run, pause_after=case.pause_after)
         runs = [self.finish(run_id, case.steps)]
         with_failures = [step for step in case.steps if runs[0][step.name]["failures"]]
         if with_failures and case.retries_failed:
@@ -50,9 +49,7 @@ class AttendedRun:
         reason = status.blocked and status.blocked.reason
         if status.status == "paused":
             assert self.trial is None, "it has paused twice"
-            branches = queuety.workflow_branches(status.id)
-            self.trial = {branch.index for branch in branches if branch.status != "pending" or branch.error_type}
-            self.bank.close_last_account()
+            self.trial = self.bank.end_trial()
             queuety.resume_workflow(status.id)
         elif status.status == "failed":
             assert step and step.on_failure != "tolerate", status.error

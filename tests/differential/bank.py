@@ -52,12 +52,16 @@ class Bank:
         self.note(step, f"mended-{key}")
         self.accounts.filter(pk=key).update(stage=step.number)
 
-    def close_last_account(self):
+    def end_trial(self):
+        """Gives the keys that handlers have had. Meanwhile the site closes an account that is yet to come."""
         self.accounts.filter(pk=self.case.keys[-1]).update(stage=9)
+        return {key for key in self.case.keys if self.has(self.case.steps[0], f"called-{key}")}
 
     def pay(self, step, items):
         """One call of a handler. Gives an output or an exception for each item."""
         assert not step.held or self.has(step, "released"), "hold_while said to wait"
+        for item in items:
+            self.note(step, f"called-{key_of(item)}")
         if not step.atomic:
             self._call_service(step, items)
         faults = {key: fault for key in map(key_of, items) if (fault := self._fault(step, key))}

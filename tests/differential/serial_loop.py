@@ -18,13 +18,13 @@ class SerialLoop:
     def __init__(self, case):
         self.case, self.bank = case, Bank(case, COPY)
         self.stopped_by, self.trial = set(), None
+        self.failed = None  # the latest step with failures, the total before it, and its failed items
 
     def run(self):
         self.bank.open_accounts()
         for step in self.case.steps:
             self.bank.note(step, "released")
             self.bank.note(step, "recovered")
-        self.failed = None
         runs = [self.steps(self.case.steps, total=0, pause_after=self.case.pause_after)]
         if self.failed and self.case.retries_failed:
             step, total, items = self.failed
@@ -62,8 +62,7 @@ class SerialLoop:
         pairs = list(items.items())
         ends = self.in_chunks(step, pairs[: pause_after or 0])
         if pause_after:
-            self.trial = set(ends)
-            self.bank.close_last_account()
+            self.trial = self.bank.end_trial()
         return ends | self.in_chunks(step, pairs[pause_after or 0 :])
 
     def in_chunks(self, step, pairs):

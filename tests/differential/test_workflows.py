@@ -25,25 +25,27 @@ def differences(found, expected, path=""):
         yield f"{path}: the workers have {found!r}, and the loop {expected!r}"
 
 
-def disagreement(seed, number):
-    case = generate(seed, number)
+def disagreement(recipe):
+    case = generate(**recipe)
     try:
         # The loop's copy is in the database that is the replica, where it makes a read give a wrong answer.
         expected = run_serially(case)
-        problems = list(differences(AttendedRun(seed, number).run(), expected))
+        problems = list(differences(AttendedRun(recipe).run(), expected))
     except Exception:
         problems = [traceback.format_exc()]
     finally:
         connections.close_all()
-    return problems and "\n".join([str(case), *problems[:12]])
+    return problems and "\n".join([f"{recipe}: {case}", *problems[:12]])
 
 
 @across_the_matrix
 def test_workflows_end_as_the_serial_loop_does(start_site, combination, seed, ledger):
     settings = {"MEDIA_ROOT": str(ledger.directory), "QUEUETY": {"SWEEP_SECONDS": 0.2}}
     start_site(workflow_handlers.__name__, slots=6 if combination.distant else 3, **settings)
-    numbers = range((3 if combination.distant else 12) * SCALE)
+    count = 3 * SCALE if combination.distant else 18 * SCALE
+    # At a distance an item takes up to a second, so only a longer run has cases of full size there.
+    recipes = [{"seed": seed, "number": n, "is_small": combination.distant and n < 3} for n in range(count)]
     with ThreadPoolExecutor(AT_ONCE) as threads:
-        found = list(filter(None, threads.map(lambda number: disagreement(seed, number), numbers)))
-    assert not found, f"{len(found)} of {len(numbers)} cases differ:\n\n" + "\n\n".join(found)
+        found = list(filter(None, threads.map(disagreement, recipes)))
+    assert not found, f"{len(found)} of {count} cases differ:\n\n" + "\n\n".join(found)
     check_invariants()

@@ -70,9 +70,9 @@ class Dice(random.Random):
 
 
 @cache
-def generate(seed, number):
+def generate(seed, number, is_small=False):
     dice = Dice(f"{seed}-{number}")
-    size = dice.choice([5, 8, 11, 14, 34])
+    size = 4 if is_small else dice.choice([5, 8, 11, 14, 34])
     case = Case(
         till=1000 * number,
         size=size,
@@ -80,7 +80,7 @@ def generate(seed, number):
         pause_after=dice.randint(1, size // 3) if dice.chance(0.3) else None,
         retries_failed=dice.chance(0.6),
     )
-    for position in range(dice.randint(1, 3 if size < 30 else 2)):
+    for position in range(dice.randint(1, 2 if is_small or size > 30 else 3)):
         step = _shape(dice, case, position)
         _add_writes(dice, case, step)
         _add_faults(dice, case, step)
