@@ -15,9 +15,9 @@ from django.db.models import Q, QuerySet
 from django.db.models.functions import Coalesce
 
 from queuety_celery.backend import get_backend
+from queuety_celery.batching import in_batches
 from queuety_celery.errors import RunNotFound, UsageError
 from queuety_celery.records.runs import FINISHED, RunEventKind, RunStatus
-from queuety_celery.status.lineage import in_batches
 from queuety_celery.status.lookup import checked_id
 
 from .managers import database_alias

@@ -12,9 +12,9 @@ from django.db import DatabaseError, NotSupportedError, ProgrammingError, connec
 from django.db.models import F, Func, Lookup, Manager, QuerySet
 from django.db.models.expressions import Col, RawSQL
 
+from queuety_celery.batching import in_batches
 from queuety_celery.definition.handlers import Source, plain_function
 from queuety_celery.errors import InvalidOutput
-from queuety_celery.status.lineage import in_batches
 from queuety_celery.values import codec
 
 from .csv_source import csv_rows

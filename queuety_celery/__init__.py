@@ -1,6 +1,6 @@
 """Durable fan-out workflows for Celery. Add "django_queuety" to INSTALLED_APPS to store them.
 
-The terms in this code, such as slot, range and step run, are defined in docs/how-it-works.md.
+The terms in this code, such as slot, range and step run, are defined in docs/how-it-works.md and CONTRIBUTING.md.
 """
 
 from .api import (

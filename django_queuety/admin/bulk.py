@@ -13,11 +13,11 @@ from django.db.models import Case, Count, Max, When
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html, format_html_join
 
+from queuety_celery.batching import in_batches
 from queuety_celery.errors import QueuetyError
 from queuety_celery.records.runs import FINISHED, RunStatus
 from queuety_celery.status.actions import Action
 from queuety_celery.status.attention import Attention
-from queuety_celery.status.lineage import in_batches
 from queuety_celery.status.lookup import read
 from queuety_celery.status.wording import counted
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
+from queuety_celery.batching import in_batches
 from queuety_celery.records import refs
 from queuety_celery.records.values import Items, PagedList, SourceItems
-from queuety_celery.status.lineage import in_batches
 from queuety_celery.status.lookup import read
 from queuety_celery.values import codec, pages
 

@@ -6,8 +6,8 @@ from itertools import islice
 
 from django.db.models import Q
 
+from queuety_celery.batching import in_batches
 from queuety_celery.definition.options import is_name
-from queuety_celery.status.lineage import in_batches
 
 from ..masking import is_secret
 from ..models import Tag

@@ -11,11 +11,12 @@ from datetime import UTC, datetime
 from operator import methodcaller
 from typing import NamedTuple
 
+from ..batching import in_batches
 from ..records.branches import BranchRow, BranchStatus
 from ..records.runs import Run, StepId, StepRun
 from ..store.failures import Above
 from .branches import BranchInfo, branch_infos, branch_rows
-from .lineage import in_batches, lineages
+from .lineage import lineages
 from .lookup import read
 from .retries import Retries
 

@@ -1,19 +1,9 @@
 """Which runs are above which. A child is below its parent, and a linked run below the run whose failures it retries."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import TypeVar
+from collections.abc import Iterable
 
-from ..store.failures import IDS_PER_READ, Above
+from ..store.failures import Above
 from .lookup import read
-
-T = TypeVar("T")
-
-
-def in_batches(values: Iterable[T], size: int = IDS_PER_READ) -> Iterator[list[T]]:
-    remaining = iter(values)
-    while batch := list(islice(remaining, size)):
-        yield batch
 
 
 def lineages(run_ids: Iterable[int], above: Above) -> dict[int, set[int]]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from operator import methodcaller
 from typing import NamedTuple
 
+from ..batching import in_batches
 from ..engine.flow.reruns import is_given_up
 from ..records.branches import BranchRow, BranchStatus
 from ..records.runs import Run, StepRun, StepStatus
-from .lineage import in_batches
 from .lookup import read
 
 _ROWS_PER_READ = 2000

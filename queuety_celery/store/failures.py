@@ -5,13 +5,13 @@ from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple
 
+from ..batching import in_batches
 from ..errors import UnreadableRun
 from ..records.runs import Run, StepId, StepRun
 from .overview import UNFINISHED, Overview
 from .session import Rows, marks, numbers
 from .tables import RUNS, STEPS
 
-IDS_PER_READ = 500
 _IDS = "<ids>"
 _TOLERATED = "s.mode = 'all_settled' AND s.status = 'succeeded'"
 _IS_PASSED = (
@@ -65,7 +65,7 @@ class FailureQueries(Overview):
     def _for_ids(self, ids: Collection[int], *statements: str) -> Rows:
         """The rows of the statements for any number of ids, which replace `_IDS` a batch at a time, highest first."""
         listed = sorted(ids, reverse=True)
-        batches = (numbers(listed[start : start + IDS_PER_READ]) for start in range(0, len(listed), IDS_PER_READ))
+        batches = map(numbers, in_batches(listed))
         queries = ([(sql.replace(_IDS, batch), ()) for sql in statements] for batch in batches)
         return [row for of_batch in queries for rows in self._db.rows_of_each(of_batch) for row in rows]
 

@@ -67,10 +67,5 @@ def for_attempt(state: State) -> State:
     return State(state._refs, state._load, state._shared)
 
 
-def for_next_attempt(last: State) -> State:
-    """As `for_attempt`, once the attempt that had `last` has ended."""
-    return for_attempt(last) if last._loaded else last
-
-
 def without_aggregates(state: State) -> dict[str, Any]:
     return {key: copy.deepcopy(state[key]) for key, ref in state._refs.items() if not isinstance(ref, Aggregate)}

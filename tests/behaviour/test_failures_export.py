@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from asgiref.sync import async_to_sync
 from django.db.models import F
 from django.utils import timezone
 
@@ -264,3 +265,20 @@ def test_times_are_local_without_time_zone_support(admin_client, settings):
 def test_one_id_in_place_of_a_list_is_refused():
     with pytest.raises(UsageError, match=r"failures_csv\(\['12'\]\)"):
         failures_csv("12")
+
+
+def test_under_asgi_the_file_is_sent_while_its_failures_are_still_being_read(monkeypatch):
+    monkeypatch.setattr(exports, "_READ_FOR_THE_HEADING", 1)
+    run_id, worded, worded_at_each_chunk = declined(["x" * 10_000] * 30), [], []
+
+    def download():
+        return failures_csv([run_id], reason=lambda *error: worded.append(error) or "no")
+
+    async def serve(response):
+        async for chunk in response:  # as Django's ASGI handler does
+            worded_at_each_chunk.append((len(worded), chunk))
+
+    async_to_sync(serve)(download())
+    counts, chunks = zip(*worded_at_each_chunk, strict=True)
+    assert counts[0] < counts[-1] == 30
+    assert b"".join(chunks) == b"".join(download())
