@@ -1,5 +1,7 @@
 """The project's own code in a random workflow. Workers call it on one database, and the serial loop on another."""
 
+import random
+import time
 from decimal import Decimal
 
 from django.db.models import F, Sum
@@ -77,6 +79,8 @@ class Bank:
         return [(outputs | faults)[key_of(item)] for item in items]
 
     def _write(self, step, items):
+        if step.is_slow and self.database == "default":
+            time.sleep(random.uniform(0, 0.08))
         outputs = {key_of(item): self._visit(step, item) for item in items}
         for key, output in outputs.items():
             paid = self.accounts.filter(pk=key + step.reach if step.reach else self.case.till)

@@ -21,6 +21,7 @@ class Step:
     atomic: bool = False
     attempts: int = 1
     ordered: bool = False  # one call at a time, and its result depends on the calls before it
+    is_slow: bool = False  # so calls overlap and overtake each other, where quick ones are batched
     claims: bool = False  # a call first makes its own rows stop matching
     reach: int | None = None  # how many rows further on the paid account is, or None for the till
     removals: dict = field(default_factory=dict)  # by key: its call will "close" or "delete" the paid account
@@ -108,6 +109,7 @@ def _shape(dice, case, number):
 
 def _add_writes(dice, case, step):
     step.ordered, step.claims = dice.chance(0.4), dice.chance(0.5)
+    step.is_slow = not step.ordered and dice.chance(0.5)
     # Calls lock rows in the order of keys. Atomic chunks that paid into each other would deadlock.
     if step.ordered or not (step.atomic and step.chunk_size):
         step.reach = dice.choice([1, 1, 2, 4])

@@ -52,7 +52,7 @@ def read_page(state, cursor):
         raise ValueError("a bad gateway")
     start, items = sum(PAGES[:page]), _items(bank.case, step)
     end = start + PAGES[page]
-    return items[start:end], page + 1 if end < len(items) else [None, ""][step.number % 2]
+    return items[start:end], page + 1 if end < len(items) else [None, ""][len(items) % 2]
 
 
 def upload(state):
