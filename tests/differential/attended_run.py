@@ -53,8 +53,7 @@ class AttendedRun:
             queuety.resume_workflow(status.id)
         elif status.status == "failed":
             assert step and step.on_failure != "tolerate", status.error
-            if not status.progress.running:
-                self.retry(status, step)
+            self.retry(status, step)
         elif reason == "outage":
             self.bank.note(step, "recovered")
         elif reason == "held" and not self.bank.has(step, "released"):

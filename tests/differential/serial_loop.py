@@ -19,6 +19,7 @@ class SerialLoop:
         self.case, self.bank = case, Bank(case, COPY)
         self.stopped_by, self.trial = set(), None
         self.failed = None  # the latest step with failures, the total before it, and its failed items
+        self.raised = {}  # by index, the last error of a call in the current step or in the one that it retries
 
     def run(self):
         self.bank.open_accounts()
@@ -27,7 +28,7 @@ class SerialLoop:
             self.bank.note(step, "recovered")
         runs = [self.steps(self.case.steps, total=0, pause_after=self.case.pause_after)]
         if self.failed and self.case.retries_failed:
-            step, total, items = self.failed
+            step, total, items, self.raised = self.failed
             for item in items.values():
                 self.bank.mend(step, key_of(item))
             runs.append(self.steps(self.case.steps[step.number :], total, items))
@@ -46,11 +47,11 @@ class SerialLoop:
                 "counts": (len(ends), len(outputs), len(failures), len(ends) - len(outputs) - len(failures)),
             }
             if failures:
-                self.failed = step, total, {index: items[index] for index in sorted(failures)}
+                self.failed = step, total, {index: items[index] for index in sorted(failures)}, self.raised
             if step.reduces:
                 kept = state[step.name]["outputs"].values()
                 total = self.in_transaction(self.bank.add_up, total, kept, len(failures))
-            items = pause_after = None
+            items, pause_after, self.raised = None, None, {}
         return {**state, "total": total, "audit": self.bank.audit()}
 
     def read(self, step):
@@ -79,31 +80,36 @@ class SerialLoop:
                     ends |= self.call(step, {index: item})
         return ends
 
-    def call(self, step, items, attempt=1, last_error=None):
+    def call(self, step, items, attempt=1):
         """Calls the handler until each item has ended, and gives its output, its exception or SKIPPED."""
         loaded = self.load(step, items)
-        ends = dict.fromkeys(items.keys() - loaded.keys(), SKIPPED if step.atomic else last_error or SKIPPED)
+        ends = {index: self.end_of_missing(step, index, items[index]) for index in items.keys() - loaded.keys()}
         if not loaded:
             return ends
         items = {index: items[index] for index in loaded}
         try:
             results = self.in_transaction(self.bank.pay, step, list(loaded.values()), atomic=step.atomic)
+            is_split = False
         except RetryAfter as error:
-            return ends | self.call(step, items, attempt, error)
+            self.raised |= dict.fromkeys(items, error)
+            return ends | self.call(step, items, attempt)
         except (PermanentError, ValueError) as error:
-            if len(items) > 1 and step.attempts > 1:
-                for index, item in items.items():
-                    ends |= self.call(step, {index: item}, attempt, error)
-                return ends
-            results = [error] * len(items)
+            results, is_split = [error] * len(items), len(items) > 1 and step.attempts > 1
         for (index, item), result in zip(items.items(), results, strict=True):
-            if isinstance(result, RetryAfter):
-                ends |= self.call(step, {index: item}, attempt, result)
+            if isinstance(result, Exception):
+                self.raised[index] = result
+            if is_split or isinstance(result, RetryAfter):
+                ends |= self.call(step, {index: item}, attempt)
             elif isinstance(result, ValueError) and attempt < step.attempts:
-                ends |= self.call(step, {index: item}, attempt + 1, result)
+                ends |= self.call(step, {index: item}, attempt + 1)
             else:
                 ends[index] = result
         return ends
+
+    def end_of_missing(self, step, index, item):
+        """A row that no longer matches is skipped, unless a call that raised may have left it half done."""
+        may_be_half_done = not step.atomic and self.bank.accounts.filter(pk=key_of(item)).exists()
+        return self.raised.get(index, SKIPPED) if may_be_half_done else SKIPPED
 
     def load(self, step, items):
         if step.source != "rows" or step.handler == "child":

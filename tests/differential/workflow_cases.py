@@ -136,9 +136,10 @@ def _add_faults(dice, case, step):
         step.outage_from, step.attempts = dice.choice(case.keys[:6]), 4
         step.chunk_size = step.chunk_size and min(step.chunk_size, 5)
         kinds.remove("broken")
-    counts_its_calls = not (step.chunk_size or step.outage_from) and (
-        step.on_failure == "tolerate" or step.attempts == 1
-    )
+    # A retry of the run also gives fresh attempts to an item that fails just then, before anyone has seen it.
+    if step.on_failure != "tolerate" and step.attempts == 1:
+        kinds.discard("glitch")
+    counts_its_calls = step.on_failure == "tolerate" and not (step.chunk_size or step.outage_from)
     if step.fails == "late" and not (step.atomic or counts_its_calls):  # each failed call leaves its writes
         step.fails = "early"
     if kinds:
