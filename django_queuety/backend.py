@@ -103,6 +103,9 @@ class DjangoBackend:
         moment = datetime.fromtimestamp(seconds, UTC)
         return moment if settings.USE_TZ else timezone.make_naive(moment, timezone.get_default_timezone())
 
+    def local_time(self, seconds: float) -> datetime:
+        return datetime.fromtimestamp(seconds, timezone.get_current_timezone())
+
     def has_receivers(self, kind: NotificationKind) -> bool:
         return _SIGNALS[kind].has_listeners(WorkflowRun)
 

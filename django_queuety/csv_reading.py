@@ -104,9 +104,7 @@ def _as_text(file: IO[bytes], encoding: str) -> Iterator[IO[str]]:
     try:
         yield text
     except UnicodeError:
-        raise InvalidCsv(
-            f"Some of the file is not {encoding}, as which it is being read. Save it as CSV UTF-8."
-        ) from None
+        raise InvalidCsv(f"Some of the file is not in the encoding {encoding}. Save it as CSV UTF-8.") from None
     finally:
         text.detach()
 

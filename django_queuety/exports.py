@@ -1,4 +1,4 @@
-"""Failures as a CSV file that can be handed on. Secrets are masked as in the admin."""
+"""Failures as a CSV file that can be handed on. Secrets are masked as in the admin, but for a supplier's rows."""
 
 import csv
 import io
@@ -122,6 +122,8 @@ def _line(failure: FailedBranch) -> int | None:
 
 def _row_for_supplier(failure: FailedBranch, item: Any, reason: Reason) -> _Row:
     branch = failure.branch
+    if isinstance(branch.item, CsvRow):  # a masked cell would come back as data once they had mended the file
+        item = branch.item
     why = reason(branch.error_type or "", branch.error_message or "")
     return _Row([_line(failure)], item if isinstance(item, dict) else {} if item is None else {"item": item}, [why])
 

@@ -81,6 +81,9 @@ class Backend(Protocol):
     def as_datetime(self, seconds: float) -> datetime:
         """In the form that the project's own queries take."""
 
+    def local_time(self, seconds: float) -> datetime:
+        """In the time zone in which the project shows times to people."""
+
     def has_receivers(self, kind: NotificationKind) -> bool: ...
     def notify(self, *notifications: Notification) -> None: ...
 

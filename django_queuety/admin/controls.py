@@ -43,7 +43,7 @@ _HELP = {
     "timeout": "Seconds for each attempt.",
     "backoff": "fixed, linear, exponential, or seconds such as 1, 30, 300.",
     "outage_timeout": "The most seconds for which to wait out an outage. 0 never waits.",
-    "hold_while": "Empty this to stop asking the function.",
+    "hold_while": "Empty this to stop asking the function. You cannot name another here.",
     "cost_limit": "Such as 90000/m.",
 }
 _NEVER_NONE = ("max_attempts", "backoff", "outage_timeout", "chunk_size")
@@ -103,10 +103,11 @@ def _defined_options(subject: Subject, name: str) -> dict[str, Any]:
 
 def _update(txn: RunTransaction, name: str, changes: dict[str, Any], insists: bool) -> None:
     """Under the run's lock, since the run may have moved on while the form was open."""
-    if txn.run.status not in (RunStatus.COMPLETED, RunStatus.CANCELLED):  # for which `update` has a plainer refusal
-        prospect = prospect_of(txn.run, txn.definition, txn.step_numbered, name, changes)
-        if prospect is Prospect.PASSED or (prospect is Prospect.MAY_RETURN and not insists):
-            raise InvalidTransition(f"The run is already past step {name}.")
+    if txn.run.status in (RunStatus.COMPLETED, RunStatus.CANCELLED):
+        raise InvalidTransition(f"Run {txn.run.id} is {txn.run.status}, so its limits can no longer be changed here.")
+    prospect = prospect_of(txn.run, txn.definition, txn.step_numbered, name, changes)
+    if prospect is Prospect.PASSED or (prospect is Prospect.MAY_RETURN and not insists):
+        raise InvalidTransition(f"The run is already past step {name}.")
     updates.update(txn, name, changes)
 
 

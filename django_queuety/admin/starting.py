@@ -57,6 +57,14 @@ def _request_key(request: HttpRequest) -> str:
     return f"admin:{digest(ascii([request.user.pk, values, files]))}"
 
 
+def _key_after(dry_run: WorkflowRun, definition: Definition) -> str:
+    """A dry run has one real run, and another only if that is cancelled."""
+    key, cancelled = f"after:{dry_run.task_id}", WorkflowRun.objects.filter(status="cancelled")
+    while earlier := cancelled.filter(idempotency=stored_key(definition, key)).first():
+        key = f"after:{earlier.task_id}"
+    return key
+
+
 class StartAdmin(BulkActionsAdmin):
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> Any:
         may_start = bool(registry.forms()) and self.has_start_permission(request)
@@ -92,7 +100,7 @@ class StartAdmin(BulkActionsAdmin):
         state = nullcontext({key: values.load(ref) for key, ref in subject.step(1).state.items()})
         context, size = values.load(subject.run.context), care.cleaned_data.get("pause_after")
         return self._start_once(
-            request, definition, state, f"after:{run.task_id}", context, subject.run.tags, pause_after=size
+            request, definition, state, _key_after(run, definition), context, subject.run.tags, pause_after=size
         )
 
     def _start_once(

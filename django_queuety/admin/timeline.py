@@ -104,6 +104,8 @@ def _describe_rule(rule: Rule) -> str:
 def _describe_input(spec: ForEach) -> str:
     if spec.source is None:
         return spec.items_key
+    if spec.source.of_csv:
+        return "a CSV file"
     return f"{'rows' if spec.source.of_rows else 'paged'}({spec.source.read.dotted_path})"
 
 

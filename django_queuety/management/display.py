@@ -222,3 +222,12 @@ def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def ending(run: WorkflowStatus) -> str:
+    """The last line of a wait for a run that has completed or paused."""
+    line = f"{'Dry run' if run.dry_run else 'Run'} {run.id} "
+    line += "completed." if run.status is RunStatus.COMPLETED else "is paused. `queuety resume` does the rest."
+    if failed := run.unresolved_failures:
+        line += f" {failed:,} item(s) failed: see `queuety status {run.id} --failures`."
+    return line

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+from ..backend import get_backend
 from ..definition.overrides import definition_of
 from ..definition.steps import Child, StepSpec, Wait
 from ..engine.counting import outages
@@ -53,7 +54,7 @@ def _blocked(reason: BlockReason, message: str, until: float | None = None) -> B
 
 
 def _clock(time: float, now: float) -> str:
-    return f"{moment(time):{'%H:%M:%S' if time < now + 12 * 3600 else '%Y-%m-%d %H:%M:%S'}} UTC"
+    return get_backend().local_time(time).strftime("%H:%M:%S %Z" if time < now + 12 * 3600 else "%Y-%m-%d %H:%M:%S %Z")
 
 
 def why_blocked(run: Run, step: StepRun, reader: Reader, now: float, asked: int = _CHILDREN_ASKED) -> Blocked | None:

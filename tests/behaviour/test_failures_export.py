@@ -14,6 +14,7 @@ from django_queuety.exports import failures_csv
 from django_queuety.models import FailedAttempt, WorkflowRun
 from django_queuety.testing import drain
 from queuety_celery import PermanentError, UsageError, retry_failed, workflow, workflow_branches, workflow_status
+from queuety_celery.values.csv_row import CsvRow
 
 from ..support import handlers
 from ..support.admin import BROKEN, fan_out, links, staff_client, text, url
@@ -191,6 +192,13 @@ def test_a_file_for_the_supplier_has_only_their_fields_and_a_reason():
     response = failures_csv([declined([{"id": 7}])], reason=lambda kind, message: "No.", filename="bad rows.csv")
     assert csv_rows(response) == [{"line": "1", "id": "7", "reason": "No."}]
     assert "bad rows.csv" in response["Content-Disposition"]
+
+
+def test_the_cells_of_a_csv_row_are_masked_for_all_but_its_supplier():
+    run_id = declined([CsvRow({"author": "Tolkien"}.items(), 2, None), {"token": "hunter2"}])
+    own, other = csv_rows(failures_csv([run_id], reason=lambda kind, message: "No."))
+    assert (own["author"], other["token"].strip("*")) == ("Tolkien", "")
+    assert b"Tolkien" not in b"".join(failures_csv([run_id]))
 
 
 def test_a_suppliers_numbers_come_back_as_they_were_and_formulas_as_text():

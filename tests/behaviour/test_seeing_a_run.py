@@ -1,6 +1,7 @@
 """A run's progress and durations, and the stats. `tests/workers/test_blocked.py` has the reasons on real workers."""
 
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 from django.db import connection
@@ -201,3 +202,9 @@ def test_what_has_come_due_with_no_worker_running_counts_as_due():
     assert (queues["retries"][:3], queues["celery"][:3]) == ((4, 0, 0), (1, 0, 0))
     assert queues["retries"].oldest_due_seconds == pytest.approx(3600, abs=300)
     drain()
+
+
+def test_the_time_in_a_reason_is_in_the_projects_time_zone(settings):
+    settings.TIME_ZONE = "Asia/Tokyo"
+    blocked = workflow_status(workflow("w").delay(3600).dispatch()).blocked
+    assert f"{blocked.until.astimezone(ZoneInfo('Asia/Tokyo')):%H:%M:%S} JST" in blocked.message

@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from django_queuety.models import WorkflowRun
 from django_queuety.testing import drain
-from queuety_celery import DefinitionError, workflow, workflow_status
+from queuety_celery import DefinitionError, cancel_workflow, workflow, workflow_status
 from testproject.backfill.models import Account
 
 from ..support import handlers
@@ -118,6 +118,29 @@ def test_from_a_dry_run_through_a_trial_to_the_end(admin_client, page):
     press(admin_client, url("resume", trial))
     drain()
     assert points() == [2, 2, 2, 2, Account.MAX_POINTS]
+
+
+def test_a_dry_run_needs_nobody_and_can_be_started_for_real_again_after_a_cancel(admin_client, startable):
+    Account.objects.create(points=Account.MAX_POINTS)
+    queuety("start", startable, "--param", "points=1", "--dry-run")
+    dry = WorkflowRun.objects.get().pk
+    drain()
+    ending = queuety("resume", dry, "--wait").out
+    assert ending.endswith(f"Dry run {dry} completed. 1 item(s) failed: see `queuety status {dry} --failures`.\n")
+    assert workflow_status(dry).needs is None
+    assert "The account is full." in text(admin_client, url("change", dry))
+
+    for count in (2, 3):
+        for said in ("Started the run.", "This run had already been started."):
+            assert press(admin_client, url("start_for_real", dry), **{"queuety-press": "1"}) == [said]
+        assert WorkflowRun.objects.count() == count
+        cancel_workflow(WorkflowRun.objects.latest("pk").pk)
+        drain()
+
+
+def test_the_command_says_when_a_key_has_found_an_earlier_run(startable):
+    first, second = (queuety("start", startable, "--param", "points=1", "--idempotency-key", "k").out for _ in range(2))
+    assert first.startswith("Started run") and second.endswith("already has this key, so nothing was started.\n")
 
 
 def test_a_dry_run_is_offered_only_where_it_is_possible_and_never_becomes_a_real_one(admin_client, startable, media):

@@ -22,6 +22,7 @@ from queuety_celery import (
 )
 
 from ..support.handlers import ALWAYS, echo, scripted, step, summarise
+from ..support.holds import its_value
 from ..support.invariants import check_invariants
 from ..support.runs import Slots, run
 
@@ -229,6 +230,16 @@ def test_a_change_that_does_not_fit_the_step_is_refused(name, options, complaint
     flow = workflow("w").for_each("items", echo).delay(1).then(workflow("child").then(step))
     with pytest.raises(DefinitionError, match=complaint):
         update_workflow(flow.dispatch({"items": [1]}), name, **options)
+
+
+def test_a_limit_that_failed_items_can_be_raised_before_they_are_retried():
+    flow = workflow("w").for_each("items", echo, mode="all_settled", cost=its_value, cost_limit="5/s")
+    completed = run(flow, {"items": [1, 9]})
+    assert (completed.status, completed.progress.failed) == ("completed", 1)
+    update_workflow(completed.id, cost_limit="10/s")
+    linked = retry_failed(completed.id)
+    drain()
+    assert [workflow_status(run_id).progress.succeeded for run_id in (completed.id, linked)] == [1, 1]
 
 
 def test_only_a_run_that_can_still_move_is_changed():

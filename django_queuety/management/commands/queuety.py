@@ -28,6 +28,7 @@ from queuety_celery import (
     workflow_status,
 )
 from queuety_celery.definition import registry
+from queuety_celery.engine.dispatch import stored_key
 from queuety_celery.records.actors import Via, acting
 from queuety_celery.status.history import workflow_history
 from queuety_celery.status.lookup import checked_id
@@ -35,6 +36,7 @@ from queuety_celery.status.runs import status_snapshot
 
 from ... import pruning
 from ...managers import database_alias
+from ...models import WorkflowRun
 from ...start_forms import state_from_params
 from ...store.errors import translated_errors
 from ...typed import assignments, number_in
@@ -77,6 +79,8 @@ class Command(BaseCommand):
 
     def _start(self) -> None:
         options, name = self._options, self._options["name"]
+        key = None if options["dry_run"] else options["idempotency_key"]
+        is_repeat = key and WorkflowRun.objects.filter(idempotency=stored_key(registry.lookup(name), key)).exists()
         with self._start_state() as state:
             run_id = api.start_workflow(
                 name,
@@ -90,6 +94,8 @@ class Command(BaseCommand):
             )
         if run_id is None:
             self._print({"id": None, "skipped": True}, [f"Skipped: a run of {name} with this state has not finished."])
+        elif is_repeat:
+            self._conclude(run_id, f"Run {run_id} ({name}) already has this key, so nothing was started.")
         else:
             self._conclude(run_id, f"Started {'dry ' * options['dry_run']}run {run_id} ({name}).")
 
@@ -268,9 +274,8 @@ class Command(BaseCommand):
         return wait_for(run_id, self.stderr, self._deadline, or_pause=bool(self._options.get("pause_after")))
 
     def _good_endings(self, runs: Sequence[WorkflowStatus]) -> list[str]:
-        endings = {RunStatus.COMPLETED: "completed.", RunStatus.PAUSED: "is paused. `queuety resume` does the rest."}
-        waited_for = [run for run in runs if self._deadline is not None and run.status in endings]
-        return [f"{'Dry run' if run.dry_run else 'Run'} {run.id} {endings[run.status]}" for run in waited_for]
+        at_rest = (RunStatus.COMPLETED, RunStatus.PAUSED)
+        return [display.ending(run) for run in runs if self._deadline is not None and run.status in at_rest]
 
     def _bad_endings(self, runs: Sequence[WorkflowStatus]) -> list[str]:
         return [

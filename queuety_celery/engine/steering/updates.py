@@ -22,13 +22,18 @@ _BACKOFF_STEPS = 60
 
 def update(txn: RunTransaction, name: str | None, given: Mapping[str, Any]) -> None:
     run, step = txn.run, txn.step
-    if run.status in (RunStatus.COMPLETED, RunStatus.CANCELLED):
+    # The linked run that retries a completed run's failures inherits its options.
+    is_over = run.status is RunStatus.COMPLETED and not any(step.failed for step in txn.db.steps(run.id))
+    if is_over or run.status is RunStatus.CANCELLED:
         raise InvalidTransition(f"Run {run.id} is {run.status}, so its options can no longer be changed.")
     current = [Target(txn.definition, step.track, step.position)]
     targets = current if name is None else overrides.named(txn.definition, name)
     changes = overrides.overrides_for(targets, given, "update_workflow()")
     txn.record("update", name, **overrides.as_stored(given, "update_workflow()"))
-    apply(txn, changes)
+    if run.status is RunStatus.COMPLETED:
+        txn.override(changes)
+    else:
+        apply(txn, changes)
 
 
 def inherit(txn: RunTransaction, changes: Overrides) -> None:
