@@ -90,6 +90,7 @@ class FanOut:
         for member in self.members:
             check_followable(member)
         shared = {**self.options, **celery_options(options.route), "add_to_parent": False}
+        shared.pop("group_index", None)  # that is the place of the whole in an outer group, and each member has its own
         texts = (recorder.record(member, self.args, self.kwargs, shared).dumps() for member in self.members)
         path = first_task(self.members[0]).task if self.members else HEADER
         rule = Rule(mode=mode, quorum=self.settings["quorum"], runs_all=mode == ForEachMode.ALL)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from celery.result import GroupResult
 from vine import barrier
 
 from ..definition.completion import ForEachMode
@@ -36,7 +37,14 @@ def group_result(app: Any, group_id: str, results: list[Any]) -> Any:
     return result
 
 
+def sent_group_result(app: Any, group_id: str, results: list[Any]) -> Any:
+    """As it sends a group, Celery unwraps the result of an only member that itself ends in a group."""
+    is_lone = len(results) == 1 and isinstance(results[0], GroupResult)
+    return results[0] if is_lone else group_result(app, group_id, results)
+
+
 def raise_only_what_counts(header_result: Any, settings: Mapping[str, Any]) -> None:
     """A body's `get()` raises any error that it finds among the members. That is right only if it fails the chord."""
     if settings["mode"] != ForEachMode.ALL:
         header_result.maybe_throw = lambda *args, **kwargs: None
+        header_result.parent = None  # an unwrapped member has its earlier tasks there

@@ -1,6 +1,7 @@
 """What our own tasks do in a branch: make a call that could not be recorded, nest a run, or fail in a task's place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from billiard.exceptions import WorkerLostError
@@ -37,6 +38,17 @@ def through_child(delivery: Delivery, call_id: str, start: Callable[[], object])
     raise Ignore
 
 
+@contextmanager
+def _as_its_sender(task: Any) -> Iterator[None]:
+    """Celery takes a message's parent and root from the running task, and a relay is no part of the canvas."""
+    request = task.request
+    task.push_request(vars(request), id=request.parent_id, root_id=request.parent_id and request.root_id)
+    try:
+        yield
+    finally:
+        task.pop_request()
+
+
 def relay(task: Any, args: Sequence[Any], signature: Any, kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
     app, request, delivery = task.app, task.request, delivery_of(task)
     signature = app.signature(signature)
@@ -55,8 +67,8 @@ def relay(task: Any, args: Sequence[Any], signature: Any, kwargs: Mapping[str, A
 
     def start() -> None:
         try:
-            with headers.inherited(request.headers, signature):
-                send_head(signature, args, kwargs, {"parent_id": request.parent_id, **options}, send)
+            with headers.inherited(request.headers, signature), _as_its_sender(task):
+                send_head(signature, args, kwargs, options, send)
         except Exception as error:  # or whoever waits for its result would wait for ever
             fail_signature(app, signature.clone(**options), error)
             raise

@@ -9,10 +9,10 @@ from typing import Any
 from uuid import uuid4
 
 import celery
-from celery.backends.base import DisabledBackend
+from celery.backends.base import Backend, DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.canvas import Signature
-from celery.result import EagerResult, GroupResult, allow_join_result
+from celery.result import EagerResult, allow_join_result
 from celery.states import SUCCESS
 
 from ..definition.celery_tasks import parts_of
@@ -21,7 +21,7 @@ from ..definition.options import COST_OPTIONS, MAX_NAME_LENGTH, StepOptions, che
 from ..definition.tags import checked_tags
 from ..errors import DefinitionError, UsageError
 from .fan_out import FanOut, Start, start_run
-from .group_results import group_result, raise_only_what_counts
+from .group_results import group_result, raise_only_what_counts, sent_group_result
 
 # A chord keeps its settings under this key of its kwargs. A group keeps them in the options of its first member, since
 # Celery keeps only the members when it makes a chord of a group in a chain.
@@ -114,7 +114,22 @@ class group(_CeleryGroup):  # type: ignore[misc]
         joined = super().__or__(other)
         return chord(self, other, app=joined.app) if isinstance(joined, _CeleryChord) else joined
 
+    def clone(self, *args: Any, **kwargs: Any) -> Any:
+        copy = super().clone(*args, **kwargs)
+        if isinstance(copy, group):
+            copy._unnest()  # a chain may make Celery's own chord of it, and freeze that
+        return copy
+
+    def _unnest(self) -> None:
+        """Celery would reverse a nested group as it freezes this one."""
+        members = _signatures(self.tasks, self.app)
+        if any(member.subtask_type == "group" for member in members):
+            settings, flat = _settings_in(members), list(_flattened(members, self.app))
+            if len(flat) > 1:
+                self.tasks = [flat[0].set(**{SETTINGS: settings} if settings else {}), *flat[1:]]
+
     def freeze(self, _id: Any = None, group_id: Any = None, chord: Any = None, *more: Any, **named: Any) -> Any:
+        self._unnest()
         result = group_result(self.app, *self._freeze_group_tasks(_id, group_id, chord, *more, **named))
         raise_only_what_counts(result, _settings_in(self.tasks) or _PLAIN)
         return result
@@ -133,8 +148,7 @@ class group(_CeleryGroup):  # type: ignore[misc]
             member.freeze(group_id=group_id, root_id=options.get("root_id"), group_index=index)
             for index, member in enumerate(fan_out.members)
         ]
-        is_lone = len(results) == 1 and isinstance(results[0], GroupResult)  # which Celery unwraps
-        result = results[0] if is_lone else group_result(self.app, group_id, results)
+        result = sent_group_result(self.app, group_id, results)
         result.run_id = self.start(fan_out)
         if add_to_parent and (parent := self.app.current_worker_task):
             parent.add_trail(result)
@@ -259,7 +273,7 @@ class chord(_CeleryChord):  # type: ignore[misc]
         members = [_without_chord(member) for member in frozen.tasks if member.task != _NO_MEMBER.task]
         shared = {name: value for name, value in shared.items() if name not in ("task_id", "link", "link_error")}
         shared |= {"group_id": frozen.group_id, **delay}
-        result.parent = group_result(app, frozen.group_id, list(frozen.results)[: len(members)])
+        result.parent = sent_group_result(app, frozen.group_id, list(frozen.results)[: len(members)])
         raise_only_what_counts(result.parent, self.kwargs[SETTINGS])
         result.run_id = self.start(FanOut(app, members, args, kwargs, shared, self.kwargs[SETTINGS], frozen.body))
         return result
@@ -286,20 +300,25 @@ def as_durable(signature: Any) -> Any:
     return signature
 
 
-def _allowing_ours(refuse: Callable[[Any], None]) -> Callable[[Any], None]:
-    """A chain asks the result backend about each chord in it, and does not say which. Ours need nothing of it."""
+def _claiming_ours(check: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A chain asks the result backend about each chord in it, and does not say which. Ours need nothing of it.
 
-    @wraps(refuse)
+    It is also our only sight of a chord that the chain has just made of a group of ours, with Celery's class.
+    """
+
+    @wraps(check)
     def ensure_chords_allowed(backend: Any) -> None:
         asked_about = sys._getframe(1).f_locals.get("task")
-        if not (isinstance(asked_about, _CeleryChord) and _is_durable_chord(asked_about)):
-            refuse(backend)
+        if isinstance(asked_about, _CeleryChord) and _is_durable_chord(asked_about):
+            as_durable(asked_about)
+        else:
+            check(backend)
 
     return ensure_chords_allowed
 
 
-for _backend in (DisabledBackend, RPCBackend):
-    _backend.ensure_chords_allowed = _allowing_ours(_backend.ensure_chords_allowed)  # type: ignore
+for _backend in (Backend, DisabledBackend, RPCBackend):
+    _backend.ensure_chords_allowed = _claiming_ours(_backend.ensure_chords_allowed)  # type: ignore
 
 
 # Not as decorators, which would hide the classes' own keywords from a type checker.

@@ -117,7 +117,11 @@ class Recorder:
 
     def record(self, signature: Any, args: Sequence[Any], kwargs: Any, options: Mapping[str, Any]) -> RecordedMessage:
         """The one message that starts the signature."""
-        return self.record_task(signature, args, kwargs, options) or self._relay(signature, args, kwargs, options)
+        if message := self.record_task(signature, args, kwargs, options):
+            return message
+        relay = self._relay(signature, args, kwargs, options)
+        # A chord's body takes the root of a member, and this one's first task will be its own.
+        return relay if relay.headers["parent_id"] else relay.with_headers(root_id=first_task(signature).id)
 
     def record_task(
         self, signature: Any, args: Sequence[Any], kwargs: Any, options: Mapping[str, Any]

@@ -6,6 +6,7 @@ from typing import Any, Self
 from uuid import uuid4
 
 from celery import Celery
+from celery.utils.time import maybe_make_aware
 from kombu import Exchange, Queue, binding, serialization
 from kombu.utils import json
 
@@ -73,7 +74,7 @@ class RecordedMessage:
         eta = self.headers.get("eta")
         if not eta or self.options["exchange"] == _DELAYING_EXCHANGE:
             return 0
-        return max(datetime.fromisoformat(eta).timestamp() - now, 0)
+        return max(maybe_make_aware(datetime.fromisoformat(eta)).timestamp() - now, 0)
 
     def with_headers(self, **headers: Any) -> Self:
         return replace(self, headers=self.headers | headers)

@@ -1,10 +1,13 @@
 """A task that is a branch is a real message. Where it can be, each test is made beside Celery's own chord."""
 
+from datetime import UTC, datetime, timedelta
+
 import celery
 import pytest
 from celery import chain, signature
 from celery.exceptions import ChordError, TaskRevokedError
 from django.db import transaction
+from django.test import override_settings
 
 import queuety_celery
 from django_queuety.models import WorkflowRun
@@ -109,6 +112,7 @@ SHAPES = {
     "a group of a group": lambda of: of.group([tasks.scale.s(1) | of.group(identity.s(), shown.s())]),
     "results sorted in place": lambda of: of.group(numbers(3, 1, 2)) | message_tasks.sorts.s() | identity.s(),
     "a time limit": lambda of: of.chord(numbers(1, 2), identity.s(), time_limit=50),
+    "a chain with options": lambda of: chain(of.group(numbers(1, 2)), identity.s(), priority=0),
     "a group alone": lambda of: of.group(numbers(1, 2)),
 }
 
@@ -125,7 +129,33 @@ def test_each_shape_gives_what_it_does_with_celery_and_has_a_run(site):
 
 def test_a_nested_groups_results_keep_their_order(site):
     """Celery reverses them."""
-    assert got(chord([celery.group(numbers(1, 2, 3)), *numbers(4)])(identity.s())) == [1, 2, 3, 4]
+
+    def members():
+        return [celery.group(numbers(1, 2, 3)), *numbers(4)]
+
+    assert got(chord(members())(identity.s())) == [1, 2, 3, 4]
+    assert got(chord([chord(members(), identity.s())])(identity.s())) == [[1, 2, 3, 4]]
+    assert got((identity.s(0) | group(members())).delay()) == [1, 2, 3, 4]
+    assert got((identity.s(0) | group(members()) | group(identity.s(), identity.s())).delay()) == [[1, 2, 3, 4]] * 2
+
+
+def test_the_members_of_a_nested_chord_or_group_have_their_own_places_and_no_parent_of_ours(site, ledger):
+    nested = chord([inspected.s(place="first"), inspected.s(place="second")], identity.s())
+    last = identity.s(0) | group(inspected.s(place="third"), inspected.s(place="fourth"))
+    chord([last, nested])(inspected.s(place="body"))
+    seen = by_place(ledger, 5)
+    assert [seen[place].group_index for place in ("first", "second", "third", "fourth")] == [0, 1, 0, 1]
+    assert [(seen[place].parent_id, seen[place].root_id) for place in ("first", "second")] == [
+        (None, seen[place].id) for place in ("first", "second")
+    ]
+    assert seen["body"].root_id == seen["first"].id
+
+
+def test_an_eta_without_a_zone_is_in_utc_as_it_is_for_celery(make_rig):
+    make_rig(**REDIS, TIME_ZONE="America/Chicago").worker(*MESSAGE_TASKS)
+    with override_settings(TIME_ZONE="America/Chicago"):
+        soon = datetime.now(UTC).replace(tzinfo=None) + timedelta(seconds=0.5)
+        assert got(chord([identity.s(1).set(eta=soon)])(identity.s())) == [1]
 
 
 def test_a_group_waits_for_its_last_member_after_a_look_at_its_progress(site, ledger):
