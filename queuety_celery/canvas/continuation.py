@@ -100,9 +100,8 @@ def _load(text: str) -> Continuation:
 def continue_canvas(text: str, state: State) -> None:
     (request, body, is_body_ready), app = _load(text), celery_app()
     result = without_aggregates(state) if body is None else results_in(app, state)
-    following = list(
-        map(app.signature, [*(request["callbacks"] or ()), *(request["chain"] or ())[-1:]] if not is_body_ready else ())
-    )
+    waiting = [] if is_body_ready else [*(request["callbacks"] or ()), *(request["chain"] or ())[-1:]]
+    following = list(map(app.signature, waiting))
     try:
         with repeatable_calls(current().key), headers.inherited(request.get("headers"), *following):
             if is_body_ready:

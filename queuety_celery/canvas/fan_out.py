@@ -36,6 +36,7 @@ from ..status.runs import workflow_result, workflow_status
 from ..transport.recording import Recorder, check_followable
 from ..values import codec
 from ..values.packing import item_pages
+from ..values.state import State
 from ..worker.delivery.results import HEADER, RESULTS, results_in
 from ..worker.inline import Inline
 from .continuation import PATIENT
@@ -122,18 +123,23 @@ class FanOut:
 
     def run_here(self) -> list[Any]:
         """The members' results, for an eager canvas."""
-        inline = Inline(raises_assertions=False)
-        with inline.activated():
-            run_id = dispatch(inline.engine, self.new_run())
-            inline.work([run_id])
         try:
-            workflow_result(run_id, timeout=0)
+            state = run_here(lambda: dispatch(caller_engine(), self.new_run()))
         except WorkflowFailed as error:
             raise ChordError(str(error)) from error
-        return results_in(self.app, workflow_status(run_id).state)
+        return results_in(self.app, state)
 
 
 Start = Callable[[FanOut], int | None]
+
+
+def run_here(start: Callable[[], int]) -> State:
+    """For an eager canvas: the final state of the run that this starts. It raises if the run fails."""
+    inline = Inline(raises_assertions=False)
+    with inline.activated():
+        inline.work([run_id := start()])
+    workflow_result(run_id, timeout=0)
+    return workflow_status(run_id).state
 
 
 def _recorded(path: str, method: str, digest: str) -> Handler:

@@ -52,12 +52,9 @@ def repeatable_calls(key: str) -> Iterator[None]:
 
 def _away_from_dead_queue(app: Celery, keywords: Mapping[str, Any]) -> dict[str, str]:
     """If no worker has the default queue, the option for that of the run's first work."""
-    default, queue = app.conf.task_default_queue, queue_name(app, _first_route(keywords))
+    steps = registry.lookup(keywords["workflow"]).steps
+    first = next((options for step in steps for options in step.all_options), Options())
+    default, queue = app.conf.task_default_queue, queue_name(app, first.route)
     if queue in (None, default) or get_backend().shared_store.read(lambda reader: reader.has_worker(default)):
         return {}
     return {"queue": str(queue)}
-
-
-def _first_route(keywords: Mapping[str, Any]) -> str:
-    steps = registry.lookup(keywords["workflow"]).steps
-    return next((options for step in steps for options in step.all_options), Options()).route

@@ -89,6 +89,7 @@ def _flattened(members: Iterable[Any], app: Any) -> Iterator[Any]:
 class group(_CeleryGroup):  # type: ignore[misc]
     """Runs its members as the branches of a durable run. With a task after it, it is a durable chord."""
 
+    tasks: Any
     start: Start = staticmethod(start_run)
 
     def __init__(self, *tasks: Any, **options: Any) -> None:
@@ -122,11 +123,11 @@ class group(_CeleryGroup):  # type: ignore[misc]
 
     def _unnest(self) -> None:
         """Celery would reverse a nested group as it freezes this one."""
-        members = _signatures(self.tasks, self.app)
-        if any(member.subtask_type == "group" for member in members):
-            settings, flat = _settings_in(members), list(_flattened(members, self.app))
-            if len(flat) > 1:
-                self.tasks = [flat[0].set(**{SETTINGS: settings} if settings else {}), *flat[1:]]
+        if any(member.get("subtask_type") == "group" for member in self.tasks):
+            settings, members = _settings_in(self.tasks), list(_flattened(self.tasks, self.app))
+            if len(members) > 1:  # with fewer, a chain would no longer take it for a group
+                members[0].options.update({SETTINGS: settings} if settings else {})
+                self.tasks = members
 
     def freeze(self, _id: Any = None, group_id: Any = None, chord: Any = None, *more: Any, **named: Any) -> Any:
         self._unnest()

@@ -9,14 +9,13 @@ from celery.exceptions import Ignore
 from .. import api
 from ..backend import get_backend
 from ..definition import registry
-from ..definition.workflow import Definition
 from ..engine.dispatch import new_run
 from ..errors import IdempotencyConflict, UsageError
-from ..status.runs import workflow_result, workflow_status
+from ..status.runs import workflow_status
 from ..values.state import without_aggregates
 from ..worker.delivery.delivery import delivery_of
-from ..worker.inline import Inline
 from .continuation import Continuation, with_continuation
+from .fan_out import run_here
 from .relaying import through_child
 from .sending import call_id
 from .signatures import SETTINGS, chord
@@ -43,28 +42,15 @@ def take_place_of(task: Any, earlier_results: Sequence[Any], keywords: Mapping[s
     state = _start_state(keywords["workflow"], keywords["state"], earlier_results)
     definition = registry.lookup(keywords["workflow"])
     if request.is_eager or request.called_directly:
-        return _final_state(_run_here(definition, state))
+        return without_aggregates(run_here(lambda: api.dispatch_definition(definition, state, None, None, None)))
     if delivery := delivery_of(task):
 
         def start() -> None:
             delivery.start_child(call_id(request), new_run(get_backend().shared_store, definition, state, {}, {}))
 
-        return _final_state(through_child(delivery, call_id(request), start).id)
+        return without_aggregates(workflow_status(through_child(delivery, call_id(request), start).id).state)
     # With this key, a second delivery finds the run that the first has made.
     with suppress(IdempotencyConflict):
         continued = with_continuation(definition, Continuation.of_task(request))
         api.dispatch_definition(continued, state, f"task:{call_id(request)}", None, None)
     raise Ignore
-
-
-def _run_here(definition: Definition, state: Mapping[str, Any]) -> int:
-    inline = Inline(raises_assertions=False)
-    with inline.activated():
-        run_id = api.dispatch_definition(definition, state, None, None, None)
-        inline.work([run_id])
-    workflow_result(run_id, timeout=0)  # which raises if it has failed
-    return run_id
-
-
-def _final_state(run_id: int) -> dict[str, Any]:
-    return without_aggregates(workflow_status(run_id).state)

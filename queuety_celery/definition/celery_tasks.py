@@ -1,6 +1,6 @@
 """Celery tasks as handlers: the stored form of a signature, and the options that a task brings."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from celery import Task
@@ -177,7 +177,8 @@ def describe_task(target: Any, method: str) -> tuple[Handler, dict[str, Any]]:
     if signature.immutable and method == "handle_item":
         raise DefinitionError(f"{name} is immutable, so it would never get its item. Use .s() in place of .si().")
     try:
-        _check_arguments(task, [*([] if signature.immutable else [None]), *signature.args], signature.kwargs)
+        if task and task.typing and (check_arguments := getattr(task, "__header__", None)):  # as `apply_async` does
+            check_arguments(*([] if signature.immutable else [None]), *signature.args, **signature.kwargs)
         bound = codec.encode(_stored_call(signature), name, _MAX_BOUND_BYTES)
     except PermanentError as error:
         raise DefinitionError(str(error)) from None
@@ -186,9 +187,3 @@ def describe_task(target: Any, method: str) -> tuple[Handler, dict[str, Any]]:
         raise DefinitionError(f"{name} cannot be called{first}: {error}.") from None
     handler = Handler(path=name, method=method, is_class=False, is_async=False, is_task=True, bound=bound)
     return handler, options_of(task) | checked(route_of(signature), name)
-
-
-def _check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Raises TypeError, as `apply_async` would."""
-    if task and task.typing and (header := getattr(task, "__header__", None)):
-        header(*args, **kwargs)

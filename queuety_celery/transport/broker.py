@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from celery import Celery, current_app
@@ -34,10 +35,6 @@ def celery_app() -> Celery:
     return app
 
 
-def _batch(producer: Any, count: int) -> Any:
-    return producer.batch() if count > 1 and hasattr(producer, "batch") else contextlib.nullcontext()  # kombu 5.7
-
-
 class Broker:
     """One thread's own connection to the broker, with timeouts."""
 
@@ -53,23 +50,20 @@ class Broker:
             self._producer.connection.release()
 
     def send_tasks(self, messages: Sequence[TaskMessage]) -> None:
-        """Send them in order, to Redis in one round trip where kombu can. After a reconnection some may go twice."""
-        destinations = [destination(self._app, message.route) for message in messages]
-
-        def publish(producer: Any) -> None:
-            with _batch(producer, len(messages)):
-                for message, to in zip(messages, destinations, strict=True):
-                    self._publish(producer, message, to)
-
-        self._connected(publish)
+        self._send([partial(self._publish, message, destination(self._app, message.route)) for message in messages])
 
     def send_recorded(self, messages: Sequence[RecordedMessage]) -> None:
-        def publish(producer: Any) -> None:
-            with _batch(producer, len(messages)):
-                for message in messages:
-                    message.publish(producer)
+        self._send([message.publish for message in messages])
 
-        self._connected(publish)
+    def _send(self, publishers: Sequence[Callable[[Any], None]]) -> None:
+        """In order, and to Redis in one round trip from kombu 5.7 on. After a reconnection some may go twice."""
+
+        def publish_all(producer: Any) -> None:
+            with producer.batch() if len(publishers) > 1 and hasattr(producer, "batch") else contextlib.nullcontext():
+                for publish in publishers:
+                    publish(producer)
+
+        self._connected(publish_all)
 
     def revoke(self, group_ids: Sequence[str]) -> None:
         """Have the workers that are online discard these groups' messages. Never send to such a group again."""
@@ -103,7 +97,7 @@ class Broker:
 
         return self._connected(count)
 
-    def _publish(self, producer: Any, message: TaskMessage, to: Destination) -> None:
+    def _publish(self, message: TaskMessage, to: Destination, producer: Any) -> None:
         # `send_task` is what tracers wrap. A Celery group would subscribe to each member in the result backend.
         self._app.send_task(
             message.name,

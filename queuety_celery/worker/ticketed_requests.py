@@ -77,15 +77,10 @@ def _note_revoked(request: Any, terminated: bool, expired: bool, **_: Any) -> No
 
 
 @signals.task_unknown.connect
-def _note_unknown(message: Any, **_: Any) -> None:
-    if ticket := (message.headers or {}).get(TICKET_HEADER):
-        _note(ticket, TaskLoss.UNKNOWN)
-
-
 @signals.task_rejected.connect
-def _note_rejected(message: Any, **_: Any) -> None:
+def _note_refused(signal: Any, message: Any, **_: Any) -> None:
     if ticket := (message.headers or {}).get(TICKET_HEADER):
-        _note(ticket, TaskLoss.REJECTED)
+        _note(ticket, TaskLoss.UNKNOWN if signal is signals.task_unknown else TaskLoss.REJECTED)
 
 
 def _note(ticket: str, loss: TaskLoss, pid: int = 0) -> None:

@@ -54,9 +54,9 @@ def wait_for_rest(ledger, slots):
 
 
 def _leaves(result):
-    return (
-        [leaf for inner in result.results for leaf in _leaves(inner)] if isinstance(result, GroupResult) else [result]
-    )
+    if not isinstance(result, GroupResult):
+        return [result]
+    return [leaf for inner in result.results for leaf in _leaves(inner)]
 
 
 def _outcome(result, has_backend):
