@@ -30,6 +30,7 @@ from ..definition.options import MAX_NAME_LENGTH, Options, celery_options, check
 from ..definition.steps import Call, ForEach, Then
 from ..definition.workflow import Definition
 from ..engine.dispatch import NewRun, dispatch, new_run
+from ..engine.engine import Engine
 from ..errors import DatabaseUnavailable, LimitExceeded, PermanentError, WorkflowFailed
 from ..records.values import Page
 from ..status.runs import workflow_result, workflow_status
@@ -124,7 +125,7 @@ class FanOut:
     def run_here(self) -> list[Any]:
         """The members' results, for an eager canvas."""
         try:
-            state = run_here(lambda: dispatch(caller_engine(), self.new_run()))
+            state = run_here(lambda engine: dispatch(engine, self.new_run()))
         except WorkflowFailed as error:
             raise ChordError(str(error)) from error
         return results_in(self.app, state)
@@ -133,11 +134,11 @@ class FanOut:
 Start = Callable[[FanOut], int | None]
 
 
-def run_here(start: Callable[[], int]) -> State:
+def run_here(start: Callable[[Engine], int]) -> State:
     """For an eager canvas: the final state of the run that this starts. It raises if the run fails."""
     inline = Inline(raises_assertions=False)
     with inline.activated():
-        inline.work([run_id := start()])
+        inline.work([run_id := start(inline.engine)])
     workflow_result(run_id, timeout=0)
     return workflow_status(run_id).state
 

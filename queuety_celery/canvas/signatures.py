@@ -199,9 +199,8 @@ class _Redirected:
 def _without_chord(member: Any) -> Any:
     """Freezing has told the member's last tasks to count themselves in the result backend."""
     member.options.pop("chord", None)
-    if member.subtask_type:
-        for part in parts_of(member)[0 if member.subtask_type == "group" else -1 :]:
-            _without_chord(part)
+    for part in parts_of(member) if member.subtask_type else ():
+        _without_chord(part)
     return member
 
 

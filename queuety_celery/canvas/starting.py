@@ -42,7 +42,7 @@ def take_place_of(task: Any, earlier_results: Sequence[Any], keywords: Mapping[s
     state = _start_state(keywords["workflow"], keywords["state"], earlier_results)
     definition = registry.lookup(keywords["workflow"])
     if request.is_eager or request.called_directly:
-        return without_aggregates(run_here(lambda: api.dispatch_definition(definition, state, None, None, None)))
+        return without_aggregates(run_here(lambda _: api.dispatch_definition(definition, state, None, None, None)))
     if delivery := delivery_of(task):
 
         def start() -> None:

@@ -40,10 +40,10 @@ def task_of(signature: Any) -> Any:
 
 
 def parts_of(canvas: Any) -> list[Any]:
-    """A chord's body is the last."""
+    """Its own objects, and not copies. A chord's body is the last."""
     parts = list(getattr(canvas.tasks, "tasks", canvas.tasks))  # a frozen chord's header is a group
     return [
-        canvas.app.signature(part)
+        part if isinstance(part, Signature) else canvas.app.signature(part)
         for part in [*parts, *([canvas.body] if canvas.subtask_type == "chord" else [])]
         if part is not None
     ]

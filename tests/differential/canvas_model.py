@@ -21,8 +21,8 @@ def _members(header):
 def _steps(chain):
     """In a chain, Celery leaves out an empty group, and puts a group's only member in its place."""
     for step in chain.tasks:
-        if step.subtask_type == "group" and len(list(step.tasks)) < 2:
-            yield from step.tasks
+        if step.subtask_type == "chain" or (step.subtask_type == "group" and len(list(step.tasks)) < 2):
+            yield from _steps(step)
         else:
             yield step
 
@@ -81,7 +81,9 @@ class Model:
 
     def _result(self, signature, args):
         if signature.subtask_type == "chain":
-            return self._run_in_turn(list(_steps(signature)), args)
+            steps = list(_steps(signature))
+            # Celery does not pass a chain's arguments on to a group with which it begins.
+            return self._run_in_turn(steps, [] if steps and steps[0].subtask_type == "group" else args)
         if signature.subtask_type == "group":
             return self._run_all(signature, args)
         if signature.subtask_type == "chord":

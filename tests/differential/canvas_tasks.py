@@ -59,7 +59,9 @@ def _is_branch():
 
 
 def _note_call(canvas, label, args, kwargs, request):
-    seen = {name: request.get(name) for name in _OF_THE_REQUEST} | {"expires": bool(request.expires)}
+    seen = {name: request.get(name) for name in _OF_THE_REQUEST} | {
+        name: bool(request.get(name)) for name in ("expires", "chord")
+    }
     _note("call", canvas, label, args=plain(args), exactly=repr((args, kwargs)), is_branch=_is_branch(), **seen)
 
 

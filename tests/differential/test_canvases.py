@@ -10,6 +10,7 @@ import pytest
 
 from queuety_celery import retry_workflow, workflow_status
 
+from ..support.recovery import PATIENCE
 from . import canvas_tasks
 from .canvas_model import FAILED, Model
 from .canvas_runs import HANGS, NOT_KEPT, Observed, send, wait_for_rest
@@ -66,6 +67,8 @@ def differences(library, canvas, ours, theirs, model):
     members = [call for call in ours.requests if call.group and not call.label.startswith("link")]
     if library == OURS and (unrecorded := [call.label for call in members if not call.is_branch]):
         yield f"{unrecorded} ran in no run"
+    if library == OURS and (counted := [call.label for call in ours.requests if call.chord]):
+        yield f"{counted} were counted in the result backend"
 
 
 def differences_after_retry(ours, before, after):
@@ -86,8 +89,10 @@ def _entries_by_canvas(ledger):
 
 @across_the_matrix
 def test_random_canvases_do_what_celerys_do(combination, seed, start_site, ledger):
-    start_site(canvas_tasks.__name__, slots=SLOTS)
-    libraries = [OURS, MIXED] if combination.backend in ("redisbackend", "djangodb") else [OURS]
+    start_site(canvas_tasks.__name__, slots=SLOTS, CELERY_RESULT_CHORD_JOIN_TIMEOUT=PATIENCE)
+    # In a pool of threads, Celery's chords race for a global flag, `task_join_will_block`, and one may fail.
+    has_sound_chords = combination.backend in ("redisbackend", "djangodb") and combination.worker_pool == "prefork"
+    libraries = [OURS, MIXED] if has_sound_chords else [OURS]
     names = [f"{seed} {number}" for number in range((3 if combination.distant else 12) * SCALE)]
     calls, faults, totals = {name: random_call(name) for name in names}, [], Counter()
 

@@ -57,6 +57,13 @@ def test_a_chord_takes_each_of_celerys_forms(site):
     assert got(chord(scaled(2))(group(tasks.same.s(), tasks.scale.s()))) == [[0, 2], [0, 2, 0, 2]]
 
 
+def test_a_chain_that_is_a_member_calls_its_errbacks_without_a_result_backend(rig, ledger):
+    rig.worker(*CELERY_TASKS)
+    member = tasks.failing.s().on_error(tasks.errback.s()) | tasks.same.s()
+    assert wait_for_end(chord([member])(tasks.same.s()).run_id).status == "failed"
+    assert [entry.error for entry in ledger.entries("errback")] == ["ValueError"]
+
+
 def test_a_chord_needs_no_result_backend(rig_on_each_broker, ledger):
     rig_on_each_broker.worker(*CELERY_TASKS)
     chord(scaled(3))(tasks.same.s())
