@@ -77,7 +77,11 @@ class Model:
             self.possible_errbacks |= _all_errbacks(chord.body)
             self.fails_simply &= not (self._depth or chord.body.subtask_type)
             raise
-        return self._run(chord.body, [results])
+        result = self._settled(chord.body, [results])
+        if result == FAILED:
+            self.fails_simply &= not self._depth
+            raise _Failed
+        return result
 
     def _result(self, signature, args):
         if signature.subtask_type == "chain":

@@ -59,9 +59,8 @@ def _is_branch():
 
 
 def _note_call(canvas, label, args, kwargs, request):
-    seen = {name: request.get(name) for name in _OF_THE_REQUEST} | {
-        name: bool(request.get(name)) for name in ("expires", "chord")
-    }
+    seen = {name: request.get(name) for name in _OF_THE_REQUEST}
+    seen |= {"expires": bool(request.expires), "chord": bool(request.chord)}
     _note("call", canvas, label, args=plain(args), exactly=repr((args, kwargs)), is_branch=_is_branch(), **seen)
 
 

@@ -31,7 +31,7 @@ def _has_lost_only_its_reply(ours, model):
 
 
 def _differences_in_errbacks(ours, theirs, model):
-    """Celery loses or repeats errbacks when a nested chord fails, or one whose body is a canvas."""
+    """Celery loses or repeats errbacks when a nested chord fails, or one whose body is a canvas. Ours may add those."""
     called = {label for label, _ in ours.errbacks}
     needed = model.needed_errbacks | {label for label, _ in theirs.errbacks if theirs.calls == ours.calls}
     if not needed <= called <= model.possible_errbacks | needed:
