@@ -308,10 +308,11 @@ def _claiming_ours(check: Callable[[Any], None]) -> Callable[[Any], None]:
 
     @wraps(check)
     def ensure_chords_allowed(backend: Any) -> None:
-        asked_about = sys._getframe(1).f_locals.get("task")
-        if isinstance(asked_about, _CeleryChord) and _is_durable_chord(asked_about):
+        asked_about: Any = sys._getframe(1).f_locals.get("task")
+        is_chord = isinstance(asked_about, _CeleryChord)
+        if is_chord and _is_durable_chord(asked_about):
             as_durable(asked_about)
-        else:
+        elif not is_chord or asked_about.tasks.tasks:  # an empty group has no member to say whose it is, and no count
             check(backend)
 
     return ensure_chords_allowed

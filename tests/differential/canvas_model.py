@@ -27,6 +27,12 @@ def _steps(chain):
             yield step
 
 
+def _ends_in_group(signature):
+    if signature.subtask_type == "chain":
+        return any(map(_ends_in_group, signature.tasks[-1:]))
+    return _ends_in_group(signature.body) if signature.subtask_type == "chord" else signature.subtask_type == "group"
+
+
 def _errbacks(signature):
     return {errback["kwargs"]["label"] for errback in signature.options.get("link_error", ())}
 
@@ -46,6 +52,8 @@ class Model:
         self.possible_errbacks = set()  # of all that fails, or is never reached
         self.fails_simply = True  # any chord that fails is in no other, and has a single task as its body
         self.has_nested_group = self.has_replacement = False
+        self.leaves_group_pending = False  # Celery does not tell a group that its chain has failed before it
+        self.abstains = False  # after a body that is a group, Celery may go on with the chain once for each member
         self.failed_tasks = set()
         self._is_mended = is_mended
         self._depth = 0
@@ -61,11 +69,13 @@ class Model:
 
     def _run_in_turn(self, steps, args):
         result = []
+        self.abstains |= any(step.subtask_type == "chord" and _ends_in_group(step) for step in steps[:-1])
         for position, step in enumerate(steps):
             try:
                 args = [result := self._run(step, args)]
             except _Failed:
                 self.possible_errbacks.update(*map(_all_errbacks, steps[position + 1 :]))
+                self.leaves_group_pending |= any(map(_ends_in_group, steps[position + 1 :]))
                 self.fails_simply &= step.subtask_type != "group" or step is steps[-1]
                 raise
         return result
@@ -75,6 +85,7 @@ class Model:
             results = self._run_all(chord.tasks, args)
         except _Failed:
             self.possible_errbacks |= _all_errbacks(chord.body)
+            self.leaves_group_pending |= chord.body.subtask_type == "chain" and _ends_in_group(chord.body)
             self.fails_simply &= not (self._depth or chord.body.subtask_type)
             raise
         result = self._settled(chord.body, [results])

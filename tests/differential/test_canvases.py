@@ -10,10 +10,10 @@ import pytest
 
 from queuety_celery import retry_workflow, workflow_status
 
-from ..support.recovery import PATIENCE
+from ..support.recovery import PATIENCE, got
 from . import canvas_tasks
 from .canvas_model import FAILED, Model
-from .canvas_runs import HANGS, NOT_KEPT, Observed, send, wait_for_rest
+from .canvas_runs import HANGS, NOT_KEPT, REFUSED, Observed, send, wait_for_rest
 from .canvas_shapes import CELERY, MIXED, OURS, described, random_call
 from .matrix import SCALE, across_the_matrix
 
@@ -22,12 +22,14 @@ SLOTS = 4
 
 
 def _is_as(observed, other):
-    return observed.calls == other.calls and observed.result in (other.result, NOT_KEPT)
+    is_unsupported = observed.result == REFUSED and "NotImplementedError" in observed.exact_result
+    return observed.calls == other.calls and observed.result in (other.result, NOT_KEPT) and not is_unsupported
 
 
-def _has_lost_only_its_reply(ours, model):
-    """On rpc://, Celery addresses the result of a task's replacement to the worker, in a chord or not."""
-    return (ours.backend, ours.result, ours.calls) == ("rpc", HANGS, model.calls) and model.has_replacement
+def _hangs_as_celery_would(ours, model):
+    """All has run, and `get()` waits. On rpc://, Celery addresses the result of a task's replacement to the worker."""
+    has_reason = model.leaves_group_pending or (ours.backend == "rpc" and model.has_replacement)
+    return (ours.result, ours.calls) == (HANGS, model.calls) and has_reason
 
 
 def _differences_in_errbacks(ours, theirs, model):
@@ -57,7 +59,9 @@ def _differences_from_celery(ours, theirs, model):
 def differences(library, canvas, ours, theirs, model):
     if _is_as(ours, theirs):
         yield from _differences_from_celery(ours, theirs, model)
-    elif _is_as(theirs, model) or not (_is_as(ours, model) or _has_lost_only_its_reply(ours, model)):
+    elif model.abstains and ours.backend in ("rpc", "nobackend"):
+        return
+    elif _is_as(theirs, model) or not (_is_as(ours, model) or _hangs_as_celery_would(ours, model)):
         extra, missing = ([call for call in a.calls if call not in b.calls] for a, b in ((ours, model), (model, ours)))
         yield f"it gives {ours.result} ({ours.exact_result}) for {model.result}, with {extra} and without {missing}"
         return
@@ -75,7 +79,7 @@ def differences_after_retry(ours, before, after):
     """Only the tasks that raised have run again, and then all that was waiting for them."""
     expected, done = (Counter(map(repr, calls)) for calls in (after.calls, ours.calls))
     repeated = {label for label, *rest in ours.calls if done[repr((label, *rest))] > 1}
-    if done.keys() != expected.keys() or repeated != before.failed_tasks:
+    if not after.abstains and (done.keys() != expected.keys() or repeated != before.failed_tasks):
         yield f"Retry has repeated {repeated}, added {done.keys() - expected} and left {expected.keys() - done}"
 
 
@@ -106,11 +110,13 @@ def test_random_canvases_do_what_celerys_do(combination, seed, start_site, ledge
         for name, library in product(names, [CELERY, *libraries])
     }
     entries = _entries_by_canvas(ledger)
+    if combination.backend == "rpc":  # all results come through one queue, and this reads it to its end
+        got(canvas_tasks.item.delay(None, "the last result"))
     observed = {key: Observed(result, entries[" ".join(key)], combination.backend) for key, result in results.items()}
     for name, library in product(names, libraries):
-        ours, theirs = observed[name, library], observed[name, CELERY]
-        totals["as Celery" if _is_as(ours, theirs) else "as the model"] += 1
-        note(name, library, differences(library, f"{name} {library}", ours, theirs, Model(calls[name])))
+        ours, theirs, model = observed[name, library], observed[name, CELERY], Model(calls[name])
+        totals["by Celery" if _is_as(ours, theirs) else "by neither" if model.abstains else "by the model"] += 1
+        note(name, library, differences(library, f"{name} {library}", ours, theirs, model))
 
     ledger.open_gate("mended")
     run_ids = {name: getattr(results[name, OURS], "run_id", None) for name in names}

@@ -8,6 +8,7 @@ import pytest
 from celery import chain, group
 from celery.exceptions import ChordError
 
+import queuety_celery
 from django_queuety.models import WorkflowRun
 from queuety_celery import (
     UsageError,
@@ -62,6 +63,12 @@ def test_a_chain_that_is_a_member_calls_its_errbacks_without_a_result_backend(ri
     member = tasks.failing.s().on_error(tasks.errback.s()) | tasks.same.s()
     assert wait_for_end(chord([member])(tasks.same.s()).run_id).status == "failed"
     assert [entry.error for entry in ledger.entries("errback")] == ["ValueError"]
+
+
+def test_an_empty_group_in_a_chain_needs_no_result_backend(rig, ledger):
+    rig.worker(*CELERY_TASKS)
+    (tasks.scale.s(1) | queuety_celery.group([]) | tasks.same.s()).delay()
+    assert ledger.wait_for("same")[0].value == []
 
 
 def test_a_chord_needs_no_result_backend(rig_on_each_broker, ledger):
