@@ -20,5 +20,8 @@ class Pending:
             )
         self.seconds = seconds
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pending) and other.seconds == self.seconds
+
     def __repr__(self) -> str:
         return f"Pending(timeout={self.seconds:g})"
