@@ -260,3 +260,24 @@ def test_a_retry_that_comes_while_a_chord_reports_its_failure_is_told_to_wait():
     drain(until=lambda: workflow_status(run_id).ending)
     with pytest.raises(InvalidTransition, match="Retry it when it has failed"):
         retry_workflow(run_id)
+
+
+@shared_task(name="tests.claim", bind=True)
+def claim(task, account):
+    Account.objects.filter(pk=account.pk).update(points=1)
+    raise task.retry() if account.pk == 1 else ValueError("half done")
+
+
+def unclaimed(state):
+    return Account.objects.filter(points=0)
+
+
+def test_a_row_that_stops_matching_in_a_task_that_raises_is_failed_and_stays_so():
+    Account.objects.bulk_create(Account(pk=pk, points=0) for pk in (1, 2))
+    run_id = flow.for_each(rows(unclaimed), claim, mode="all_settled").dispatch()
+    drain()
+    linked = retry_failed(run_id)
+    drain()
+    for run in (run_id, linked):
+        ends = [(branch.status, branch.error_type) for branch in workflow_branches(run)]
+        assert ends == [("failed", "Retry"), ("failed", "ValueError")]

@@ -2,12 +2,12 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress, islice
 from typing import Any
 
-from ...backend import get_backend
+from ...backend import Rows, get_backend
 from ...definition.item_types import Rebuild
 from ...definition.options import is_count
 from ...errors import InvalidOutput, LimitExceeded, PermanentError
@@ -15,7 +15,9 @@ from ...records.branches import Attempt, BranchRow, Checked, Deferred, Failed, O
 from ...records.runs import StepRun
 from ...records.sources import PageRead
 from ...values import codec
+from ...values.pages import Read
 from ..failures.exception_reading import is_a, storable
+from ..lease import Lease
 from .current import running
 from .handler_loading import Callee
 
@@ -62,17 +64,29 @@ def _load_rows(callee: Callee, state: State, keys: dict[Attempt, Any]) -> tuple[
     rows = callee.rows(state)
     loaded = zip(keys, rows.load(list(keys.values())), strict=True)
     instances = {attempt: instance for attempt, instance in loaded if instance is not None}
-    outcomes: dict[Attempt, Outcome] = {gone: Skipped(gone.branch) for gone in keys if gone not in instances}
-    tried = {attempt.branch: attempt for attempt in outcomes if attempt.has_row}
-    if tried and callee.spec.can_leave_rows_half_done:
-        stored = callee.read(lambda reader: reader.branches_at(callee.step, tried))
+    missing = {attempt: key for attempt, key in keys.items() if attempt not in instances}
+    return instances, outcomes_of_missing(callee.lease, rows, missing, callee.read, callee.outcome_of_error)
+
+
+def outcomes_of_missing(
+    lease: Lease,
+    rows: Rows,
+    keys: dict[Attempt, Any],
+    read: Read,
+    outcome_of_error: Callable[[BaseException, Attempt], Outcome],
+) -> list[Outcome]:
+    """A row that no longer matches is skipped, unless it still exists and a call that had it has raised."""
+    outcomes: dict[Attempt, Outcome] = {attempt: Skipped(attempt.branch) for attempt in keys}
+    tried = {attempt.branch: attempt for attempt in keys if attempt.has_row}
+    if tried and lease.assignment.spec.can_leave_rows_half_done:
+        stored = read(lambda reader: reader.branches_at(lease.assignment.step, tried))
         errors = {tried[row.index]: error for row in stored if (error := _call_error(row))}
         for attempt in compress(errors, rows.exist([keys[attempt] for attempt in errors]) if errors else ()):
-            failed = callee.outcome_of_error(PermanentError(_LEFT_HALF_DONE), attempt)
+            failed = outcome_of_error(PermanentError(_LEFT_HALF_DONE), attempt)
             assert isinstance(failed, Failed)
             error_type, message = errors[attempt]
             outcomes[attempt] = Failed(attempt.branch, replace(failed.failure, error_type=error_type, message=message))
-    return instances, list(outcomes.values())
+    return list(outcomes.values())
 
 
 def _call_error(row: BranchRow) -> list[str] | None:

@@ -15,11 +15,12 @@ from ...engine import nesting
 from ...engine.dispatch import NewRun
 from ...engine.transaction import RunTransaction
 from ...errors import PermanentError
-from ...records.branches import AttemptInfo, Continued, Deferred, Outcome, Skipped
+from ...records.branches import AttemptInfo, Continued, Deferred, Outcome
 from ...records.runs import Run
 from ...transport.recording import Recorder, check_followable
 from ...transport.task_messages import FILLS_HEADER, RecordedMessage
 from ..attempt.current import running
+from ..attempt.invocations import outcomes_of_missing
 from ..attempt.middleware import Nested
 from ..context import WorkerContext
 from ..failures import error_outcomes, sentry
@@ -61,8 +62,11 @@ class Delivery:
                 observers.enter_context(sentry.attempt_scope(self._info()))
             try:
                 outcomes += self._outcomes(request, args, kwargs)
-            except RowGone:
-                outcomes.append(Skipped(index))
+            except RowGone as gone:
+                keys, read = {attempt: gone.key}, self._context.read
+                outcomes += outcomes_of_missing(
+                    self._lease, gone.rows, keys, read, lambda error, _: self._failure(error, is_news=True)
+                )
             except Exception as error:
                 outcomes.append(self._failure(error, is_news=True))
         return outcomes

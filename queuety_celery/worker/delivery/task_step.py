@@ -8,7 +8,7 @@ from typing import Any
 from kombu.exceptions import EncodeError
 
 from ... import telemetry
-from ...backend import packer_for
+from ...backend import Rows, packer_for
 from ...definition.celery_tasks import BODY, MEMBER
 from ...definition.overrides import definition_of, steering_of
 from ...definition.pending import Pending
@@ -28,6 +28,9 @@ from . import results
 
 class RowGone(Exception):
     """The item is the key of a row that has been deleted, or no longer matches."""
+
+    def __init__(self, rows: Rows, key: Any) -> None:
+        self.rows, self.key = rows, key
 
 
 class TaskStep:
@@ -67,8 +70,8 @@ class TaskStep:
         if not (spec.source and spec.source.of_rows):
             return (handler.item_rebuilder() or codec.decode)(text)
         rows = rows_of(spec.source.read, False)(State(self.assignment.step.state, self._values.shared))
-        if (instance := rows.load([codec.decode(text)])[0]) is None:
-            raise RowGone
+        if (instance := rows.load([key := codec.decode(text)])[0]) is None:
+            raise RowGone(rows, key)
         return instance
 
     def success(self, index: int, returned: Any) -> Outcome:
