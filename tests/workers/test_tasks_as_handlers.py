@@ -1,10 +1,13 @@
 """A project's Celery tasks as handlers."""
 
+from dataclasses import dataclass
 from itertools import pairwise
 
 import pytest
+from celery import shared_task
 
 from queuety_celery import retry_workflow, workflow, workflow_branches, workflow_result
+from testproject.environment import service_url
 
 from ..support import celery_tasks as tasks
 from ..support.celery_tasks import CELERY_TASKS
@@ -122,3 +125,24 @@ def test_a_signatures_callbacks_go_for_each_branch(rig, ledger):
     wait_for_end(fan_out(signature, ["fine", "broken"]))
     assert [entry.value for entry in ledger.wait_for("same")] == ["fine"]
     assert [entry.error for entry in ledger.entries("errback")] == ["ValueError"]
+
+
+@dataclass
+class Parcel:
+    weight: int
+
+
+@shared_task(bind=True)
+def weigh_twice(task, parcel: Parcel):
+    if not task.request.retries:
+        raise task.retry(countdown=0)
+    return 10 // parcel.weight
+
+
+def test_a_result_backend_that_stores_arguments_gets_a_typed_item_as_plain_data(make_rig):
+    rig = make_rig(CELERY_RESULT_BACKEND=service_url("redis"), CELERY_RESULT_EXTENDED=True)
+    rig.worker("-I", __name__)
+    run_id = fan_out(weigh_twice, [Parcel(5), Parcel(0)])
+    assert endings(run_id) == [2, "ZeroDivisionError"]
+    results = [rig.app.AsyncResult(branch.task_id) for branch in workflow_branches(run_id)]
+    assert [(one.state, one.args) for one in results] == [("SUCCESS", [{"weight": 5}]), ("FAILURE", [{"weight": 0}])]

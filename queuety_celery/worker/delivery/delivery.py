@@ -78,9 +78,7 @@ class Delivery:
                 self._filled = [args[0], self.step.first_argument(index)]
             args[0] = self._filled[1]
         hides_result = self._is_handler or self._task.name in (RELAY_TASK, RUN_TASK)
-        trace = Trace(
-            request, self._enter_middleware, self.go_on, self._leave_middleware, self._will_run_again, hides_result
-        )
+        trace = Trace(request, self._start, self.go_on, self._leave_middleware, self._will_run_again, hides_result)
         internal_error = None
         try:
             self.traced = trace.run(self._task, args, kwargs, stores_results=self._context.stores_results)
@@ -133,6 +131,12 @@ class Delivery:
     def _nested_middleware(self) -> Nested:
         return Nested(factory(self._current) for factory in self.step.middleware())
 
+    def _start(self) -> None:
+        if self._filled and self._is_handler and self._task.app.conf.result_extended:
+            # The result backend stores these, and cannot serialize a row or a typed item.
+            self._task.request.args = [self._filled[0], *self._task.request.args[1:]]
+        self._enter_middleware()
+
     def _enter_middleware(self) -> None:
         middleware = self._nested_middleware()
         try:
@@ -160,7 +164,7 @@ class Delivery:
         options |= HIDDEN_ARGUMENTS if self._is_handler else {}
         own = [*(args or ()), *signature.args]
         is_retry = self._is_handler and (signature.task, signature.id) == (self._task.name, self._task.request.id)
-        if is_retry and self._filled and own and own[0] is self._filled[1]:  # a row, or a typed item
+        if is_retry and own and any(own[0] is first for first in self._filled):  # a row, or a typed item
             emptied = signature.replace(args=own[1:])
             self._next = recorder.record_with_placeholder(emptied, self._filled[0], options, is_sent_later=False)
         else:
