@@ -166,7 +166,13 @@ class PrivateStore(Store):
         return _retrying_conflicts(attempt)
 
     def read(self, work: Callable[[Reader], T]) -> T:
-        return self._use(lambda session: work(Reader(session)))
+        def read(session: Database) -> T:
+            return work(Reader(session))
+
+        if database_of(connections[database_alias()]).concurrent_writers == 1:
+            # An atomic handler reads while it has the one write lock, which the slot inside the gate may be awaiting.
+            return _retrying_conflicts(lambda: self._pool.use(read))
+        return self._use(read)
 
     def write_unlocked(self, work: Callable[[UnlockedWrites], T], *, autocommit: bool = False) -> T:
         def transact(session: Database) -> T:

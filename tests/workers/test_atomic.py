@@ -2,13 +2,15 @@
 
 import contextlib
 import signal
+import time
+from unittest import mock
 
 import pytest
 from django.conf import settings
-from django.db import IntegrityError, transaction
+from django.db import IntegrityError, connection, transaction
 
 from django_queuety.models import FailedAttempt
-from queuety_celery import cancel_workflow, workflow, workflow_branches, workflow_result
+from queuety_celery import cancel_workflow, current, workflow, workflow_branches, workflow_result
 from testproject.backfill.models import Account
 
 from ..support.controlled import POOLS, act, points, start_workers
@@ -141,3 +143,19 @@ def test_a_handler_that_asks_for_a_rollback_fails_at_once_and_is_told_why(rig, l
     ]
     assert all("set_rollback(True)" in one["error_message"] for one in failures)
     assert (ledger.starts(), points()) == ({0: 1, 1: 1, 2: 1}, [2])
+
+
+def read_while_another_slot_reports(state, item, index):
+    Ledger().open_gate("locked")
+    time.sleep(1)  # nothing shows when the other slot begins to wait for the lock
+    return current().token
+
+
+@pytest.mark.on_databases("sqlite")
+def test_a_handler_that_has_the_write_lock_can_read_while_another_slot_waits_for_it(rig, ledger):
+    with mock.patch.dict(connection.settings_dict["OPTIONS"], timeout=3600):
+        rig.worker(pool="threads")
+    other = workflow("other").for_each("items", act).dispatch({"items": [{"wait": "locked"}]})
+    ledger.wait_for("start")
+    workflow_result(dispatch([0], read_while_another_slot_reports), timeout=60)
+    workflow_result(other, timeout=60)
