@@ -7,9 +7,10 @@ from django.db import connection
 
 from benchmarks.distant import relayed
 from django_queuety.models import RateLimit
-from queuety_celery import workflow, workflow_result
+from queuety_celery import chord, workflow, workflow_result
 
 from ..support import paced
+from ..support.celery_tasks import same, scale
 from ..support.controlled import act, act_async, most_at_once
 from ..support.invariants import check_invariants
 from ..support.ledger import wait_until
@@ -111,3 +112,17 @@ def test_an_atomic_step_connects_before_its_start_is_booked(start_workers):
     finish(run_id := dispatch([{}], rate_limit="5/s", atomic=True))
     (start,) = start_times(run_id)
     assert start < RateLimit.objects.get().last_start.timestamp() + 0.1 + paced.PREEMPTION
+
+
+def test_of_copies_of_a_message_that_arrive_together_one_runs(start_workers, rig, ledger):
+    runs = [chord([same.s(number).set(queue=rig.queue("aside"))])(scale.si(1)).run_id for number in range(3)]
+    wait_until(lambda: rig.queue_length("aside") == 3)
+    rig.settings["CELERY_IMPORTS"] = [same.__module__]
+    start_workers(0.1, "prefork")
+    copy = "local m = redis.call('RPOP', KEYS[1]) redis.call('LPUSH', KEYS[2], m, m, m, m)"
+    keys = [f"{rig.namespace}:{rig.queue(name)}" for name in ("aside", "default")]
+    for run_id in runs:  # after the first, every process has its connection
+        with rig.app.connection_for_write() as broker:
+            broker.default_channel.client.execute_command("EVAL", copy, 2, *keys)
+        finish(run_id)
+    assert [entry.value for entry in ledger.entries("same")] == [0, 1, 2]

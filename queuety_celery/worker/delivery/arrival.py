@@ -69,7 +69,7 @@ def _lease_and_run(
 ) -> Any:
     store, holder = context.engine.store, Holder(uuid4().hex, request["id"][:_LONGEST_TASK_ID], context.holder)
     take = partial(store.write_unlocked, lambda db: db.take_sent(ticket, holder, is_last_attempt=not may_restart(task)))
-    if not (taken := context.patiently(partial(take, autocommit=True))).ranges:
+    if not (taken := context.patiently(take)).ranges:
         return None
     step = _task_step(context, ticket.step_id, taken.generation)
     lease = Lease(step.assignment, taken.ranges[0])
