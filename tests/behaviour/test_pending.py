@@ -431,3 +431,21 @@ def test_a_failed_run_is_not_deleted_while_it_has_pending_branches(ledger):
     fail_branch(tokens(ledger)[0], "no")
     assert "wait for an answer" in str(delete_runs([run_id]))
     assert complete_branch(tokens(ledger)[1])
+
+
+def submits_to_a_provider_that_goes_down(state, item, index):
+    ledger = Ledger()
+    submitted, refused = ledger.entries("submit"), len(ledger.entries("refused"))
+    if len(submitted) >= 30 and refused < 100:
+        ledger.note("refused")
+        if refused % 4 == 0:  # it still finishes the jobs that it has
+            complete_branch(submitted[refused // 4].token)
+        raise ConnectionError
+    ledger.note("submit", token=current().token)
+    return Pending(HOUR)
+
+
+def test_answers_for_earlier_branches_do_not_hide_an_outage(ledger):
+    run_id = fan_out(range(60), submits_to_a_provider_that_goes_down, mode="all_settled", backoff=[0])
+    assert len(ledger.entries("refused")) == 100
+    assert sorted(statuses(run_id)) == ["running"] * 35 + ["succeeded"] * 25

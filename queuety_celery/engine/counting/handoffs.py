@@ -31,13 +31,14 @@ _TIMEOUT_CLASSES = frozenset(map(class_name, AttemptTimeout.__mro__))
 
 def count_answers(txn: RunTransaction, step: StepRun, answers: Mapping[int, Answer], rows: list[BranchRow]) -> None:
     """The rows are those of the answered branches, which no slot has."""
-    tally, spec = Tally(txn, step), txn.spec_of(step)
+    tally, spec, failed_calls = Tally(txn, step), txn.spec_of(step), step.failed_calls
     for row in rows:
         attempt, answer = tally.take_back(row), answers[row.index]
         _note_failure(txn, step, attempt, answer)
         if spec.can_leave_rows_half_done:
             tally.note_call_error(row.index, answer)
         AttemptCounter(tally, spec.call(row.index)).count_outcome(attempt, answer)
+    step.failed_calls = failed_calls  # an answer is for an earlier call, and says nothing of whether calls work now
     tally.save()
     txn.db.delete_handoffs(step, answers)
     if not step.in_flight:
