@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 from celery import shared_task
+from django.db import connection
 
 from queuety_celery import retry_workflow, workflow, workflow_branches, workflow_result
 from testproject.environment import service_url
@@ -146,3 +147,20 @@ def test_a_result_backend_that_stores_arguments_gets_a_typed_item_as_plain_data(
     assert endings(run_id) == [2, "ZeroDivisionError"]
     results = [rig.app.AsyncResult(branch.task_id) for branch in workflow_branches(run_id)]
     assert [(one.state, one.args) for one in results] == [("SUCCESS", [{"weight": 5}]), ("FAILURE", [{"weight": 0}])]
+
+
+@shared_task
+def refuse_in_polish(item):
+    raise ValueError("Łódź")
+
+
+@pytest.mark.on_databases("mariadb")
+def test_a_tasks_error_is_kept_when_the_result_backend_cannot_store_it(make_rig):
+    make_rig(CELERY_RESULT_BACKEND="django-db").worker("-I", __name__)
+    convert = "ALTER TABLE django_celery_results_taskresult MODIFY traceback longtext CHARACTER SET {}".format
+    with connection.cursor() as cursor:
+        cursor.execute(convert("latin1"))
+        try:
+            assert endings(fan_out(refuse_in_polish, [0])) == ["ValueError"]
+        finally:
+            cursor.execute(convert("utf8mb4"))

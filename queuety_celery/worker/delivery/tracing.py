@@ -28,13 +28,13 @@ class Trace:
     hides_result: bool  # from the log, since it is the state or a handler's output
     state: str | None = None
     returned: Any = None  # or raised
-    retried_error: BaseException | None = None
+    raised: BaseException | None = None  # which `returned` lacks if the result backend could not store it
     has_chain: bool = False  # which the task may have called off
 
     @property
     def error(self) -> BaseException | None:
-        if self.retried_error:
-            return self.retried_error
+        if self.raised:
+            return self.raised
         return self.returned if self.state != states.SUCCESS and isinstance(self.returned, BaseException) else None
 
     def run(self, task: Any, args: list[Any], kwargs: dict[str, Any], *, stores_results: bool) -> Any:
@@ -73,8 +73,10 @@ class _Loader:
 
 def _trace_info(state: str, raised: Any = None) -> Any:
     found = _current.get()
-    if found and state == states.FAILURE and found.state is None and found.is_retried(raised):
-        found.retried_error, state, raised = raised, states.RETRY, Retry(exc=raised)
+    if found and state == states.FAILURE and found.state is None:
+        found.raised = found.raised or raised
+        if found.is_retried(found.raised):
+            state, raised = states.RETRY, Retry(exc=raised)
     return trace.TraceInfo(state, raised)
 
 
