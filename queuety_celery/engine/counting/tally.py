@@ -124,7 +124,7 @@ class Tally:
         if isinstance(outcome, Deferred):
             error = "RetryAfter", "the call raised RetryAfter, or a shutdown interrupted it"
             self._call_errors[branch] = json.dumps(error)
-        elif isinstance(outcome, Failed | Continued) and outcome.failure and not getattr(outcome, "lost", False):
+        elif (isinstance(outcome, Continued) or (isinstance(outcome, Failed) and not outcome.lost)) and outcome.failure:
             self._call_errors[branch] = json.dumps([outcome.failure.error_type, outcome.failure.message])
 
     def _record_failure(self, index: int, number: int, failure: Failure) -> None:
