@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 
-from celery import Task, shared_task, signals
+from celery import Task, shared_task, signals, states
 
 from queuety_celery import UsageError, current
 
@@ -36,8 +36,10 @@ def _enter_the_tenant(task, **_):
 
 
 @signals.task_postrun.connect
-def _leave_the_tenant(task, **_):
+def _leave_the_tenant(task, kwargs, state, **_):
     tenant.set(None)
+    if state == states.RETRY:
+        Ledger().open_gate(f"{kwargs['canvas']} {kwargs['label']} {task.request.retries + 1}")
     if task.name != meet.name:
         Ledger().append({"event": "ended", "message": f"{task.request.id} {task.request.eta}"})
 
@@ -72,6 +74,8 @@ class Signing(Task):
 
 @shared_task(name="tests.canvas.step", base=Signing, bind=True)
 def step(task, *args, canvas, label, library, script, **kwargs):
+    # Celery sends a retry before it stores RETRY, which on some backends could then overwrite the retry's SUCCESS.
+    wait_until(lambda: not task.request.retries or Ledger().is_open(f"{canvas} {label} {task.request.retries}"))
     _note_call(canvas, label, args, kwargs, task.request)
     if task.request.retries < script.get("retries", 0):
         raise task.retry(countdown=0.05 * task.request.retries)

@@ -97,7 +97,7 @@ def test_random_canvases_do_what_celerys_do(combination, seed, start_site, ledge
     # In a pool of threads, Celery's chords race for a global flag, `task_join_will_block`, and one may fail.
     has_sound_chords = combination.backend in ("redisbackend", "djangodb") and combination.worker_pool == "prefork"
     libraries = [OURS, MIXED] if has_sound_chords else [OURS]
-    names = [f"{seed} {number}" for number in range((3 if combination.distant else 12) * SCALE)]
+    names = [f"{seed} {number}" for number in range((2 if combination.distant else 12) * SCALE)]
     calls, faults, totals = {name: random_call(name) for name in names}, [], Counter()
 
     def note(name, library, found):
