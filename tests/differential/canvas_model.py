@@ -29,7 +29,7 @@ def _steps(chain):
 
 def _ends_in_group(signature):
     if signature.subtask_type == "chain":
-        return any(map(_ends_in_group, signature.tasks[-1:]))
+        return any(map(_ends_in_group, list(_steps(signature))[-1:]))
     return _ends_in_group(signature.body) if signature.subtask_type == "chord" else signature.subtask_type == "group"
 
 
@@ -57,7 +57,11 @@ class Model:
         self.failed_tasks = set()
         self._is_mended = is_mended
         self._depth = 0
-        self.result = self._settled(build(call["shape"], CELERY, None), call["options"].get("args", []))
+        signature = build(call["shape"], CELERY, None)
+        self.result = self._settled(signature, call["options"].get("args", []))
+        members = list(_members(signature.tasks)) if signature.subtask_type == "group" else []
+        if self.result != FAILED and len(members) == 1 and _ends_in_group(members[0]):
+            (self.result,) = self.result  # Celery unwraps it
         self.calls.sort(key=repr)
 
     def _run(self, signature, args):
