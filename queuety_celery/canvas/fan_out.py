@@ -115,9 +115,12 @@ class FanOut:
         task = first_task(member)
         shown = {"task": task.task, RESULT_IDS: [last.id for last in last_tasks(member) if last.id]}
         arguments = {"args": [*(() if task.immutable else self.args), *task.args]}
+        arguments |= {"kwargs": task.kwargs} if task.kwargs else {}
+        # These options are how Celery keeps secret arguments out of sight.
+        options = {**task.options, **member.options, **self.options}
+        arguments |= {name: text for name in arguments if (text := options.get(f"{name}repr")) is not None}
         if not task.subtask_type:
             with suppress(PermanentError):
-                arguments |= {"kwargs": task.kwargs} if task.kwargs else {}
                 codec.encode(arguments, "", _MAX_SHOWN_BYTES)
                 shown |= arguments
         return shown

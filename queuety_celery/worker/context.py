@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..backend import ConnectionCare, get_backend
 from ..engine.engine import Engine
@@ -37,6 +37,7 @@ class WorkerContext:
         self.batch_sizer = batch_sizer
         self.leases: set[Lease] = set()
         self.cache = Cache()
+        self.tracers: dict[object, Any] = {}  # by Celery task
         self.failure_log = FailureLog()
         self.watchdog = Watchdog()
         self.schema = cache(lambda: self.read(lambda reader: reader.schema()))

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from unittest import mock
 
 import pytest
 from celery import chain, group, shared_task
@@ -281,3 +282,27 @@ def test_a_row_that_stops_matching_in_a_task_that_raises_is_failed_and_stays_so(
     for run in (run_id, linked):
         ends = [(branch.status, branch.error_type) for branch in workflow_branches(run)]
         assert ends == [("failed", "Retry"), ("failed", "ValueError")]
+
+
+@shared_task(name="tests.square")
+def square(number, **_):
+    return number * number
+
+
+def test_a_patch_of_a_tasks_run_holds_only_while_it_lasts():
+    def output():
+        run_id = flow.for_each("items", square).dispatch({"items": [2]})
+        drain()
+        return next(workflow_branches(run_id)).output
+
+    before = output()
+    with mock.patch.object(square, "run", return_value=9):
+        patched = output()
+    assert (before, patched, output()) == (4, 9, 4)
+
+
+def test_the_item_of_a_member_hides_the_arguments_that_its_signature_hides():
+    hidden = square.s(1234, pin=5678).set(argsrepr="(hidden)", kwargsrepr="{hidden}")
+    run_id = chord([hidden, hidden.clone() | square.s(), square.s(2, pin=3)])(square.si(0)).run_id
+    shown = [(branch.item["args"], branch.item["kwargs"]) for branch in workflow_branches(run_id)]
+    assert shown == [("(hidden)", "{hidden}")] * 2 + [([2], {"pin": 3})]

@@ -55,6 +55,13 @@ def send_tasks(broker, original, messages):
     return None if _strikes(Fault.DROP_MESSAGES) else original(broker, messages)
 
 
+@_wraps(Broker)
+def send_recorded(broker, original, messages):
+    if _strikes(Fault.DOUBLE_MESSAGES):
+        messages = [message for message in messages for _ in range(2)]
+    return None if _strikes(Fault.DROP_MESSAGES) else original(broker, messages)
+
+
 @_wraps(Session)
 def _send(self, original, sql, params):
     commits = sql.endswith("COMMIT") or getattr(self, "_commits_each_trip", False)

@@ -81,7 +81,7 @@ class Delivery:
         trace = Trace(request, self._start, self.go_on, self._leave_middleware, self._will_run_again, hides_result)
         internal_error = None
         try:
-            self.traced = trace.run(self._task, args, kwargs, stores_results=self._context.stores_results)
+            self.traced = trace.run(self._task, args, kwargs, self._context)
         except Exception as raised:  # as when the result backend is down, which must not undo the task's work
             internal_error = raised
         error = self._own_error or trace.error

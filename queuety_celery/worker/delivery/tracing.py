@@ -12,6 +12,7 @@ from celery.app import trace
 from celery.exceptions import Retry
 
 from ...transport.recording import Send, divert
+from ..context import WorkerContext
 
 _HIDDEN = "(...)"
 
@@ -37,13 +38,13 @@ class Trace:
             return self.raised
         return self.returned if self.state != states.SUCCESS and isinstance(self.returned, BaseException) else None
 
-    def run(self, task: Any, args: list[Any], kwargs: dict[str, Any], *, stores_results: bool) -> Any:
+    def run(self, task: Any, args: list[Any], kwargs: dict[str, Any], context: WorkerContext) -> Any:
         """Gives what the tracer does."""
         if chain := self.request.get("chain"):
             self.request["chain"] = [*chain[:-1], divert(task.app.signature(chain[-1]), self.on_next)]
         before = _current.set(self)
         try:
-            traced = _tracer(task, stores_results)(self.request["id"], args, kwargs, self.request)
+            traced = _tracer(task, context)(self.request["id"], args, kwargs, self.request)
             return traced._replace(retstr=_HIDDEN) if self.hides_result else traced
         finally:
             _current.reset(before)
@@ -80,13 +81,21 @@ def _trace_info(state: str, raised: Any = None) -> Any:
     return trace.TraceInfo(state, raised)
 
 
-@cache
-def _tracer(task: Any, stores_results: bool) -> Any:
+def _tracer(task: Any, context: WorkerContext) -> Any:
+    """A tracer holds on to the task's methods, which a test may patch from one `drain()` to the next."""
+    if task not in context.tracers:
+        _divert_sending(task)
+        # Sentry and others wrap this function in its module, so it is looked up there.
+        build: Any = trace.build_tracer
+        options = {"Info": _trace_info, "eager": not context.stores_results, "app": task.app}
+        context.tracers[task] = build(task.name, task, _Loader(task.app.loader), **options)
+    return context.tracers[task]
+
+
+@cache  # once for each task
+def _divert_sending(task: Any) -> None:
     task.signature_from_request = partial(_signature_from_request, task, task.signature_from_request)
     task.on_replace = partial(_on_replace, task, task.on_replace)
-    # Sentry and others wrap this function in its module, so it is looked up there.
-    build: Any = trace.build_tracer
-    return build(task.name, task, _Loader(task.app.loader), Info=_trace_info, eager=not stores_results, app=task.app)
 
 
 def _signature_from_request(task: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
