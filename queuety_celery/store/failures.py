@@ -13,7 +13,7 @@ from .session import Rows, marks, numbers
 from .tables import RUNS, STEPS
 
 _IDS = "<ids>"
-_IS_REAL = "r.flow NOT LIKE '%%\"dry_run\":true%%'"
+_FLOW_OF_A_DRY_RUN = '%"dry_run":true%'
 _TOLERATED = "s.mode = 'all_settled' AND s.status = 'succeeded'"
 _IS_PASSED = (
     'EXISTS (SELECT 1 FROM queuety_step n WHERE n.run_id = s.run_id AND n."number" > s."number" AND n.track = \'main\')'
@@ -188,8 +188,9 @@ class FailureQueries(Overview):
         )
         return self._db.rows(
             f"SELECT r.id, r.parent_id, r.source_id, {_HAS_LINKED_RUNS} FROM {_STEPS_AND_RUNS} "
-            f"WHERE s.failed > 0 AND {_TOLERATED} AND {_IS_REAL} "
-            f"AND r.status = 'completed' AND {_within(scope)} AND ({taken_over}) IS NULL AND ({standing}) IS NOT NULL"
+            f"WHERE s.failed > 0 AND {_TOLERATED} AND r.flow NOT LIKE %s "
+            f"AND r.status = 'completed' AND {_within(scope)} AND ({taken_over}) IS NULL AND ({standing}) IS NOT NULL",
+            [_FLOW_OF_A_DRY_RUN],
         )
 
     def stuck_runs(self, scope: Scope | None, dead_routes: Collection[str], long_outage: float) -> Rows:
