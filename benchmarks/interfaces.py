@@ -40,9 +40,9 @@ class Feature(NamedTuple):
 FEATURES = (
     Feature("a source of no-op items", flows.no_ops, 5000),
     Feature("the same with `hold_while`", flows.held, 5000),
-    Feature("the same with `cost_limit`", flows.costed, 500),
-    Feature("a Celery task for each item", flows.tasks, 100),
-    Feature("`rows`, one atomic `save()` each", flows.each_row, 200),
+    Feature("the same with `cost_limit`", flows.costed, 100),
+    Feature("a Celery task for each item", flows.tasks, 50),
+    Feature("`rows`, one atomic `save()` each", flows.each_row, 100),
     Feature("`rows` in atomic chunks", flows.row_chunks, 5000),
     Feature("the same as a dry run", flows.row_chunks, 5000, {"dry_run": True}),
     Feature("the same as a trial of 100", flows.row_chunks, 5000, {"pause_after": 100}),

@@ -13,7 +13,7 @@ from .display import printable, progress_line
 
 TIMED_OUT = 3
 _INTERRUPTED = 130
-_POLL_SECONDS = 0.1
+_SHORTEST_POLL, _LONGEST_POLL = 0.005, 0.1
 # A worker may be just starting.
 _EXPLAIN_AFTER_SECONDS = 3
 _LOG_EVERY_SECONDS = 2
@@ -69,7 +69,7 @@ def wait_for(run_id: int, stream: OutputWrapper, deadline: float, *, or_pause: b
 def _follow(run_id: int, display: _Display, deadline: float, or_pause: bool) -> WorkflowStatus:
     backend = get_backend()
     previous: BlockReason | None = None
-    changed_at = 0.0
+    started, changed_at = time.monotonic(), 0.0
     while True:
         try:
             run = workflow_status(run_id)
@@ -93,4 +93,5 @@ def _follow(run_id: int, display: _Display, deadline: float, or_pause: bool) -> 
             raise CommandError(
                 f"Run {run_id} did not finish within the timeout. It keeps running.", returncode=TIMED_OUT
             )
-        time.sleep(_POLL_SECONDS)
+        # So that the end of a short run is seen at most a twentieth late.
+        time.sleep(min(max((time.monotonic() - started) / 20, _SHORTEST_POLL), _LONGEST_POLL))
