@@ -23,5 +23,8 @@ class Pending:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Pending) and other.seconds == self.seconds
 
+    def __hash__(self) -> int:
+        return hash(self.seconds)
+
     def __repr__(self) -> str:
         return f"Pending(timeout={self.seconds:g})"

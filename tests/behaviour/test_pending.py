@@ -339,6 +339,10 @@ def test_a_timeout_is_some_time(timeout):
         Pending(timeout)
 
 
+def test_pendings_with_the_same_timeout_are_equal():
+    assert len({Pending(5), Pending(5.0), Pending(6)}) == 2
+
+
 def test_a_chunk_has_no_single_token():
     with fake_current(token="t", indexes=[4, 5]), pytest.raises(UsageError, match="tokens"):
         assert current().tokens == ["t-4", "t-5"]
