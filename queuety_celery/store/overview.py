@@ -19,6 +19,8 @@ RANGES_OF_S = (
 # The branches that run in the leased range `g`: a whole chunk, one of a batch, and none in a read or a check.
 RUNNING_IN_G = f'CASE WHEN NOT {HAS_BRANCHES} THEN 0 WHEN s.in_chunks THEN g."size" ELSE 1 END'
 _QUEUED = "FROM queuety_branch b WHERE b.run_id = {} AND b.visit = {} AND b.status = 'pending' AND b.due_at >= 0"
+# A worker that has crashed, or cannot reach the database, may be back within this time.
+_RESTART_SECONDS = 300
 
 
 class RunFilter(NamedTuple):
@@ -77,9 +79,10 @@ class Overview:
         return self._has_worker[queue]
 
     def has_older_worker(self, queue: str | None) -> bool:
-        """Whether a worker of 0.2.0 consumes it. That would run a task without looking at its ticket."""
+        """Whether a worker of 0.2.0 consumes it, or may soon. That would run a task without looking at its ticket."""
         which, params = ("", []) if queue is None else ("AND queue = %s", [digest(queue)])
-        sql = f"SELECT 1 FROM queuety_consumer WHERE expires_at > {self._now} AND NOT reads_tickets {which} LIMIT 1"
+        is_recent = f"expires_at > {self._now} - {_RESTART_SECONDS}"
+        sql = f"SELECT 1 FROM queuety_consumer WHERE {is_recent} AND NOT reads_tickets {which} LIMIT 1"
         return bool(self._db.rows(sql, params))
 
     @property

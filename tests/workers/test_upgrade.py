@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 from django.core.management import call_command
 from django.db import OperationalError, connection
+from django.db.models import F
 
 from django_queuety.models import Branch, Consumer, FailedAttempt, StepRun, WorkflowRun
 from queuety_celery import chord, workflow, workflow_result
@@ -177,3 +178,19 @@ def test_no_task_is_lost_or_repeated_on_a_queue_that_a_worker_of_0_2_0_still_con
     assert [wait_for_end(run_id).status for run_id in (members, handlers)] == ["completed"] * 2
     assert sorted(entry.args for entry in ledger.entries("echo")) == [[number] for number in range(16)]
     assert len(ledger.entries("same")) == 1 and "ERROR" not in old.log
+
+
+def test_no_task_is_repeated_by_a_worker_of_0_2_0_that_comes_back_from_a_crash(format_2_rig, ledger):
+    rig = format_2_rig
+    call_command("migrate", APP, verbosity=0)
+    crashed = rig.worker(*CELERY_TASKS)
+    wait_until(Consumer.objects.exists)
+    crashed.kill()
+    Consumer.objects.update(expires_at=F("expires_at") - 60)
+    run_id = chord(tasks.echo.s(number) for number in range(8))(tasks.same.s()).run_id
+    old = rig.worker(*CELERY_TASKS)
+    wait_until(lambda: "succeeded" in old.log)
+    rig.checkout = CHECKOUT
+    rig.worker(*CELERY_TASKS)
+    assert wait_for_end(run_id).status == "completed"
+    assert sorted(entry.args for entry in ledger.entries("echo")) == [[number] for number in range(8)]
