@@ -59,7 +59,8 @@ def dispatch_definition(
     if dry_run and (obstacle := dry_run_obstacle(definition)):
         raise UsageError(obstacle)
     engine = caller_engine()
-    new = with_care(new_run(engine.store, definition, state, context, checked_tags(tags)), pause_after, dry_run)
+    new = new_run(packer_for(engine.store), definition, state, context, checked_tags(tags))
+    new = with_care(new, pause_after, dry_run)
     if dry_run or request_key:
         return dispatch(engine, new, request_key)
     return dispatch(engine, new, idempotency_key, skip_overlap)

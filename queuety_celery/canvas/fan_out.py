@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from celery import Celery
 from celery.exceptions import ChordError
 
-from ..backend import get_backend
+from ..backend import get_backend, packer_for
 from ..caller_engine import caller_engine
 from ..definition.celery_tasks import (
     BODY,
@@ -36,11 +36,13 @@ from ..records.values import Page
 from ..status.runs import workflow_result, workflow_status
 from ..transport.recording import Recorder, check_followable
 from ..values import codec
-from ..values.packing import item_pages
+from ..values.packing import Packer, item_pages
 from ..values.state import State
 from ..worker.delivery.results import HEADER, RESULTS, results_in
 from ..worker.inline import Inline
 from .continuation import PATIENT
+
+T = TypeVar("T")
 
 _PLACEHOLDER = ["(the results of the chord's members)"]
 _MAX_SHOWN_BYTES = 4096
@@ -59,7 +61,7 @@ class FanOut:
     settings: Mapping[str, Any]  # the keywords that are ours, already checked
     body: Any = None
 
-    def new_run(self) -> NewRun:
+    def new_run(self, packer: Packer) -> NewRun:
         """Records the messages, so the project's publish hooks are called now."""
         if len(self.members) > (limit := get_backend().settings.max_items):
             raise LimitExceeded(f"It has {len(self.members):,} members, more than QUEUETY['MAX_ITEMS'], {limit:,}.")
@@ -68,7 +70,7 @@ class FanOut:
         if self.body is not None:
             definition, pages = self._with_body(definition, pages)
         state = {HEADER: list(map(self._shown, self.members))}
-        return new_run(get_backend().shared_store, definition, state, {}, self.settings["tags"], pages)
+        return new_run(packer, definition, state, {}, self.settings["tags"], pages)
 
     def _name(self) -> str:
         kind = "group" if self.body is None and not self.app.conf.task_always_eager else "chord"
@@ -128,7 +130,7 @@ class FanOut:
     def run_here(self) -> list[Any]:
         """The members' results, for an eager canvas."""
         try:
-            state = run_here(lambda engine: dispatch(engine, self.new_run()))
+            state = run_here(lambda engine: dispatch(engine, self.new_run(packer_for(engine.store))))
         except WorkflowFailed as error:
             raise ChordError(str(error)) from error
         return results_in(self.app, state)
@@ -154,17 +156,22 @@ def _recorded(path: str, method: str, digest: str) -> Handler:
 
 def start_run(fan_out: FanOut) -> int:
     """Where a worker goes on with a canvas, nobody is there to try again, so it waits for the database."""
-    new, engine, give_up_at = fan_out.new_run(), caller_engine(), time.monotonic() + _OUTAGE_SECONDS
-    options = fan_out.options
+    engine, options = caller_engine(), fan_out.options
     is_unattended = fan_out.app.current_worker_task and (
         options.get("parent_id") or options.get("replaced_task_nesting")
     )
     if not is_unattended or engine.store.in_transaction():
-        return dispatch(engine, new)
+        return dispatch(engine, fan_out.new_run(packer_for(engine.store)))
+    new = fan_out.new_run(_patiently(lambda: packer_for(engine.store)))
     key = uuid4()  # in case it is only the reply that is lost
+    return _patiently(lambda: dispatch(engine, new, key))
+
+
+def _patiently(work: Callable[[], T]) -> T:
+    give_up_at = time.monotonic() + _OUTAGE_SECONDS
     while time.monotonic() < give_up_at:
         with suppress(DatabaseUnavailable):
-            return dispatch(engine, new, key)
+            return work()
         get_backend().close_thread()
         time.sleep(1)
-    return dispatch(engine, new, key)
+    return work()

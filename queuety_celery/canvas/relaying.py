@@ -60,7 +60,7 @@ def relay(task: Any, args: Sequence[Any], signature: Any, kwargs: Mapping[str, A
     def send(head: Any, *given: Any, **named: Any) -> None:
         if head.subtask_type:
             durable = as_durable(head)
-            durable.start = lambda fan_out: delivery.start_child(request.id, fan_out.new_run())
+            durable.start = lambda fan_out: delivery.start_child(request.id, fan_out.new_run)
             durable.apply_async(*given, **named)
         else:
             delivery.go_on_at_once(head, *given, **named)

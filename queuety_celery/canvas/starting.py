@@ -7,7 +7,6 @@ from typing import Any
 from celery.exceptions import Ignore
 
 from .. import api
-from ..backend import get_backend
 from ..definition import registry
 from ..engine.dispatch import new_run
 from ..errors import IdempotencyConflict, UsageError
@@ -46,7 +45,7 @@ def take_place_of(task: Any, earlier_results: Sequence[Any], keywords: Mapping[s
     if delivery := delivery_of(task):
 
         def start() -> None:
-            delivery.start_child(call_id(request), new_run(get_backend().shared_store, definition, state, {}, {}))
+            delivery.start_child(call_id(request), lambda packer: new_run(packer, definition, state, {}, {}))
 
         return without_aggregates(workflow_status(through_child(delivery, call_id(request), start).id).state)
     # With this key, a second delivery finds the run that the first has made.

@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import telemetry
-from ..backend import packer_for
 from ..definition.workflow import Definition
 from ..errors import DatabaseUnavailable, IdempotencyConflict
 from ..records import refs
 from ..records.actors import Via, current_actor
 from ..records.runs import FlowState, Run
 from ..records.values import Page
-from ..store import DuplicateKey, Store, Transaction
+from ..store import DuplicateKey, Transaction
 from ..values import packing
 from .engine import Engine
 from .flow import reruns
@@ -37,14 +36,13 @@ class NewRun(NamedTuple):
 
 
 def new_run(
-    store: Store,
+    packer: packing.Packer,
     definition: Definition,
     start_state: Mapping[str, Any],
     given_context: Mapping[str, Any],
     tags: dict[str, str],
     more_pages: Sequence[Page] = (),
 ) -> NewRun:
-    packer = packer_for(store)
     state, pages = packer.mapping(start_state)
     context, context_pages = packer.value(given_context, "context")
     start = refs.digest(definition.name, packing.fingerprint(state, pages))

@@ -101,7 +101,7 @@ class Chord(Tasks):
 
     def steer(self, status):
         if status.status is RunStatus.FAILED:
-            assert "worker lost" in status.error
+            assert "worker lost" in status.error, status.error
             self.act(retry_workflow)
             return False
         return status.status.finished

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from celery import current_task, shared_task, signals
+from celery import Task, current_task, shared_task, signals
 
 from queuety_celery import chord, workflow
 
@@ -18,6 +18,18 @@ def rounds(task, counts, left):
     if left:
         return task.replace(chord([celery_tasks.same.s(count + 1)], rounds.s(left - 1)))
     return count
+
+
+class SentAtTheGate(Task):
+    def apply_async(self, *args, **options):
+        Ledger().append({"event": "sending"})
+        celery_tasks.wait_until(lambda: Ledger().is_open("go"))
+        return super().apply_async(*args, **options)
+
+
+@shared_task(name="tests.sent_at_the_gate", base=SentAtTheGate)
+def sent_at_the_gate(value):
+    return value
 
 
 def charge(state):

@@ -5,17 +5,19 @@ import time
 from unittest import mock
 
 import pytest
+from celery import chain
 from django.conf import settings
 from django.contrib.auth.models import Group
 from django.db import connection
 
 from django_queuety.models import Branch
-from queuety_celery import workflow
+from queuety_celery import chord, workflow
 from queuety_celery.backend import get_backend
 from queuety_celery.errors import DatabaseUnavailable
 from testproject.environment import service_url
 
-from ..support import rough_handlers
+from ..support import celery_tasks, rough_handlers
+from ..support.canvas_tasks import CANVAS_TASKS, sent_at_the_gate
 from ..support.faults import SABOTAGED, Fault, Switches
 from ..support.ledger import wait_until
 from ..support.recovery import (
@@ -26,6 +28,7 @@ from ..support.recovery import (
     check_unharmed,
     failed_attempts,
     fan_out,
+    got,
     outputs,
 )
 from ..support.runs import leases
@@ -57,6 +60,20 @@ def test_crashes_of_the_database_cost_no_attempts(own_postgres, make_rig, ledger
     ledger.open_gate("4")
     check_unharmed(run_id, ledger, 500)
     check_at_rest(ledger)
+
+
+@pytest.mark.parametrize("outage", ["before its call", "during its call", "inside a member"])
+def test_a_chord_that_a_worker_starts_waits_for_the_database(own_postgres, make_rig, ledger, outage):
+    make_rig(CELERY_RESULT_BACKEND=service_url("redis"), QUEUETY=ENDLESS_LEASE).worker(*CANVAS_TASKS)
+    first, event = (celery_tasks.gated, "gated") if outage == "before its call" else (celery_tasks.same, "sending")
+    canvas, is_nested = chain(first.s(1), chord([sent_at_the_gate.s()], celery_tasks.same.s())), "member" in outage
+    result = chord([canvas])(celery_tasks.same.s()) if is_nested else canvas.delay()
+    ledger.wait_for(event)
+    own_postgres.stop()
+    ledger.open_gate("go")
+    restart(own_postgres, away=2)
+    assert got(result) == ([[1]] if is_nested else [1])
+    assert len(ledger.entries("sending")) == 1
 
 
 @pytest.mark.every_database

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from ...records.branches import AttemptInfo, Continued, Deferred, Outcome
 from ...records.runs import Run
 from ...transport.recording import Recorder, check_followable
 from ...transport.task_messages import FILLS_HEADER, RecordedMessage
+from ...values.packing import Packer
 from ..attempt.current import running
 from ..attempt.invocations import outcomes_of_missing
 from ..attempt.middleware import Nested
@@ -181,8 +183,9 @@ class Delivery:
         run = self._lease.assignment.run
         return self._context.read(lambda reader: nesting.earlier_child(reader, run, self._lease.range, call_id))
 
-    def start_child(self, call_id: str, new: NewRun) -> None:
+    def start_child(self, call_id: str, make: Callable[[Packer], NewRun]) -> None:
         """If the step has been paused meanwhile, this task is sent again later."""
+        new = make(replace(self.step.packer, state={}))
         self._hand_off(partial(nesting.start_child, leased=self._lease.range, call_id=call_id, new=new))
         self.is_handed_off = True
 
