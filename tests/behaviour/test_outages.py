@@ -109,6 +109,39 @@ def streak(run_id):
     return get_backend().shared_store.read(lambda reader: reader.step(run_id, 1)).streak
 
 
+SHAPES = {"items": {"handler": holds.call}, "chunks": {"handler": holds.call_for_chunk, "chunk_size": 2}}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("max_attempts", [2, 3, 30])
+def test_retries_that_keep_the_only_slot_busy_do_not_hide_an_outage(ledger, shape, max_attempts):
+    built = workflow("w").for_each("items", **SHAPES[shape], backoff=[0], max_attempts=max_attempts, max_concurrency=1)
+    run_id = built.dispatch({"items": range(100), **DOWN})
+    drain(until=lambda: reason(run_id) == "outage")
+    assert reason(run_id) == "outage"
+    ledger.open_gate("up")
+    drain()
+    assert workflow_status(run_id).status == "completed"
+
+
+def refused_once_and_then_broken(state, item, index):
+    raise KeyError if index else ConnectionError
+
+
+def test_a_mistake_in_the_handler_fails_the_run_early_while_an_outage_is_in_doubt():
+    built = workflow("w").for_each("items", refused_once_and_then_broken, backoff=[0], max_batch=1)
+    run_id = built.dispatch({"items": range(1000)})
+    drain()
+    assert "KeyError" in workflow_status(run_id).error and FailedAttempt.objects.count() < 50
+
+
+def test_a_bad_item_has_its_last_attempt_once_another_has_succeeded(ledger):
+    built = workflow("w").for_each("items", holds.call, backoff=[0], max_attempts=2, max_batch=1)
+    run_id = built.dispatch({"items": range(1000), "bad": [0, 1]})
+    drain()
+    assert workflow_status(run_id).status == "failed" and len(ledger.entries("served")) < 20
+
+
 def refuse(slots, leased):
     failure = Failure("ConnectionError", "refused")
     slots.report(leased, *(Failed(attempt.branch, failure, may_be_outage=True) for attempt in leased.attempts))

@@ -47,6 +47,12 @@ def watch_afresh(step: StepRun) -> None:
     step.failed_calls, step.outage_seconds = min(step.failed_calls, 1), None
 
 
+def errors_in_doubt(step: StepRun) -> tuple[str, ...]:
+    """The types of the errors that may yet prove to be an outage's, as more items are tried."""
+    streak = step.streak
+    return streak.error_types if streak and step.failed_calls and not streak.has_timed_out else ()
+
+
 def is_probe(step: StepRun, range_: Range) -> bool:
     return (outage := current(step)) is not None and range_.has_branches and range_.number >= outage.first_range
 

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from ...definition.steps import Call, Child
 from ...records.branches import IN_A_RANGE, Attempt, BranchRow
 from ...records.ranges import Holder, Range, RangeKind, RangeState
-from ..counting import sources
+from ..counting import outages, sources
 from ..transaction import RunTransaction
 from . import holds, ranges, rate_limits
 from .budget import Budget
@@ -92,11 +92,13 @@ class Cutter(ABC):
     def has_uncut_work(self) -> bool:
         return bool(self._step.uncut or self._txn.has_due_rows or sources.is_read_due(self._txn, 1))
 
-    def _due_attempts(self, limit: int) -> list[Attempt]:
+    def _due_rows(self, limit: int) -> list[BranchRow]:
         """But for those that have a task's message, which the outbox sends."""
         txn, has_message = self._txn, False if self._txn.spec.sends_tasks else None
-        rows = txn.db.due_branches(self._step, txn.now, limit, has_message=has_message) if txn.has_due_rows else []
-        return list(map(next_attempt, rows))
+        return txn.db.due_branches(self._step, txn.now, limit, has_message=has_message) if txn.has_due_rows else []
+
+    def _due_attempts(self, limit: int) -> list[Attempt]:
+        return list(map(next_attempt, self._due_rows(limit)))
 
     def _waits_for_own_rate(self, index: int) -> bool:
         """In a parallel step each handler has a rate limit of its own, and waits for it on its row."""
@@ -221,14 +223,21 @@ class ItemCutter(Cutter):
         return 2 * self.offers_wanted() + self.ranges_per_slot + int(by_pace)
 
     def _add_ranges(self, count: int, size: int) -> None:
-        step = self._step
-        due = self._due_attempts(max(min(count * size, _MAX_DUE_ROWS), size))
+        step, options = self._step, self._call.options
+        # A chunk is left short only when no page is coming to fill it.
+        least = size if options.chunk_size and step.may_get_more_items else 1
+        # On few slots, retries could use up an item's attempts before enough items had failed to show an outage.
+        in_doubt = outages.errors_in_doubt(step) if step.uncut >= least else ()
+        rows = self._due_rows(max(min(count * size, _MAX_DUE_ROWS), size))
+        due = [
+            next_attempt(row)
+            for row in rows
+            if row.attempts + 1 < options.max_attempts or row.error_type not in in_doubt
+        ]
         batches = list(islice(self._batches(due, size), max(count, _MAX_RANGES)))
         self._dequeue(list(chain.from_iterable(batches)))
         for batch in batches:
             self._add_listed(batch)
-        # A chunk is left short only when no page is coming to fill it.
-        least = size if self._call.options.chunk_size and step.may_get_more_items else 1
         for _ in range(count - len(batches)):
             if step.uncut < least:
                 break
