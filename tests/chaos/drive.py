@@ -61,8 +61,9 @@ class Chaos:
         options = self._options
         rng = random.Random(f"runs {options.seed}")
         mix = Counter(scenarios.MIX + big_inputs.MIX + steering.MIX + celery_work.MIX + holds.MIX)
-        if options.old_worker:  # the changelog says to restart every process before a handler returns Pending
+        if options.old_worker:  # the changelog says to restart every process before relying on a new feature
             del mix[scenarios.Answered]
+            mix[holds.OutageInAnUpgrade] = mix.pop(holds.Outage)
         kinds = deck(rng, mix)
         next_fault = next_word = 0
         while (now := time.monotonic()) < deadline:

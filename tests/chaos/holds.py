@@ -114,6 +114,18 @@ class Outage(Held):
         return self.steps().filter(outage_seconds__gt=0).exists()
 
 
+class OutageInAnUpgrade(Outage):
+    """A worker of 0.2.0 hands out an item's last attempt before any new item, so the run may fail unheld."""
+
+    def steer(self, status):
+        if status.status is RunStatus.FAILED and not self.ledger.is_open(self.gate) and "ServiceDown" in status.error:
+            self.fate, self.ending = "deadline" if self.fate == "deadline" else None, RunStatus.COMPLETED
+            self.ledger.open_gate(self.gate)
+            self.act(retry_workflow)
+            return False
+        return super().steer(status)
+
+
 class Gated(Held):
     options = {"hold_while": until_the_gate_opens}
 
