@@ -78,22 +78,27 @@ class Engine:
 
         It counts no reports, since its transaction may be a user's and would keep their rows locked.
         """
+        problem: str | None = None  # for which the workers have put the run off, until this has got past it
 
         def work(db: Transaction, effects: Effects) -> T:
+            nonlocal problem
             txn = self._lock(db, effects, run_id, wait=True)
-            try:
-                read_events(txn)
-                advance(txn)
-                result = action(txn)
-                advance(txn)
-                supply(txn)
-            except Exception as error:
-                if txn.run.problem and not isinstance(error, QueuetyError):  # what the workers have met too
-                    raise UnreadableRun(txn.run.problem) from error
-                raise
+            problem = txn.run.problem
+            read_events(txn)
+            advance(txn)
+            result = action(txn)
+            advance(txn)
+            supply(txn)
+            problem = None
             return result
 
-        return self.transact(work)
+        # Outside the transaction, since only there can an outage or a deadlock be told from other errors.
+        try:
+            return self.transact(work)
+        except Exception as error:
+            if problem and not isinstance(error, QueuetyError):
+                raise UnreadableRun(problem) from error
+            raise
 
     def decide(
         self,

@@ -10,9 +10,10 @@ from django.conf import settings
 from django.contrib.auth.models import Group
 from django.db import connection
 
-from django_queuety.models import Branch
-from queuety_celery import chord, workflow
+from django_queuety.models import Branch, WorkflowRun
+from queuety_celery import cancel_workflow, chord, workflow
 from queuety_celery.backend import get_backend
+from queuety_celery.engine.steering import control
 from queuety_celery.errors import DatabaseUnavailable
 from testproject.environment import service_url
 
@@ -74,6 +75,22 @@ def test_a_chord_that_a_worker_starts_waits_for_the_database(own_postgres, make_
     restart(own_postgres, away=2)
     assert got(result) == ([[1]] if is_nested else [1])
     assert len(ledger.entries("sending")) == 1
+
+
+def test_an_outage_in_a_cancel_does_not_make_a_run_that_was_put_off_seem_unreadable(own_postgres):
+    run_id = fan_out(range(3))
+    WorkflowRun.objects.update(problem="An older worker cannot read it.")
+    cancel = control.cancel
+
+    def cancel_after_a_crash(txn):
+        own_postgres.stop()
+        own_postgres.start()
+        return cancel(txn) and txn.db.steps(run_id)
+
+    with mock.patch.object(control, "cancel", cancel_after_a_crash), pytest.raises(DatabaseUnavailable):
+        cancel_workflow(run_id)
+    connection.close()
+    assert cancel_workflow(run_id) and WorkflowRun.objects.get().error is None
 
 
 @pytest.mark.every_database
