@@ -418,7 +418,7 @@ def test_a_cancel_does_not_wait_for_the_outage():
 
 
 def test_a_deadline_still_fails_the_run_and_a_retry_begins_afresh(ledger):
-    run_id = held_run(built=flow().must_complete_within(minutes=2))
+    run_id = held_run(built=flow(backoff=[60]).must_complete_within(minutes=2))
     drain(advance=timedelta(minutes=3))
     assert "deadline" in workflow_status(run_id).error
     assert {entry.attempt for entry in ledger.entries("refused")} == {1}
